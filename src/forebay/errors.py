@@ -1,0 +1,116 @@
+"""Every exception that forebay raises, and the four that a sink raises to say what went wrong.
+
+Items ride on errors as attributes and stay out of their messages, which end up in logs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from forebay.receipt import Receipt
+    from forebay.stats import Stats
+
+
+class ForebayError(Exception):
+    """The base of every forebay error."""
+
+
+class _ItemError(ForebayError):
+    item: Any
+    accepted: int = 0
+    """How many items `put_many` had taken before this one."""
+
+    def __init__(self, message: str = "", item: Any = None) -> None:
+        super().__init__(message)
+        self.item = item
+
+
+class Full(_ItemError):
+    """There is no room. `item` was not accepted."""
+
+
+class PutTimeout(Full):
+    """No room came in time. `item` was not accepted."""
+
+
+class Closed(_ItemError):
+    """The batcher, channel or executor has been closed. `item`, if any, was not accepted."""
+
+
+class Rejected(_ItemError):
+    """`item` was accepted, then became a dead letter or was dropped. `__cause__` is the sink's error."""
+
+
+class StillPending(ForebayError):
+    """The wait ended first. The items are still held and may yet be written."""
+
+    def __init__(
+        self, message: str = "", receipt: Receipt[Any] | None = None, stats: Stats | None = None
+    ) -> None:
+        super().__init__(message)
+        self.receipt = receipt
+        self.stats = stats
+
+
+class Unwritten(ForebayError):
+    """`close` had to leave `items` unwritten. The message says where they were saved."""
+
+    def __init__(self, message: str = "", items: Sequence[Any] = (), stats: Stats | None = None) -> None:
+        super().__init__(message)
+        self.items = list(items)
+        self.stats = stats
+
+
+class Empty(ForebayError):
+    """The channel holds nothing to receive."""
+
+
+class Lagged(ForebayError):
+    """A broadcast receiver fell behind, and `missed` values were overwritten."""
+
+    def __init__(self, missed: int = 0) -> None:
+        super().__init__(missed)
+        self.missed = missed
+
+    def __str__(self) -> str:
+        return f"missed {self.missed} values; receive again for the oldest one kept"
+
+
+class StorageError(ForebayError):
+    """A spool or dead-letter store cannot be used. The message names the cause and the way out."""
+
+
+class SinkError(ForebayError):
+    """The base of the four ways in which a write can fail."""
+
+
+class Unavailable(SinkError):
+    """The destination is down or busy: the batch is kept whole and sent again.
+
+    Args:
+        retry_after: The least time to wait, in seconds. A number given in place of `message` means this.
+        maybe_written: The write may have gone through, as when the reply to a commit is lost.
+    """
+
+    def __init__(
+        self, message: str | float | None = "", retry_after: float | None = None, maybe_written: bool = False
+    ) -> None:
+        if isinstance(message, int | float):
+            message, retry_after = "", message
+        super().__init__(message or "")
+        self.retry_after = retry_after
+        self.maybe_written = maybe_written
+
+
+class BadItem(SinkError):
+    """Some item can never be written: the batch is split until it stands alone."""
+
+
+class TooLarge(SinkError):
+    """The batch is too big: it is split, and later batches are smaller."""
+
+
+class Broken(SinkError):
+    """No item is at fault, and someone must mend the destination: the batch is kept and sent again."""

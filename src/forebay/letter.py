@@ -1,0 +1,37 @@
+"""An item that was set aside."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+Cause: TypeAlias = Literal["bad_item", "gave_up", "shutdown"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeadLetter:
+    """An accepted item that was not written, and why.
+
+    Attributes:
+        error: The last error, as text.
+        time: When it was set aside, in seconds since the epoch.
+        attempts: How many sink calls carried it.
+        maybe_written: A call that carried it may have gone through.
+        origin: Where it was read, such as `events.jsonl:350`.
+        stream, number: Its identity, as in `Span`.
+        replayable: False if `item` is only a record of what came: the text or bytes that could not be
+            read, or the `repr` of an item that could not be encoded.
+        id: Its number in the store that holds it.
+    """
+
+    item: Any = field(repr=False)
+    cause: Cause
+    error: str
+    time: float
+    attempts: int = 0
+    maybe_written: bool = False
+    origin: str | None = None
+    stream: str | None = None
+    number: int | None = None
+    replayable: bool = True
+    id: int | None = None

@@ -1,0 +1,81 @@
+"""Figures that say where every accepted item is."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+Health: TypeAlias = Literal["ok", "retrying", "broken", "closed"]
+
+SIZE_BOUNDS = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000)
+SECONDS_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+def _counter(help: str) -> int:
+    return field(default=0, metadata={"kind": "counter", "help": help})
+
+
+def _gauge(help: str) -> int:
+    return field(default=0, metadata={"kind": "gauge", "help": help})
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stats:
+    """One consistent snapshot of a batcher in this process.
+
+    Always, `accepted + recovered == written + dead + dropped + pending` and
+    `pending == queued + in_flight + on_disk`. Each numeric field's metadata has its `kind` and `help`.
+    """
+
+    accepted: int = _counter("Items accepted from producers")
+    recovered: int = _counter("Items taken over from the spool of a process that ended")
+    written: int = _counter("Items that the sink committed")
+    dead: int = _counter("Items set aside as dead letters")
+    dropped: int = _counter("Items dropped by the overflow policy")
+    rejected: int = _counter("Puts refused at once with Full")
+    timed_out: int = _counter("Puts refused with PutTimeout")
+    spilled: int = _counter("Items accepted onto disk alone")
+    retries: int = _counter("Times a batch backed off to be sent again")
+    splits: int = _counter("Times a batch was split")
+    batches: int = _counter("Batches cut, not counting retries and halves")
+
+    pending: int = _gauge("Items accepted and not yet settled")
+    queued: int = _gauge("Items in memory that wait for the sink")
+    in_flight: int = _gauge("Items in a batch that is being written or retried")
+    on_disk: int = _gauge("Items held on disk alone")
+    disk_bytes: int = _gauge("Size of this process's spool files")
+    blocked_producers: int = _gauge("Producers that wait for room")
+    high_watermark: int = _gauge("Most items ever held in memory")
+    oldest_age: float = _gauge("Seconds that the oldest pending item has waited")
+    put_wait_max: float = _gauge("Longest wait for room, in seconds")
+
+    triggers: dict[str, int] = field(default_factory=dict)
+    worker_alive: bool = False
+    last_error: str | None = None
+    health: Health = "ok"
+
+
+@dataclass(slots=True)
+class Histogram:
+    """`counts[i]` observations were at most `bounds[i]` and above the bound before; the last is the rest."""
+
+    bounds: tuple[float, ...]
+    counts: list[int] = field(default_factory=list)
+    total: float = 0
+
+    def __post_init__(self) -> None:
+        self.counts = list(self.counts) or [0] * (len(self.bounds) + 1)
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+
+@dataclass(frozen=True, slots=True)
+class Histograms:
+    """Items per batch cut, seconds per sink call, and seconds per put that had to wait."""
+
+    batch_size: Histogram = field(default_factory=lambda: Histogram(SIZE_BOUNDS))
+    write_seconds: Histogram = field(default_factory=lambda: Histogram(SECONDS_BOUNDS))
+    put_wait_seconds: Histogram = field(default_factory=lambda: Histogram(SECONDS_BOUNDS))

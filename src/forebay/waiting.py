@@ -1,0 +1,226 @@
+"""Waiting, written once for threads and for asyncio.
+
+Code that may have to wait is an `async def` that takes a `Waiter`. With a `TaskWaiter` it is awaited as
+usual. A `ThreadWaiter` blocks instead of suspending, so `run_blocking` runs the same code with no loop.
+
+A wake-up is only a hint to look again. Nothing is handed over with it, so a waiter that is cancelled or
+times out just after one has taken nothing, and need only pass the hint on.
+"""
+
+from __future__ import annotations
+
+import _thread
+import asyncio
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from forebay.options import check_seconds
+
+R = TypeVar("R")
+
+FOREVER = math.inf
+_LONGEST_WAIT = 86_400.0  # locks and selectors overflow on huge timeouts
+
+
+def seconds_allowed(timeout: float | None) -> float:
+    """Check a caller's timeout, in which None means for ever."""
+    if timeout is None:
+        return FOREVER
+    check_seconds("timeout", timeout)
+    return timeout
+
+
+class Waiter:
+    """Lets one thread or task sleep until it is woken. A wake-up that comes early is remembered."""
+
+    __slots__ = ("owner",)
+    owner: int
+    """Tells the thread or task that waits from all others."""
+
+    async def wait(self, seconds: float) -> None:
+        """Return when woken or after `seconds`. It may return sooner, so always look again."""
+        raise NotImplementedError
+
+    def wake(self) -> bool:
+        """Wake it, from any thread or a signal handler. False if it can never run again."""
+        raise NotImplementedError
+
+    async def offload(self, work: Callable[[], R]) -> R:
+        """Run blocking `work` where it holds up no event loop."""
+        return work()
+
+
+class ThreadWaiter(Waiter):
+    __slots__ = ("_asleep",)
+
+    def __init__(self) -> None:
+        # Looked up on each use, so that gevent's patches apply whenever they were made.
+        self.owner = threading.get_ident()
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
+
+    def block(self, seconds: float) -> None:
+        self._asleep.acquire(True, -1 if seconds == FOREVER else min(max(seconds, 0), _LONGEST_WAIT))
+
+    async def wait(self, seconds: float) -> None:
+        self.block(seconds)
+
+    def wake(self) -> bool:
+        try:  # noqa: SIM105 - this is a hot path
+            self._asleep.release()
+        except RuntimeError:
+            pass  # already woken
+        return True
+
+
+class TaskWaiter(Waiter):
+    __slots__ = ("_future", "_woken", "loop")
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.owner = id(asyncio.current_task(self.loop))
+        self._future: asyncio.Future[None] | None = None
+        self._woken = False
+
+    async def wait(self, seconds: float) -> None:
+        if self._woken:
+            self._woken = False
+            return
+        self._future = self.loop.create_future()
+        timer = None if seconds == FOREVER else self.loop.call_later(min(seconds, _LONGEST_WAIT), self._ring)
+        try:
+            await self._future
+        finally:
+            self._future, self._woken = None, False
+            if timer is not None:
+                timer.cancel()
+
+    def wake(self) -> bool:
+        return _ring_on(self.loop, [self])
+
+    def _ring(self) -> None:
+        self._woken = True
+        if self._future is not None and not self._future.done():
+            self._future.set_result(None)
+
+    async def offload(self, work: Callable[[], R]) -> R:
+        return await self.loop.run_in_executor(None, work)
+
+
+def _ring_all(waiters: list[TaskWaiter]) -> None:
+    for waiter in waiters:
+        waiter._ring()
+
+
+def _ring_on(loop: asyncio.AbstractEventLoop, waiters: list[TaskWaiter]) -> bool:
+    # Outside a task this may be a signal handler, and then the loop is asleep and must be woken too.
+    if asyncio._get_running_loop() is loop and asyncio.current_task(loop) is not None:
+        _ring_all(waiters)
+        return True
+    try:
+        loop.call_soon_threadsafe(_ring_all, waiters)
+    except RuntimeError:
+        return False  # the loop is closed
+    return True
+
+
+def wake_all(waiters: Iterable[Waiter]) -> None:
+    """Wake many, at the price of one system call for each event loop."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[TaskWaiter]] = {}
+    for waiter in waiters:
+        if isinstance(waiter, TaskWaiter):
+            by_loop.setdefault(waiter.loop, []).append(waiter)
+        else:
+            waiter.wake()
+    for loop, group in by_loop.items():
+        _ring_on(loop, group)
+
+
+def run_blocking(operation: Coroutine[Any, Any, R]) -> R:
+    """Run to its end an operation that waits only through `ThreadWaiter`s."""
+    try:
+        operation.send(None)
+    except StopIteration as finished:
+        return finished.value  # type: ignore[no-any-return]
+    finally:
+        operation.close()
+    raise RuntimeError("a blocking operation tried to suspend")
+
+
+class Line:
+    """Those who wait for the same thing, in arrival order. Its owner's lock guards it.
+
+    Only the first is woken, and whoever leaves wakes the next if there is more to be had.
+    """
+
+    __slots__ = ("_last_served", "waiters")
+
+    def __init__(self) -> None:
+        self.waiters: OrderedDict[Waiter, None] = OrderedDict()
+        self._last_served: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.waiters)
+
+    def ahead_of(self, waiter: Waiter | None) -> float:
+        """How many places must be left for others before `waiter` takes one.
+
+        A newcomer may take none: it must join. A caller that cannot wait (None) may take what the line does
+        not need. So may the one served last, or each item of a busy producer would cost a context switch.
+        """
+        if not self.waiters or waiter is None:
+            return len(self.waiters)
+        if waiter in self.waiters:
+            return next(place for place, other in enumerate(self.waiters) if other is waiter)
+        return len(self.waiters) if waiter.owner == self._last_served else FOREVER
+
+    def join(self, waiter: Waiter) -> None:
+        self.waiters[waiter] = None
+
+    def leave(self, waiter: Waiter, *, served: bool = False) -> None:
+        if served:
+            self._last_served = waiter.owner
+        self.waiters.pop(waiter, None)
+
+    def wake_first(self) -> None:
+        while self.waiters and not (first := next(iter(self.waiters))).wake():
+            del self.waiters[first]
+
+    def wake_all(self) -> None:
+        wake_all(list(self.waiters))
+
+
+class Guard:
+    """A lock that Ctrl-C cannot leave held, and that knows when its own thread has come back for it.
+
+    Never wait, log or call users' code while holding it. It is a native lock even under gevent, which is
+    safe for that reason.
+    """
+
+    __slots__ = ("_repair", "held_here", "lock")
+
+    def __init__(self, repair: Callable[[], None] = lambda: None) -> None:
+        self.lock = _thread.RLock()
+        self.held_here: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
+        """True in a signal handler or destructor that interrupted `run`."""
+        self._repair = repair
+
+    def run(self, step: Callable[..., R], *args: Any) -> R:
+        """Call `step` under the lock, which this thread must not hold. If it is cut short, repair."""
+        lock = self.lock
+        try:
+            lock.acquire()
+            result = step(*args)
+            lock.release()
+            return result
+        except BaseException:
+            # An interrupt can land on either side of `acquire` and of `release`, so ask.
+            if self.held_here():
+                try:
+                    self._repair()
+                finally:
+                    lock.release()
+            raise

@@ -1,0 +1,15 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def forebay_home(tmp_path_factory, monkeypatch):
+    """Keeps each test's dead letters out of the user's state folder, in subprocesses too."""
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("FOREBAY_HOME", str(home))
+    return home
