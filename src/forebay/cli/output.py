@@ -1,0 +1,106 @@
+"""What the commands show: results on stdout, everything else on stderr, and users' text always as text."""
+
+from __future__ import annotations
+
+import json
+import logging
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from enum import IntEnum
+from os import PathLike, fspath
+
+import click
+from rich.console import Console
+
+from forebay.stats import Stats
+
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON on stdout.")
+
+
+class Exit(IntEnum):
+    OK = 0
+    FAILED = 1
+    USAGE = 2
+    DEAD_LETTERS = 3
+
+    @classmethod
+    def after(cls, stats: Stats, *, failed: bool = False) -> Exit:
+        """The status of a run that ended with these figures."""
+        if failed or stats.pending:
+            return cls.FAILED
+        return cls.DEAD_LETTERS if stats.dead else cls.OK
+
+
+class Failure(click.ClickException):
+    """Ends the command with status 1 and one message, which names the cause and the way out."""
+
+    exit_code = Exit.FAILED
+
+    def format_message(self) -> str:
+        return safe(self.message)
+
+
+def safe(text: object, limit: int | None = None) -> str:
+    """`text` on one line, with what a terminal would act on spelled out, cut to `limit` characters."""
+    shown = str(text)
+    if limit is not None and len(shown) > limit:
+        shown = shown[: limit - 1] + "…"
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in shown)
+
+
+def say(text: object, style: str | None = None) -> None:
+    """Print one line on stderr. It is never wrapped, so a command in it can be copied."""
+    err.print(safe(text), style=style, soft_wrap=True)
+
+
+def print_json(value: object) -> None:
+    """Print `value` as one line of ASCII JSON on stdout."""
+    click.echo(json.dumps(value))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def command_line(*words: str | PathLike[str]) -> str:
+    """A forebay command, quoted so that it can be pasted into a shell."""
+    return shlex.join(["forebay", *map(fspath, words)])
+
+
+def figures(stats: Stats, **more: object) -> dict[str, object]:
+    """What `--json` prints at the end of a run."""
+    return {**more, **asdict(stats)}
+
+
+def closing_line(stats: Stats, seconds: float) -> str:
+    """One sentence in which what came in adds up to where it went."""
+    came = [f"Read {stats.accepted:,}"] if stats.accepted or not stats.recovered else []
+    if stats.recovered:
+        came.append(f"{'recovered' if came else 'Recovered'} {stats.recovered:,}")
+    went = [f"{stats.written:,} written", count(stats.dead, "dead letter")]
+    if stats.dropped:
+        went.append(f"{stats.dropped:,} dropped")
+    if stats.pending:
+        went.append(f"{stats.pending:,} unwritten")
+    return f"{' and '.join(came)} in {seconds:.1f} s: {', '.join(went)}."
+
+
+class _Say(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), "red" if record.levelno >= logging.ERROR else "yellow")
+
+
+@contextmanager
+def showing_logs() -> Iterator[None]:
+    """Show forebay's warnings and errors as plain lines, above any progress bar."""
+    logger, handler = logging.getLogger("forebay"), _Say(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
