@@ -1,0 +1,50 @@
+"""Items as bytes, and back. A codec of None means pickle."""
+
+from __future__ import annotations
+
+import pickle
+import pkgutil
+from types import ModuleType
+from typing import Any, cast
+
+from forebay.errors import StorageError
+from forebay.options import Codec
+
+_PICKLE_PROTOCOL = 5  # fixed, so that every supported Python reads what any other wrote
+
+
+def encode(codec: Codec | None, item: Any) -> bytes:
+    if codec is None:
+        return pickle.dumps(item, _PICKLE_PROTOCOL)
+    data = codec.dumps(item)
+    return data.encode() if isinstance(data, str) else bytes(memoryview(data))
+
+
+def decode(codec: Codec | None, data: bytes) -> Any:
+    return pickle.loads(data) if codec is None else codec.loads(data)
+
+
+def codec_name(codec: Codec | None) -> str:
+    """What is stored to say how items were encoded. An instance, which no name can import, ends in `()`."""
+    if codec is None:
+        return "pickle"
+    if isinstance(codec, ModuleType):
+        return codec.__name__
+    if isinstance(codec, type):
+        return f"{codec.__module__}:{codec.__qualname__}"
+    return f"{type(codec).__module__}:{type(codec).__qualname__}()"
+
+
+def find_codec(name: str) -> Codec | None:
+    """Import the codec called `name`. That runs code, so a stored name must come from a private file."""
+    if name == "pickle":
+        return None
+    try:
+        found = pkgutil.resolve_name(name)
+        found.dumps, found.loads  # noqa: B018 - raises if it is no codec
+    except (ImportError, AttributeError, ValueError) as error:
+        raise StorageError(
+            f"the codec {name} cannot be imported by that name; "
+            "pass it as codec=, or as --codec module:name on the command line"
+        ) from error
+    return cast(Codec, found)

@@ -1,0 +1,144 @@
+"""Sends dead letters again.
+
+A letter always goes under the same identity, so a ledger knows it even if the last retry was killed between
+the write and the removal. That is its first identity if its first write may have gone through, and otherwise
+its id in a stream named after the store: the ledger may have pruned the first one as settled.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+from forebay.batch import Sink
+from forebay.batcher import Batcher
+from forebay.errors import PutTimeout, StorageError
+from forebay.letter import DeadLetter
+from forebay.parcel import Parcel
+from forebay.storage.letter_rows import LONGEST_ERROR, Row, storable
+from forebay.storage.letter_table import LetterTable
+
+_PARCEL_SIZE = 500
+
+
+class Retried(NamedTuple):
+    """What a retry did. All but the `written` letters are still in the store.
+
+    Attributes:
+        failed: The sink refused them again.
+        unreplayable: They hold no item that can be sent.
+        left: The sink was down, or stopped answering.
+        error: The last thing that went wrong, if any did.
+    """
+
+    written: int = 0
+    failed: int = 0
+    unreplayable: int = 0
+    left: int = 0
+    error: str | None = None
+
+
+def retry(
+    table: LetterTable,
+    letters: Iterable[tuple[Row, DeadLetter]],
+    total: int,
+    sink: Sink[Any],
+    options: dict[str, Any],
+) -> Retried:
+    if not total:
+        return Retried()
+    run = _Run(table)
+    batcher: Batcher[Any] = Batcher(sink, dead_letters=run.note_failure, **options)
+    with _alone(table):
+        try:
+            for parcel in run.parcels(letters):
+                batcher.put_parcel(parcel)
+        except PutTimeout:
+            pass  # the sink is down, and the rest stay where they are
+        finally:
+            stats = batcher.close()
+    if run.store_error is not None:
+        raise run.store_error
+    left = max(total - stats.written - stats.dead - run.unreplayable, 0)
+    error = (stats.last_error if left else None) or run.error
+    return Retried(stats.written, stats.dead, run.unreplayable, left, error)
+
+
+class _Run:
+    def __init__(self, table: LetterTable) -> None:
+        self.table = table
+        self.unreplayable = 0
+        self.error: str | None = None
+        self.store_error: Exception | None = None
+        self._own_stream = "dead:" + table.query("SELECT id FROM store")[0][0]
+        self._failures: dict[int, DeadLetter] = {}
+
+    def parcels(self, letters: Iterable[tuple[Row, DeadLetter]]) -> Iterator[Parcel[Any]]:
+        for stream, run in groupby(self._replayable(letters), key=lambda each: each[0]):
+            while self.store_error is None and (some := list(islice(run, _PARCEL_SIZE))):
+                yield self._parcel(stream, some)
+
+    def note_failure(self, letter: DeadLetter) -> None:
+        self._failures[int(letter.origin or "")] = letter
+        self.error = letter.error
+
+    def _replayable(self, letters: Iterable[tuple[Row, DeadLetter]]) -> Iterator[tuple[str, Any, DeadLetter]]:
+        for row, letter in letters:
+            if not letter.replayable:
+                self.unreplayable += 1
+            elif row.pinned and row.stream is not None:
+                yield row.stream, row.number, letter
+            else:
+                yield self._own_stream, row.id, letter
+
+    def _parcel(self, stream: str, some: Sequence[tuple[str, int, DeadLetter]]) -> Parcel[Any]:
+        ids = {position: letter.id or 0 for _, position, letter in some}
+        return Parcel(
+            [letter.item for _, _, letter in some],
+            list(ids),
+            origin=lambda position: str(ids[position]),
+            stream=stream,
+            kept=True,
+            on_settled=lambda positions: self._settle([ids[position] for position in positions]),
+        )
+
+    def _settle(self, ids: Sequence[int]) -> None:
+        failed = {each: self._failures.pop(each) for each in ids if each in self._failures}
+        written = [each for each in ids if each not in failed]
+        try:
+            if written:
+                sql = "DELETE FROM letters WHERE id IN (SELECT value FROM json_each(?))"
+                self.table.change(sql, [(json.dumps(written),)])
+            if failed:
+                self.table.change(
+                    "UPDATE letters SET error = ?, attempts = attempts + ?, "
+                    "maybe_written = maybe_written OR ? WHERE id = ?",
+                    [
+                        (storable(letter.error[:LONGEST_ERROR]), letter.attempts, letter.maybe_written, each)
+                        for each, letter in failed.items()
+                    ],
+                )
+        except (StorageError, OSError) as error:
+            self.store_error = error
+
+
+@contextmanager
+def _alone(table: LetterTable) -> Iterator[None]:
+    """Two retries at once would each send every letter."""
+    descriptor = os.open(f"{table.file}.retry", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StorageError(f"{table.file} is already being retried; wait for that to end") from None
+        try:
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that the sink forked shares the descriptor
+    finally:
+        os.close(descriptor)

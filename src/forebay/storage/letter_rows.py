@@ -1,0 +1,150 @@
+"""A dead letter as a row of the store, and back."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import datetime
+import decimal
+import enum
+import json
+import os
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from forebay.letter import Cause, DeadLetter
+from forebay.options import Codec
+from forebay.storage.codec import codec_name, decode, encode
+
+LONGEST_ERROR = 4000
+_ROW_OVERHEAD = 100  # the numbers, SQLite's cell header, and the index entry
+
+
+class Row(NamedTuple):
+    """The columns of the `letters` table, in order."""
+
+    id: int | None
+    cause: Cause
+    error: str
+    time: float
+    attempts: int
+    maybe_written: bool
+    origin: str | None
+    stream: str | None
+    number: int | None
+    pinned: bool
+    form: str
+    codec: str | None
+    data: bytes
+    json: str | None
+
+    @classmethod
+    def of(cls, letter: DeadLetter, codec: Codec | None) -> Row:
+        form, data = _stored(letter, codec)
+        return cls(
+            id=None,
+            cause=letter.cause,
+            error=storable(letter.error[:LONGEST_ERROR]),
+            time=letter.time,
+            attempts=letter.attempts,
+            maybe_written=letter.maybe_written,
+            origin=letter.origin and storable(letter.origin),
+            stream=letter.stream,
+            number=letter.number,
+            pinned=letter.maybe_written and letter.stream is not None and letter.number is not None,
+            form=form,
+            codec=codec_name(codec) if form == "item" else None,
+            data=data,
+            json=_as_json(letter.item) if form == "item" else None,
+        )
+
+    @property
+    def size(self) -> int:
+        texts = (self.error, self.origin, self.stream, self.stream, self.codec, self.json)
+        return _ROW_OVERHEAD + len(self.data) + sum(len(text.encode()) for text in texts if text)
+
+    def preview(self) -> DeadLetter:
+        """The letter, with JSON text standing in for an item that would have to be decoded."""
+        if self.form == "item":
+            return self._letter(self.json, replayable=True)
+        raw = self.data if self.form == "bytes" else self.data.decode(errors="surrogatepass")
+        return self._letter(raw, replayable=False)
+
+    def letter(self, find_codec: Callable[[str], Codec | None]) -> DeadLetter:
+        """The letter with its item or, if that can no longer be decoded, with its bytes."""
+        if self.codec is None:
+            return self.preview()
+        codec = find_codec(self.codec)
+        try:
+            return self._letter(decode(codec, self.data), replayable=True)
+        except Exception as error:
+            why = f"{self.error} (and its item can no longer be decoded: {type(error).__name__}: {error})"
+            return dataclasses.replace(self._letter(self.data, replayable=False), error=why)
+
+    def _letter(self, item: Any, *, replayable: bool) -> DeadLetter:
+        return DeadLetter(
+            item=item,
+            cause=self.cause,
+            error=self.error,
+            time=self.time,
+            attempts=self.attempts,
+            maybe_written=bool(self.maybe_written),
+            origin=self.origin,
+            stream=self.stream,
+            number=self.number,
+            replayable=replayable,
+            id=self.id,
+        )
+
+
+def storable(text: str) -> str:
+    """SQLite refuses lone surrogates. Their escapes happen to be valid JSON too."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _stored(letter: DeadLetter, codec: Codec | None) -> tuple[str, bytes]:
+    item = letter.item
+    if letter.replayable:
+        try:
+            return "item", encode(codec, item)
+        except Exception:
+            pass
+    elif isinstance(item, bytes | bytearray):
+        return "bytes", bytes(item)
+    elif isinstance(item, str):
+        return "text", item.encode(errors="surrogatepass")
+    return "repr", _repr(item).encode(errors="surrogatepass")
+
+
+def _repr(item: object) -> str:
+    try:
+        return repr(item)
+    except Exception:
+        return object.__repr__(item)
+
+
+def _as_json(item: object) -> str:
+    try:
+        return storable(json.dumps(item, ensure_ascii=False, default=_plain))
+    except Exception:  # a cycle, or a key that JSON cannot spell
+        return json.dumps(_repr(item))
+
+
+def _plain(value: object) -> object:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    match value:
+        case Mapping():
+            return dict(value)
+        case set() | frozenset():
+            return list(value)
+        case datetime.date() | datetime.time():
+            return value.isoformat()
+        case decimal.Decimal() | uuid.UUID() | os.PathLike():
+            return str(value)
+        case bytes() | bytearray():
+            return base64.b64encode(value).decode()
+        case enum.Enum():
+            return value.value
+    return _repr(value)
