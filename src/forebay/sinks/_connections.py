@@ -1,0 +1,148 @@
+"""Reaching a destination: its driver, its URL without the credentials, and connections to it."""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+import os
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from operator import methodcaller
+from typing import Any, Generic, TypeVar
+from urllib.parse import SplitResult, unquote, unquote_plus, urlsplit
+
+C = TypeVar("C")
+
+_HOSTS = re.compile(r"(?:(?:\[[^\]]*\]|[^:,\[\]]*)(?::\d*)?(?:,|$))*")
+_SECRET_PARAMETER = re.compile(r"pass|pwd|secret|token|key|auth|credential|sig", re.IGNORECASE)
+
+
+def driver(module: str, extra: str) -> Any:
+    """Import a driver, or raise an `ImportError` that names the extra to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"cannot import {module} ({error}); install forebay's {extra} extra: "
+            f'pip install ".[{extra}]" in a clone'
+        ) from error
+
+
+def split_url(url: str) -> SplitResult:
+    """Like `urlsplit`, but refuses a URL in which part of a password could pass for a host or a path."""
+    with suppress(ValueError):  # its message would quote the URL
+        parts = urlsplit(url)
+        after_hosts = parts.path + parts.fragment + re.sub("=[^&]*", "", parts.query)
+        stray = "@" in after_hosts and not parts.scheme.startswith("http")
+        if "://" in url and not stray and _HOSTS.fullmatch(parts.netloc.rpartition("@")[2]):
+            return parts
+    raise ValueError(
+        "the URL is malformed; write scheme://user:password@host:port/path, "
+        "and percent-encode any of @ / ? # [ ] in the user or password"
+    )
+
+
+def redact(url: str) -> str:
+    """`url` without its user, password and query, for names and messages."""
+    parts = split_url(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def scrub(text: object, url: str) -> str:
+    """A driver's message on one line, less any secret that it repeats from `url`."""
+    parts = split_url(url)
+    secrets = [parts.password or ""]
+    for name, _, value in (pair.partition("=") for pair in parts.query.split("&")):
+        if _SECRET_PARAMETER.search(name):
+            secrets.append(value)
+    spellings = {spell(secret) for secret in secrets if secret for spell in (str, unquote, unquote_plus)}
+    clean = str(text).replace(url, redact(url))
+    for secret in sorted(spellings, key=len, reverse=True):
+        # A very short one would shred the message, and be given away by the holes.
+        edge = r"\b" if len(secret) < 6 and secret.isalnum() else ""
+        clean = re.sub(edge + re.escape(secret) + edge, "***", clean)
+    return " ".join(clean.split())
+
+
+# Every open connection, by the pid that opened it. Held here, a parent's are never collected in a child,
+# where a driver's destructor could say goodbye on the socket that they share.
+_open: dict[tuple[int, int], object] = {}
+
+
+@atexit.register
+def _outlive_the_interpreter() -> None:
+    if inherited := [connection for (pid, _), connection in _open.copy().items() if pid != os.getpid()]:
+        import ctypes
+
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+class Connections(Generic[C]):
+    """Lends connections, one per caller at a time, opening them as needed. A child opens its own.
+
+    Args:
+        connect: Opens one.
+        disconnect: Closes one. What it raises is ignored.
+        reusable: Whether one may be lent again after its borrower raised. By default it is closed.
+    """
+
+    def __init__(
+        self,
+        connect: Callable[[], C],
+        disconnect: Callable[[C], object] = methodcaller("close"),
+        reusable: Callable[[C, BaseException], bool] | None = None,
+    ) -> None:
+        self._connect = connect
+        self._disconnect = disconnect
+        self._reusable = reusable
+        # Only single list and dict operations touch this, so there is no lock for a fork to inherit.
+        self._idle: dict[int, list[C]] = {}
+        weakref.finalize(self, _close_idle, self._idle, disconnect).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connections, (self._connect, self._disconnect, self._reusable)
+
+    @contextmanager
+    def borrow(self) -> Iterator[C]:
+        pid = os.getpid()
+        idle = self._idle.setdefault(pid, [])
+        connection = _take(idle)
+        if connection is None:
+            connection = self._connect()
+            _open[pid, id(connection)] = connection
+        keep = False
+        try:
+            yield connection
+            keep = True
+        except BaseException as error:
+            keep = self._reusable is not None and self._reusable(connection, error)
+            raise
+        finally:
+            if keep:
+                idle.append(connection)
+            elif pid == os.getpid():
+                _close(connection, self._disconnect)
+
+    def close(self) -> None:
+        """Close this process's connections that are not lent out. A later `borrow` opens another."""
+        _close_idle(self._idle, self._disconnect)
+
+
+def _take(idle: list[C]) -> C | None:
+    try:
+        return idle.pop()
+    except IndexError:
+        return None
+
+
+def _close_idle(idle: dict[int, list[C]], disconnect: Callable[[C], object]) -> None:
+    while (connection := _take(idle.get(os.getpid(), []))) is not None:
+        _close(connection, disconnect)
+
+
+def _close(connection: C, disconnect: Callable[[C], object]) -> None:
+    with suppress(Exception):
+        disconnect(connection)
+    _open.pop((os.getpid(), id(connection)), None)

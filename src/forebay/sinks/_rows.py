@@ -1,0 +1,149 @@
+"""Rows: copying them as they are put, reading them as mappings, and writing nested values as JSON."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import dataclasses
+import json
+import re
+from collections import deque
+from collections.abc import Mapping, Set
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+from forebay.errors import BadItem
+
+_IMMUTABLE = frozenset(
+    {str, int, float, bool, type(None), bytes, datetime, date, time, timedelta, Decimal, UUID}
+)
+_TEXT_LIKE = (Decimal, UUID, PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
+
+
+def snapshot(row: Any) -> Any:
+    """A deep copy of `row`. It never raises: what cannot be copied is left for the write to refuse."""
+    try:
+        if type(row) is not dict:
+            return _copy(row)
+        # This runs in every put, so a flat dict is spared the call.
+        twin = row.copy()
+        for value in twin.values():
+            if type(value) not in _IMMUTABLE:
+                return _copy(twin)
+        return twin
+    except Exception:
+        return row.copy() if type(row) is dict else row
+
+
+def _copy(value: Any) -> Any:
+    kind = type(value)
+    if kind is dict or kind is list:
+        twin = value.copy()
+        for place, inner in twin.items() if kind is dict else enumerate(twin):
+            if type(inner) not in _IMMUTABLE:
+                twin[place] = _copy(inner)
+        return twin
+    if kind is tuple:
+        return tuple(_copy(list(value)))
+    if isinstance(value, Mapping):
+        return _copy(dict(value))
+    if _is_record(value):
+        twin = copy.copy(value)
+        for name, inner in _fields(value).items():
+            if type(inner) not in _IMMUTABLE:
+                object.__setattr__(twin, name, _copy(inner))  # it may be frozen
+        return twin
+    if kind is memoryview:
+        return bytes(value)
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value
+
+
+def _is_record(value: object) -> bool:
+    return hasattr(type(value), "__dataclass_fields__")
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def as_mapping(row: Any) -> dict[Any, Any]:
+    """The keys and values of a row, which the caller must not change.
+
+    Raises:
+        BadItem: It is neither a mapping nor a dataclass instance.
+    """
+    if type(row) is dict:
+        return row
+    try:
+        if isinstance(row, Mapping):
+            return dict(row)
+        if _is_record(row):
+            return _fields(row)
+    except Exception as error:
+        raise BadItem(f"reading a {type(row).__name__} row raised {type(error).__name__}") from error
+    raise BadItem(f"a row is of type {type(row).__name__}; put a mapping or a dataclass instance")
+
+
+def plain(value: Any) -> Any:
+    """One step from a value that JSON lacks towards one that it has.
+
+    Times become ISO 8601 text, durations seconds, bytes base64, and a Decimal text, to keep its digits.
+
+    Raises:
+        BadItem: There is no such step.
+    """
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, _TEXT_LIKE):
+        return str(value)
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, bytes | bytearray | memoryview):
+        return base64.b64encode(value).decode()
+    if isinstance(value, Mapping) or _is_record(value):
+        return as_mapping(value)
+    if isinstance(value, Set | deque):
+        return list(value)
+    if type(value).__module__ == "numpy" and value.dtype.kind in "biufU":
+        return value.tolist()
+    raise BadItem(f"a value of type {type(value).__name__} cannot be stored; convert it before the put")
+
+
+_ENCODERS = {
+    ascii: json.JSONEncoder(ensure_ascii=ascii, allow_nan=False, separators=(",", ":"), default=plain).encode
+    for ascii in (False, True)
+}
+# Two keys can only collide if one was not text, and this is how those come out.
+_CONVERTED_KEY = re.compile(r'"(?:[-0-9][-+.e0-9]*|true|false|null)":')
+
+
+def to_json(value: Any, *, ascii: bool = False) -> str:
+    """`value` as compact JSON. With `ascii`, lone surrogates and line separators are safe in any file.
+
+    Raises:
+        BadItem: It holds NaN, a cycle, an unknown type, or keys such as 1 and "1" that JSON would merge.
+    """
+    try:
+        text = _ENCODERS[ascii](value)
+        if _CONVERTED_KEY.search(text):
+            json.loads(text, object_pairs_hook=_refuse_repeats)
+    except RecursionError:
+        raise BadItem("a value is nested too deeply to be stored as JSON; flatten it") from None
+    except (TypeError, ValueError) as error:
+        raise BadItem(f"a value cannot be stored as JSON: {error}") from None
+    return text
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        raise BadItem('two keys of one mapping are the same in JSON, as 1 and "1" are; rename one')

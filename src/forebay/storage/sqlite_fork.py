@@ -1,0 +1,109 @@
+"""Keeps SQLite connections from crossing a fork.
+
+SQLite remembers, per process and file, which locks it holds. A child inherits that memory but not the
+locks, so its own connection to the file would wait for ever, or write without a lock and corrupt it.
+
+A use and a fork each announce themselves, then look for the other. There is no lock to be inherited, left
+held or made before gevent's patches, and uses never wait for one another.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from forebay.errors import StorageError
+
+FORK_PATIENCE = 10.0
+_POLL = 0.001
+
+
+class Holder(Protocol):
+    def close(self) -> None:
+        """Close the connections that are not in use. More may be opened later."""
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.uses: dict[object, tuple[int, str | None]] = {}
+        """The thread and the file of each use in progress."""
+        self.forking: set[int] = set()
+        self.holders: set[weakref.ref[Holder]] = set()
+
+
+# Keyed by pid, because a fork that runs no hooks must also give the child a fresh start.
+_processes: dict[int, _Process] = {}
+
+
+def _this_process() -> _Process:
+    pid = os.getpid()
+    return _processes.get(pid) or _processes.setdefault(pid, _Process())
+
+
+@contextmanager
+def no_fork(path: str | os.PathLike[str] | None = None) -> Iterator[None]:
+    """Hold off forks, for up to `FORK_PATIENCE` seconds, while SQLite is in use. It may be nested.
+
+    Close the connection before leaving, unless `close_before_fork` has agreed to.
+
+    Raises:
+        StorageError: This process was forked in the middle of a use of `path` all the same.
+    """
+    process, thread, token = _this_process(), threading.get_ident(), object()
+    file = None if path is None else os.fspath(path)
+    if file is not None:
+        _refuse_if_inherited(process, file)
+    cannot_wait = thread in process.forking or any(user == thread for user, _ in process.uses.copy().values())
+    try:
+        process.uses[token] = thread, None
+        while process.forking and not cannot_wait:
+            del process.uses[token]
+            time.sleep(_POLL)
+            process.uses[token] = thread, None
+        process.uses[token] = thread, file  # only now: a fork may catch the mere look above, harmlessly
+        yield
+    finally:
+        process.uses.pop(token, None)
+
+
+def close_before_fork(holder: Holder) -> bool:
+    """Have `holder` closed before each fork. If False, forks come unannounced: keep nothing open."""
+    if "uwsgi" in sys.modules:
+        return False
+    holders = _this_process().holders
+    if weakref.ref(holder) not in holders:
+        holders.add(weakref.ref(holder, holders.discard))
+    return True
+
+
+def _refuse_if_inherited(process: _Process, file: str) -> None:
+    for ancestor in _processes.copy().values():
+        if ancestor is not process and any(used == file for _, used in ancestor.uses.values()):
+            raise StorageError(
+                f"this process was forked while its parent was using {file}, so SQLite cannot lock that "
+                "file here; restart the process"
+            )
+
+
+def _before_fork() -> None:
+    process, thread = _this_process(), threading.get_ident()
+    process.forking.add(thread)
+    deadline = time.monotonic() + FORK_PATIENCE
+    while any(user != thread for user, _ in process.uses.copy().values()) and time.monotonic() < deadline:
+        time.sleep(_POLL)
+    for reference in process.holders.copy():
+        if (holder := reference()) is not None:
+            holder.close()
+
+
+def _after_fork_in_parent() -> None:
+    _this_process().forking.discard(threading.get_ident())
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent)

@@ -1,0 +1,78 @@
+"""A loopback relay in front of a test's own server, which can lose the reply to a request."""
+
+import select
+import socket
+import threading
+from contextlib import suppress
+
+POSTGRES_COMMIT = b"COMMIT\x00"
+MYSQL_COMMIT = b"\x03COMMIT"
+
+
+class Relay:
+    """Forwards `port` to `server_port`. `dropped` counts the replies that it has lost."""
+
+    host = "127.0.0.1"
+
+    def __init__(self, server_port):
+        self.server_port = server_port
+        self.dropped = 0
+        self._marker, self._skip = None, 0
+        self._lock = threading.Lock()
+        self._listener = socket.create_server((self.host, 0))
+        self.port = self._listener.getsockname()[1]
+        self._stopped, self._stop = socket.socketpair()
+        self._threads = []
+
+    def __enter__(self):
+        self._spawn(self._accept)
+        return self
+
+    def __exit__(self, *_):
+        self._stop.close()
+        for thread in self._threads:
+            thread.join(10)
+        self._listener.close()
+        self._stopped.close()
+
+    def drop_reply_to(self, marker, *, skip=0):
+        """Once, after `skip` others: pass on a request that holds `marker`, and hang up on its reply."""
+        with self._lock:
+            self._marker, self._skip = marker, skip
+
+    def _spawn(self, work, *args):
+        thread = threading.Thread(target=work, args=args, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _readable(self, *sockets):
+        ready = select.select([self._stopped, *sockets], [], [])[0]
+        return None if self._stopped in ready else ready[0]
+
+    def _accept(self):
+        while self._readable(self._listener):
+            self._spawn(self._forward, self._listener.accept()[0])
+
+    def _forward(self, client):
+        with client, suppress(OSError), socket.create_connection((self.host, self.server_port)) as server:
+            for end in (client, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            doomed = False
+            while (source := self._readable(client, server)) and (data := source.recv(1 << 16)):
+                if source is client:
+                    doomed = doomed or self._matches(data)
+                    server.sendall(data)
+                elif doomed:
+                    self.dropped += 1
+                    return
+                else:
+                    client.sendall(data)
+
+    def _matches(self, data):
+        with self._lock:
+            if self._marker is None or self._marker not in data:
+                return False
+            self._skip -= 1
+            if self._skip < 0:
+                self._marker = None
+            return self._marker is None
