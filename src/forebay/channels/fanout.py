@@ -1,0 +1,148 @@
+"""`broadcast`: every receiver gets every value, and a slow one is told what it missed."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from forebay.channels.core import NOTHING, Channel, End, Maybe
+from forebay.channels.handles import Handle, InstantSender, ReceivingHandle
+from forebay.channels.stats import BroadcastStats, ChannelStats
+from forebay.channels.turns import Turn
+from forebay.errors import Closed, Lagged
+from forebay.options import check_count
+
+T = TypeVar("T")
+
+
+def broadcast(capacity: int) -> tuple[BroadcastSender[Any], BroadcastReceiver[Any]]:
+    """A channel that keeps the last `capacity` values for all its receivers. A send never waits."""
+    check_count("capacity", capacity)
+    ring: Feed[Any] = Feed(capacity)
+    return BroadcastSender(ring, ring.senders), BroadcastReceiver(ring, ring.receivers)
+
+
+class Ring(Channel[T]):
+    """Numbers its values and keeps the last few. A receiver's cursor is the number that it reads next."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self.capacity = capacity
+        self.values: dict[int, T] = {}
+        self.sent = self.dropped = self.high_watermark = 0
+        self._read_by_all = 0
+        """No cursor is below this. It spares most sends a look at every receiver."""
+
+    def publish(self, end: End, item: T) -> int:
+        if self.interrupted():
+            self.check_sendable(end, item)
+            self.deferred.append(partial(self.store, item))
+            return len(self.receivers)
+        return self.run(self._publish, end, item)[0]
+
+    def _publish(self, end: End, item: T) -> tuple[int, T | None]:
+        self.check_sendable(end, item)
+        return len(self.receivers), self.store(item)
+
+    def store(self, item: T) -> T | None:
+        """Give back the value overwritten, so that its destructor runs outside the lock."""
+        overwritten = self.sent - self.capacity
+        if overwritten >= self._read_by_all:
+            self._read_by_all = self._slowest()
+            self.dropped += overwritten >= self._read_by_all
+        self.values[self.sent] = item
+        self.sent += 1
+        self._wake_receivers()
+        return self.values.pop(overwritten, None)
+
+    def unread(self, end: End) -> int:
+        if end not in self.receivers:
+            raise Closed("this receiver is closed")
+        if end.cursor == self.sent and not self.senders and not self.deferred:
+            raise Closed("every sender is closed, and the last value has been read")
+        self._note_backlog(end)
+        return self.sent - end.cursor
+
+    def attach(self, side: set[End], end: End, source: End | None) -> None:
+        end.cursor = self.sent
+        super().attach(side, end, source)
+
+    def detach(self, side: set[End], end: End) -> None:
+        if end in self.receivers:
+            self._note_backlog(end)
+        super().detach(side, end)
+
+    def notify(self) -> None:
+        if not self.senders and not self.deferred:
+            self._wake_receivers()
+
+    def _wake_receivers(self) -> None:
+        if self.receiving.waiters:
+            self.receiving.dismiss()
+
+    def _slowest(self) -> int:
+        return min((end.cursor for end in list(self.receivers)), default=self.sent)
+
+    def _note_backlog(self, end: End) -> None:
+        # A backlog peaks just before it is read, so sends need not measure it.
+        self.high_watermark = max(self.high_watermark, min(self.sent - end.cursor, self.capacity))
+
+    def common_figures(self) -> dict[str, Any]:
+        length = min(self.sent - self._slowest(), self.capacity)
+        peak = max(self.high_watermark, length)
+        return super().common_figures() | {"length": length, "high_watermark": peak, "dropped": self.dropped}
+
+    def snapshot(self) -> ChannelStats:
+        return ChannelStats(**self.common_figures())
+
+
+class Feed(Ring[T]):
+    lag_events = missed = 0
+
+    def take(self, turn: Turn | None, end: End) -> Maybe[T]:
+        unread = self.unread(end)
+        if not unread:
+            return NOTHING
+        if (missed := unread - self.capacity) > 0:
+            end.cursor += missed
+            self.lag_events += 1
+            self.missed += missed
+            raise Lagged(missed)
+        end.cursor += 1
+        return self.values[end.cursor - 1]
+
+    def snapshot(self) -> BroadcastStats:
+        return BroadcastStats(lag_events=self.lag_events, missed=self.missed, **self.common_figures())
+
+
+class _FeedHandle(Handle, Generic[T]):
+    _channel: Feed[T]
+
+    def subscribe(self) -> BroadcastReceiver[T]:
+        """A new receiver, of later values only. It reopens a channel whose receivers had all closed."""
+        return BroadcastReceiver(self._channel, self._channel.receivers)
+
+    def stats(self) -> BroadcastStats:
+        """The figures of the whole channel."""
+        return self._channel.run_anyway(self._channel.snapshot)
+
+
+class BroadcastSender(_FeedHandle[T], InstantSender[T, int]):
+    """The sending end of `broadcast`."""
+
+    def send_nowait(self, item: T) -> int:
+        """Offer `item` to every receiver, overwriting the oldest value if need be. Gives their number.
+
+        Raises:
+            Closed: This sender is closed, or there is no receiver. It has the `item`.
+        """
+        return self._channel.publish(self._end, item)
+
+
+class BroadcastReceiver(_FeedHandle[T], ReceivingHandle[T]):
+    """One cursor on a `broadcast`. A clone starts at the same value.
+
+    Overrun, a receive or a loop over it raises `Lagged` once, and the next gives the oldest value kept.
+    """
+
+    _channel: Feed[T]

@@ -1,0 +1,196 @@
+"""The state of a first-in, first-out channel: each item goes to one receiver.
+
+A step that pushes an item out returns it, so that its destructor runs outside the lock.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
+
+from forebay.channels.core import NOTHING, Channel, End, Maybe
+from forebay.channels.stats import ChannelStats
+from forebay.channels.turns import Turn
+from forebay.errors import Closed, Full, PutTimeout
+from forebay.waiting import FOREVER, Waiter
+
+T = TypeVar("T")
+
+Overflow: TypeAlias = Literal["block", "reject", "drop_newest", "drop_oldest"]
+
+
+class Fifo(Channel[T]):
+    def __init__(self, capacity: float, overflow: Overflow) -> None:
+        super().__init__()
+        self.capacity = capacity
+        self.overflow = overflow
+        self.items: deque[T] = deque()
+        self.permits: set[object] = set()
+        self.rejected = self.timed_out = self.dropped = self.high_watermark = 0
+        self.send_wait_max = 0.0
+
+    # Sending.
+
+    def offer(self, end: End, item: T) -> bool:
+        """Send without waiting. False if there is no room."""
+        if self.interrupted():
+            return self._offer_mid_step(end, item)
+        return self.run(self.put, None, end, item) is not NOTHING
+
+    def _offer_mid_step(self, end: End, item: T) -> bool:
+        self.check_sendable(end, item)
+        if self.overflow in ("drop_newest", "drop_oldest"):
+            self.deferred.append(partial(self._admit, None, item))
+        elif self._room(None) > 1:  # the step that was interrupted may have counted on one place
+            self.items.append(item)
+            self.deferred.append(self._note_use)
+        else:
+            return False
+        return True
+
+    def put(self, turn: Turn | None, end: End, item: T) -> object:
+        self.check_sendable(end, item)
+        return self._admit(turn, item)
+
+    def _admit(self, turn: Turn | None, item: T) -> object:
+        displaced = None
+        if self._room(turn) < 1:
+            if self.overflow in ("block", "reject"):
+                return NOTHING
+            self.dropped += 1
+            if self.overflow == "drop_newest" or not self.items:
+                return item
+            displaced = self.items.popleft()
+        self.items.append(item)
+        self._note_use()
+        self.notify()
+        return displaced
+
+    def reserve(self, turn: Turn | None, end: End, permit: object) -> object:
+        self.check_sendable(end, None)
+        displaced = None
+        if self._room(turn) < 1:
+            if self.overflow != "drop_oldest" or not self.items:
+                return NOTHING
+            self.dropped += 1
+            displaced = self.items.popleft()
+        self.permits.add(permit)
+        self._note_use()
+        return displaced
+
+    def redeem(self, permit: object, *items: T) -> bool:
+        """Give up `permit`, putting an item in its place if there is one. False if it was used up."""
+        if permit not in self.permits:
+            return False
+        self.items.extend(items)
+        self.permits.discard(permit)
+        self.notify()
+        return True
+
+    def _room(self, turn: Turn | None) -> float:
+        room = self.capacity - len(self.items) - len(self.permits)
+        if room > 0 and self.sending.waiters:
+            self.sending.offer(room)  # clears out those whose loop has stopped since they were woken
+            return room - self.sending.claims_before(turn)
+        return room
+
+    def _note_use(self) -> None:
+        self.high_watermark = max(self.high_watermark, len(self.items) + len(self.permits))
+
+    # When there is no room.
+
+    async def wait_for_room(
+        self, waiter: Waiter, seconds: float, step: Callable[..., object], end: End, arg: Any, item: T | None
+    ) -> None:
+        if self.overflow != "block" or self.interrupted():
+            self.refuse(item)
+        began = monotonic()
+        try:
+            if await self.wait(waiter, seconds, self.sending, step, end, arg) is NOTHING:
+                self.run(self._count_timeout)
+                raise PutTimeout(
+                    f"the channel stayed full (capacity {self.capacity}) for {seconds:g} s; "
+                    "receive faster, or raise the capacity or the timeout",
+                    item,
+                )
+        finally:
+            if (waited := monotonic() - began) > self.send_wait_max:
+                self.run_soon(self._count_wait, waited)
+
+    def refuse(self, item: T | None) -> NoReturn:
+        self.run_soon(self._count_rejection)
+        raise Full(f"the channel is full (capacity {self.capacity}); try later, or raise the capacity", item)
+
+    def _count_rejection(self) -> None:
+        self.rejected += 1
+
+    def _count_timeout(self) -> None:
+        self.timed_out += 1
+
+    def _count_wait(self, seconds: float) -> None:
+        self.send_wait_max = max(self.send_wait_max, seconds)
+
+    # Receiving.
+
+    def take(self, turn: Turn | None, end: End) -> Maybe[T]:
+        if self._available(turn, end) < 1:
+            return NOTHING
+        item = self.items.popleft()
+        self.notify()
+        return item
+
+    def take_many(self, turn: Turn | None, end: End, limit: int, max_wait: float) -> Maybe[list[T]]:
+        count = int(min(limit, self._available(turn, end)))
+        if turn is not None and max_wait:
+            if count < 1:
+                turn.wants, turn.look_at = 1, FOREVER
+            elif count < limit and self._may_grow() and not turn.last_look:
+                turn.wants, turn.look_at = limit, min(turn.look_at, monotonic() + max_wait)
+                if monotonic() < turn.look_at:
+                    return NOTHING
+        if count < 1:
+            return NOTHING
+        popleft = self.items.popleft
+        batch = [popleft() for _ in range(count)]
+        self.notify()
+        return batch
+
+    def _available(self, turn: Turn | None, end: End) -> float:
+        # Once the last receiver is closed nobody else will read the backlog, so a closed one still may.
+        if end not in self.receivers and self.receivers:
+            raise Closed("this receiver is closed")
+        if not self.items:
+            if self._finished() and not self.items:  # a signal handler may have sent in between
+                raise Closed("the channel is closed, and its backlog has been read")
+            return 0
+        if self.receiving.waiters:
+            self.notify()  # clears out those whose loop has stopped since they were woken
+            return len(self.items) - self.receiving.claims_before(turn)
+        return len(self.items)
+
+    def _finished(self) -> bool:
+        return not ((self.senders and self.receivers) or self.permits or self.deferred)
+
+    def _may_grow(self) -> bool:
+        return len(self.items) < self.capacity and not self._finished()
+
+    def notify(self) -> None:
+        if self.receiving.waiters and (self.items or self._finished()):
+            self.receiving.offer(len(self.items) if self._may_grow() else FOREVER)
+        if self.sending.waiters and len(self.items) + len(self.permits) < self.capacity:
+            self.sending.offer(1)
+
+    def snapshot(self) -> ChannelStats:
+        return ChannelStats(
+            rejected=self.rejected,
+            timed_out=self.timed_out,
+            dropped=self.dropped,
+            length=len(self.items),
+            reserved=len(self.permits),
+            high_watermark=self.high_watermark,
+            send_wait_max=self.send_wait_max,
+            **self.common_figures(),
+        )

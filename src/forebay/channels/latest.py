@@ -1,0 +1,141 @@
+"""`watch`: one current value, such as a configuration, and a way to wait for it to change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Generic, TypeVar
+
+from forebay.channels.core import NOTHING, End, Maybe
+from forebay.channels.fanout import Ring
+from forebay.channels.handles import Handle, InstantSender, ReceivingHandle
+from forebay.channels.turns import Turn
+from forebay.errors import Closed
+from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed
+
+T = TypeVar("T")
+
+
+def watch(initial: T) -> tuple[WatchSender[T], WatchReceiver[T]]:
+    """A channel that holds only its latest value. `initial` counts as seen, and a send never waits."""
+    latest = Latest(initial)
+    return WatchSender(latest, latest.senders), WatchReceiver(latest, latest.receivers)
+
+
+class Latest(Ring[T]):
+    def __init__(self, initial: T) -> None:
+        super().__init__(1)
+        self.values[-1] = initial
+
+    def current(self) -> T:
+        return self.values[self.sent - 1]
+
+    def take(self, turn: Turn | None, end: End) -> Maybe[T]:
+        return self.see(end) if self.unread(end) else NOTHING
+
+    def see(self, end: End) -> T:
+        if end not in self.receivers:
+            raise Closed("this receiver is closed")
+        self._note_backlog(end)
+        end.cursor = self.sent
+        return self.current()
+
+    def modify(self, end: End, change: Callable[[T], T | None]) -> T | None:
+        if end not in self.senders:
+            raise Closed("this sender is closed")
+        changed = change(self.current())
+        return self.store(self.current() if changed is None else changed)
+
+
+class _WatchHandle(Handle, Generic[T]):
+    _channel: Latest[T]
+
+    def get(self) -> T:
+        """The current value, even after close. It is not marked as seen."""
+        return self._channel.run_anyway(self._channel.current)
+
+    def subscribe(self) -> WatchReceiver[T]:
+        """A new receiver, which has seen the current value. It reopens a channel with no receivers."""
+        return WatchReceiver(self._channel, self._channel.receivers)
+
+
+class WatchSender(_WatchHandle[T], InstantSender[T, None]):
+    """The sending end of `watch`."""
+
+    def send_nowait(self, item: T) -> None:
+        """Replace the value. Even an equal one counts as a change.
+
+        Raises:
+            Closed: This sender is closed, or there is no receiver. `item` was not stored.
+        """
+        self._channel.publish(self._end, item)
+
+    def modify(self, change: Callable[[T], T | None]) -> None:
+        """Replace the value with `change(value)` atomically, whether or not there are receivers.
+
+        If `change` returns None, it is taken to have changed the value in place. If it raises, nothing is
+        sent. It runs once, holding up every other user of the channel, so it must be quick and never wait.
+
+        Raises:
+            Closed: This sender is closed.
+        """
+        self._channel.run(self._channel.modify, self._end, change)
+
+
+class WatchReceiver(_WatchHandle[T], ReceivingHandle[T]):
+    """The receiving end of `watch`. Receiving and iterating give each newest value, skipping older ones.
+
+    A clone has seen what its source has.
+    """
+
+    _channel: Latest[T]
+
+    def changed(self, timeout: float | None = None) -> T:
+        """Wait for a value that this receiver has not seen, mark it as seen, and give it.
+
+        Raises:
+            TimeoutError: None came in time.
+            Closed: Every sender is closed and the last value has been seen, or this receiver is closed.
+        """
+        return self.recv(timeout)
+
+    async def achanged(self, timeout: float | None = None) -> T:
+        """`changed`, awaited. Cancelled, it has marked nothing as seen."""
+        return await self.arecv(timeout)
+
+    def changed_nowait(self) -> T:
+        """`changed`, but raising `Empty` instead of waiting."""
+        return self.recv_nowait()
+
+    def has_changed(self) -> bool:
+        """Whether there is a value that this receiver has not seen."""
+        return self._end.cursor != self._channel.sent
+
+    def wait_for(self, predicate: Callable[[T], object], timeout: float | None = None) -> T:
+        """Give the first value that passes `predicate`, starting with the current one, seen or not.
+
+        It marks what it tests as seen, and fails as `changed` does.
+        """
+        return run_blocking(self._wait_for(ThreadWaiter(), predicate, seconds_allowed(timeout)))
+
+    async def await_for(self, predicate: Callable[[T], object], timeout: float | None = None) -> T:
+        """`wait_for`, awaited."""
+        waiter = TaskWaiter()
+        if self._hogs_loop():
+            await waiter.wait(0)
+        return await self._wait_for(waiter, predicate, seconds_allowed(timeout))
+
+    async def _wait_for(self, waiter: Waiter, predicate: Callable[[T], object], seconds: float) -> T:
+        latest, deadline = self._channel, monotonic() + seconds
+        value: Maybe[T] = latest.run(latest.see, self._end)
+        while value is not NOTHING:
+            if predicate(value):
+                return value
+            if monotonic() >= deadline:
+                break
+            if self.has_changed():
+                await waiter.wait(0)  # a sender that outruns the predicate must not starve the loop
+            value = await latest.wait(
+                waiter, deadline - monotonic(), latest.receiving, latest.take, self._end
+            )
+        raise TimeoutError(f"no value passed the test in {seconds:g} s")

@@ -1,0 +1,161 @@
+"""`bounded` and `unbounded`: many senders, many receivers, and each item received once, in order."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any, Generic, TypeVar, get_args
+
+from forebay.channels.core import NOTHING, End
+from forebay.channels.fifo import Fifo, Overflow
+from forebay.channels.handles import Closing, ReceivingHandle, SendingHandle
+from forebay.errors import Closed
+from forebay.options import DEFAULT_TIMEOUT, check_choice, check_count, check_seconds
+from forebay.waiting import FOREVER, TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed
+
+T = TypeVar("T")
+
+
+def bounded(capacity: int, overflow: Overflow = "block") -> tuple[Sender[Any], Receiver[Any]]:
+    """A channel that holds at most `capacity` items. A place is freed when its item is received.
+
+    Args:
+        overflow: What a send does when it is full: "block" waits its turn until its timeout, "reject" raises
+            `Full`, "drop_newest" drops the item being sent, and "drop_oldest" the one at the front.
+    """
+    check_count("capacity", capacity)
+    check_choice("overflow", overflow, get_args(Overflow))
+    return _ends(Fifo(capacity, overflow))
+
+
+def unbounded() -> tuple[Sender[Any], Receiver[Any]]:
+    """A channel limited by memory alone. Watch `stats().high_watermark`."""
+    return _ends(Fifo(FOREVER, "block"))
+
+
+def _ends(fifo: Fifo[T]) -> tuple[Sender[T], Receiver[T]]:
+    return Sender(fifo, fifo.senders), Receiver(fifo, fifo.receivers)
+
+
+class Sender(SendingHandle, Generic[T]):
+    """The sending end of `bounded` or `unbounded`. Threads and tasks may share one."""
+
+    _channel: Fifo[T]
+
+    def send(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
+        """Queue `item`, or do what `overflow` says if the channel is full. Queued is not received.
+
+        Raises:
+            Full: The policy is "reject". Like the others, this error has the unsent `item`.
+            PutTimeout: No room came in time.
+            Closed: This sender is closed, or every receiver is.
+        """
+        seconds, fifo = seconds_allowed(timeout), self._channel
+        if not fifo.offer(self._end, item):
+            run_blocking(fifo.wait_for_room(ThreadWaiter(), seconds, fifo.put, self._end, item, item))
+
+    async def asend(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
+        """`send`, awaited. Cancelled, it has sent nothing."""
+        seconds, fifo = seconds_allowed(timeout), self._channel
+        if self._hogs_loop():
+            await asyncio.sleep(0)
+        if not fifo.offer(self._end, item):
+            await fifo.wait_for_room(TaskWaiter(), seconds, fifo.put, self._end, item, item)
+
+    def send_nowait(self, item: T) -> None:
+        """`send`, but raising `Full` instead of waiting."""
+        if not self._channel.offer(self._end, item):
+            self._channel.refuse(item)
+
+    def reserve(self, timeout: float | None = DEFAULT_TIMEOUT) -> Permit[T]:
+        """Take a place before its item exists. It waits and fails as `send` does.
+
+        On a full channel, "drop_oldest" drops an item to make the place and "drop_newest" raises `Full`.
+        """
+        return run_blocking(self._reserve(ThreadWaiter(), seconds_allowed(timeout)))
+
+    async def areserve(self, timeout: float | None = DEFAULT_TIMEOUT) -> Permit[T]:
+        """`reserve`, awaited. Cancelled, it holds no place."""
+        if self._hogs_loop():
+            await asyncio.sleep(0)
+        return await self._reserve(TaskWaiter(), seconds_allowed(timeout))
+
+    def reserve_nowait(self) -> Permit[T]:
+        """`reserve`, but raising `Full` instead of waiting."""
+        permit = Permit(self._channel)
+        if not permit._claim(self._end):
+            self._channel.refuse(None)
+        return permit
+
+    async def _reserve(self, waiter: Waiter, seconds: float) -> Permit[T]:
+        fifo = self._channel
+        permit = Permit(fifo)  # made first, so that the place is freed even if Ctrl-C lands before the return
+        if not permit._claim(self._end):
+            await fifo.wait_for_room(waiter, seconds, fifo.reserve, self._end, permit._place, None)
+        return permit
+
+
+class Permit(Closing, Generic[T]):
+    """One place in a channel. Receivers do not get `Closed` until it is used, closed or dropped."""
+
+    _channel: Fifo[T]
+
+    def __init__(self, channel: Fifo[T]) -> None:
+        self._channel = channel
+        self._place = object()
+
+    def send(self, item: T) -> None:
+        """Put `item` in the place. It never waits, and works even if the channel has closed since.
+
+        Raises:
+            Closed: The permit has been used or closed.
+        """
+        fifo = self._channel
+        if fifo.interrupted() and self._place in fifo.permits:
+            place, self._place = self._place, object()
+            fifo.run_soon(fifo.redeem, place, item)
+        elif fifo.interrupted() or not fifo.run(fifo.redeem, self._place, item):
+            raise Closed("this permit has been used or closed; reserve another", item)
+
+    def close(self) -> None:
+        """Free the place, unless it has been used. Repeatable."""
+        if self._place in self._channel.permits:
+            self._channel.run_soon(self._channel.redeem, self._place)
+
+    def _claim(self, end: End) -> bool:
+        fifo = self._channel
+        return not fifo.interrupted() and fifo.run(fifo.reserve, None, end, self._place) is not NOTHING
+
+
+class Receiver(ReceivingHandle[T]):
+    """The receiving end of `bounded` or `unbounded`. Those who wait are served in arrival order.
+
+    Closing the last receiver refuses further sends, and leaves the backlog for it to read.
+    """
+
+    _channel: Fifo[T]
+
+    def recv_many(self, limit: int, max_wait: float = 0, *, timeout: float | None = None) -> list[T]:
+        """Wait for one item, linger up to `max_wait` seconds for more, and take from 1 to `limit` of them.
+
+        The linger ends early if the channel fills or closes, or `timeout` passes. It fails as `recv` does.
+        """
+        seconds = _check_batch(limit, max_wait, timeout)
+        return run_blocking(self._receive(ThreadWaiter(), seconds, self._channel.take_many, limit, max_wait))
+
+    async def arecv_many(self, limit: int, max_wait: float = 0, *, timeout: float | None = None) -> list[T]:
+        """`recv_many`, awaited. Items stay in the channel while it lingers, so a cancel loses none."""
+        seconds = _check_batch(limit, max_wait, timeout)
+        if self._hogs_loop(min(limit, len(self._channel.items))):
+            await asyncio.sleep(0)
+        return await self._receive(TaskWaiter(), seconds, self._channel.take_many, limit, max_wait)
+
+    def recv_many_nowait(self, limit: int) -> list[T]:
+        """Take from 1 to `limit` items, or raise `Empty`."""
+        check_count("limit", limit)
+        return self._receive_now(self._channel.take_many, limit, 0)
+
+
+def _check_batch(limit: int, max_wait: float, timeout: float | None) -> float:
+    check_count("limit", limit)
+    check_seconds("max_wait", max_wait)
+    return seconds_allowed(timeout)

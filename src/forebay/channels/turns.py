@@ -1,0 +1,79 @@
+"""Whose turn it is, among the threads and tasks that wait on a channel."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass
+
+from forebay.waiting import FOREVER, Line, TaskWaiter, ThreadWaiter, Waiter
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    """One call that may wait. Its step may ask for a later wake-up with `wants` and `look_at`."""
+
+    waiter: Waiter
+    last_look: bool = False
+    """Its timeout has passed, so it must take what there is."""
+    wants: int = 1
+    look_at: float = FOREVER
+
+
+class Turns(Line):
+    """A line in which each waiter has a claim on one item or place, and anyone may take the surplus."""
+
+    __slots__ = ("_wants", "_woken")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._wants: dict[Waiter, int] = {}
+        self._woken: Waiter | None = None
+
+    def claims_before(self, turn: Turn | None) -> float:
+        return self.ahead_of(turn.waiter if turn is not None and turn.waiter in self.waiters else None)
+
+    def stay(self, turn: Turn) -> None:
+        """Join, or keep one's place after a look that found nothing."""
+        waiter = turn.waiter
+        if waiter is self._woken:
+            self._woken = None
+        self._wants[waiter] = turn.wants
+        if waiter not in self.waiters:
+            goes_first = self._holds_up_another(waiter)
+            self.join(waiter)
+            if goes_first:
+                self.waiters.move_to_end(waiter, last=False)
+
+    def leave(self, waiter: Waiter, *, served: bool = False) -> None:
+        self.waiters.pop(waiter, None)
+        self._wants.pop(waiter, None)
+
+    def offer(self, amount: float) -> None:
+        """Wake the first if `amount` is enough for it, once only: a wake-up can cost a system call."""
+        while self.waiters:
+            first = next(iter(self.waiters))
+            if isinstance(first, TaskWaiter) and not first.loop.is_running():
+                # Its loop may never run again. If it does, the task looks again and rejoins.
+                first.wake()
+                self.leave(first)
+                continue
+            if first is not self._woken and amount >= self._wants[first]:
+                first.wake()
+                self._woken = first
+            return
+
+    def dismiss(self) -> None:
+        """Wake everyone, once only. Those who find nothing join again."""
+        self.wake_all()
+        self.waiters.clear()
+        self._wants.clear()
+
+    def _holds_up_another(self, waiter: Waiter) -> bool:
+        """True of a signal handler, or a blocking call on a loop, whose own thread is in line already."""
+        if not self.waiters or not isinstance(waiter, ThreadWaiter):
+            return False
+        loop = asyncio._get_running_loop()
+        return any(
+            other.loop is loop if isinstance(other, TaskWaiter) else other.owner == waiter.owner
+            for other in self.waiters
+        )

@@ -1,0 +1,211 @@
+"""A thread pool whose queue has a bound, and an answer for when it is reached."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
+from time import monotonic
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar, get_args
+
+from forebay.channels import ExecutorStats, Permit, bounded
+from forebay.errors import Closed, Full, PutTimeout
+from forebay.options import DEFAULT_TIMEOUT, check_choice, check_count, check_seconds
+from forebay.waiting import FOREVER, seconds_allowed
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Overflow: TypeAlias = Literal["block", "reject", "caller_runs"]
+
+
+class ShutDown(Closed, RuntimeError):
+    """No more tasks are taken. It is a `RuntimeError` too, as the standard library raises one here."""
+
+
+class _Task(NamedTuple):
+    call: Callable[[], Any]
+    place: Permit[None]
+
+
+class BoundedExecutor(Executor):
+    """Runs tasks on `max_workers` threads, with at most `capacity` more waiting.
+
+    Args:
+        overflow: What `submit` does when it is full: "block" waits its turn, "reject" raises `Full`, and
+            "caller_runs" runs the task on the submitter's thread.
+        put_timeout: How long "block" waits before `PutTimeout`. None waits for ever.
+    """
+
+    def __init__(
+        self,
+        max_workers: int,
+        capacity: int,
+        overflow: Overflow = "block",
+        *,
+        put_timeout: float | None = DEFAULT_TIMEOUT,
+        thread_name_prefix: str = "forebay-executor",
+    ) -> None:
+        check_count("max_workers", max_workers)
+        check_count("capacity", capacity)
+        check_choice("overflow", overflow, get_args(Overflow))
+        if put_timeout is not None:
+            check_seconds("put_timeout", put_timeout)
+        self._max_workers = max_workers
+        self._capacity = capacity
+        self._overflow = overflow
+        self._put_timeout = seconds_allowed(put_timeout)
+        # A task holds its place until it ends, so one that an idle worker is about to take is not "waiting".
+        self._places, self._intake = bounded(
+            max_workers + capacity, "block" if overflow == "block" else "reject"
+        )
+        self._pool = ThreadPoolExecutor(max_workers, thread_name_prefix)
+        # Tasks wait here, not in the pool's queue, from which a cancelled one could not be removed.
+        self._waiting: OrderedDict[Future[Any], _Task] = OrderedDict()
+        self._calls_in_pool = 0
+        self._lock = threading.RLock()
+
+    def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Schedule `fn(*args, **kwargs)`. A task that the caller ran comes back as a finished future.
+
+        Raises:
+            Full: The policy is "reject". Like the others, this error's `item` is the call, as a `partial`.
+            PutTimeout: No room came in time.
+            Closed: The executor has been shut down. It is a `RuntimeError` too.
+        """
+        return self._submit(partial(fn, *args, **kwargs), self._put_timeout)
+
+    def map(
+        self,
+        fn: Callable[..., R],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[R]:
+        """Like `Executor.map`, but reading only `buffersize` inputs ahead of the results taken.
+
+        That is `max_workers + capacity` by default, so the input may be endless. The rest runs only as the
+        results are read, so read them before shutdown. An error in reading or submitting an input is raised
+        in that input's turn.
+        """
+        if buffersize is not None:
+            check_count("buffersize", buffersize)
+        deadline = monotonic() + seconds_allowed(timeout)
+        futures = self._submit_each((partial(fn, *args) for args in zip(*iterables, strict=False)), deadline)
+        ahead = range(buffersize or self._max_workers + self._capacity)
+        return _results(deque(future for _, future in zip(ahead, futures, strict=False)), futures, deadline)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Refuse further tasks, blocked submitters' too. Accepted ones still run, unless `cancel_futures`."""
+        with self._lock:
+            self._intake.close()
+            unwanted = list(self._waiting) if cancel_futures else []
+        for future in unwanted:
+            future.cancel()
+        self._pool.shutdown(wait)
+
+    def stats(self) -> ExecutorStats:
+        """The figures now, from any thread."""
+        places = self._places.stats()
+        ran_here = places.rejected if self._overflow == "caller_runs" else 0
+        return ExecutorStats(
+            rejected=places.rejected - ran_here,
+            timed_out=places.timed_out,
+            caller_runs=ran_here,
+            length=max(0, places.reserved - self._max_workers),
+            running=min(places.reserved, self._max_workers),
+            high_watermark=max(0, places.high_watermark - self._max_workers),
+            send_wait_max=places.send_wait_max,
+            blocked_senders=places.blocked_senders,
+        )
+
+    def _submit(self, call: Callable[[], R], seconds: float) -> Future[R]:
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            raise Full("a signal handler or destructor interrupted this executor; submit later", call)
+        future: Future[R] = Future()
+        try:
+            self._enqueue(future, _Task(call, self._places.reserve(seconds)))
+        except Closed:
+            raise ShutDown("the executor has been shut down", call) from None
+        except PutTimeout:
+            message = f"the executor stayed full for {seconds:g} s; add workers, or raise put_timeout"
+            raise PutTimeout(message, call) from None
+        except Full:
+            if self._overflow != "caller_runs":
+                raise Full(f"the executor is full (capacity {self._capacity}); try later", call) from None
+        else:
+            return future
+        try:
+            future.set_result(call())
+        except Exception as error:  # Ctrl-C is for the caller, not for the future
+            future.set_exception(error)
+        return future
+
+    def _enqueue(self, future: Future[Any], task: _Task) -> None:
+        future.add_done_callback(self._forget)
+        with self._lock:
+            try:
+                if self._places.is_closed():
+                    raise Closed
+                self._waiting[future] = task
+                if self._calls_in_pool < len(self._waiting):  # else a cancelled task has left one spare
+                    self._pool.submit(self._run_next)
+                    self._calls_in_pool += 1
+            except BaseException:
+                self._waiting.pop(future, None)
+                task.place.close()
+                raise
+
+    def _forget(self, future: Future[Any]) -> None:
+        if future.cancelled():
+            with self._lock:
+                task = self._waiting.pop(future, None)
+            if task is not None:
+                task.place.close()
+                future.set_running_or_notify_cancel()  # tells `wait` and `as_completed`
+
+    def _run_next(self) -> None:
+        with self._lock:
+            self._calls_in_pool -= 1
+            if not self._waiting:
+                return
+            future, task = self._waiting.popitem(last=False)
+        try:
+            # The place is freed first, so that whoever sees the result can count on it.
+            with task.place:
+                if not future.set_running_or_notify_cancel():
+                    return
+                result = task.call()
+        except BaseException as error:
+            future.set_exception(error)
+            del future, task  # the traceback holds this frame
+        else:
+            future.set_result(result)
+
+    def _submit_each(self, calls: Iterator[Callable[[], R]], deadline: float) -> Iterator[Future[R]]:
+        try:
+            for call in calls:
+                yield self._submit(call, min(self._put_timeout, max(0, deadline - monotonic())))
+        except Exception as error:
+            failed: Future[R] = Future()
+            late = isinstance(error, PutTimeout) and monotonic() >= deadline
+            failed.set_exception(
+                TimeoutError("map's timeout passed while the executor was full") if late else error
+            )
+            yield failed
+
+
+def _results(ahead: deque[Future[R]], rest: Iterator[Future[R]], deadline: float) -> Iterator[R]:
+    try:
+        while ahead:
+            result = ahead[0].result(None if deadline == FOREVER else deadline - monotonic())
+            ahead.popleft()
+            if (future := next(rest, None)) is not None:
+                ahead.append(future)
+            yield result
+    finally:
+        for future in ahead:
+            future.cancel()
