@@ -69,7 +69,7 @@ def count(number: int, noun: str) -> str:
 
 def command_line(*words: str | PathLike[str]) -> str:
     """A forebay command, quoted so that it can be pasted into a shell."""
-    return shlex.join(["forebay", *map(fspath, words)])
+    return shlex.join(["forebay", *(fspath(word) for word in words)])
 
 
 def figures(stats: Stats, **more: object) -> dict[str, object]:

@@ -1,0 +1,176 @@
+"""From bytes to rows, with no files or batcher."""
+
+import gzip
+import json
+import lzma
+from decimal import Decimal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forebay.parcel import Unreadable
+from forebay.sources.files.decode import MAX_DEPTH, MAX_LINE, decode_line, decode_lines
+from forebay.sources.files.formats import InputError, can_judge, check_format
+from forebay.sources.files.lines import Cutter, Place
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+ROWS = [{"id": 1, "tags": [{"a": 1}]}, {"id": 2}]
+ROW = b'{"id": 1}\n'
+
+
+def decode(line):
+    before, row, after = decode_lines([b"{}", line, b"{}"])
+    assert before == after == {}
+    assert repr(row) == repr(decode_line(line))
+    return row
+
+
+@given(st.dictionaries(st.text(), VALUES, max_size=4), st.booleans())
+def test_what_json_writes_comes_back_the_same(row, ensure_ascii):
+    assert repr(decode(json.dumps(row, ensure_ascii=ensure_ascii).encode())) == repr(row)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("123456789012345678901234567890", 123456789012345678901234567890),
+        ("1573120787.4111934", 1573120787.4111934),
+        ("0.10000000000000001", 0.1),
+        ("0.10000000000000000555", 0.1),
+        ("1.100000000000000000000000", 1.1),
+        ("0.00012345678901234567", 0.00012345678901234567),
+        ("-0.0", -0.0),
+        ("0e999", 0.0),
+        ("1E+308", 1e308),
+        ("5e-324", 5e-324),
+        ("1.23456e-322", Decimal("1.23456e-322")),
+        ("12345678901234567890.12", Decimal("12345678901234567890.12")),
+        ("1.123456789012345678", Decimal("1.123456789012345678")),
+    ],
+)
+def test_a_number_keeps_its_value(text, value):
+    assert repr(decode(f'{{"a": {text}}}'.encode())) == repr({"a": value})
+    assert repr(decode(f'{{"a": [{{"b": {text} }}]}}'.encode())) == repr({"a": [{"b": value}]})
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"secret": "cut', "cut short"),
+        (b'{"a": 1e999}', "out of range"),
+        (b'{"a": [-1E+999]}', "out of range"),
+        (b'{"a": 1e-999}', "out of range"),
+        (b'{"a": 1e99999999999999999999999}', "out of range"),
+        (b'{"a": ' + b"9" * 400 + b".5}", "out of range"),
+        (b'{"a": ' + b"9" * 5000 + b"}", "out of range"),
+        (b'{"a": NaN}', "NaN"),
+        (b'{"a": -Infinity}', "Infinity"),
+        (b'{"secret": 1, "secret": 2}', "same key twice"),
+        (b'{"a": [{"b": 1, "\\u0062": 2}]}', "same key twice"),
+        (b'{"a": "\\ud800"}', "surrogate"),
+        (b'{"a": "\\udc00x"}', "surrogate"),
+        (b'{"a": "caf\xe9"}', "not UTF-8"),
+        (b'{"a": "\xed\xa0\x80"}', "not UTF-8"),
+        (b'{"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "limit of 200 deep"),
+        (b'{"a": 1}{"a": 2}', "trailing characters at column 9"),
+        (b"{'secret': 1}", "not JSON"),
+        (b"[1, 2]", "an array"),
+        (b"null", "null"),
+        (b"1.5", "a number"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_a_line_that_cannot_arrive_intact_is_kept_with_its_cause(line, cause):
+    row = decode(line)
+    assert cause in row.error
+    assert "secret" not in row.error
+    assert row.data == (line if cause == "not UTF-8" else line.decode())
+
+
+@pytest.mark.parametrize("number", ["1", "1e100"])
+def test_the_stated_depth_is_the_limit(number):
+    def nested(depth):
+        return ('{"a":' * depth + number + "}" * depth).encode()
+
+    assert decode(nested(MAX_DEPTH)) == json.loads(nested(MAX_DEPTH))
+    assert isinstance(decode(nested(MAX_DEPTH + 1)), Unreadable)
+
+
+def cut(*blocks, cutter=None):
+    cutter = cutter or Cutter(3)
+    chunks = [*(chunk for block in blocks for chunk in cutter.feed(block)), cutter.finish()]
+    return [pair for chunk in chunks for pair in zip(chunk.numbers, chunk.rows, strict=True)], chunks[-1].end
+
+
+@given(st.lists(st.integers(0, 80), max_size=6))
+def test_how_the_bytes_arrive_makes_no_difference(breaks):
+    data = '\ufeff{"a": "é\u2028"}\r\n\r\n  \nbad\r\n\ufeff{"a": 2}\n\n{"a": 3}'.encode()
+    edges = [0, *sorted(breaks), len(data)]
+    rows, end = cut(*(data[start:stop] for start, stop in zip(edges, edges[1:], strict=False)))  # noqa: RUF007
+    assert [number for number, _ in rows] == [1, 4, 5, 7]
+    assert [getattr(row, "data", row) for _, row in rows] == [{"a": "é\u2028"}, "bad", {"a": 2}, {"a": 3}]
+    assert end == Place(len(data), 7)
+
+
+def test_the_stated_length_is_the_limit():
+    longest = b'{"a":"' + b"x" * (MAX_LINE - 8) + b'"}'
+    data = longest + b"\n" + longest + b" " * 2**20 + b"x\n" + ROW
+    ((_, fits), (_, over), last), end = cut(data)
+    assert len(fits["a"]) == MAX_LINE - 8
+    assert "16 MiB" in over.error
+    assert (last, end) == ((3, {"id": 1}), Place(len(data), 3))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (json.dumps(ROWS).encode(), "JSON array"),
+        (json.dumps(ROWS, indent=2).encode(), "JSON array"),
+        (b'\xef\xbb\xbf[\r\n{"a": 1},\r\n{"a": 2}\r\n]\r\n', "JSON array"),
+        (b'[\n  {"a": 1}\n]\n[\n  {"a": 2}\n]\n', "JSON array"),
+        (json.dumps(ROWS[0], indent=2).encode(), "several lines"),
+        (b'{\n  "a": [\n    {"b": 1}\n  ]\n}\n' * 3, "several lines"),
+        (b"id,name\n1,a\n", "CSV"),
+        (b'Report\n\nid;name\r\n1;"a"\r\n2;"b"\r\n3;"c"\r\n', "CSV"),
+        (b'id\tdata\n1\t{"a": 1}\n', "CSV"),
+        (b"word\n" * 50, "not JSON Lines"),
+        (ROW.replace(b"\n", b"\r") * 3, "CR alone"),
+        (gzip.compress(ROW), "gzip"),
+        (lzma.compress(ROW), "xz"),
+        *((ROW.decode().encode(name), "UTF-16") for name in ("utf-16", "utf-16-le", "utf-16-be")),
+        *((ROW.decode().encode(name), "UTF-32") for name in ("utf-32", "utf-32-le", "utf-32-be")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_format_is_named(data, cause):
+    with pytest.raises(InputError, match=cause):
+        check_format("input", data, whole=True)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_array_is_known_by_any_long_start(indent):
+    data = json.dumps([{"é": [1.5, True, None, "a\n"]}] * 50, indent=indent, ensure_ascii=False).encode()
+    for length in range(200, 300):
+        with pytest.raises(InputError, match="JSON array"):
+            check_format("input", data[:length], whole=False)
+
+
+@pytest.mark.parametrize(
+    "first", [b"[1, 2]", b"[", b"{", b'{"a":', b'[{"a": 1}]', b"[INFO] up", b"id,name", b"\xff", b"\0" * 9]
+)
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_bad_first_line_is_no_other_format(first, rows):
+    check_format("input", first + b"\n" + ROW * rows, whole=True)
+    assert can_judge(first + b"\n" + ROW * 2)
+
+
+def test_a_slow_pipe_is_judged_by_its_first_row():
+    assert can_judge(ROW)
+    assert can_judge(b"starting\n" + ROW)
+    assert not can_judge(b"[\n" + ROW)
+    assert not can_judge(b"starting\n")
