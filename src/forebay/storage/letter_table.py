@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from forebay.errors import StorageError
+from forebay.storage.disk import Disk
 from forebay.storage.letter_rows import Row
-from forebay.storage.private import make_private, sync_folder
+from forebay.storage.private import make_private
 from forebay.storage.sqlite_fork import no_fork
 
 FILE_NAME = "dead-letters.sqlite3"
@@ -59,8 +60,9 @@ class LetterTable:
 
     def insert(self, rows: Sequence[Row], max_bytes: int) -> int:
         """Store the leading rows that fit, in one transaction, and say how many they were."""
-        for parent in make_private(self.file.parent):
-            sync_folder(parent)
+        make_private(self.file.parent)
+        if not self.file.exists():
+            Disk().sync_ancestors(str(self.file.parent))
         with self._connect("rwc") as connection:
             if not self._is_made(connection):
                 os.chmod(self.file, 0o600)
@@ -111,7 +113,7 @@ class LetterTable:
         uri = f"{self.file.as_uri()}?mode={mode}"
         try:
             with (
-                no_fork(),
+                no_fork(str(self.file)),
                 closing(sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, uri=True)) as connection,
             ):
                 connection.execute("PRAGMA synchronous = EXTRA")

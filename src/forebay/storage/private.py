@@ -25,32 +25,16 @@ def check_private(path: str | Path) -> None:
         )
 
 
-def make_private(folder: str | Path) -> list[str]:
-    """Make `folder` or check the one that is there. Gives the folders that a sync must cover to keep it."""
-    folder = os.path.abspath(folder)
-    parents = []
-    if not os.path.isdir(folder):
-        parents = [os.path.dirname(folder)]
-        if not os.path.isdir(parents[0]):
-            parents += _make_parents(parents[0])
-        try:
-            os.makedirs(folder, 0o700, exist_ok=True)
-        except FileExistsError:
-            raise StorageError(f"{folder} is not a folder; move it, or choose another path") from None
-    check_private(folder)
-    return parents
-
-
-def _make_parents(folder: str) -> list[str]:
-    parent = os.path.dirname(folder)
-    above = [] if os.path.isdir(parent) else _make_parents(parent)
-    os.makedirs(folder, 0o755, exist_ok=True)  # whatever the umask, nobody else may swap what is inside
-    return [parent, *above]
-
-
-def sync_folder(folder: str | Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def make_private(folder: str | Path) -> None:
+    """Make `folder`, or check the one that is there."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        _make(Path(folder), 0o700)
+    except FileExistsError as error:
+        raise StorageError(f"{error.filename} is not a folder; move it, or choose another path") from None
+    check_private(folder)
+
+
+def _make(folder: Path, mode: int) -> None:
+    if not folder.is_dir():
+        _make(folder.parent, 0o755)  # whatever the umask, nobody else may swap what is inside
+        folder.mkdir(mode, exist_ok=True)

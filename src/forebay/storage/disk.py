@@ -1,0 +1,126 @@
+"""Every file operation of the spool, so that tests can put a disk that fails and forgets in its place."""
+
+from __future__ import annotations
+
+import fcntl
+import io
+import mmap
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from forebay.storage import private
+
+
+class FileLock:
+    """An `flock`, which the system releases when the process ends, however it ends."""
+
+    def __init__(self, file: io.FileIO) -> None:
+        self._file = file
+
+    def release(self) -> None:
+        if not self._file.closed:
+            with self._file:
+                fcntl.flock(self._file, fcntl.LOCK_UN)  # closing is not enough if a child has the descriptor
+
+    def abandon(self) -> None:
+        """Let go in a forked child, where unlocking would release the parent's lock."""
+        self._file.close()
+
+
+class Disk:
+    """The real disk. Nothing is durable until `sync`, and no descriptor outlives a call but a map or lock."""
+
+    def make_private(self, path: str) -> None:
+        private.make_private(path)
+
+    def check_private(self, path: str) -> None:
+        private.check_private(path)
+
+    def names(self, folder: str) -> list[str]:
+        return sorted(os.listdir(folder))
+
+    def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
+        with open(path, "rb") as file:
+            file.seek(start)
+            return file.read(None if stop is None else stop - start)
+
+    def create(self, path: str, data: bytes) -> None:
+        """Make or replace a file. If that fails, part of it may be left."""
+        with _opened(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
+            _write(descriptor, 0, data)
+
+    def write(self, path: str, offset: int, data: bytes) -> None:
+        with _opened(path, os.O_WRONLY) as descriptor:
+            _write(descriptor, offset, data)
+
+    def map(self, path: str) -> mmap.mmap:
+        with _opened(path, os.O_RDWR) as descriptor:
+            return mmap.mmap(descriptor, 0)
+
+    def rename(self, path: str, to: str) -> None:
+        os.replace(path, to)
+
+    def link(self, path: str, to: str) -> None:
+        os.link(path, to)
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def remove_folder(self, path: str) -> None:
+        os.rmdir(path)
+
+    def sync(self, path: str) -> None:
+        """Make a file's bytes durable, or a folder's names."""
+        with _opened(path, os.O_RDONLY) as descriptor:
+            if sys.platform == "darwin":
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # its fsync stops at the drive's cache
+            else:
+                os.fsync(descriptor)
+
+    def sync_ancestors(self, path: str) -> None:
+        """Make durable the names that lead to `path`, whichever process made them."""
+        device = os.stat(path).st_dev
+        for folder in Path(path).resolve().parents:
+            if folder.stat().st_dev == device and os.access(folder, os.R_OK | os.W_OK):
+                self.sync(str(folder))
+
+    def lock(self, path: str) -> FileLock | None:
+        """Lock a file, made if need be. None if another holds it, even in this process."""
+        file = io.FileIO(path, "a", opener=lambda path, flags: os.open(path, flags, 0o600))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BaseException as error:
+            file.close()
+            if isinstance(error, BlockingIOError):
+                return None
+            raise
+        return FileLock(file)
+
+    def is_locked(self, path: str) -> bool:
+        try:
+            with _opened(path, os.O_RDONLY) as descriptor:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+
+@contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _write(descriptor: int, offset: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.pwrite(descriptor, rest, offset + len(data) - len(rest)) :]

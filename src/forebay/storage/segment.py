@@ -1,0 +1,110 @@
+"""One file of the spool, and what is known of it. Memory follows the gaps in it, not the records."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections.abc import Sequence
+
+from forebay.storage.disk import Disk
+from forebay.storage.frames import END, MAGIC, MARK, Record, Shape
+from forebay.storage.layout import NEW
+from forebay.storage.ranges import Ranges, runs
+
+
+class Segment:
+    """The spool's lock guards its fields. Methods that take a `Disk` are called without it, but `allocate`.
+
+    Attributes:
+        at: The number after its last record, the offset after that record, and the offset of that record.
+            They are one value so that an append takes effect in one step.
+        seen: The offset up to which a reader or a sync has looked.
+        gone: Numbers that are settled, skipped or lost.
+        unmarked: The lowest number whose mark may not have reached the file.
+        durable_floor: `floor`, as of the last sync.
+    """
+
+    def __init__(self, folder: str, shape: Shape) -> None:
+        self.path = f"{folder}/{shape.name}"
+        self.shape = shape
+        self.first = shape.first
+        self.at = (shape.first, shape.body, shape.body)
+        self.seen = shape.body
+        self.gone = Ranges()
+        self.unmarked = math.inf
+        self.durable_floor = shape.first
+        self.synced = shape.body
+        self.map: mmap.mmap | None = None
+        self._failed_to_sync = b""
+
+    @property
+    def next(self) -> int:
+        return self.at[0]
+
+    @property
+    def settled(self) -> bool:
+        return self.gone.first_missing(self.first) >= self.next
+
+    @property
+    def floor(self) -> int:
+        """The number below which nothing in the file would be replayed."""
+        return int(min(self.gone.first_missing(self.first), self.unmarked))
+
+    def look(self) -> int:
+        """The offset after the last record, all of which may now be read without the lock."""
+        self.seen = self.at[1]
+        return self.seen
+
+    def keep_only(self, records: Sequence[Record], start: int, stop: int) -> None:
+        """Note that from `start` to `stop` there is nothing but `records`."""
+        for low, high in runs([number for number, _ in records]):
+            self.gone.add(start, low)
+            start = high
+        self.gone.add(start, stop)
+
+    def allocate(self, disk: Disk) -> mmap.mmap:
+        # Zeros are written, not left as a hole: a store to a page that has no space is a SIGBUS.
+        disk.create(self.path + NEW, self.shape.blank())
+        disk.rename(self.path + NEW, self.path)
+        self.map = disk.map(self.path)
+        return self.map
+
+    def take_back(self, number: int) -> None:
+        """Erase what an interrupted append of `number` left, unless it is whole and has been seen."""
+        following, end, last = self.at
+        if following == number + 1 and self.seen <= last < end:
+            self.at = (number, last, last)
+        if self.map is not None:
+            end = self.at[1]
+            self.map[end:] = END.ljust(self.shape.size - end, b"\0")
+
+    def seal(self) -> None:
+        if self.map is not None:
+            self.map.close()
+            self.map = None
+
+    def mark(self, disk: Disk, settled: Sequence[tuple[int, int]]) -> None:
+        """Record runs of numbers as settled, in one write. Calls must not overlap."""
+        offset = self.shape.mark_offset
+        start, stop = offset(settled[0][0]), offset(settled[-1][1])
+        marks = bytearray(stop - start)
+        if len(settled) > 1:
+            old = disk.read(self.path, start, stop)
+            marks[: len(old)] = old
+        for low, high in settled:
+            marks[offset(low) - start : offset(high) - start] = MARK * (high - low)
+        disk.write(self.path, start, bytes(marks))
+
+    def sync(self, disk: Disk, end: int) -> None:
+        """Make the records before offset `end` durable.
+
+        A system that fails to write pages may drop them, or call them clean, and then report success. So
+        they are copied first, and after a failure they are written again.
+        """
+        again = self._failed_to_sync
+        self._failed_to_sync += disk.read(self.path, self.synced + len(again), end)
+        if again:
+            disk.write(self.path, 0, MAGIC)
+            disk.write(self.path, self.synced, self._failed_to_sync)
+        disk.sync(self.path)
+        self.synced, self._failed_to_sync = end, b""
