@@ -1,0 +1,140 @@
+"""Appending to a JSON Lines file."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import json
+import logging
+import mmap
+import os
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from forebay.batch import Results
+from forebay.errors import Broken, Unavailable
+from forebay.sinks import _messages, _rows
+
+log = logging.getLogger("forebay")
+
+_MAY_CLEAR = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
+
+
+class JSONLines:
+    """Appends each row to `path` as one line of JSON.
+
+    Threads and processes may share the file: a batch goes in whole, under a lock, or not at all. The file is
+    opened anew for each batch, so it can be rotated by renaming. Half a line left by a killed writer is
+    moved to `<path>.torn` before the next batch.
+
+    Args:
+        fsync: Wait for the disk, so that a written row outlasts a power cut.
+        timeout: How long to wait for another writer's lock, in seconds.
+    """
+
+    snapshot = staticmethod(_rows.snapshot)
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, fsync: bool = True, timeout: float = _messages.TIMEOUT
+    ) -> None:
+        self.path = Path(path).absolute()
+        self.name = f"jsonl:///{self.path}"
+        self._fsync = fsync
+        self._timeout = _messages.check_seconds("timeout", timeout)
+
+    def __repr__(self) -> str:
+        return f"<JSONLines {self.path}>"
+
+    def __call__(self, batch: Sequence[Any]) -> Results:
+        return _messages.deliver(batch, _messages.encode, self._send)
+
+    def _send(self, lines: list[bytes]) -> list[None]:
+        try:
+            with self._locked() as fd:
+                self._end_last_line(fd)
+                self._append(fd, b"\n".join(lines) + b"\n")
+        except OSError as error:
+            kind = Unavailable if error.errno in _MAY_CLEAR else Broken
+            hint = "; create its folder" if error.errno == errno.ENOENT else ""
+            raise kind(f"cannot write {error.filename or self.path}: {error.strerror}{hint}") from error
+        return [None] * len(lines)
+
+    @contextmanager
+    def _locked(self) -> Iterator[int]:
+        fd = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
+        try:
+            if not stat.S_ISREG(os.fstat(fd).st_mode):
+                raise Broken(f"{self.path} is not a regular file, so a failed write could not be taken back")
+            self._lock(fd)
+            try:
+                yield fd
+            finally:
+                fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough: a child forked meanwhile shares it
+        finally:
+            os.close(fd)
+
+    def _lock(self, fd: int) -> None:
+        # Polled, because a blocking flock has no timeout and would stall every greenlet.
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise Unavailable(f"another writer has kept {self.path} locked") from None
+                time.sleep(0.002)
+
+    def _end_last_line(self, fd: int) -> None:
+        size = os.fstat(fd).st_size
+        if size == 0 or os.pread(fd, 1, size - 1) == b"\n":
+            return
+        with mmap.mmap(fd, size, access=mmap.ACCESS_READ) as content:
+            tail = content[content.rfind(b"\n") + 1 :]
+        if not _is_torn(tail):
+            os.write(fd, b"\n")
+            return
+        with open(f"{self.path}.torn", "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as aside:
+            aside.write(tail + b"\n")
+        os.ftruncate(fd, size - len(tail))
+        log.warning("%s ended in half a line, which is now in %s", self.path, aside.name)
+
+    def _append(self, fd: int, data: bytes) -> None:
+        size = os.fstat(fd).st_size
+        try:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[os.write(fd, rest) :]
+            if self._fsync:
+                os.fsync(fd)
+                if size == 0:
+                    _sync_folder(self.path.resolve().parent)
+        except BaseException:
+            try:
+                os.ftruncate(fd, size)
+            except OSError as error:
+                message = f"cannot take a failed write back from {self.path}: {error.strerror}"
+                raise Unavailable(message, maybe_written=True) from error
+            raise
+
+
+def _is_torn(tail: bytes) -> bool:
+    """Whether this is the start of a row or a power cut's zeros, rather than a line that lacks its end."""
+    if not tail.startswith((b"{", b"\0")):
+        return False
+    try:
+        json.loads(tail)
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def _sync_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

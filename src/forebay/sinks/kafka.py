@@ -1,0 +1,224 @@
+"""Producing to a Kafka topic, on confluent-kafka."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote
+
+from forebay.batch import Results
+from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
+from forebay.sinks import _messages, _rows
+from forebay.sinks._connections import Connections, driver, split_url
+
+_DEFAULTS = {
+    "enable.idempotence": True,  # so the library's own retries neither double nor reorder
+    "partitioner": "murmur2_random",  # as in the Java client
+    "topic.metadata.propagation.max.ms": 3000,  # how long a missing topic takes to fail
+    "enable.metrics.push": False,
+    "log_level": 0,
+}
+# With any of these changed, a delivery report would no longer mean that the message is stored.
+_RESERVED = {"acks", "request.required.acks", "delivery.report.only.error", "transactional.id"}
+
+_KINDS: dict[str, type[SinkError]] = {
+    **dict.fromkeys(["MSG_SIZE_TOO_LARGE", "RECORD_LIST_TOO_LARGE"], TooLarge),
+    **dict.fromkeys(["INVALID_RECORD", "INVALID_TIMESTAMP"], BadItem),
+    **dict.fromkeys(["_INVALID_DIFFERENT_RECORD", "NOT_ENOUGH_REPLICAS"], Unavailable),
+    **dict.fromkeys(["_UNKNOWN_TOPIC", "UNKNOWN_TOPIC_OR_PART", "TOPIC_EXCEPTION", "_INVALID_ARG"], Broken),
+    **dict.fromkeys(["TOPIC_AUTHORIZATION_FAILED", "CLUSTER_AUTHORIZATION_FAILED"], Broken),
+    **dict.fromkeys(["_AUTHENTICATION", "SASL_AUTHENTICATION_FAILED", "_SSL", "POLICY_VIOLATION"], Broken),
+    **dict.fromkeys(
+        ["UNSUPPORTED_VERSION", "UNSUPPORTED_FOR_MESSAGE_FORMAT", "_UNSUPPORTED_FEATURE"], Broken
+    ),
+}
+
+
+class _Message(NamedTuple):
+    value: bytes
+    key: bytes | None
+    label: str
+
+
+class Kafka:
+    """Produces each row to `topic` as one JSON message, and waits for every in-sync replica to store it.
+
+    Kafka cannot drop a resend, so the header `forebay-id` holds the item's identity for consumers to do so.
+    An item's result is its `(partition, offset)`.
+
+    Args:
+        servers: `host:port,host:port`, a list of them, or a `kafka://` URL. A URL's user and password mean
+            SASL PLAIN over TLS, and its query is read as `config`.
+        key: The field, or fields, whose value is the message's key and so picks its partition. By default
+            it is the batcher's own key, if it has one.
+        config: More librdkafka settings.
+        timeout: The longest wait to connect, or for a message to be stored, in seconds.
+    """
+
+    snapshot = staticmethod(_rows.snapshot)
+
+    def __init__(
+        self,
+        servers: str | Sequence[str],
+        topic: str,
+        *,
+        key: str | Sequence[str] | None = None,
+        config: Mapping[str, Any] | None = None,
+        timeout: float = _messages.TIMEOUT,
+    ) -> None:
+        driver("confluent_kafka", "kafka")
+        if not isinstance(topic, str) or not topic:
+            raise ValueError("topic must be the name of a Kafka topic")
+        timeout = _messages.check_seconds("timeout", timeout)
+        settings = _settings_in(servers) | dict(config or {})
+        if reserved := _RESERVED & settings.keys():
+            raise ValueError(f"config may not set {min(reserved)}: a write would no longer mean it is stored")
+        self.name = f"kafka://{settings['bootstrap.servers']}/{topic}"
+        self._key = [key] if isinstance(key, str) else list(key or ())
+        settings = _DEFAULTS | {"message.timeout.ms": int(timeout * 1000)} | settings
+        self._producers = Connections(partial(_Producer, self.name, settings, topic, timeout))
+
+    def __repr__(self) -> str:
+        return f"<Kafka {self.name}>"
+
+    def __call__(self, batch: Sequence[Any]) -> Results:
+        batch = _messages.as_batch(batch)
+        labelled = zip(batch, _messages.labels(batch), strict=True)
+        return _messages.deliver(labelled, partial(self._pack, batch.key), self._send)
+
+    def close(self) -> None:
+        self._producers.close()
+
+    def _pack(self, key: Any, labelled: tuple[Any, str]) -> _Message:
+        row = _rows.as_mapping(labelled[0])
+        if missing := [field for field in self._key if field not in row]:
+            raise BadItem(f'the row has no "{missing[0]}", which is the message\'s key')
+        if self._key:
+            key = row[self._key[0]] if len(self._key) == 1 else [row[field] for field in self._key]
+        return _Message(_messages.encode(row), _key_bytes(key), labelled[1])
+
+    def _send(self, messages: list[_Message]) -> list[Any]:
+        with self._producers.borrow() as producer:
+            outcomes = producer.produce(messages)
+            failures = [outcome for outcome in outcomes if isinstance(outcome, SinkError)]
+            if len(failures) == len(outcomes) and any(not isinstance(f, _Refused) for f in failures):
+                raise min(failures, key=_caution)  # which also replaces the producer, in case it is spent
+        # The broker fails a bad message's neighbours with it. Sent again by themselves, they can be split.
+        return [Unavailable(str(each)) if type(each) in (BadItem, TooLarge) else each for each in outcomes]
+
+
+class _Refused(BadItem):
+    """The library would not take this very message."""
+
+
+def _caution(failure: SinkError) -> int:
+    """Lowest for the failure that must decide a batch: a split is only safe if nothing was stored."""
+    if isinstance(failure, Unavailable) and failure.maybe_written:
+        return 0
+    return 1 + [Broken, TooLarge, BadItem, Unavailable, _Refused].index(type(failure))
+
+
+class _Producer:
+    def __init__(self, name: str, settings: dict[str, Any], topic: str, timeout: float) -> None:
+        self._kafka = driver("confluent_kafka", "kafka")
+        self._name, self._topic, self._timeout = name, topic, timeout
+        self._alarms: list[Any] = []
+        try:
+            self._producer = self._kafka.Producer(settings | {"acks": "all", "error_cb": self._alarms.append})
+        except self._kafka.KafkaException as error:
+            raise Broken(f"{name}: {error.args[0].str()}; correct the config") from None
+        try:
+            self._reach_cluster()
+        except BaseException:
+            self.close()
+            raise
+
+    def _reach_cluster(self) -> None:
+        """Left to `produce`, a wrong password and a cluster that is down would both just time out."""
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                self._producer.list_topics(self._topic, timeout=min(self._timeout, 1))
+                return
+            except self._kafka.KafkaException as error:
+                cause = error.args[0]
+            self._producer.poll(0)
+            for alarm in self._alarms:
+                if _KINDS.get(alarm.name()) is Broken:
+                    raise Broken(f"cannot connect to {self._name}: {alarm.str()}")
+            if time.monotonic() > deadline or any(a.name() == "_ALL_BROKERS_DOWN" for a in self._alarms):
+                raise Unavailable(f"cannot connect to {self._name}: {[*self._alarms, cause][0].str()}")
+
+    def produce(self, messages: list[_Message]) -> list[Any]:
+        """An outcome for each. Only delivery reports tell: `flush` is as content when all have failed."""
+        self._alarms.clear()
+        unreported = Unavailable(f"no delivery report from {self._name}", maybe_written=True)
+        outcomes: list[Any] = [unreported] * len(messages)
+
+        def report(place: int, error: Any, message: Any) -> None:
+            outcomes[place] = self._failure(error) if error else (message.partition(), message.offset())
+
+        for place, message in enumerate(messages):
+            try:
+                self._enqueue(message, partial(report, place))
+            except self._kafka.KafkaException as error:
+                failure = self._failure(error.args[0])
+                if not isinstance(failure, TooLarge):  # the rest must not overtake it
+                    outcomes[place:] = [failure] * (len(messages) - place)
+                    break
+                outcomes[place] = _Refused("the row is over the producer's message.max.bytes")
+        if self._producer.flush(self._timeout + 2):
+            self._abandon()
+        return list(outcomes)
+
+    def _enqueue(self, message: _Message, report: Any) -> None:
+        headers = [("forebay-id", message.label)]
+        while True:
+            try:
+                self._producer.produce(
+                    self._topic, message.value, message.key, headers=headers, callback=report
+                )
+                return
+            except BufferError:
+                if not len(self._producer):  # it would not fit an empty queue either
+                    error = self._kafka.KafkaError(self._kafka.KafkaError.MSG_SIZE_TOO_LARGE)
+                    raise self._kafka.KafkaException(error) from None
+                self._producer.poll(0.1)  # room comes as messages are stored or time out
+
+    def _failure(self, error: Any) -> SinkError:
+        message = f"{self._name}: {error.str()} ({error.name()})"
+        kind = _KINDS.get(error.name())
+        return kind(message) if kind else Unavailable(message, maybe_written=True)
+
+    def _abandon(self) -> None:
+        """Drop what is still queued, which could otherwise land after its own resend."""
+        self._producer.purge()
+        self._producer.poll(0)
+
+    def close(self) -> None:
+        self._abandon()
+        self._producer.close()
+
+
+def _settings_in(servers: str | Sequence[str]) -> dict[str, Any]:
+    text = servers if isinstance(servers, str) else ",".join(servers)
+    parts = split_url(text if "://" in text else f"kafka://{text.replace(' ', '')}")
+    hosts = parts.netloc.rpartition("@")[2]
+    if parts.scheme != "kafka" or not hosts or parts.path.strip("/"):
+        raise ValueError("servers must be host:port or kafka://host:port, with the topic given apart")
+    settings = {"bootstrap.servers": hosts}
+    if parts.username:
+        settings["security.protocol"], settings["sasl.mechanisms"] = "SASL_SSL", "PLAIN"
+        settings["sasl.username"] = unquote(parts.username)
+        settings["sasl.password"] = unquote(parts.password or "")
+    return settings | dict(parse_qsl(parts.query))
+
+
+def _key_bytes(key: Any) -> bytes | None:
+    if key is None or isinstance(key, bytes):
+        return key
+    if not isinstance(key, str | int | float | list | tuple | dict):
+        key = _rows.plain(key)
+    return (key if isinstance(key, str) else _rows.to_json(key)).encode(errors="backslashreplace")

@@ -1,0 +1,236 @@
+"""Publishing to NATS JetStream, on nats-py."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+import socket
+import ssl
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeAlias
+
+from forebay.batch import Results
+from forebay.errors import BadItem, Broken, SinkError, Unavailable
+from forebay.sinks import _messages, _rows
+from forebay.sinks._connections import Connections, driver, redact, split_url
+
+_Message: TypeAlias = tuple[bytes, str]
+
+_SUBJECT = re.compile(r"[^\s.*>]+(\.[^\s.*>]+)*")
+_HEADER_FRAME = len("NATS/1.0\r\nNats-Msg-Id: \r\n\r\n")
+_TOO_BIG_FOR_STREAM = {10054, 10097}
+_BRIEF = 2.0
+"""The most seconds spent on a question that a healthy server answers at once."""
+
+
+class NATS:
+    """Publishes each row to `subject` as one JSON message, and waits for a stream to acknowledge it.
+
+    The message's `Nats-Msg-Id` is the item's identity, so the stream drops a resend that comes within its
+    duplicate window. An item's result is its sequence number in the stream.
+
+    Args:
+        url: `nats://user:password@host:port,host:port`, with `tls://` to insist on TLS.
+        timeout: The longest wait to connect, or for a batch's acknowledgements, in seconds.
+        options: More arguments for `nats.connect`, such as `tls` or `user_credentials`.
+    """
+
+    snapshot = staticmethod(_rows.snapshot)
+
+    def __init__(
+        self,
+        url: str,
+        subject: str,
+        *,
+        timeout: float = _messages.TIMEOUT,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        driver("nats", "nats")
+        parts = split_url(url)
+        login, at, hosts = parts.netloc.rpartition("@")
+        if parts.scheme not in ("nats", "tls") or not hosts or parts.path.strip("/") or parts.query:
+            raise ValueError("the URL must be nats://host:port, with the subject given apart")
+        if not isinstance(subject, str) or not _SUBJECT.fullmatch(subject):
+            raise ValueError(f"subject must be words joined by dots, with no space, * or >, not {subject!r}")
+        self.name = f"{redact(url).rstrip('/')}/{subject}"
+        self._subject = subject
+        servers = [f"{parts.scheme}://{login}{at}{host}" for host in hosts.split(",")]
+        timeout = _messages.check_seconds("timeout", timeout)
+        self._sessions = Connections(partial(_Session, self.name, servers, subject, timeout, options or {}))
+
+    def __repr__(self) -> str:
+        return f"<NATS {self.name}>"
+
+    def __call__(self, batch: Sequence[Any]) -> Results:
+        batch = _messages.as_batch(batch)
+        return _messages.deliver(zip(batch, _messages.labels(batch), strict=True), self._pack, self._send)
+
+    def close(self) -> None:
+        self._sessions.close()
+
+    def _pack(self, labelled: tuple[Any, str]) -> _Message:
+        # A stream compares ids across its subjects, and one item may be meant for two of them.
+        return _messages.encode(labelled[0]), f"{self._subject}:{labelled[1]}"
+
+    def _send(self, messages: list[_Message]) -> list[Any]:
+        with self._sessions.borrow() as session:
+            return session.publish(messages)
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
+        # The usual one needs a thread, which cannot be had while the interpreter exits.
+        return socket.getaddrinfo(host, port, **hints)
+
+
+class _Session:
+    """A connection with its own event loop, which runs only during a call and on the caller's thread."""
+
+    def __init__(
+        self, name: str, servers: list[str], subject: str, timeout: float, options: dict[str, Any]
+    ) -> None:
+        self._nats = driver("nats", "nats")
+        self._name, self._servers, self._subject = name, servers, subject
+        self._timeout, self._options = timeout, options
+        self._runner = asyncio.Runner(loop_factory=_Loop)
+        self._client: Any = None
+        self._replies: asyncio.Queue[Any] = asyncio.Queue()
+        self._ping: asyncio.Task[None] | None = None
+
+    def publish(self, messages: list[_Message]) -> list[Any]:
+        return self._runner.run(self._publish(messages))
+
+    def close(self) -> None:
+        try:
+            self._runner.run(self._disconnect())
+        finally:
+            self._runner.close()
+
+    async def _publish(self, messages: list[_Message]) -> list[Any]:
+        if not await self._still_connected():
+            await self._connect()
+        outcomes: dict[int, Any] = {}
+        try:
+            async with asyncio.timeout(self._timeout):
+                await self._exchange(messages, outcomes)
+        except (self._nats.errors.Error, OSError) as error:
+            if "permissions violation" in str(error):
+                raise Broken(f"{self._name}: {error}; grant it to this user") from None
+            if isinstance(error, TimeoutError) and not outcomes:
+                # A plain subscriber keeps the server from saying that nothing is listening.
+                await self._require_stream(presumed=True)
+            await self._disconnect()
+            cause = str(error) or "timed out"
+            lost = Unavailable(f"no acknowledgement from {self._name}: {cause}", maybe_written=True)
+            return [outcomes.get(place, lost) for place in range(len(messages))]
+        if None in outcomes.values():
+            await self._require_stream(presumed=False)
+        leaderless = Unavailable(f"the stream behind {self._name} is not taking messages yet")
+        return [leaderless if outcomes[place] is None else outcomes[place] for place in range(len(messages))]
+
+    async def _exchange(self, messages: list[_Message], outcomes: dict[int, Any]) -> None:
+        """Send them all, then fill `outcomes` from the replies, with None where nothing was listening."""
+        client, inbox = self._client, self._client.new_inbox()
+        subscription = await client.subscribe(f"{inbox}.*", cb=self._replies.put, pending_msgs_limit=0)
+        for place, (data, label) in enumerate(messages):
+            # The driver leaves the header out of its own check, and the server would hang up.
+            if len(data) + len(label.encode()) + _HEADER_FRAME > client.max_payload:
+                outcomes[place] = BadItem(f"the row is over the server's max_payload of {client.max_payload}")
+            else:
+                await client.publish(self._subject, data, f"{inbox}.{place}", {"Nats-Msg-Id": label})
+            if asyncio.current_task().cancelling():  # type: ignore[union-attr]
+                raise asyncio.CancelledError  # the driver swallows the timeout while it waits to flush
+        while len(outcomes) < len(messages):
+            reply = await self._replies.get()
+            if isinstance(reply, Exception):
+                raise reply
+            prefix, _, place = reply.subject.rpartition(".")
+            if prefix == inbox and not isinstance(outcome := self._outcome(reply), _Stray):
+                outcomes[int(place)] = outcome
+        await subscription.unsubscribe()
+
+    def _outcome(self, reply: Any) -> Any:
+        if reply.headers and reply.headers.get("Status") == "503":
+            return None
+        with suppress(ValueError):
+            match json.loads(reply.data):
+                case {"error": {"code": int(status), "description": str(text)} as error}:
+                    kind: type[SinkError] = Unavailable if status >= 500 or status == 429 else Broken
+                    if error.get("err_code") in _TOO_BIG_FOR_STREAM:
+                        kind = BadItem
+                    return kind(f"{self._name}: {text}")
+                case {"stream": str(), "seq": int(sequence)}:
+                    return sequence
+        return _Stray()
+
+    async def _require_stream(self, *, presumed: bool) -> None:
+        """Tell a missing stream from one that is electing a leader. `presumed` stands if the server won't."""
+        exists = presumed
+        try:
+            await self._client.jetstream(timeout=_BRIEF).find_stream_name_by_subject(self._subject)
+            exists = True
+        except self._nats.js.errors.NotFoundError:
+            exists = False
+        except self._nats.js.errors.APIError as error:
+            exists = error.err_code == 10008  # JetStream is enabled, but unavailable for now
+        except (self._nats.errors.Error, OSError):
+            exists = presumed or "permissions violation" not in str(self._client.last_error)
+        if not exists:
+            raise Broken(f"no JetStream stream takes {self._name}; add a stream with that subject")
+
+    async def _still_connected(self) -> bool:
+        # While this loop stands idle nothing answers the server's pings, so it may have hung up.
+        if self._client is None:
+            return False
+        self._ping = asyncio.create_task(self._client.flush(min(self._timeout, _BRIEF)))
+        (trouble,) = await asyncio.gather(self._ping, return_exceptions=True)
+        if trouble is None and self._client.is_connected:
+            return True
+        await self._disconnect()
+        return False
+
+    async def _connect(self) -> None:
+        failures: list[Exception] = []
+        for server in self._servers:
+            try:
+                async with asyncio.timeout(self._timeout / len(self._servers)):
+                    return await self._connect_to(server)
+            except (self._nats.errors.Error, OSError, EOFError) as error:
+                failures.append(error)
+                await self._disconnect()
+        message = f"cannot connect to {self._name}: {str(failures[-1]) or 'timed out'}"
+        for failure in failures:
+            if isinstance(failure, ssl.SSLError) or re.search("authoriz|authenticat", str(failure), re.I):
+                raise Broken(f"cannot connect to {self._name}: {failure}; check the credentials")
+        raise Unavailable(message)
+
+    async def _connect_to(self, server: str) -> None:
+        client = self._client = self._nats.NATS()
+        replies = self._replies = asyncio.Queue()
+
+        async def on_error(error: Exception) -> None:
+            if not client.is_connected and not client.is_closed:
+                raise error  # or the driver would try this server again, for minutes
+            replies.put_nowait(error)
+
+        async def on_close() -> None:
+            replies.put_nowait(client.last_error or self._nats.errors.ConnectionClosedError())
+            if self._ping is not None:
+                self._ping.cancel()  # the driver would leave it to time out
+
+        ours = {"allow_reconnect": False, "error_cb": on_error, "closed_cb": on_close}
+        await client.connect(server, **{"connect_timeout": self._timeout} | self._options | ours)
+
+    async def _disconnect(self) -> None:
+        client, self._client = self._client, None
+        if client is not None:
+            with suppress(Exception):
+                async with asyncio.timeout(min(self._timeout, _BRIEF)):
+                    await client.close()
+
+
+class _Stray:
+    """A reply from some other subscriber to the subject, which proves nothing."""
