@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 from time import monotonic
-from typing import Any, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast, get_args
 
 from forebay.channels import ExecutorStats, Permit, bounded
 from forebay.errors import Closed, Full, PutTimeout
@@ -19,6 +21,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 Overflow: TypeAlias = Literal["block", "reject", "caller_runs"]
+
+_SHUT_DOWN = "the executor has been shut down; submit tasks, and read the results of map, before that"
 
 
 class ShutDown(Closed, RuntimeError):
@@ -93,10 +97,13 @@ class BoundedExecutor(Executor):
         """
         if buffersize is not None:
             check_count("buffersize", buffersize)
+        if self._places.is_closed():
+            raise ShutDown(_SHUT_DOWN)
         deadline = monotonic() + seconds_allowed(timeout)
         futures = self._submit_each((partial(fn, *args) for args in zip(*iterables, strict=False)), deadline)
-        ahead = range(buffersize or self._max_workers + self._capacity)
-        return _results(deque(future for _, future in zip(ahead, futures, strict=False)), futures, deadline)
+        results = _results(futures, buffersize or self._max_workers + self._capacity, deadline)
+        next(results)
+        return cast("Iterator[R]", results)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse further tasks, blocked submitters' too. Accepted ones still run, unless `cancel_futures`."""
@@ -129,7 +136,7 @@ class BoundedExecutor(Executor):
         try:
             self._enqueue(future, _Task(call, self._places.reserve(seconds)))
         except Closed:
-            raise ShutDown("the executor has been shut down", call) from None
+            raise ShutDown(_SHUT_DOWN, call) from None
         except PutTimeout:
             message = f"the executor stayed full for {seconds:g} s; add workers, or raise put_timeout"
             raise PutTimeout(message, call) from None
@@ -170,9 +177,10 @@ class BoundedExecutor(Executor):
     def _run_next(self) -> None:
         with self._lock:
             self._calls_in_pool -= 1
-            if not self._waiting:
-                return
-            future, task = self._waiting.popitem(last=False)
+            try:
+                future, task = self._waiting.popitem(last=False)
+            except KeyError:
+                return  # its task was cancelled
         try:
             # The place is freed first, so that whoever sees the result can count on it.
             with task.place:
@@ -198,14 +206,22 @@ class BoundedExecutor(Executor):
             yield failed
 
 
-def _results(ahead: deque[Future[R]], rest: Iterator[Future[R]], deadline: float) -> Iterator[R]:
+def _results(futures: Iterator[Future[R]], buffersize: int, deadline: float) -> Iterator[R | None]:
+    """Yield None once the first tasks are submitted, then each result."""
+    ahead = deque(islice(futures, buffersize))
+    try:
+        yield None
+    except GeneratorExit:
+        # The standard `map` is often called for its effects alone, and here that would skip work unseen.
+        if len(ahead) == buffersize:
+            message = f"map's results were never read, so inputs past the first {buffersize} did not run"
+            warnings.warn(f"{message}; loop over them, or use submit", RuntimeWarning, stacklevel=2)
+        raise
     try:
         while ahead:
-            result = ahead[0].result(None if deadline == FOREVER else deadline - monotonic())
+            yield ahead[0].result(None if deadline == FOREVER else deadline - monotonic())
             ahead.popleft()
-            if (future := next(rest, None)) is not None:
-                ahead.append(future)
-            yield result
+            ahead.extend(islice(futures, 1))
     finally:
         for future in ahead:
             future.cancel()

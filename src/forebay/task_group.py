@@ -8,7 +8,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Literal, ParamSpec, Self, TypeAlias, TypeVar, get_args
 
-from forebay.channels import ExecutorStats, bounded
+from forebay.channels import ExecutorStats, Permit, bounded
 from forebay.errors import Closed, Full, PutTimeout
 from forebay.executor import ShutDown
 from forebay.options import check_choice, check_count, check_seconds
@@ -39,6 +39,8 @@ class BoundedTaskGroup:
         self._put_timeout = put_timeout
         self._places, self._intake = bounded(limit, overflow)
         self._group = asyncio.TaskGroup()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks_in_spawn = 0
 
     async def __aenter__(self) -> Self:
         await self._group.__aenter__()
@@ -58,7 +60,8 @@ class BoundedTaskGroup:
         Refused or cancelled, it has not called `fn`.
 
         Raises:
-            Full: The policy is "reject". Like the others, this error's `item` is the call, as a `partial`.
+            Full: The policy is "reject", or every task of the group waits in `spawn`, so that none could
+                end. Like the others, this error's `item` is the call, as a `partial`.
             PutTimeout: No task ended in time.
             Closed: The group is not open, or is cancelling its tasks. It is a `RuntimeError` too.
         """
@@ -67,21 +70,33 @@ class BoundedTaskGroup:
             raise TypeError("spawn takes a function and its arguments; write spawn(fn, x), not spawn(fn(x))")
         call = partial(fn, *args, **kwargs)
         try:
-            place = await self._places.areserve(self._put_timeout)
+            place = await self._reserve()
         except Closed:
             raise ShutDown("the task group has finished", call) from None
         except PutTimeout:
             message = f"no task ended in {self._put_timeout:g} s; raise the limit or put_timeout"
             raise PutTimeout(message, call) from None
         except Full:
-            raise Full(f"the task group is at its limit of {self._limit}; try later", call) from None
+            raise Full(f"the task group is at its limit of {self._limit}; spawn later", call) from None
         try:
             task = self._start(call)
         except BaseException:
             place.close()
             raise
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: place.close())
         return task
+
+    async def _reserve(self) -> Permit[None]:
+        from_within = asyncio.current_task() in self._tasks
+        if from_within and self._tasks_in_spawn + 1 == self._limit:
+            return self._places.reserve_nowait()  # waiting would be a deadlock
+        self._tasks_in_spawn += from_within
+        try:
+            return await self._places.areserve(self._put_timeout)
+        finally:
+            self._tasks_in_spawn -= from_within
 
     def _start(self, call: Callable[[], Coroutine[Any, Any, R]]) -> asyncio.Task[R]:
         coroutine = call()

@@ -65,7 +65,7 @@ class Channel(Generic[T]):
         raise NotImplementedError
 
     def notify(self) -> None:
-        """Wake whoever can now go on, after a waiter has left or a handle has closed."""
+        """Wake whoever can now go on, after any change."""
 
     def snapshot(self) -> ChannelStats:
         raise NotImplementedError
@@ -107,12 +107,23 @@ class Channel(Generic[T]):
     def _repair(self) -> None:
         if not isinstance(sys.exception(), ForebayError):
             self._wake_everyone()  # the step may have been cut short between a change and its wake-up
+            self.notify()
+
+    def recover(self) -> None:
+        """Do what `run` does on an interrupt, for a hot path that takes the lock itself."""
+        if self.interrupted():
+            self.guard.lock.release()
+        self.catch_up()
 
     def _wake_everyone(self) -> None:
         for line in (self.sending, self.receiving, self.watching):
             line.wake_all()
 
     # Waiting.
+
+    def poll(self, end: End) -> Maybe[T]:
+        """Receive without waiting."""
+        return self.run(self.take, None, end)
 
     async def wait(
         self, waiter: Waiter, seconds: float, line: Turns, step: Callable[..., Maybe[R]], end: End, *args: Any
@@ -124,7 +135,7 @@ class Channel(Generic[T]):
             while (got := self.run(self._look, turn, line, step, end, args)) is NOTHING:
                 if turn.last_look:
                     break
-                await waiter.wait(min(deadline, turn.look_at) - monotonic())
+                await waiter.wait(min(min(deadline, turn.look_at) - monotonic(), turn.patience))
                 turn.last_look = monotonic() >= deadline
             return got
         except BaseException:
@@ -165,6 +176,12 @@ class Channel(Generic[T]):
                 wake_all(list(end.waiters))
             else:
                 self._wake_everyone()
+            self.notify()
+
+    def abandon(self, side: set[End], end: End) -> object:
+        """The handle has been dropped, whether or not it was closed."""
+        self.detach(side, end)
+        return None
 
     def check_sendable(self, end: End, item: object) -> None:
         if end not in self.senders:

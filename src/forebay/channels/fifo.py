@@ -1,6 +1,9 @@
 """The state of a first-in, first-out channel: each item goes to one receiver.
 
 A step that pushes an item out returns it, so that its destructor runs outside the lock.
+
+Most sends and receives have nobody to wake and nothing to count. `notify` works out for which lengths of
+the queue that is so, and `offer` and `poll` then only compare and move the item, with no call under the lock.
 """
 
 from __future__ import annotations
@@ -23,14 +26,18 @@ Overflow: TypeAlias = Literal["block", "reject", "drop_newest", "drop_oldest"]
 
 
 class Fifo(Channel[T]):
-    def __init__(self, capacity: float, overflow: Overflow) -> None:
+    def __init__(self, capacity: int, overflow: Overflow) -> None:
         super().__init__()
         self.capacity = capacity
         self.overflow = overflow
         self.items: deque[T] = deque()
         self.permits: set[object] = set()
+        self.readers: set[End] = set()
+        """Receivers that have not been dropped. A closed one may still read the backlog."""
         self.rejected = self.timed_out = self.dropped = self.high_watermark = 0
         self.send_wait_max = 0.0
+        self._lock = self.guard.lock
+        self._plain_send_below = self._plain_take_above = self._plain_take_up_to = 0
 
     # Sending.
 
@@ -38,7 +45,17 @@ class Fifo(Channel[T]):
         """Send without waiting. False if there is no room."""
         if self.interrupted():
             return self._offer_mid_step(end, item)
-        return self.run(self.put, None, end, item) is not NOTHING
+        try:
+            self._lock.acquire()
+            if plain := len(self.items) < self._plain_send_below and end in self.senders:
+                self.items.append(item)
+            self._lock.release()
+            if self.deferred:
+                self.catch_up()
+        except BaseException:
+            self.recover()
+            raise
+        return plain or self.run(self.put, None, end, item) is not NOTHING
 
     def _offer_mid_step(self, end: End, item: T) -> bool:
         self.check_sendable(end, item)
@@ -46,7 +63,7 @@ class Fifo(Channel[T]):
             self.deferred.append(partial(self._admit, None, item))
         elif self._room(None) > 1:  # the step that was interrupted may have counted on one place
             self.items.append(item)
-            self.deferred.append(self._note_use)
+            self.deferred.append(self.notify)
         else:
             return False
         return True
@@ -65,7 +82,6 @@ class Fifo(Channel[T]):
                 return item
             displaced = self.items.popleft()
         self.items.append(item)
-        self._note_use()
         self.notify()
         return displaced
 
@@ -78,15 +94,17 @@ class Fifo(Channel[T]):
             self.dropped += 1
             displaced = self.items.popleft()
         self.permits.add(permit)
-        self._note_use()
+        self.notify()
         return displaced
 
     def redeem(self, permit: object, *items: T) -> bool:
         """Give up `permit`, putting an item in its place if there is one. False if it was used up."""
         if permit not in self.permits:
             return False
-        self.items.extend(items)
+        self._note_peak()
         self.permits.discard(permit)
+        self.items.extend(items)
+        self._discard_unreadable()  # the caller still holds the item, so no destructor runs here
         self.notify()
         return True
 
@@ -97,7 +115,8 @@ class Fifo(Channel[T]):
             return room - self.sending.claims_before(turn)
         return room
 
-    def _note_use(self) -> None:
+    def _note_peak(self) -> None:
+        # Use peaks just before it falls, so sends need not measure it.
         self.high_watermark = max(self.high_watermark, len(self.items) + len(self.permits))
 
     # When there is no room.
@@ -122,6 +141,10 @@ class Fifo(Channel[T]):
 
     def refuse(self, item: T | None) -> NoReturn:
         self.run_soon(self._count_rejection)
+        if self.interrupted():
+            raise Full(
+                "a signal handler or destructor interrupted this channel, and cannot wait for room", item
+            )
         raise Full(f"the channel is full (capacity {self.capacity}); try later, or raise the capacity", item)
 
     def _count_rejection(self) -> None:
@@ -134,6 +157,22 @@ class Fifo(Channel[T]):
         self.send_wait_max = max(self.send_wait_max, seconds)
 
     # Receiving.
+
+    def poll(self, end: End) -> Maybe[T]:
+        if self.interrupted():
+            return super().poll(end)
+        item: Maybe[T] = NOTHING
+        try:
+            self._lock.acquire()
+            if self._plain_take_above < len(self.items) <= self._plain_take_up_to and end in self.receivers:
+                item = self.items.popleft()
+            self._lock.release()
+            if self.deferred:
+                self.catch_up()
+        except BaseException:
+            self.recover()
+            raise
+        return super().poll(end) if item is NOTHING else item
 
     def take(self, turn: Turn | None, end: End) -> Maybe[T]:
         if self._available(turn, end) < 1:
@@ -166,10 +205,30 @@ class Fifo(Channel[T]):
             if self._finished() and not self.items:  # a signal handler may have sent in between
                 raise Closed("the channel is closed, and its backlog has been read")
             return 0
+        self._note_peak()
         if self.receiving.waiters:
             self.notify()  # clears out those whose loop has stopped since they were woken
             return len(self.items) - self.receiving.claims_before(turn)
         return len(self.items)
+
+    def attach(self, side: set[End], end: End, source: End | None) -> None:
+        super().attach(side, end, source)
+        if side is self.receivers:
+            self.readers.add(end)
+
+    def abandon(self, side: set[End], end: End) -> object:
+        self.readers.discard(end)
+        self.detach(side, end)
+        return self._discard_unreadable()
+
+    def _discard_unreadable(self) -> deque[T] | None:
+        """Let go of a backlog that nobody can read: it may hold senders whose replies are waited for."""
+        if self.readers or not self.items:
+            return None
+        self._note_peak()
+        backlog, self.items = self.items, deque()
+        self.dropped += len(backlog)
+        return backlog
 
     def _finished(self) -> bool:
         return not ((self.senders and self.receivers) or self.permits or self.deferred)
@@ -180,10 +239,22 @@ class Fifo(Channel[T]):
     def notify(self) -> None:
         if self.receiving.waiters and (self.items or self._finished()):
             self.receiving.offer(len(self.items) if self._may_grow() else FOREVER)
-        if self.sending.waiters and len(self.items) + len(self.permits) < self.capacity:
+        places = self.capacity - len(self.permits)
+        if self.sending.waiters and len(self.items) < places:
             self.sending.offer(1)
+        self._mark_plain_lengths(places)
+
+    def _mark_plain_lengths(self, places: int) -> None:
+        send_below = places - len(self.sending.waiters) if self.receivers else 0
+        if self.receiving.waiters and (wakes_at := self.receiving.threshold()) < FOREVER:
+            send_below = min(send_below, int(wakes_at) - 1, self.capacity - 1)
+        self._plain_send_below = send_below
+        self._plain_take_above = len(self.receiving.waiters)
+        wakes_sender = self.sending.threshold() < FOREVER
+        self._plain_take_up_to = 0 if wakes_sender else self.high_watermark - len(self.permits)
 
     def snapshot(self) -> ChannelStats:
+        self._note_peak()
         return ChannelStats(
             rejected=self.rejected,
             timed_out=self.timed_out,

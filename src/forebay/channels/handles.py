@@ -12,12 +12,18 @@ from forebay.channels.core import NOTHING, Channel, End, Maybe
 from forebay.channels.stats import ChannelStats
 from forebay.errors import Closed, Empty
 from forebay.options import DEFAULT_TIMEOUT
-from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed
+from forebay.waiting import FOREVER, TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 CALLS_PER_YIELD = 64
+
+
+def or_empty(got: Maybe[R]) -> R:
+    if got is NOTHING:
+        raise Empty("the channel has nothing to receive")
+    return got
 
 
 class Closing:
@@ -43,7 +49,10 @@ class Closing:
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit and after a fork, the lock may belong to a thread that will never run again.
         if not finalizing() and self._channel.pid == os.getpid():
-            self.close()
+            self._drop()
+
+    def _drop(self) -> None:
+        self.close()
 
     def __reduce__(self) -> NoReturn:
         # A copy would share this handle's end, and close it when dropped.
@@ -70,6 +79,9 @@ class Handle(Closing):
     def close(self) -> None:
         """Close this handle, and wake the calls that wait on it. Repeatable. Dropping it does the same."""
         self._channel.run_soon(self._channel.detach, self._side, self._end)
+
+    def _drop(self) -> None:
+        self._channel.run_soon(self._channel.abandon, self._side, self._end)
 
     def stats(self) -> ChannelStats:
         """The figures of the whole channel."""
@@ -139,31 +151,25 @@ class ReceivingHandle(Handle, Generic[T]):
             TimeoutError: None came in time.
             Closed: Every sender is closed and the backlog is read, or this receiver is closed.
         """
-        seconds = seconds_allowed(timeout)
-        item = self._channel.run(self._channel.take, None, self._end)
+        seconds = FOREVER if timeout is None else seconds_allowed(timeout)
+        item = self._channel.poll(self._end)
         if item is NOTHING:
             return run_blocking(self._receive(ThreadWaiter(), seconds, self._channel.take))
         return item
 
     async def arecv(self, timeout: float | None = None) -> T:
         """`recv`, awaited. Cancelled, it has taken nothing."""
-        seconds = seconds_allowed(timeout)
+        seconds = FOREVER if timeout is None else seconds_allowed(timeout)
         if self._hogs_loop():
             await asyncio.sleep(0)
-        item = self._channel.run(self._channel.take, None, self._end)
+        item = self._channel.poll(self._end)
         if item is NOTHING:
             return await self._receive(TaskWaiter(), seconds, self._channel.take)
         return item
 
     def recv_nowait(self) -> T:
         """`recv`, but raising `Empty` instead of waiting."""
-        return self._receive_now(self._channel.take)
-
-    def _receive_now(self, step: Callable[..., Maybe[R]], *args: Any) -> R:
-        got = self._channel.run(step, None, self._end, *args)
-        if got is NOTHING:
-            raise Empty("the channel has nothing to receive")
-        return got
+        return or_empty(self._channel.poll(self._end))
 
     async def _receive(self, waiter: Waiter, seconds: float, step: Callable[..., Maybe[R]], *args: Any) -> R:
         got = await self._channel.wait(waiter, seconds, self._channel.receiving, step, self._end, *args)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from typing import Any, Generic, TypeVar, get_args
 
 from forebay.channels.core import NOTHING, End
 from forebay.channels.fifo import Fifo, Overflow
-from forebay.channels.handles import Closing, ReceivingHandle, SendingHandle
+from forebay.channels.handles import Closing, ReceivingHandle, SendingHandle, or_empty
 from forebay.errors import Closed
 from forebay.options import DEFAULT_TIMEOUT, check_choice, check_count, check_seconds
-from forebay.waiting import FOREVER, TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed
+from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ def bounded(capacity: int, overflow: Overflow = "block") -> tuple[Sender[Any], R
 
 def unbounded() -> tuple[Sender[Any], Receiver[Any]]:
     """A channel limited by memory alone. Watch `stats().high_watermark`."""
-    return _ends(Fifo(FOREVER, "block"))
+    return _ends(Fifo(sys.maxsize, "block"))
 
 
 def _ends(fifo: Fifo[T]) -> tuple[Sender[T], Receiver[T]]:
@@ -49,13 +50,15 @@ class Sender(SendingHandle, Generic[T]):
             PutTimeout: No room came in time.
             Closed: This sender is closed, or every receiver is.
         """
-        seconds, fifo = seconds_allowed(timeout), self._channel
+        seconds = DEFAULT_TIMEOUT if timeout is DEFAULT_TIMEOUT else seconds_allowed(timeout)
+        fifo = self._channel
         if not fifo.offer(self._end, item):
             run_blocking(fifo.wait_for_room(ThreadWaiter(), seconds, fifo.put, self._end, item, item))
 
     async def asend(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         """`send`, awaited. Cancelled, it has sent nothing."""
-        seconds, fifo = seconds_allowed(timeout), self._channel
+        seconds = DEFAULT_TIMEOUT if timeout is DEFAULT_TIMEOUT else seconds_allowed(timeout)
+        fifo = self._channel
         if self._hogs_loop():
             await asyncio.sleep(0)
         if not fifo.offer(self._end, item):
@@ -129,7 +132,8 @@ class Permit(Closing, Generic[T]):
 class Receiver(ReceivingHandle[T]):
     """The receiving end of `bounded` or `unbounded`. Those who wait are served in arrival order.
 
-    Closing the last receiver refuses further sends, and leaves the backlog for it to read.
+    Closing the last receiver refuses further sends, and leaves the backlog for it to read. Once every
+    receiver has been dropped, so is the backlog.
     """
 
     _channel: Fifo[T]
@@ -152,7 +156,7 @@ class Receiver(ReceivingHandle[T]):
     def recv_many_nowait(self, limit: int) -> list[T]:
         """Take from 1 to `limit` items, or raise `Empty`."""
         check_count("limit", limit)
-        return self._receive_now(self._channel.take_many, limit, 0)
+        return or_empty(self._channel.run(self._channel.take_many, None, self._end, limit, 0))
 
 
 def _check_batch(limit: int, max_wait: float, timeout: float | None) -> float:

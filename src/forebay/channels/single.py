@@ -32,11 +32,7 @@ class Single(Fifo[T]):
         if self._first.setdefault(None, ticket) is not ticket:
             raise Closed("a oneshot carries one value, and it has been sent", item)
         self.items.append(item)
-        self.deferred.append(self._seal)
-
-    def _seal(self) -> None:
-        self._note_use()
-        self.senders.clear()
+        self.deferred.append(self.senders.clear)
 
 
 class OneshotSender(InstantSender[T, None]):

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from forebay.waiting import FOREVER, Line, TaskWaiter, ThreadWaiter, Waiter
 
+PATIENCE = 1.0
+"""How often a waiter behind another loop's task looks, in case that loop stopped just after a wake-up."""
+
 
 @dataclass(slots=True, eq=False)
 class Turn:
@@ -17,17 +20,20 @@ class Turn:
     """Its timeout has passed, so it must take what there is."""
     wants: int = 1
     look_at: float = FOREVER
+    patience: float = FOREVER
 
 
 class Turns(Line):
     """A line in which each waiter has a claim on one item or place, and anyone may take the surplus."""
 
-    __slots__ = ("_wants", "_woken")
+    __slots__ = ("_loops", "_wants", "_woken")
 
     def __init__(self) -> None:
         super().__init__()
         self._wants: dict[Waiter, int] = {}
         self._woken: Waiter | None = None
+        self._loops: set[asyncio.AbstractEventLoop] = set()
+        """Those that have had a task in line since it was last empty."""
 
     def claims_before(self, turn: Turn | None) -> float:
         return self.ahead_of(turn.waiter if turn is not None and turn.waiter in self.waiters else None)
@@ -39,6 +45,9 @@ class Turns(Line):
             self._woken = None
         self._wants[waiter] = turn.wants
         if waiter not in self.waiters:
+            own = {waiter.loop} if isinstance(waiter, TaskWaiter) else set()
+            turn.patience = PATIENCE if self._loops - own else FOREVER
+            self._loops |= own
             goes_first = self._holds_up_another(waiter)
             self.join(waiter)
             if goes_first:
@@ -47,6 +56,9 @@ class Turns(Line):
     def leave(self, waiter: Waiter, *, served: bool = False) -> None:
         self.waiters.pop(waiter, None)
         self._wants.pop(waiter, None)
+        if not self.waiters:
+            self._woken = None
+            self._loops.clear()
 
     def offer(self, amount: float) -> None:
         """Wake the first if `amount` is enough for it, once only: a wake-up can cost a system call."""
@@ -62,11 +74,21 @@ class Turns(Line):
                 self._woken = first
             return
 
+    def threshold(self) -> float:
+        """The least amount for which `offer` has anything to do."""
+        if not self.waiters:
+            return FOREVER
+        first = next(iter(self.waiters))
+        if isinstance(first, TaskWaiter) and len(self.waiters) > 1:
+            return 1  # if its loop stops, the next must be woken instead
+        return FOREVER if first is self._woken else self._wants[first]
+
     def dismiss(self) -> None:
         """Wake everyone, once only. Those who find nothing join again."""
         self.wake_all()
         self.waiters.clear()
         self._wants.clear()
+        self._loops.clear()
 
     def _holds_up_another(self, waiter: Waiter) -> bool:
         """True of a signal handler, or a blocking call on a loop, whose own thread is in line already."""
