@@ -55,7 +55,7 @@ class DeadLetters:
 
     Args:
         path: The folder, or the store's own file.
-        max_bytes: `add` lets the store grow by no more than this.
+        max_bytes: `add` keeps the file to this size, or to the 28 KiB that an empty one takes.
         codec: The batcher's codec. Reading needs it only if it is an instance, which no name can import.
     """
 
@@ -89,10 +89,12 @@ class DeadLetters:
         return (letter for _, letter in self._decoded(ids, cause))
 
     def previews(
-        self, *, ids: Iterable[int] | None = None, cause: Cause | None = None
+        self, *, ids: Iterable[int] | None = None, cause: Cause | None = None, error: str | None = None
     ) -> Iterator[DeadLetter]:
         """As `select`, but nothing is decoded: a replayable letter's `item` is JSON text."""
-        return map(Row.preview, self._table.rows(*_matching(ids, cause)))
+        where, values = _matching(ids, cause)
+        rows = self._table.rows(f"{where} AND error = coalesce(?, error)", [*values, error])
+        return map(Row.preview, rows)
 
     def groups(self, *, ids: Iterable[int] | None = None, cause: Cause | None = None) -> list[Group]:
         """The letters counted by cause and error, commonest first. Nothing is decoded."""

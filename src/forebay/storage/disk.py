@@ -56,9 +56,15 @@ class Disk:
         with _opened(path, os.O_WRONLY) as descriptor:
             _write(descriptor, offset, data)
 
-    def map(self, path: str) -> mmap.mmap:
-        with _opened(path, os.O_RDWR) as descriptor:
-            return mmap.mmap(descriptor, 0)
+    def allocate(self, path: str, size: int) -> mmap.mmap:
+        """Make and map a file of zeros. Its space is reserved, or a full disk would be a SIGBUS."""
+        with _opened(path, os.O_RDWR | os.O_CREAT | os.O_EXCL) as descriptor:
+            if sys.platform == "darwin":
+                _write(descriptor, 0, bytes(size))
+            else:
+                # One big write would be cached as one huge page, all of which each sync then has to write.
+                os.posix_fallocate(descriptor, 0, size)
+            return mmap.mmap(descriptor, size)
 
     def rename(self, path: str, to: str) -> None:
         os.replace(path, to)

@@ -60,9 +60,6 @@ class Shape(NamedTuple):
     def mark_offset(self, number: int) -> int:
         return len(MAGIC) + len(MARK) * (number - self.first)
 
-    def blank(self) -> bytes:
-        return (MAGIC.ljust(self.body, b"\0") + END).ljust(self.size, b"\0")
-
 
 def size_for(payload: int) -> int:
     """The size of a segment that has just room for one payload of this length."""

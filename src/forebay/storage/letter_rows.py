@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import base64
 import dataclasses
-import datetime
-import decimal
-import enum
 import json
-import os
-import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from forebay.errors import BadItem
 from forebay.letter import Cause, DeadLetter
 from forebay.options import Codec
+from forebay.sinks._rows import plain
 from forebay.storage.codec import codec_name, decode, encode
 
 LONGEST_ERROR = 4000
@@ -132,19 +128,7 @@ def _as_json(item: object) -> str:
 
 
 def _plain(value: object) -> object:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    match value:
-        case Mapping():
-            return dict(value)
-        case set() | frozenset():
-            return list(value)
-        case datetime.date() | datetime.time():
-            return value.isoformat()
-        case decimal.Decimal() | uuid.UUID() | os.PathLike():
-            return str(value)
-        case bytes() | bytearray():
-            return base64.b64encode(value).decode()
-        case enum.Enum():
-            return value.value
-    return _repr(value)
+    try:
+        return plain(value)  # as the sinks would, so that an export gives the same rows when piped
+    except BadItem:
+        return _repr(value)

@@ -72,10 +72,16 @@ class LetterTable:
                 for statement in _SCHEMA:
                     connection.execute(statement)
                 connection.execute("INSERT INTO store VALUES (?)", (uuid.uuid4().hex,))
-            stored = 0
-            while some := _fitting(connection, rows[stored : stored + _ROWS_PER_INSERT], max_bytes):
+            stored, step = 0, _ROWS_PER_INSERT
+            while some := _fitting(connection, rows[stored : stored + step], max_bytes):
+                connection.execute("SAVEPOINT some")
+                before = _room(connection, max_bytes)
                 _insert(connection, some)
-                stored += len(some)
+                if _room(connection, max_bytes) < min(before, 0):  # half-empty pages made them bigger
+                    connection.execute("ROLLBACK TO some")
+                    step = len(some) // 2
+                else:
+                    stored += len(some)
             connection.execute("COMMIT")
         return stored
 
@@ -135,9 +141,14 @@ class LetterTable:
         return bool(tables)
 
 
-def _fitting(connection: sqlite3.Connection, rows: Sequence[Row], max_bytes: int) -> Sequence[Row]:
+def _room(connection: sqlite3.Connection, max_bytes: int) -> int:
+    """How much the file may grow. Under a bound below its least size, it has the room in its first page."""
     pages, page_size = connection.execute("SELECT * FROM pragma_page_count, pragma_page_size").fetchone()
-    room = max_bytes - max(pages - _EMPTY_PAGES, 0) * page_size
+    return int(max(max_bytes, _EMPTY_PAGES * page_size + min(max_bytes, page_size - 1)) - pages * page_size)
+
+
+def _fitting(connection: sqlite3.Connection, rows: Sequence[Row], max_bytes: int) -> Sequence[Row]:
+    room = _room(connection, max_bytes)
     held = "SELECT 1 FROM letters WHERE stream = ? AND number = ?"
     for index, row in enumerate(rows):
         room -= row.size

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 from collections.abc import Sequence
+from contextlib import suppress
 
 from forebay.storage.disk import Disk
 from forebay.storage.frames import END, MAGIC, MARK, Record, Shape
@@ -35,7 +36,7 @@ class Segment:
         self.durable_floor = shape.first
         self.synced = shape.body
         self.map: mmap.mmap | None = None
-        self._failed_to_sync = b""
+        self._unsynced = b""
 
     @property
     def next(self) -> int:
@@ -63,10 +64,11 @@ class Segment:
         self.gone.add(start, stop)
 
     def allocate(self, disk: Disk) -> mmap.mmap:
-        # Zeros are written, not left as a hole: a store to a page that has no space is a SIGBUS.
-        disk.create(self.path + NEW, self.shape.blank())
+        body = self.shape.body
+        self.map = disk.allocate(self.path + NEW, self.shape.size)
+        self.map[: len(MAGIC)] = MAGIC
+        self.map[body : body + len(END)] = END
         disk.rename(self.path + NEW, self.path)
-        self.map = disk.map(self.path)
         return self.map
 
     def take_back(self, number: int) -> None:
@@ -99,12 +101,21 @@ class Segment:
         """Make the records before offset `end` durable.
 
         A system that fails to write pages may drop them, or call them clean, and then report success. So
-        they are copied first, and after a failure they are written again.
+        they are copied first, and after a failure they are written again: at once, in case they are about to
+        be read, and before the next sync.
         """
-        again = self._failed_to_sync
-        self._failed_to_sync += disk.read(self.path, self.synced + len(again), end)
-        if again:
-            disk.write(self.path, 0, MAGIC)
-            disk.write(self.path, self.synced, self._failed_to_sync)
-        disk.sync(self.path)
-        self.synced, self._failed_to_sync = end, b""
+        failed_before = bool(self._unsynced)
+        self._unsynced += disk.read(self.path, self.synced + len(self._unsynced), end)
+        try:
+            if failed_before:
+                self._rewrite(disk)
+            disk.sync(self.path)
+        except OSError:
+            with suppress(OSError):
+                self._rewrite(disk)
+            raise
+        self.synced, self._unsynced = end, b""
+
+    def _rewrite(self, disk: Disk) -> None:
+        disk.write(self.path, 0, MAGIC)
+        disk.write(self.path, self.synced, self._unsynced)

@@ -63,6 +63,7 @@ class Spool:
         self._adopted: dict[str, Part] = {}
         self._scanning: list[Part] = []
         self._complained: set[str] = set()
+        self._spent: set[str] = set()  # finished, though a stray file may keep the folder there
         try:
             layout.disk.make_private(layout.folder)
             layout.check_owner(name)
@@ -162,6 +163,7 @@ class Spool:
                 with self._lock:
                     if self._adopted.pop(part.name.stream, None):
                         gone.append(part.name.stream)
+                        self._spent.add(part.name.stream)
                 part.release()
         return gone
 
@@ -212,7 +214,10 @@ class Spool:
         except OSError as error:
             self._complain(self._layout.spool, error)
             return []
-        return [name for name in found if name.check == own.name.check and not self._part(name.stream)]
+        with self._lock:
+            self._spent &= {name.stream for name in found}
+            known = {own.name.stream, *self._adopted, *self._spent}
+        return [name for name in found if name.check == own.name.check and name.stream not in known]
 
     def _complain(self, path: str, error: Exception) -> None:
         if path not in self._complained:

@@ -1,0 +1,231 @@
+"""`forebay dead`: look at, export, retry and purge dead letters. Only `retry` decodes items."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import json
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypedDict, get_args
+
+import click
+
+from forebay.cli._stores import destination_options, file_errors, import_from_here, local_time
+from forebay.cli.destination import open_sink
+from forebay.cli.output import Exit, Failure, command_line, count, json_option, out, print_json, safe, say
+from forebay.letter import Cause, DeadLetter
+from forebay.options import Codec
+from forebay.storage.dead_letters import DeadLetters, Group
+
+_GROUPS_SHOWN = 20
+_LETTERS_SHOWN = 3
+
+
+class _Filter(TypedDict):
+    ids: list[int] | None
+    cause: Cause | None
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    folder: Path
+    store: DeadLetters
+    filter: _Filter
+
+    def previews(self) -> Iterable[DeadLetter]:
+        return self.store.previews(**self.filter)
+
+
+def _choosing_letters(command: Callable[..., None]) -> Callable[..., None]:
+    @click.argument("folder", metavar="DIR", type=click.Path(exists=True, path_type=Path))
+    @click.argument("listed", metavar="[ID]...", nargs=-1, type=click.IntRange(1))
+    @click.option("--id", "ids", multiple=True, type=click.IntRange(1), help="Only this letter. Repeatable.")
+    @click.option("--cause", type=click.Choice(get_args(Cause)), help="Only letters with this cause.")
+    @json_option
+    @functools.wraps(command)
+    def choose(
+        folder: Path, listed: tuple[int, ...], ids: tuple[int, ...], cause: Cause | None, **rest: Any
+    ) -> None:
+        store, wanted = DeadLetters(folder), [*listed, *ids]
+        with file_errors():
+            if missing := sorted(set(wanted) - {letter.id for letter in store.previews(ids=wanted)}):
+                listing = command_line("dead", "list", folder)
+                raise Failure(f"there is no dead letter {missing[0]}; {listing} shows those there are")
+            command(_Chosen(folder, store, {"ids": wanted or None, "cause": cause}), **rest)
+
+    return choose
+
+
+@click.group()
+def dead() -> None:
+    """Look at, repair and retry the items that were set aside.
+
+    DIR is the batcher's dir or, if it has none, $FOREBAY_HOME/NAME, which its log message spells out.
+    """
+
+
+@dead.command("list")
+@_choosing_letters
+def list_(chosen: _Chosen, as_json: bool) -> None:
+    """List dead letters, grouped by error. With --json, an array of them all.
+
+    \b
+    Example:
+      forebay dead list ./spool --cause bad_item
+    """
+    if as_json:
+        _print_array(chosen.previews())
+        return
+    groups = chosen.store.groups(**chosen.filter)
+    for group in groups[:_GROUPS_SHOWN]:
+        _print_group(chosen, group)
+    if hidden := groups[_GROUPS_SHOWN:]:
+        _line(f"and {sum(group.letters for group in hidden):,} with {count(len(hidden), 'other error')}")
+    total = sum(group.letters for group in groups)
+    more = f" In full: {command_line('dead', 'show', chosen.folder)} [ID]" if total else ""
+    _line(f"{count(total, 'dead letter')}.{more}")
+
+
+@dead.command()
+@_choosing_letters
+def show(chosen: _Chosen, as_json: bool) -> None:
+    """Show dead letters in full.
+
+    \b
+    Example:
+      forebay dead show ./spool 17
+    """
+    if as_json:
+        _print_array(chosen.previews())
+        return
+    for letter in chosen.previews():
+        _line(f"#{letter.id}", "bold")
+        details = {
+            "cause": letter.cause,
+            "error": letter.error,
+            "origin": letter.origin,
+            "time": local_time(letter.time),
+            "attempts": letter.attempts,
+            "written": "maybe" if letter.maybe_written else "no",
+            "replayable": "yes" if letter.replayable else "no: export it, repair it and pipe it again",
+            "item": _text(letter),
+        }
+        for label, value in details.items():
+            if value is not None:
+                _line(f"  {label:<12}{value}")
+
+
+@dead.command()
+@_choosing_letters
+def export(chosen: _Chosen, as_json: bool) -> None:
+    """Print the items as JSON Lines, to repair and pipe again. They stay in the store.
+
+    Input that could not be read comes out as it came in, or as a JSON string if it spans lines. With --json,
+    each line is a whole letter, with its item inside.
+
+    \b
+    Example:
+      forebay dead export ./spool > repair.jsonl
+    """
+    stdout = sys.stdout.buffer
+    for letter in chosen.previews():
+        line = _record(letter).encode() if as_json else _one_line(letter)
+        stdout.write((safe(_decoded(line)).encode() if stdout.isatty() else line) + b"\n")
+    stdout.flush()
+
+
+@dead.command()
+@_choosing_letters
+@destination_options
+def retry(
+    chosen: _Chosen, as_json: bool, dest: str, table: str | None, codec: Codec | None, **sink_options: Any
+) -> None:
+    """Send dead letters to DEST, and remove each once it is written.
+
+    Exit status: 0 all written, 1 the destination is down, 3 some are still dead.
+
+    \b
+    Example:
+      forebay dead retry ./spool --to sqlite:///events.db --table events
+    """
+    sink = open_sink(dest, table, **sink_options)
+    import_from_here()
+    done = DeadLetters(chosen.folder, codec=codec).retry(sink, **chosen.filter)
+    if as_json:
+        print_json(done._asdict())
+    kept = {"failed again": done.failed, "not replayable": done.unreplayable, "not sent": done.left}
+    say(", ".join([f"{done.written:,} written", *(f"{n:,} {what}" for what, n in kept.items() if n)]) + ".")
+    if done.error:
+        say(f"Last error: {done.error}", "red")
+    if done.unreplayable:
+        say(f"To repair what is not replayable: {command_line('dead', 'export', chosen.folder)}")
+    sys.exit(Exit.FAILED if done.left else Exit.DEAD_LETTERS if any(kept.values()) else Exit.OK)
+
+
+@dead.command()
+@_choosing_letters
+@click.option("--yes", "-y", is_flag=True, help="Do not ask, even on a terminal.")
+def purge(chosen: _Chosen, as_json: bool, yes: bool) -> None:
+    """Delete dead letters for good.
+
+    \b
+    Example:
+      forebay dead purge ./spool --cause gave_up
+    """
+    if not yes and sys.stdin.isatty() and (found := chosen.store.count(**chosen.filter)):
+        click.confirm(f"Delete {count(found, 'dead letter')} for good?", abort=True, err=True)
+    purged = chosen.store.purge(**chosen.filter)
+    if as_json:
+        print_json({"purged": purged})
+    say(f"Purged {count(purged, 'dead letter')}.")
+
+
+def _line(text: str, style: str | None = None) -> None:
+    out.print(safe(text), style=style, soft_wrap=True)
+
+
+def _print_group(chosen: _Chosen, group: Group) -> None:
+    _line(f"{group.letters:,} {group.cause}: {safe(group.error, 300)}", "bold")
+    letters = chosen.store.previews(ids=chosen.filter["ids"], cause=group.cause, error=group.error)
+    for letter in islice(letters, _LETTERS_SHOWN):
+        columns = (f"#{letter.id}", local_time(letter.time), letter.origin, safe(_text(letter), 60))
+        _line("  " + "  ".join(filter(None, columns)))
+    if group.letters > _LETTERS_SHOWN:
+        _line(f"  and {group.letters - _LETTERS_SHOWN:,} more, the last at {local_time(group.last_time)}")
+
+
+def _print_array(letters: Iterable[DeadLetter]) -> None:
+    """One JSON value, written as it is read."""
+    click.echo("[", nl=False)
+    for index, letter in enumerate(letters):
+        click.echo((",\n" if index else "") + _record(letter), nl=False)
+    click.echo("]")
+
+
+def _record(letter: DeadLetter) -> str:
+    record = {field.name: getattr(letter, field.name) for field in fields(letter)}
+    # NaN is no JSON, so here it becomes a string. A plain export leaves it for the user to repair.
+    record["item"] = json.loads(letter.item, parse_constant=str) if letter.replayable else _text(letter)
+    if isinstance(letter.item, bytes):
+        record["base64"] = base64.b64encode(letter.item).decode()
+    return json.dumps(record)
+
+
+def _text(letter: DeadLetter) -> str:
+    return _decoded(letter.item) if isinstance(letter.item, bytes) else str(letter.item)
+
+
+def _decoded(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
+
+
+def _one_line(letter: DeadLetter) -> bytes:
+    data: bytes = (
+        letter.item if isinstance(letter.item, bytes) else letter.item.encode(errors="surrogatepass")
+    )
+    data = data.removesuffix(b"\n")
+    return json.dumps(_decoded(data)).encode() if b"\n" in data else data
