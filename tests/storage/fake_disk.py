@@ -59,11 +59,12 @@ class Map:
         self.disk, self.file = disk, file
 
     def __setitem__(self, span, data):
-        assert span.start + len(data) <= len(self.file.data), "a store past the end of the map"
+        start, stop, _ = span.indices(len(self.file.data))
+        assert stop - start == len(data), "a store past the end of the map"
         half = len(data) // 2
-        self.file.store(span.start, data[:half])
+        self.file.store(start, data[:half])
         self.disk.between_steps()
-        self.file.store(span.start + half, data[half:])
+        self.file.store(start + half, data[half:])
 
     def close(self):
         self.file = None

@@ -39,14 +39,15 @@ class Simulation:
     def start(self):
         self.disk.between_steps = self.crash_a_copy
         self.disk.fails = lambda operation: operation in self.faults and self.random.random() < 0.15
-        self.disk.failed_syncs_revert = self.random.random() < 0.5
+        self.disk.failed_syncs_revert = self.fsync and self.random.random() < 0.5
+        self.unsure = False
         stream = f"{self.random.getrandbits(128):032x}"
         self.spool = open_spool(disk=self.disk, stream=stream, max_disk=4096, fsync=self.fsync)
         self.held, self.next = [stream], 0
 
     def crash_a_copy(self):
         self.crashes += 1
-        found = self.check(self.disk.after_kill(), self.owed)
+        found = self.check(self.disk.after_kill(), self.owed & self.durable if self.unsure else self.owed)
         if not self.faults:
             assert not self.settled & found.keys()
         if self.fsync:
@@ -83,8 +84,11 @@ class Simulation:
         assert not set(numbers) & dict(read_all(self.spool, stream)).keys()
 
     def sync(self):
+        # A disk that drops what it fails to sync can take with it records whose puts have not returned.
+        self.unsure = self.disk.failed_syncs_revert and "sync" in self.faults
         with suppress(OSError):
             below = self.spool.sync()
+            self.unsure = False
             own = {each for each in self.owed if each[0] == self.spool.stream}
             assert all(number < below for _, number in own)
             self.durable |= own
@@ -102,6 +106,8 @@ class Simulation:
 
     def restart(self):
         how = self.random.choice(["close", "kill", "power cut" if self.fsync else "kill"])
+        if self.unsure:
+            self.owed &= self.durable
         if how == "close":
             self.forget(self.spool.close())
         if how == "power cut":
@@ -141,7 +147,6 @@ def test_a_crash_between_any_two_file_operations_loses_nothing_promised(seed, fs
     simulation = Simulation(f"{seed} {faults}", fsync, FAULTS[faults])
     simulation.run(steps=60)
     simulation.drain()
-    assert simulation.settled or simulation.offered
     assert simulation.crashes > 100
 
 

@@ -79,7 +79,7 @@ def read_records(shape: Shape, data: bytes, base: int) -> tuple[list[Record], li
         stop = at + header + length
         if found == marker and lowest <= slot < slots and stop <= len(data):
             payload = data[at + header : stop]
-            if crc32(payload, slot) == checksum:
+            if crc32(payload, slot + 1) == checksum:  # from 0, a header of zeros would pass
                 if at > sound:
                     damage.append(Damage(base + sound, "a damaged record", data[sound:at]))
                 records.append((first + slot, payload))

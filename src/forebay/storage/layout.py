@@ -108,7 +108,8 @@ class Layout:
             if not self.check_owner(name):
                 self.disk.rename(draft, self.manifest)
                 log.warning("%s was damaged, and has been written again", self.manifest)
-        self.disk.remove(draft)
+        with suppress(OSError):
+            self.disk.remove(draft)
 
     def remove_part(self, path: str) -> None:
         """Remove a part that has no segments. Whatever is left does no harm, and is tried again later."""

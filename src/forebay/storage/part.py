@@ -169,7 +169,7 @@ class Part:
 
     def _load(self, segment: Segment, start: int, stop: int, offset: int, end: int) -> None:
         try:
-            data = self.disk.read(segment.path, offset, end)
+            data = segment.read(self.disk, offset, end)
         except FileNotFoundError:
             data = b""
         records, damage = read_records(segment.shape, data, offset)

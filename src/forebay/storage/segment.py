@@ -34,13 +34,16 @@ class Segment:
         self.gone = Ranges()
         self.unmarked = math.inf
         self.durable_floor = shape.first
-        self.synced = shape.body
         self.map: mmap.mmap | None = None
-        self._unsynced = b""
+        self._unsynced = (shape.body, b"")  # the offset that is synced up to, and a copy of what follows
 
     @property
     def next(self) -> int:
         return self.at[0]
+
+    @property
+    def synced(self) -> bool:
+        return self._unsynced[0] >= self.at[1]
 
     @property
     def settled(self) -> bool:
@@ -81,9 +84,9 @@ class Segment:
             self.map[end:] = END.ljust(self.shape.size - end, b"\0")
 
     def seal(self) -> None:
-        if self.map is not None:
-            self.map.close()
-            self.map = None
+        mapped, self.map = self.map, None
+        if mapped is not None:
+            mapped.close()
 
     def mark(self, disk: Disk, settled: Sequence[tuple[int, int]]) -> None:
         """Record runs of numbers as settled, in one write. Calls must not overlap."""
@@ -97,15 +100,24 @@ class Segment:
             marks[offset(low) - start : offset(high) - start] = MARK * (high - low)
         disk.write(self.path, start, bytes(marks))
 
+    def read(self, disk: Disk, start: int, stop: int) -> bytes:
+        """The bytes between two offsets. Until a sync succeeds, its copy is trusted over the file."""
+        synced, copy = self._unsynced
+        data = disk.read(self.path, start, stop)
+        low, high = max(start, synced), min(stop, synced + len(copy))
+        if low >= high:
+            return data
+        return data[: low - start] + copy[low - synced : high - synced] + data[high - start :]
+
     def sync(self, disk: Disk, end: int) -> None:
         """Make the records before offset `end` durable.
 
         A system that fails to write pages may drop them, or call them clean, and then report success. So
-        they are copied first, and after a failure they are written again: at once, in case they are about to
-        be read, and before the next sync.
+        they are copied first, and after a failure they are written again: at once, in case this process is
+        killed, and before the next sync.
         """
-        failed_before = bool(self._unsynced)
-        self._unsynced += disk.read(self.path, self.synced + len(self._unsynced), end)
+        synced, failed_before = self._unsynced
+        self._unsynced = (synced, self.read(disk, synced, end))
         try:
             if failed_before:
                 self._rewrite(disk)
@@ -114,8 +126,8 @@ class Segment:
             with suppress(OSError):
                 self._rewrite(disk)
             raise
-        self.synced, self._unsynced = end, b""
+        self._unsynced = (end, b"")
 
     def _rewrite(self, disk: Disk) -> None:
         disk.write(self.path, 0, MAGIC)
-        disk.write(self.path, self.synced, self._unsynced)
+        disk.write(self.path, *self._unsynced)

@@ -96,7 +96,7 @@ class Writer(Part):
             if number < following:
                 raise ValueError(f"record {number} would follow record {following - 1}")
             segment.gone.add(following, number)
-        mapped[start : stop + _END] = _pack(marker, slot, length, crc32(payload, slot)) + payload + END
+        mapped[start : stop + _END] = _pack(marker, slot, length, crc32(payload, slot + 1)) + payload + END
         segment.at = (number + 1, stop, start)
 
     def discard(self, number: int) -> None:
@@ -111,7 +111,7 @@ class Writer(Part):
         with self.lock:
             following = max([self.next, *(segment.next for segment in self.segments[-2:])])
             recent = self.segments[self._index(self._durable) :]
-            work = [(each, each.look(), each.floor) for each in recent if each.synced < each.at[1]]
+            work = [(each, each.look(), each.floor) for each in recent if not each.synced]
             unnamed = any(each.next > self._durable <= each.first for each in recent)
         for segment, end, floor in work:
             try:
