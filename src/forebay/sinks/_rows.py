@@ -17,11 +17,17 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
+import jiter
+
 from forebay.errors import BadItem
+
+LONE_SURROGATE = "some text holds a lone surrogate, which UTF-8 cannot carry; remove it or put bytes"
 
 _IMMUTABLE = frozenset(
     {str, int, float, bool, type(None), bytes, datetime, date, time, timedelta, Decimal, UUID}
 )
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
+_BASES: list[tuple[type, Any]] = [(str, str.__str__), (int, int.__int__), (float, float.__float__)]
 _TEXT_LIKE = (Decimal, UUID, PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 
 
@@ -102,6 +108,9 @@ def plain(value: Any) -> Any:
     """
     if isinstance(value, Enum):
         return value.value
+    for base, exactly in _BASES:
+        if isinstance(value, base):
+            return exactly(value)
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, _TEXT_LIKE):
@@ -114,36 +123,40 @@ def plain(value: Any) -> Any:
         return as_mapping(value)
     if isinstance(value, Set | deque):
         return list(value)
-    if type(value).__module__ == "numpy" and value.dtype.kind in "biufU":
-        return value.tolist()
+    if type(value).__module__ == "numpy" and getattr(value, "dtype", None) is not None:
+        converted = value.tolist()
+        # A long double stays as it is, and a time in nanoseconds would turn into a bare integer.
+        if type(converted) is not type(value) and value.dtype.kind in "biufU":
+            return converted
     raise BadItem(f"a value of type {type(value).__name__} cannot be stored; convert it before the put")
 
 
-_ENCODERS = {
-    ascii: json.JSONEncoder(ensure_ascii=ascii, allow_nan=False, separators=(",", ":"), default=plain).encode
-    for ascii in (False, True)
-}
-# Two keys can only collide if one was not text, and this is how those come out.
-_CONVERTED_KEY = re.compile(r'"(?:[-0-9][-+.e0-9]*|true|false|null)":')
-
-
 def to_json(value: Any, *, ascii: bool = False) -> str:
-    """`value` as compact JSON. With `ascii`, lone surrogates and line separators are safe in any file.
+    """`value` as compact JSON, in which a Decimal is a number with all its digits.
+
+    Args:
+        ascii: Escape all other characters, some of which pass for line ends.
 
     Raises:
-        BadItem: It holds NaN, a cycle, an unknown type, or keys such as 1 and "1" that JSON would merge.
+        BadItem: It holds NaN, a lone surrogate, an unknown type, over 200 levels (as a cycle does), or
+            keys such as 1 and "1" that JSON would merge.
     """
     try:
-        text = _ENCODERS[ascii](value)
-        if _CONVERTED_KEY.search(text):
-            json.loads(text, object_pairs_hook=_refuse_repeats)
+        data = jiter.to_json(value, allow_inf_nan=False, fallback=plain)
     except RecursionError:
-        raise BadItem("a value is nested too deeply to be stored as JSON; flatten it") from None
-    except (TypeError, ValueError) as error:
+        raise BadItem("a value holds itself or is nested over 200 levels deep; flatten it") from None
+    except UnicodeEncodeError:
+        raise BadItem(LONE_SURROGATE) from None
+    except (TypeError, ValueError, RuntimeError) as error:
         raise BadItem(f"a value cannot be stored as JSON: {error}") from None
-    return text
-
-
-def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
-    if len(dict(pairs)) < len(pairs):
-        raise BadItem('two keys of one mapping are the same in JSON, as 1 and "1" are; rename one')
+    try:
+        jiter.from_json(data, catch_duplicate_keys=True, cache_mode="keys")
+    except ValueError as error:
+        if "duplicate key" in str(error):
+            raise BadItem(
+                'two keys of a mapping are the same in JSON, as 1 and "1" are; rename one'
+            ) from None
+        raise BadItem(f"a value could not be read back from JSON: {error}") from None
+    if ascii and not data.isascii():
+        return _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], data.decode())
+    return data.decode()

@@ -1,0 +1,49 @@
+"""Sets of integers, kept as ranges."""
+
+from __future__ import annotations
+
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from operator import sub
+
+
+class Ranges:
+    """`edges` rises strictly: the first number of a range, the first one past it, and so on."""
+
+    def __init__(self, edges: Iterable[int] = ()) -> None:
+        self.edges = list(edges)
+
+    def add(self, first: int, last: int) -> Sequence[int]:
+        """Add `first` to `last`, inclusive, and give those of them that were there already."""
+        edges = self.edges
+        if not edges or first > edges[-1]:
+            edges += first, last + 1
+            return ()
+        # An odd place is inside a range.
+        at = bisect_right(edges, first)
+        overlaps = at % 2 or (at < len(edges) and edges[at] <= last)
+        there = [n for n in range(first, last + 1) if bisect_right(edges, n) % 2] if overlaps else ()
+        start, stop = bisect_left(edges, first), bisect_right(edges, last + 1)
+        edges[start:stop] = ([] if start % 2 else [first]) + ([] if stop % 2 else [last + 1])
+        return there
+
+    def split(self, most: int) -> list[Ranges]:
+        """Parts of up to `most` ranges. They are even, so that a full one does not keep shedding scraps."""
+        count = len(self.edges) // 2
+        parts = max(-(-count // most), 1)
+        cuts = [2 * (count * part // parts) for part in range(parts + 1)]
+        return [Ranges(self.edges[cuts[part] : cuts[part + 1]]) for part in range(parts)]
+
+    def dumps(self) -> str:
+        """A JSON array: the first number, then by turns the length of a range and of the gap after it."""
+        return json.dumps(list(map(sub, self.edges, [0, *self.edges])), separators=(",", ":"))
+
+    @classmethod
+    def loads(cls, texts: Iterable[str | bytes]) -> Ranges:
+        """Join what `dumps` gave for each part of a `split`."""
+        joined = cls()
+        for text in texts:
+            joined.edges += accumulate(json.loads(text))
+        return joined

@@ -1,0 +1,212 @@
+"""One connection, and the transaction in which it writes a batch exactly once.
+
+The rows go in first, and only then is the ledger locked and read. So concurrent batches of one stream wait
+for one another just from there to the commit. If the ledger shows that some rows were written already, the
+transaction is rolled back and run again without them.
+"""
+
+from __future__ import annotations
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from forebay.errors import BadItem, Broken, ForebayError, Unavailable
+from forebay.sinks._rows import LONE_SURROGATE, as_mapping
+from forebay.sinks._sql.ledger import NAME, Claim, Dialect, Ledger
+from forebay.sinks._sql.table import Layout, Table, all_have, keys_of
+
+OnConflict: TypeAlias = Literal["error", "ignore", "update"]
+
+log = logging.getLogger("forebay")
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where rows go, and on what terms."""
+
+    table: str
+    key: tuple[str, ...]
+    on_conflict: OnConflict
+
+
+class Refused(ForebayError):
+    """The fault may be a row's or the table's. It is none of the four classes, so evidence decides."""
+
+
+class Session(ABC):
+    dialect: ClassVar[Dialect]
+    no_column: ClassVar[str] = "add it, or leave that key out of the row"
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.usable = True
+        self._table: Table | None = None
+        self._replaying = False
+
+    @abstractmethod
+    def describe(self) -> Table:
+        """Read the table's description, or raise `Broken` if it cannot take rows."""
+
+    @abstractmethod
+    def begin(self) -> None:
+        """Start a transaction in which each statement sees all that was committed before it."""
+
+    @abstractmethod
+    def insert(self, table: Table, layout: Layout) -> None: ...
+
+    @abstractmethod
+    def execute(self, *statements: str) -> list[Any]:
+        """Run statements in order, and give the rows of them all."""
+
+    @abstractmethod
+    def commit(self) -> None: ...
+
+    @abstractmethod
+    def rollback(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def literal(self, text: str) -> str: ...
+
+    @abstractmethod
+    def translate(self, error: Exception) -> ForebayError | None:
+        """What a driver's error means, in words that hold neither values nor credentials."""
+
+    def table(self) -> Table:
+        if self._table is None:
+            with self._translating():
+                self._table = self.describe()
+        return self._table
+
+    def ledger(self, table: Table) -> Ledger:
+        return Ledger(table.ledger_sql, table.name, self.dialect, self.literal)
+
+    def make_room(self, keys: Sequence[Any]) -> None:  # noqa: B027 - most sessions never alter a table
+        """Add the columns that `keys` need, within the transaction."""
+
+    def check_defaults(self) -> None:
+        """A missing key may be sent as NULL, which is wrong, and no error, if its column has gained a default."""
+        self._table = None
+
+    def write(self, batch: Sequence[Any], claim: Claim | None) -> None:
+        # Most batches are new, so the ledger is read in advance only after one that was not.
+        table, skip = self._look(claim) if self._replaying else (self.table(), frozenset[int]())
+        while len(skip) < len(batch):
+            items = [item for place, item in enumerate(batch) if place not in skip] if skip else batch
+            try:
+                if self._attempt(items, claim, skip):
+                    break
+                table, skip = self._look(claim)
+            except (BadItem, Broken, Refused):
+                # Blame nothing on stale knowledge: the table may have been altered, and a key may clash
+                # only because this very item has been written.
+                before = table, skip
+                if not self.usable:
+                    raise
+                table, skip = self._look(claim)
+                if (table, skip) == before:
+                    raise
+        self._replaying = bool(skip)
+        if skip:
+            log.debug("%s shows that %d of %d rows are already written", NAME, len(skip), len(batch))
+
+    def forget(self, streams: Sequence[str]) -> None:
+        with self._transaction():
+            self.execute(self.ledger(self.table()).forget(streams))
+            self.commit()
+
+    def _look(self, claim: Claim | None) -> tuple[Table, frozenset[int]]:
+        """The table as it is now, and the places of the items not to be written."""
+        self._table = None
+        table = self.table()
+        if claim is None:
+            return table, frozenset()
+        ledger = self.ledger(table)
+        recorded = table.has_ledger and table.columns  # records of a table that is gone are void
+        return table, ledger.enter(claim, self._on_ledger(*ledger.read(claim)) if recorded else []).skip
+
+    def _attempt(self, items: Sequence[Any], claim: Claim | None, skip: frozenset[int]) -> bool:
+        """Write `items`, unless the ledger proves to call for another `skip`."""
+        rows = items if set(map(type, items)) == {dict} else list(map(as_mapping, items))
+        keys = keys_of(rows)
+        if claim is not None and not self.table().has_ledger:
+            self._create_ledger()
+        with self._transaction():
+            if not all_have(rows, len(keys)):
+                self.check_defaults()
+            self.make_room(keys)
+            self.insert(self.table(), Layout(rows, keys, self.table(), self.no_column))
+            if claim is not None:
+                ledger = self.ledger(self.table())
+                entry = ledger.enter(claim, self._on_ledger(*ledger.lock(claim), *ledger.read(claim)))
+                if entry.skip != skip:
+                    self.rollback()
+                    return False
+                self._on_ledger(*entry.statements)
+            try:
+                with self._translating():
+                    self.commit()
+            except Unavailable as error:
+                error.maybe_written = not self.surely_uncommitted()
+                raise
+        return True
+
+    def surely_uncommitted(self) -> bool:
+        """After a commit failed."""
+        return False
+
+    def _create_ledger(self) -> None:
+        statement = self.ledger(self.table()).create()
+        self._table = None
+        try:
+            with self._translating():
+                self.execute(statement)
+        except (BadItem, Broken, Refused) as error:
+            # Even with IF NOT EXISTS, the loser of a race to create it can get an error.
+            if not self.table().has_ledger:
+                raise Broken(
+                    f"cannot create {NAME}: {error}; pass ledger=False to do without exactly-once writes, "
+                    f"or grant SELECT, INSERT, UPDATE and DELETE on it once an owner has run: {statement}"
+                ) from None
+
+    def _on_ledger(self, *statements: str) -> list[Any]:
+        try:
+            with self._translating():
+                return self.execute(*statements)
+        except (BadItem, Broken, Refused) as error:
+            raise Broken(
+                f"cannot use {NAME}: {error}; grant SELECT, INSERT, UPDATE and DELETE on it, "
+                "or pass ledger=False to do without exactly-once writes"
+            ) from None
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        try:
+            with self._translating():
+                self.begin()
+                yield
+        except (BadItem, Broken, Refused):  # after any other error the connection is closed
+            self._table = None
+            try:
+                self.rollback()
+            except Exception:
+                self.usable = False
+            raise
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        # The driver's own error is left out of the chain, since it quotes the row.
+        try:
+            yield
+        except UnicodeEncodeError:
+            raise BadItem(LONE_SURROGATE) from None
+        except Exception as error:
+            if (meaning := self.translate(error)) is None:
+                raise
+            raise meaning from None
