@@ -85,6 +85,9 @@ class StorageError(ForebayError):
 class SinkError(ForebayError):
     """The base of the four ways in which a write can fail."""
 
+    maybe_written: bool = False
+    """The write may have gone through. A dead letter that comes of it says so."""
+
 
 class Unavailable(SinkError):
     """The destination is down or busy: the batch is kept whole and sent again.

@@ -15,6 +15,8 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from contextvars import Context
 from typing import Any, TypeVar
 
 from forebay.options import check_seconds
@@ -31,6 +33,16 @@ def seconds_allowed(timeout: float | None) -> float:
         return FOREVER
     check_seconds("timeout", timeout)
     return timeout
+
+
+def start_thread(work: Callable[[], object], name: str) -> threading.Thread | None:
+    """Run `work` on a daemon thread with no context variables set. None if no thread can be started."""
+    thread = threading.Thread(target=Context().run, args=(work,), name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
 
 
 class Waiter:
@@ -107,7 +119,21 @@ class TaskWaiter(Waiter):
             self._future.set_result(None)
 
     async def offload(self, work: Callable[[], R]) -> R:
-        return await self.loop.run_in_executor(None, work)
+        # Not the loop's executor: it refuses work at exit, and a call that hangs there holds up the exit.
+        outcome: Future[R] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+            self.wake()
+
+        if start_thread(run, "forebay-offload") is None:
+            return work()
+        while not outcome.done():
+            await self.wait(FOREVER)
+        return outcome.result()
 
 
 def _ring_all(waiters: list[TaskWaiter]) -> None:

@@ -1,0 +1,1 @@
+"""The one engine behind `Batcher` and `AsyncBatcher`. See docs/architecture.md."""

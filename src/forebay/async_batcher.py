@@ -1,0 +1,158 @@
+"""The batcher for asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any, Self, TypeVar
+
+from forebay.engine.core import Engine
+from forebay.face import DEFAULT, Face
+from forebay.options import DEFAULT_TIMEOUT
+from forebay.parcel import Parcel
+from forebay.receipt import Receipt
+from forebay.stats import Stats
+from forebay.waiting import TaskWaiter, seconds_allowed
+
+T = TypeVar("T")
+
+PUTS_PER_TURN = 256
+"""How many items one task may put before it lets the loop run others."""
+
+
+class AsyncBatcher(Face[T]):
+    """`Batcher` for asyncio, with the same options, methods and errors.
+
+    An async sink runs on the loop that uses the batcher, and a plain one on threads. `put_nowait`,
+    `stop_accepting` and `stats` are plain, and work from any thread.
+
+    A put that is cancelled while it waits for room has accepted nothing; one cancelled while it waits for a
+    sync has. Cancelling `write`, `flush` or `close` loses nothing and disturbs no other caller.
+    """
+
+    _hog = 0
+    _hog_mark = 0
+    _opening: asyncio.Future[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        """Start the workers and take over what `dir` holds, without waiting for the first put."""
+        if self._must_open():
+            await self._open()
+        self._ready()
+
+    async def put(self, item: T, *, timeout: float | None = DEFAULT) -> None:
+        """As `Batcher.put`."""
+        copy = item if self._snapshot is None else self._snapshot(item)
+        window = self._state.window
+        if window is not None:
+            try:
+                window.slots[next(window.tickets)] = copy
+                return
+            except IndexError:
+                pass
+        await self._take_turn()
+        engine = self._ready()
+        entry = engine.putter.prepare(copy)
+        if not engine.putter.try_put(entry):
+            await self._put(engine, item, entry, TaskWaiter(), self._seconds(timeout))
+
+    def put_nowait(self, item: T) -> None:
+        """As `Batcher.put_nowait`. With `fsync`, on an event loop, it does not wait for the sync."""
+        self._put_nowait(item)
+
+    async def put_many(self, items: Iterable[T], *, timeout: float | None = DEFAULT) -> None:
+        """As `Batcher.put_many`."""
+        await self._put_many(items, TaskWaiter(), timeout, between=self._take_turn)
+
+    async def put_parcel(self, parcel: Parcel[T], *, timeout: float | None = DEFAULT) -> None:
+        """As `Batcher.put_parcel`."""
+        await self._take_turn()
+        await self._put_parcel(self._ready(), parcel, TaskWaiter(), timeout)
+
+    async def submit(self, item: T, *, timeout: float | None = DEFAULT) -> Receipt[T]:
+        """As `Batcher.submit`. Await the receipt for the item's outcome."""
+        copy = self._copy(item)
+        await self._take_turn()
+        engine = self._ready()
+        receipt = self._receipt(engine, item)
+        entry = engine.putter.prepare(copy, receipt)
+        if not engine.putter.try_put(entry):
+            await self._put(engine, item, entry, TaskWaiter(), self._seconds(timeout))
+        return receipt
+
+    async def write(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
+        """As `Batcher.write`."""
+        if self._must_open():
+            await self._open()
+        return await self._write(self._ready(), item, TaskWaiter(), timeout)
+
+    async def flush(self, timeout: float | None = DEFAULT_TIMEOUT) -> Stats:
+        """As `Batcher.flush`."""
+        if self._must_open():
+            await self._open()
+        return await self._ready_if_used().flush(TaskWaiter(), timeout)
+
+    async def close(self, timeout: float | None = None) -> Stats:
+        """As `Batcher.close`."""
+        seconds_allowed(timeout)
+        engine = self._here()
+        engine.crew.use_loop(asyncio.get_running_loop())
+        engine.begin_close()
+        return await engine.close(TaskWaiter(), timeout)
+
+    def _new_engine(self) -> Engine:
+        engine = super()._new_engine()
+        engine.crew.wait_for_loop = True
+        engine.crew.loop = asyncio._get_running_loop()
+        return engine
+
+    def _ready(self) -> Engine:
+        crew, loop = self._here().crew, asyncio._get_running_loop()
+        if loop is not crew.loop and loop is not None:
+            crew.use_loop(loop)
+        return super()._ready()
+
+    async def _take_turn(self) -> None:
+        """Yield to the loop if this task has put much since another did.
+
+        This comes before the item is accepted, so that a cancelled put has accepted nothing. Tasks that put
+        one item each never yield here, and so keep their order.
+        """
+        if self._must_open():
+            await self._open()
+        books, task = self._state.books, id(asyncio.current_task())
+        puts = books.accepted + books.rejected + books.timed_out
+        if (window := self._state.window) is not None:
+            puts += window.size
+        if task != self._hog:
+            self._hog, self._hog_mark = task, puts
+        elif puts - self._hog_mark >= PUTS_PER_TURN:
+            self._hog_mark = puts
+            await asyncio.sleep(0)
+
+    def _must_open(self) -> bool:
+        return self.options.dir is not None and (self._opening is not None or not self._here().started)
+
+    async def _open(self) -> None:
+        """Open `dir` off the loop, since recovery reads it all. Callers go on in the order they came."""
+        engine, loop = self._here(), asyncio.get_running_loop()
+        if self._opening is None or self._opening.get_loop() is not loop:
+            engine.crew.use_loop(loop)
+
+            async def open_dir() -> None:
+                await TaskWaiter().offload(engine.start)
+
+            self._opening = loop.create_task(open_dir())
+        opening = self._opening
+        try:
+            await asyncio.shield(opening)
+        finally:
+            if opening.done():
+                self._opening = None

@@ -1,0 +1,197 @@
+"""One batcher in one process: its parts put together, started on first use."""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from random import Random
+from typing import Any
+
+from forebay.batch import Sink
+from forebay.engine import lifecycle, sigterm
+from forebay.engine.calling import working_for
+from forebay.engine.closing import Closer
+from forebay.engine.crew import WorkingWaiter
+from forebay.engine.disk import Disk
+from forebay.engine.dispatch import Dispatch
+from forebay.engine.flushing import Barrier, watch
+from forebay.engine.graveyard import Graveyard
+from forebay.engine.intake import Intake
+from forebay.engine.loading import Loader
+from forebay.engine.putting import Putter
+from forebay.engine.state import State
+from forebay.engine.story import Story
+from forebay.engine.worker import Work
+from forebay.errors import StillPending, Unwritten
+from forebay.options import Options
+from forebay.stats import Histograms, Stats
+from forebay.waiting import Guard, ThreadWaiter, Waiter, run_blocking, seconds_allowed
+
+
+class Engine:
+    def __init__(self, sink: Sink[Any], options: Options, clock: Callable[[], float], random: Random) -> None:
+        self.state = state = State(options, clock, random)
+        self.is_here = state.is_here
+        story, loader = Story(options.name, clock), Loader(state)
+        self.dispatch = Dispatch(state, loader, sink_opens=callable(getattr(sink, "open", None)))
+        self.work = Work(sink, self.dispatch, Graveyard(options), story)
+        self.putter = Putter(Intake(state, loader.tags), story)
+        self.closer = Closer(self.work, when_done=self._done)
+        self.crew = self.closer.crew
+        self.started = False
+        self.inherited = False
+        """The sink was made in another process, so it is this one's to close only if it is used here."""
+        self._starting = Guard()
+        self._want_sigterm()
+
+    def start(self) -> None:
+        """Start whatever is not running. It costs little when all is."""
+        if self.state.guard.held_here() or self._starting.held_here():
+            return  # the call that was interrupted, or the next, will
+        if not self.started and self.state.accepting:
+            disk = self._starting.run(self._open)
+            if disk is not None:
+                disk.start()
+        if self.started:
+            self.crew.ensure()
+
+    def new_waiter(self) -> Waiter:
+        """A waiter for a blocking call."""
+        return ThreadWaiter() if self.crew.stand_in is None else WorkingWaiter(self.crew)
+
+    def stats(self) -> Stats:
+        state = self.state
+        return state.snapshot(state.implied_accepted()) if state.guard.held_here() else state.run(state.stats)
+
+    def histograms(self) -> Histograms:
+        return self.state.guard.run(copy.deepcopy, self.state.histograms)
+
+    def stop_accepting(self) -> None:
+        self.state.run_soon(self.closer.stop_accepting)
+
+    async def flush(self, waiter: Waiter, timeout: float | None) -> Stats:
+        state = self.state
+        deadline = state.clock() + seconds_allowed(timeout)
+        if self.putter.cannot_wait():
+            state.run_soon(lambda: state.queue.ripen_all("flush"))
+            raise StillPending("flush cannot wait inside the batcher's own sink or calls", stats=self.stats())
+        barrier = state.run(Barrier, self.dispatch)
+        if not await watch(state, waiter, barrier.passed, lambda: self._time_to_flush(deadline)):
+            stats = self.stats()
+            raise StillPending(
+                f"{stats.pending} items are pending, and health is {stats.health!r}", stats=stats
+            )
+        return self.stats()
+
+    def begin_close(self) -> None:
+        """Stop intake, and let the workers drain and close the sink. Any code may call it, at any time."""
+        if not self.is_here():
+            return
+        unused = not self.started and self.state.phase == "open"
+        if unused and not (self.inherited or self.dispatch.sink_opens) and hasattr(self.work.sink, "close"):
+            self.started, unused = True, False  # it may hold something from its own constructor
+        self.state.run_soon(self.closer.begin)
+        if unused and not self._starting.held_here() and not self._starting.run(lambda: self.started):
+            self.state.run_soon(self.closer.end)
+        if self.started:
+            self.crew.wait_for_loop &= self.crew.loop is not None
+            self.start()
+
+    async def close(self, waiter: Waiter, timeout: float | None) -> Stats:
+        """Wait for `begin_close` to run its course."""
+        deadline = self.state.clock() + seconds_allowed(timeout)
+        if self.putter.cannot_wait():
+            return self.stats()  # the drain goes on as soon as the caller has returned
+        try:
+            return await self.closer.close(
+                waiter, deadline, unconditional=timeout is not None, last_moment=math.inf
+            )
+        finally:
+            if self.state.phase == "ended":
+                sigterm.unwant(self)
+
+    def abandon(self) -> None:
+        """The batcher has been collected, so nobody is left to close it."""
+        if self.started and self.is_here():
+            self.state.run_soon(self.closer.begin)
+
+    # What `lifecycle` asks of it.
+
+    def disown(self) -> None:
+        self.state.window = None
+        if self.state.spool is not None:
+            self.state.spool.abandon()
+
+    def hold_producers(self) -> None:
+        self.putter.dying = True
+        self._shut_windows()
+
+    def write_through(self) -> None:
+        """The exit hook has already run, so each put must see its item out."""
+
+        def see_out() -> None:
+            if not self.drain_unasked(math.inf):
+                self.close_unasked(math.inf, math.inf)
+
+        self.putter.after_each = see_out
+        self._shut_windows()
+
+    def drain_unasked(self, deadline: float) -> bool:
+        if self.putter.cannot_wait() or self.crew.shares_this_thread:
+            return False
+        self.crew.wait_for_loop &= self.crew.loop is not None
+        self.start()
+        return run_blocking(self.closer.drain(self.new_waiter(), deadline))
+
+    def close_unasked(self, deadline: float, last_moment: float) -> None:
+        self.begin_close()
+        if self.state.guard.held_here():
+            return
+        if self.crew.shares_this_thread or working_for.get() is self.state:
+            deadline = -math.inf
+        closing = self.closer.close(self.new_waiter(), deadline, unconditional=False, last_moment=last_moment)
+        try:
+            stats = run_blocking(closing)
+        except Unwritten as error:
+            _report(str(error).replace("they are on this error's items", "they are lost"))
+        else:
+            if stats.on_disk:
+                options = self.state.options
+                _report(
+                    f"batcher {options.name!r} left {stats.on_disk} items in {options.dir} for its next start"
+                )
+
+    def _open(self) -> Disk | None:
+        if self.started or not self.state.accepting:
+            return None
+        disk = None
+        if self.state.options.dir is not None and self.closer.disk is None:
+            disk = self.putter.disk = self.closer.disk = Disk(
+                self.dispatch, self.work.graveyard, self.work.story
+            )
+        lifecycle.enrol(self)
+        self._want_sigterm()
+        self.started = True
+        return disk
+
+    def _time_to_flush(self, deadline: float) -> float:
+        return 0 if self.closer.finished else deadline - self.state.clock()
+
+    def _shut_windows(self) -> None:
+        self.putter.intake.windows_allowed = False
+        self.state.run_soon(self.state.close_window)
+
+    def _want_sigterm(self) -> None:
+        if self.state.options.handle_sigterm:
+            sigterm.want(self, lifecycle.terminate)
+
+    def _done(self) -> None:
+        lifecycle.forget(self)
+
+
+def _report(message: str) -> None:
+    with suppress(Exception):  # stderr may be closed by now
+        print(f"forebay: {message}", file=sys.stderr, flush=True)

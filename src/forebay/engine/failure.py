@@ -1,0 +1,106 @@
+"""What kind of failure an exception is."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from forebay.errors import BadItem, Broken, Closed, Full, SinkError, TooLarge, Unavailable
+from forebay.http_status import failure_for
+from forebay.options import Classifier
+
+Kind: TypeAlias = Literal["unavailable", "broken", "too_large", "bad_item", "guess", "unknown"]
+
+_KINDS: dict[type[SinkError], Kind] = {
+    Unavailable: "unavailable",
+    Broken: "broken",
+    TooLarge: "too_large",
+    BadItem: "bad_item",
+}
+_GUESSES = (ValueError, TypeError, LookupError, ArithmeticError)
+_REPLY_LOST = (TimeoutError, ConnectionResetError, ConnectionAbortedError, BrokenPipeError)
+_LONGEST_TEXT = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """A "guess" is a likely bad item, which enough evidence against turns into "unknown"."""
+
+    kind: Kind
+    error: BaseException
+    text: str
+    site: str = ""
+    """The error's class and where it was raised. Unlike `text`, it never quotes an item."""
+    retry_after: float = 0
+    maybe_written: bool = False
+
+
+def describe(error: BaseException) -> str:
+    """The class and message of `error`, even if its `__str__` is broken."""
+    try:
+        message = str(error)[:_LONGEST_TEXT]
+    except Exception:
+        message = ""
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def judge(error: BaseException, classifiers: Iterable[Classifier | None] = ()) -> Failure:
+    """Classify `error` by the first of `classifiers` to answer, or else by the default rules."""
+    verdict: object = error if isinstance(error, SinkError) else None
+    for rule in (*classifiers, _by_default):
+        if rule is not None and verdict is None:
+            verdict = _ask(rule, error)
+    kind: Kind = "guess" if isinstance(error, _GUESSES) else "unknown"
+    for family, name in _KINDS.items():
+        if verdict is family or isinstance(verdict, family):
+            kind = name
+    wait = getattr(verdict, "retry_after", None)
+    return Failure(
+        kind,
+        error,
+        describe(error),
+        _site(error),
+        retry_after=wait if isinstance(wait, int | float) and 0 < wait < math.inf else 0,
+        maybe_written=bool(getattr(verdict, "maybe_written", False)) or isinstance(error, _REPLY_LOST),
+    )
+
+
+def _ask(rule: Classifier, error: BaseException) -> object:
+    try:
+        verdict = rule(error)
+    except BaseException:
+        return None  # a faulty classifier has no opinion
+    if isinstance(verdict, type) and issubclass(verdict, SinkError):
+        return next((family for family in _KINDS if issubclass(verdict, family)), None)
+    return verdict if isinstance(verdict, SinkError) else None
+
+
+def _by_default(error: BaseException) -> SinkError | type[SinkError] | None:
+    # HTTP comes first, because the errors of urllib and requests are also OSErrors.
+    if (verdict := _by_http_status(error)) is not None:
+        return verdict
+    names = {family.__name__ for family in type(error).__mro__}  # DB-API classes share only their names
+    if isinstance(error, OSError | Full | Closed) or "InterfaceError" in names:
+        return Unavailable
+    return BadItem if names & {"IntegrityError", "DataError"} else None
+
+
+def _by_http_status(error: BaseException) -> SinkError | None:
+    for holder in (error, getattr(error, "response", None)):
+        headers = getattr(holder, "headers", None)
+        # Many errors have a `code` that means something else, so it counts only beside headers.
+        for name in ("status_code", "status", *(("code",) if headers is not None else ())):
+            status = getattr(holder, name, None)
+            if isinstance(status, int) and 300 <= status <= 599:
+                return failure_for(status, headers.get("Retry-After") if headers else None)
+    return None
+
+
+def _site(error: BaseException) -> str:
+    site = type(error).__name__
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        site = f"{type(error).__name__} at {frame.f_code.co_filename}:{line}"
+    return site

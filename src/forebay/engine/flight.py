@@ -1,0 +1,305 @@
+"""One batch on its way out: when to retry, split, probe, blame an item or give up.
+
+Decisions only. This module has no I/O, lock or clock: it is told what each call did, and when.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, Literal
+
+from forebay.engine.failure import Failure
+from forebay.engine.lot import Doom, Lot
+from forebay.options import Options
+
+WHOLE_RETRIES = 2
+"""Times a batch that fails in an unknown way is resent whole, before its items are suspected."""
+GUESS_LIMIT = 8
+"""Items that fail alone in a row, after which the sink is likelier at fault than they are."""
+MOST_PROBES = 4
+"""Untried items that are sent past a suspect in one round."""
+PROBE_SHARE = 0.05
+"""Most of an outage spent on probes. If the sink comes back during one, good items have been overtaken."""
+
+
+class Experience:
+    """What all flights have learnt of the sink."""
+
+    def __init__(self, options: Options, random: Random) -> None:
+        self.retry = options.retry
+        self.ordered = options.key is not None or options.concurrency == 1
+        self.batch_limit = self._batch_size = options.batch_size
+        self.successes = 0
+        self.guesses_in_a_row = 0
+        self.retries = 0
+        self.splits = 0
+        self._random = random
+        self._fitted = 0
+
+    def delay(self, failures: int) -> float:
+        ceiling = math.inf if self.retry.max_delay is None else self.retry.max_delay
+        return min(self.retry.initial * 2.0 ** min(failures - 1, 60), ceiling) * self._random.uniform(0.5, 1)
+
+    def took(self, count: int) -> None:
+        self.successes += 1
+        self.guesses_in_a_row = 0
+        if self.batch_limit <= count < self._batch_size:
+            self._fitted += 1
+            if self._fitted % 10 == 0:
+                self.batch_limit = min(self.batch_limit + 1 + self.batch_limit // 10, self._batch_size)
+
+    def too_large(self, count: int) -> None:
+        self.batch_limit = min(self.batch_limit, (count + 1) // 2)
+        self._fitted = 0
+
+
+@dataclass(slots=True)
+class Suspicion:
+    """An item failed alone, and nothing yet shows whether it or the sink is at fault."""
+
+    failure: Failure
+    successes: int
+    guessed: bool
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What left a flight after one call."""
+
+    written: list[tuple[Lot, Sequence[Any] | None]] = field(default_factory=list)
+    doomed: list[Doom] = field(default_factory=list)
+
+
+class Flight:
+    """The unsettled parts of one batch, in order. One of them is with the sink at a time.
+
+    The first `_passed` parts are lone suspects, which this round has passed over in search of evidence.
+    """
+
+    def __init__(self, lot: Lot, experience: Experience) -> None:
+        self.lots = [lot]
+        self.keys: set[Hashable] = {lot.key}
+        self.resume_at = 0.0
+        self.called_at: float | None = None
+        """When the call now running began."""
+        self.failure: Failure | None = None
+        """Why it last backed off, unless the sink has taken something since."""
+        self.setbacks = 0
+        """How often it has backed off or given up."""
+        self._known = experience
+        self._suspects: dict[Lot, Suspicion] = {}
+        self._borrowed: set[Lot] = set()
+        self._passed = 0
+        self._passed_last_round = 0
+        self._failures = 0
+        self._failing_since = 0.0
+        self._unknowns = 0
+        self._wrote = False
+        self._probes = 0
+        self._probe_limit = 1
+        self._probe_after = 0.0
+        self._outcome = Outcome()
+
+    @property
+    def trouble(self) -> Literal["retrying", "broken"] | None:
+        return self.failure and ("broken" if self.failure.kind == "broken" else "retrying")
+
+    @property
+    def current(self) -> Lot:
+        return self.lots[self._passed]
+
+    @property
+    def wants_probe(self) -> bool:
+        """All its items are suspects: it must `borrow` another, or else `rest`."""
+        return 0 < len(self.lots) == self._passed
+
+    def borrow(self, lot: Lot) -> None:
+        self.lots.append(lot)
+        self.keys.add(lot.key)
+        self._borrowed.add(lot)
+
+    def begin(self, now: float) -> Lot:
+        """Start the next call."""
+        if self._passed and self._searching and len(self.current) > 1:
+            self._split(1)  # a failed probe must say something about one item
+        while not self.current.attempt and len(self.current) > self._known.batch_limit:
+            self._split(self._known.batch_limit)
+        self.current.attempt += 1
+        self.current.calls += 1
+        self.called_at = now
+        return self.current
+
+    def succeeded(self, results: Sequence[Any] | None = None) -> Outcome:
+        lot = self._end()
+        self._outcome.written.append((self.lots.pop(self._passed), results))
+        self._progress(lot)
+        return self._outcome
+
+    def answered(self, results: Sequence[Any], failures: dict[int, Failure], now: float) -> Outcome:
+        """The sink gave an outcome for each item. `failures` has those that are errors, by index."""
+        lot = self._end()
+        again = [index for index, failure in failures.items() if failure.kind in ("unavailable", "broken")]
+        rest = lot if len(again) == len(lot) else lot.part(again)
+        rest.maybe_written |= any(failures[index].maybe_written for index in again)
+        self.lots[self._passed : self._passed + 1] = [rest] if again else []
+        for index in sorted(failures.keys() - again):
+            failure, alone = failures[index], lot.part([index])
+            alone.maybe_written |= failure.maybe_written
+            self._outcome.doomed.append(Doom(alone, "bad_item", failure.text, failure.error))
+        if good := [index for index in range(len(lot)) if index not in failures]:
+            self._outcome.written.append((lot.part(good), [results[index] for index in good]))
+            self._progress(lot)
+        if again:
+            self._outage(max((failures[index] for index in again), key=lambda f: f.retry_after), now)
+        return self._outcome
+
+    def garbled(self, failure: Failure) -> Outcome:
+        """The sink's answer does not say which items it wrote, so none can safely be sent again."""
+        lot = self._end()
+        lot.maybe_written = True
+        self._blame(lot, failure)
+        return self._outcome
+
+    def failed(self, failure: Failure, now: float) -> Outcome:
+        if self._passed and self.called_at is not None:
+            self._probe_after = max(self._probe_after, now) + (now - self.called_at) / PROBE_SHARE
+        lot = self._end()
+        lot.maybe_written |= failure.maybe_written
+        kind = failure.kind
+        if kind == "guess" and self._known.guesses_in_a_row >= GUESS_LIMIT:
+            kind = "unknown"
+        if kind == "unknown":
+            self._unknowns += 1
+        if kind in ("unavailable", "broken") or (kind == "unknown" and not self._searching):
+            self._outage(failure, now)
+        elif len(lot) > 1:
+            if kind == "too_large":
+                self._known.too_large(len(lot))
+            self._split((len(lot) + 1) // 2)
+        elif kind == "guess":
+            self._guess(lot, failure, now)
+        elif kind == "unknown":
+            self._suspect(lot, failure, now)
+        else:
+            self._blame(lot, failure)
+            self._passed_last_round = 0
+        return self._outcome
+
+    def rest(self, now: float) -> Outcome:
+        """No other item can be had to probe with."""
+        self._outcome = Outcome()
+        self._let_guesses_stand()
+        if self.lots:
+            self._end_round(self._suspects[self.lots[0]].failure, now)
+        return self._outcome
+
+    @property
+    def only_guesses(self) -> bool:
+        return all(self._suspects[lot].guessed for lot in self.lots[: self._passed])
+
+    @property
+    def _searching(self) -> bool:
+        return self._unknowns > WHOLE_RETRIES
+
+    def _end(self) -> Lot:
+        self.called_at = None
+        self._outcome = Outcome()
+        return self.current
+
+    def _split(self, at: int) -> None:
+        lot = self.current
+        self.lots[self._passed : self._passed + 1] = [lot.part(slice(at)), lot.part(slice(at, None))]
+        self._known.splits += 1
+
+    def _progress(self, taken: Lot) -> None:
+        """The sink took `taken`, which is the evidence against the suspects that it overtook."""
+        self._known.took(len(taken))
+        self._wrote = True
+        self._failures, self.failure = 0, None
+        self._probes, self._probe_limit, self._probe_after = 0, 1, 0
+        for lot in self.lots[: self._passed]:
+            suspicion = self._suspects[lot]
+            if suspicion.guessed or (self._known.ordered and lot.key == taken.key):
+                self._blame(lot, suspicion.failure)
+        self._passed = self._passed_last_round = 0  # the others may still be written, so they try again
+
+    def _blame(self, lot: Lot, failure: Failure) -> None:
+        index = self.lots.index(lot)
+        del self.lots[index]
+        self._passed -= index < self._passed
+        self._suspects.pop(lot, None)
+        self._outcome.doomed.append(Doom(lot, "bad_item", failure.text, failure.error))
+
+    def _guess(self, lot: Lot, failure: Failure, now: float) -> None:
+        self._known.guesses_in_a_row += 1
+        if self._known.guesses_in_a_row < GUESS_LIMIT:
+            # Blame waits for the next success or the batch's end, in case the guess is withdrawn.
+            self._suspects[lot] = Suspicion(failure, self._known.successes, guessed=True)
+            self._passed += 1
+            self._passed_last_round = 0
+            return
+        for suspicion in self._suspects.values():
+            suspicion.guessed = False
+        self._unknowns, self._probe_limit, self._probe_after = WHOLE_RETRIES + 1, MOST_PROBES, 0
+        self._suspect(lot, failure, now)
+
+    def _let_guesses_stand(self) -> None:
+        for lot in self.lots[: self._passed]:
+            if self._suspects[lot].guessed:
+                self._blame(lot, self._suspects[lot].failure)
+
+    def _suspect(self, lot: Lot, failure: Failure, now: float) -> None:
+        before = self._suspects.get(lot)
+        skip, self._passed_last_round = self._passed_last_round, 0
+        others_get_through = before is not None and before.successes < self._known.successes
+        if (others_get_through and not self._passed) or (self._wrote and len(self.lots) == 1):
+            self._blame(lot, failure)
+            return
+        self._suspects[lot] = Suspicion(failure, self._known.successes, guessed=False)
+        if self._passed:
+            self._probes += 1
+            self._passed += 1
+        else:
+            # A new kind of error means that what the last round saw of the other suspects is out of date.
+            unchanged = before is not None and before.failure.site == failure.site
+            self._passed = max(skip, 1) if unchanged else 1
+        if self._probes >= self._probe_limit or (not self._probes and now < self._probe_after):
+            self._end_round(failure, now)
+
+    def _end_round(self, failure: Failure, now: float) -> None:
+        self._passed_last_round, self._passed = self._passed, 0
+        self._probes, self._probe_limit = 0, min(2 * self._probe_limit, MOST_PROBES)
+        self._back_off(failure, now)
+
+    def _outage(self, failure: Failure, now: float) -> None:
+        self._let_guesses_stand()
+        self._passed_last_round = 0
+        if not self.current.maybe_written:  # or else it may have overtaken the suspects, and must go first
+            self._passed = 0
+        self._back_off(failure, now)
+
+    def _back_off(self, failure: Failure, now: float) -> None:
+        retry = self._known.retry
+        if not self._failures:
+            self._failing_since = now
+        self._failures += 1
+        self.setbacks += 1
+        self.failure = failure
+        limit = math.inf if retry.give_up_after is None else self._failing_since + retry.give_up_after
+        if now >= limit or self._failures >= (retry.attempts or math.inf):
+            self._give_up(failure)
+        else:
+            self._known.retries += 1
+            self.resume_at = min(now + max(self._known.delay(self._failures), failure.retry_after), limit)
+
+    def _give_up(self, failure: Failure) -> None:
+        spent = [lot for lot in self.lots if lot not in self._borrowed] or self.lots
+        self._outcome.doomed += [Doom(lot, "gave_up", failure.text, failure.error) for lot in spent]
+        self.lots = [lot for lot in self.lots if lot not in spent]  # probes have a budget of their own
+        self._borrowed.clear()
+        self._suspects.clear()
+        self._failures = self._passed = self._passed_last_round = 0
+        self._wrote = False

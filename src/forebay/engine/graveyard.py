@@ -1,0 +1,50 @@
+"""Where a batcher's dead letters go: its store, or the user's function."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from forebay.engine.calling import Caller
+from forebay.engine.failure import Failure, describe
+from forebay.engine.lot import Doom
+from forebay.options import Options
+from forebay.storage.dead_letters import DeadLetters, home
+
+
+class Graveyard:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    @cached_property
+    def folder(self) -> Path:
+        return home(self._options.name) if self._options.dir is None else Path(self._options.dir)
+
+    @cached_property
+    def store(self) -> DeadLetters:
+        return DeadLetters(self.folder, max_bytes=self._options.max_dead, codec=self._options.codec)
+
+    @property
+    def where(self) -> str:
+        if self._options.dead_letters is not None:
+            return "they went to the dead_letters function"
+        return f"list them with: forebay dead list {shlex.quote(str(self.folder))}"
+
+    async def bury(self, dooms: Sequence[Doom], caller: Caller) -> tuple[int, Failure | None]:
+        """Store the items of `dooms` in order. Gives how many are safe, and what stopped the rest."""
+        function, count = self._options.dead_letters, 0
+        try:
+            now = time.time()
+            letters = [letter for doom in dooms for letter in doom.letters(now)]
+            while count < len(letters):
+                if function is None:
+                    count += await caller.call_apart(self.store.add, letters[count:])
+                else:
+                    await caller.call_apart(function, letters[count])
+                    count += 1
+        except BaseException as error:
+            return count, Failure("broken", error, f"dead letters cannot be stored: {describe(error)}")
+        return count, None

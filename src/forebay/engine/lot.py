@@ -1,0 +1,135 @@
+"""A batch as the engine holds it, from its first item until it is settled."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Any, NamedTuple, TypeAlias
+
+from forebay.batch import Batch, Span, Trigger, spans_of
+from forebay.letter import Cause, DeadLetter
+from forebay.parcel import Parcel, Unreadable
+from forebay.receipt import Receipt
+
+Tag: TypeAlias = Receipt[Any] | tuple[Parcel[Any], int]
+"""Who wants to hear of an item: its receipt, or its parcel along with its position there."""
+
+
+@dataclass(eq=False, slots=True)
+class Lot:
+    """Items of one key and one stream. `numbers` runs parallel to `items`, as does `sizes` if in use."""
+
+    serial: int
+    """Counts lots in the order they were opened. Parts keep it, so that a flush can wait for them all."""
+    stream: str
+    key: Hashable
+    born: float
+    floor: int
+    """No item of this process's stream that is in this lot or a later one has a lower number."""
+    items: list[Any] = field(default_factory=list, repr=False)
+    numbers: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    tags: dict[int, Tag] = field(default_factory=dict)
+    """By number. Parts share the dict."""
+
+    bytes: int = 0
+    trigger: Trigger | None = None
+    """Set once it may leave. It can go on growing until it is `sealed` or taken."""
+    sealed: bool = False
+
+    attempt: int = 0
+    calls: int = 0
+    """Sink calls that carried its items, in any lot."""
+    maybe_written: bool = False
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def part(self, which: slice | Sequence[int]) -> Lot:
+        """Some of the items, as a lot of their own with its own batch id."""
+
+        def pick(values: list[Any]) -> list[Any]:
+            return values[which] if isinstance(which, slice) else [values[i] for i in which if values]
+
+        return Lot(
+            *(self.serial, self.stream, self.key, self.born, self.floor),
+            *(pick(self.items), pick(self.numbers), pick(self.sizes), self.tags),
+            trigger=self.trigger,
+            calls=self.calls,
+            maybe_written=self.maybe_written,
+        )
+
+    def keep_last(self, count: int) -> None:
+        """Forget all but the last `count` items. Doing it twice is harmless."""
+        for values in (self.items, self.numbers, self.sizes):
+            del values[: max(len(values) - count, 0)]
+        self.bytes = sum(self.sizes)
+
+    def each_tag(self) -> Iterator[Tag | None]:
+        return map(self.tags.get, self.numbers) if self.tags else repeat(None, len(self.items))
+
+    def parcels(self) -> dict[Parcel[Any], list[int]]:
+        """The positions in this lot, by parcel."""
+        found: dict[Parcel[Any], list[int]] = {}
+        last, positions = None, []
+        for tag in self.each_tag() if self.tags else ():
+            if type(tag) is tuple:
+                if tag[0] is not last:
+                    last, positions = tag[0], found.setdefault(tag[0], [])
+                positions.append(tag[1])
+        return found
+
+    def identities(self) -> list[tuple[str, int]]:
+        return [
+            (tag[0].stream, tag[1]) if type(tag) is tuple and tag[0].stream else (self.stream, number)
+            for number, tag in zip(self.numbers, self.each_tag(), strict=True)
+        ]
+
+    def batch(self, floors: Mapping[str, int]) -> Batch[Any]:
+        first, last = self.numbers[0], self.numbers[-1]
+        if not self.tags and last - first + 1 == len(self.numbers):
+            spans = [Span(self.stream, first, last)]
+        else:
+            spans = spans_of(self.identities())
+        return Batch(
+            self.items,
+            id=f"{self.stream}-{first}-{last}-{len(self.items)}",
+            key=self.key,
+            attempt=self.attempt,
+            trigger=self.trigger or "flush",
+            spans=spans,
+            floors=floors,
+        )
+
+
+def is_kept(tag: Tag | None) -> bool:
+    """Whether the item's source still has it."""
+    return type(tag) is tuple and tag[0].kept
+
+
+class Doom(NamedTuple):
+    """A lot that is to become dead letters. It is pending until they are safely stored."""
+
+    lot: Lot
+    cause: Cause
+    text: str
+    error: BaseException | None = None
+
+    def letters(self, now: float) -> list[DeadLetter]:
+        lot = self.lot
+        return [
+            DeadLetter(
+                item=item.data if type(item) is Unreadable else item,
+                replayable=type(item) is not Unreadable,
+                cause=self.cause,
+                error=self.text,
+                time=now,
+                attempts=lot.calls,
+                maybe_written=lot.maybe_written,
+                origin=tag[0].origin(tag[1]) if type(tag) is tuple else None,
+                stream=stream,
+                number=number,
+            )
+            for item, tag, (stream, number) in zip(lot.items, lot.each_tag(), lot.identities(), strict=True)
+        ]
