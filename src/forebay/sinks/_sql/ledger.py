@@ -108,7 +108,12 @@ class Ledger:
             if pruned_below is not None:
                 horizons[streams[index]] = pruned_below
 
-        written = {stream: Ranges.loads(texts.values()) for stream, texts in pages.items()}
+        try:
+            written = {stream: Ranges.loads(texts.values()) for stream, texts in pages.items()}
+        except (ValueError, TypeError):
+            raise Broken(
+                f"{NAME} has a damaged record of {self.target}; restore or delete its rows"
+            ) from None
         skip: list[int] = []
         place = 0
         for stream, first, last in claim.spans:
@@ -158,7 +163,8 @@ class Ledger:
     def _insert(self, pages: Iterable[tuple[str, int, str]], ending: str) -> str:
         target = self.literal(self.target)
         values = (f"({target}, {self.literal(s)}, {low}, '{text}', {FORMAT})" for s, low, text in pages)
-        return f"INSERT INTO {self.sql} (target, stream, low, ranges, version) VALUES {', '.join(values)} {ending}"
+        columns = "(target, stream, low, ranges, version)"
+        return f"INSERT INTO {self.sql} {columns} VALUES {', '.join(values)} {ending}"
 
     def _pages(self, stream: str) -> str:
         return f"FROM {self.sql} {self._where(stream)}"

@@ -37,6 +37,10 @@ class Refused(ForebayError):
     """The fault may be a row's or the table's. It is none of the four classes, so evidence decides."""
 
 
+class Strained(Unavailable):
+    """The server ran out of time or memory. If it keeps doing so, the batch is too large."""
+
+
 class Session(ABC):
     dialect: ClassVar[Dialect]
     no_column: ClassVar[str] = "add it, or leave that key out of the row"
@@ -52,8 +56,11 @@ class Session(ABC):
         """Read the table's description, or raise `Broken` if it cannot take rows."""
 
     @abstractmethod
-    def begin(self) -> None:
-        """Start a transaction in which each statement sees all that was committed before it."""
+    def begin(self, *, patient: bool = True) -> None:
+        """Start a transaction in which each statement sees all that was committed before it.
+
+        Unless `patient`, it waits at most a second for a lock.
+        """
 
     @abstractmethod
     def insert(self, table: Table, layout: Layout) -> None: ...
@@ -91,7 +98,7 @@ class Session(ABC):
         """Add the columns that `keys` need, within the transaction."""
 
     def check_defaults(self) -> None:
-        """A missing key may be sent as NULL, which is wrong, and no error, if its column has gained a default."""
+        """Notice a column that has gained a default: NULL for its missing key would raise no error."""
         self._table = None
 
     def write(self, batch: Sequence[Any], claim: Claim | None) -> None:
@@ -117,7 +124,7 @@ class Session(ABC):
             log.debug("%s shows that %d of %d rows are already written", NAME, len(skip), len(batch))
 
     def forget(self, streams: Sequence[str]) -> None:
-        with self._transaction():
+        with self._transaction(patient=False):
             self.execute(self.ledger(self.table()).forget(streams))
             self.commit()
 
@@ -186,10 +193,10 @@ class Session(ABC):
             ) from None
 
     @contextmanager
-    def _transaction(self) -> Iterator[None]:
+    def _transaction(self, *, patient: bool = True) -> Iterator[None]:
         try:
             with self._translating():
-                self.begin()
+                self.begin(patient=patient)
                 yield
         except (BadItem, Broken, Refused):  # after any other error the connection is closed
             self._table = None

@@ -7,12 +7,13 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, get_args
 
-from forebay.errors import BadItem, ForebayError, Unavailable
+from forebay.batch import Batch
+from forebay.errors import BadItem, ForebayError, TooLarge, Unavailable
 from forebay.options import check_choice
 from forebay.sinks._connections import Connections
 from forebay.sinks._rows import snapshot
 from forebay.sinks._sql.ledger import NAME, Claim
-from forebay.sinks._sql.session import OnConflict, Refused, Session, Target
+from forebay.sinks._sql.session import OnConflict, Refused, Session, Strained, Target
 
 R = TypeVar("R")
 
@@ -62,8 +63,11 @@ class SQLSink:
         claim = Claim.of(batch) if self._ledger else None
         try:
             self._run(lambda session: session.write(batch, claim))
-        except Unavailable:
+        except Unavailable as error:
             self._recorded_by = None
+            again = isinstance(batch, Batch) and batch.attempt > 2 and len(batch) > 1
+            if again and isinstance(error, Strained) and not error.maybe_written:
+                raise TooLarge(str(error)) from None
             raise
         if claim is not None:
             self._recorded_by = os.getpid()

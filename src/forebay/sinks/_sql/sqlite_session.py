@@ -92,7 +92,7 @@ class SQLiteSession(Session):
         traits = frozenset({"unindexed"} if self._create and self.target.key and not self._indexed() else ())
         return Table(_fold(name), quoted(name), columns, _fold, NAME, has_ledger, traits)
 
-    def begin(self) -> None:
+    def begin(self, *, patient: bool = True) -> None:
         # SQLite would go on committing to a file that has been deleted.
         if self._identify_file() != self._file:
             raise Busy(f"{self._path} was deleted or replaced")
@@ -175,18 +175,21 @@ class SQLiteSession(Session):
 
     def _alterations(self, table: Table, keys: Sequence[Any]) -> list[str]:
         new: dict[str, str] = {}
-        for key in (*keys, *self.target.key):
-            if isinstance(key, str) and _fold(key) not in table.columns:
-                if "\0" in key:
-                    raise BadItem(f"the key {shown(key)} holds a NUL, which no column's name can; rename it")
-                new.setdefault(_fold(key), quoted(key))
+        for name in (*keys, *self.target.key):
+            if isinstance(name, str) and _fold(name) not in table.columns:
+                if "\0" in name:
+                    raise BadItem(f"the key {shown(name)} holds a NUL, which no column's name can; rename it")
+                new.setdefault(_fold(name), quoted(name))
         if len(table.columns) + len(new) > (most := self._db.getlimit(sqlite3.SQLITE_LIMIT_COLUMN)):
             raise BadItem(f"a row's keys would take the table past {most} columns; nest them under one key")
         # A column with no type keeps each value as it is given: "007" stays text and 1.0 stays real.
         if table.columns:
             statements = [f"ALTER TABLE {table.sql} ADD COLUMN {name}" for name in new.values()]
         elif new:
-            statements = [f"CREATE TABLE {table.sql} ({', '.join(new.values())})"]
+            # NULLs never conflict, so without NOT NULL a misspelt key would let every repeat in.
+            key = set(map(_fold, self.target.key))
+            columns = [f"{name} NOT NULL" if folded in key else name for folded, name in new.items()]
+            statements = [f"CREATE TABLE {table.sql} ({', '.join(columns)})"]
             if table.has_ledger:
                 statements.append(self.ledger(table).forget())  # what went into a dropped table is gone
         else:

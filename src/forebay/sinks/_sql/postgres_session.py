@@ -1,0 +1,202 @@
+"""A connection to PostgreSQL.
+
+Rows go by COPY where that can say what is meant, and otherwise by an INSERT of the same text, so that a
+value is parsed alike on either path.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
+
+import psycopg
+from psycopg.adapt import PyFormat, Transformer
+from psycopg.pq import Escaping
+
+from forebay.errors import BadItem, Broken, ForebayError
+from forebay.sinks._sql import postgres_errors
+from forebay.sinks._sql.ledger import NAME, Dialect
+from forebay.sinks._sql.postgres_values import ready
+from forebay.sinks._sql.session import Session, Target
+from forebay.sinks._sql.standard import ON_SAME_PAGE, REPLACE_RANGES, conflict_clause
+from forebay.sinks._sql.table import DEFAULT, Block, Column, Layout, Table, quoted, shown
+
+_GRACE = 2.0  # lets the server's own timeout come first, since that leaves no doubt about the outcome
+_FORGET_TIMEOUT = 1.0
+
+_TABLE = f"""
+    SELECT c.relname, n.nspname, c.relkind, c.relhasrules OR c.relrowsecurity,
+        EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = '{NAME}')
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.oid = to_regclass({{name}}) AND c.relkind IN ('r', 'p', 'v', 'f')"""
+_COLUMNS = """
+    SELECT attname, concat_ws(' ', typoutput, (SELECT e.typoutput FROM pg_type e WHERE e.oid = t.typelem)),
+        atthasdef OR attidentity <> '' OR typdefault IS NOT NULL, attgenerated <> '' OR attidentity = 'a'
+    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+    WHERE attrelid = to_regclass({name}) AND attnum > 0 AND NOT attisdropped"""
+
+
+class _Connection(psycopg.Connection[Any]):
+    """libpq would wait for ever on a server that has stopped answering."""
+
+    patience = math.inf
+
+    def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().wait(_until(time.monotonic() + self.patience, gen), *args, **kwargs)
+        except TimeoutError:
+            self.pgconn.finish()
+            raise psycopg.OperationalError(f"the server gave no answer in {self.patience:g} s") from None
+
+
+def _until(deadline: float, exchange: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    """psycopg resumes an exchange several times a second, with no news if there is none."""
+    try:
+        wanted = next(exchange)
+        while (news := (yield wanted)) or time.monotonic() < deadline:
+            wanted = exchange.send(news)
+    except StopIteration as finished:
+        return finished.value
+    raise TimeoutError
+
+
+class PostgresSession(Session):
+    dialect = Dialect("TEXT", "", REPLACE_RANGES, lock_existing=f"{ON_SAME_PAGE} ranges = '' WHERE false")
+
+    def __init__(
+        self,
+        settings: dict[str, Any],
+        scrub: Callable[[object], str],
+        schema: str | None,
+        target: Target,
+        timeout: float,
+    ) -> None:
+        super().__init__(target)
+        self._timeout = timeout
+        self._given_name = ".".join(quoted(part) for part in (schema, target.table) if part)
+        try:
+            # Behind a pooler, a prepared statement would be left on some other server connection.
+            self._db = _Connection.connect(autocommit=True, prepare_threshold=None, **settings)
+        except psycopg.Error as error:
+            raise postgres_errors.failure_to_connect(scrub(error)) from None
+        self._db.patience = timeout + _GRACE
+        self._cursor = self._db.cursor()
+        self._escape = Escaping(self._db.pgconn).escape_literal
+
+    def describe(self) -> Table:
+        given = self.literal(self._given_name)
+        found = self.execute(_TABLE.format(name=given), _COLUMNS.format(name=given))
+        if not found or len(found[0]) == len(Column._fields):
+            raise Broken(f"there is no table {self._given_name}; create it, or check its schema and its case")
+        (name, schema, kind, has_policies, has_ledger), *attributes = found
+        ordinary = kind in "rp" and not has_policies
+        columns = {
+            # What is behind a view may have a default that the view does not show.
+            column: Column(column, type_, has_default or not ordinary, generated)
+            for column, type_, has_default, generated in attributes
+        }
+        sql, ledger = (f"{quoted(schema)}.{quoted(table)}" for table in (name, NAME))
+        return Table(name, sql, columns, str, ledger, has_ledger, frozenset({"copies"} if ordinary else ()))
+
+    def begin(self, *, patient: bool = True) -> None:
+        limit = min(math.ceil(1000 * (self._timeout if patient else _FORGET_TIMEOUT)), 2**31 - 1)
+        self.execute(
+            "begin isolation level read committed",
+            f"SET LOCAL statement_timeout = {limit}",
+            f"SET LOCAL lock_timeout = {math.ceil(limit * 0.9)}",  # tells a wait from too much work
+            f"SET LOCAL idle_in_transaction_session_timeout = {limit}",  # frees the locks of a lost client
+        )
+
+    def insert(self, table: Table, layout: Layout) -> None:
+        updating = self.target.on_conflict == "update"
+        statements: list[str] = []
+        for block in layout.blocks(lambda _: updating):
+            values = list(map(ready, block.columns, block.values))
+            try:
+                if self._can_copy(table, block):
+                    self._copy(table, block, values)
+                else:
+                    statements += self._inserts(table, block, values)
+            except UnicodeError:
+                raise
+            except (TypeError, ValueError, psycopg.ProgrammingError) as error:
+                if getattr(error, "sqlstate", None):
+                    raise
+                names = ", ".join(shown(column.name) for column in block.columns[:10])
+                raise BadItem(f"psycopg raised {type(error).__name__} on a value among {names}") from None
+        self.execute(*statements)
+
+    def execute(self, *statements: str) -> list[Any]:
+        if not statements:
+            return []
+        cursor, rows = self._cursor.execute(";".join(statements).encode()), []
+        while True:
+            if cursor.pgresult is not None and cursor.pgresult.ntuples:
+                rows += cursor.fetchall()
+            if not cursor.nextset():
+                return rows
+
+    def commit(self) -> None:
+        self._db.commit()
+
+    def rollback(self) -> None:
+        self._db.rollback()
+
+    def close(self) -> None:
+        self._db.close()
+
+    def literal(self, text: str) -> str:
+        return self._escape(text.encode()).decode()
+
+    def translate(self, error: Exception) -> ForebayError | None:
+        return postgres_errors.meaning(error) if isinstance(error, psycopg.Error) else None
+
+    def _can_copy(self, table: Table, block: Block) -> bool:
+        if self.target.on_conflict != "error" or "copies" not in table.traits or not block.columns:
+            return False
+        pairs = zip(block.columns, block.values, strict=True)
+        return not any(column.has_default and type(DEFAULT) in map(type, values) for column, values in pairs)
+
+    def _copy(self, table: Table, block: Block, values: list[list[Any]]) -> None:
+        names = ", ".join(quoted(column.name) for column in block.columns)
+        with self._cursor.copy(f"COPY {table.sql} ({names}) FROM STDIN".encode()) as copy:
+            write = copy.write_row
+            for row in zip(*values, strict=True):
+                write(row)
+
+    def _inserts(self, table: Table, block: Block, values: list[list[Any]]) -> Iterator[str]:
+        names = [quoted(column.name) for column in block.columns]
+        ending = conflict_clause(self.target, names)
+        if not names:
+            yield from [f"INSERT INTO {table.sql} DEFAULT VALUES{ending}"] * block.size
+            return
+        rows = list(zip(*map(self._literals, values), strict=True))
+        updating = self.target.on_conflict == "update"
+        key = [place for place, column in enumerate(block.columns) if column.name in self.target.key]
+        for run in _without_repeats(rows, key) if updating and key else [rows]:
+            tuples = b"),(".join(map(b",".join, run)).decode()
+            yield f"INSERT INTO {table.sql} ({', '.join(names)}) VALUES ({tuples}){ending}"
+
+    def _literals(self, values: list[Any]) -> list[bytes]:
+        dumper, escape = Transformer(self._db).get_dumper, self._escape
+
+        def literal(value: Any) -> bytes:
+            if value is DEFAULT:
+                return b"DEFAULT"
+            text = None if value is None else dumper(value, PyFormat.TEXT).dump(value)
+            return b"NULL" if text is None else escape(text)
+
+        return list(map(literal, values))
+
+
+def _without_repeats(rows: Sequence[tuple[bytes, ...]], key: list[int]) -> Iterator[list[tuple[bytes, ...]]]:
+    """One upsert may not touch a row twice, so each repeat of a key begins another."""
+    run: dict[tuple[bytes, ...], tuple[bytes, ...]] = {}
+    for row in rows:
+        if (value := tuple(row[place] for place in key)) in run:
+            yield list(run.values())
+            run = {}
+        run[value] = row
+    yield list(run.values())

@@ -1,0 +1,78 @@
+"""Rows into a PostgreSQL table."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from functools import partial
+
+from forebay.sinks import _messages
+from forebay.sinks._connections import driver, scrub, split_url
+from forebay.sinks._sql.server import split_name
+from forebay.sinks._sql.session import OnConflict
+from forebay.sinks._sql.sink import SQLSink, check_target
+
+
+class Postgres(SQLSink):
+    """Writes mappings or dataclass instances as rows, each batch in one transaction, exactly once.
+
+    It keeps no state in the server's session, so it works through PgBouncer in transaction mode.
+
+    Args:
+        url: `postgresql://user:password@host:port/database`, with any of libpq's parameters.
+        table: `name` or `schema.name`, in the case that the catalog has. With `schema`, a dot is just a dot.
+        key: The column, or tuple of columns, on which rows conflict.
+        on_conflict: Whether such a row is a bad item (`"error"`), is skipped (`"ignore"`), or sets the
+            columns that it gives on the row that is there (`"update"`).
+        ledger: Record progress in `forebay_ledger`, so that a resent item is not written twice.
+        timeout: The most seconds that any one statement may take.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        table: str,
+        *,
+        schema: str | None = None,
+        key: str | Sequence[str] | None = None,
+        on_conflict: OnConflict = "error",
+        ledger: bool = True,
+        timeout: float = _messages.TIMEOUT,
+    ) -> None:
+        psycopg = driver("psycopg", "postgres")
+        from forebay.sinks._sql.postgres_session import PostgresSession
+
+        schema, table = split_name(check_target(table, key, on_conflict).table, schema)
+        timeout = _messages.check_seconds("timeout", timeout)
+        if split_url(url).scheme.partition("+")[0] not in ("postgresql", "postgres"):
+            raise ValueError("the URL must begin with postgresql://")
+        url = f"postgresql://{url.partition('://')[2]}"
+        try:
+            given = psycopg.conninfo.conninfo_to_dict(url)
+        except (psycopg.Error, UnicodeError) as error:
+            raise ValueError(f"the URL is malformed: {scrub(error, url)}") from None
+
+        # These notice a server that has vanished. The URL may overrule them.
+        defaults = {
+            "application_name": os.environ.get("PGAPPNAME", "forebay"),
+            "connect_timeout": math.ceil(min(timeout, 10)),
+            "keepalives_idle": 30,
+        }
+        settings = defaults | given | {"client_encoding": "UTF8"}
+        target = check_target(table, key, on_conflict)
+        connect = partial(PostgresSession, settings, partial(scrub, url=url), schema, target, timeout)
+        super().__init__(
+            f"postgresql://{_place(given)}/{f'{schema}.' if schema else ''}{table}", connect, ledger
+        )
+
+
+def _place(given: dict[str, str]) -> str:
+    """The server and database, as libpq will choose them."""
+
+    def setting(name: str, variable: str) -> str | None:
+        return given.get(name) or os.environ.get(variable)
+
+    host = setting("host", "PGHOST") or setting("hostaddr", "PGHOSTADDR") or setting("service", "PGSERVICE")
+    database = setting("dbname", "PGDATABASE") or setting("user", "PGUSER")
+    return f"{host or ''}:{setting('port', 'PGPORT') or 5432}/{database or ''}"
