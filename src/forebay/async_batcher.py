@@ -107,8 +107,8 @@ class AsyncBatcher(Face[T]):
         engine.begin_close()
         return await engine.close(TaskWaiter(), timeout)
 
-    def _new_engine(self) -> Engine:
-        engine = super()._new_engine()
+    def _make_engine(self) -> Engine:
+        engine = super()._make_engine()
         engine.crew.wait_for_loop = True
         engine.crew.loop = asyncio._get_running_loop()
         return engine

@@ -34,7 +34,7 @@ class Batcher(Face[T]):
         self._ready()
 
     def put(self, item: T, *, timeout: float | None = DEFAULT) -> None:
-        """Accept `item`, or drop it under a drop policy. If the batcher is full, `overflow` says what happens.
+        """Accept `item`, or drop it under a drop policy. When it is full, `overflow` says what happens.
 
         Accepted is not written: use `write` to wait for the commit.
 
@@ -80,7 +80,7 @@ class Batcher(Face[T]):
         return receipt
 
     def write(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
-        """Put `item`, wait for its commit, and give the sink's result. Its batch leaves once the sink is free.
+        """Put `item`, wait for its commit, and give the sink's result. It does not sit out `max_wait`.
 
         Raises:
             Rejected: The item became a dead letter or was dropped.

@@ -101,7 +101,7 @@ class Unavailable(SinkError):
         self, message: str | float | None = "", retry_after: float | None = None, maybe_written: bool = False
     ) -> None:
         if isinstance(message, int | float):
-            message, retry_after = "", message
+            retry_after, message = float(message), None
         super().__init__(message or "")
         self.retry_after = retry_after
         self.maybe_written = maybe_written

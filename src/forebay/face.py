@@ -71,11 +71,11 @@ class Face(Generic[T]):
         """Make later and blocked puts raise `Closed`. What was accepted is still written."""
         self._here().stop_accepting()
 
-    def _clock(self) -> Callable[[], float]:
-        return time.monotonic
+    def _make_engine(self) -> Engine:
+        return Engine(self._sink, self.options, time.monotonic, Random())
 
     def _new_engine(self) -> Engine:
-        engine = Engine(self._sink, self.options, self._clock(), Random())
+        engine = self._make_engine()
         weakref.finalize(self, engine.abandon).atexit = False
         return engine
 

@@ -85,14 +85,14 @@ class Options:
     key: Callable[[Any], Hashable] | None = _option(None, "Groups items: a batch holds one key.")
     overflow: Overflow = _option("block", "What a put does when the batcher is full.")
     put_timeout: float | None = _option(DEFAULT_TIMEOUT, "How long a put waits for room, in seconds.")
-    retry: Retry = _option(Retry(), "Backoff and its limits.")  # noqa: RUF009
+    retry: Retry = _option(Retry(), "Backoff and its limits.")
     classify: Classifier | None = _option(None, "Says what kind of failure an exception is.")
     dead_letters: Callable[[DeadLetter], object] | None = _option(None, "Takes dead letters.")
     snapshot: Callable[[Any], Any] | None = _option(None, "Copies an item as it is put.")
     dir: str | os.PathLike[str] | None = _option(None, "Folder for the spool and the dead letters.")
     fsync: bool = _option(False, "Sync each item to disk before its put returns.")
     max_disk: int = _option(2**30, "Most bytes in the spool.")
-    codec: Codec | None = _option(None, "Encodes items for disk, in place of pickle.")  # noqa: RUF009
+    codec: Codec | None = _option(None, "Encodes items for disk, in place of pickle.")
     max_dead: int = _option(256 * 2**20, "Most bytes in the dead-letter store.")
     name: str = _option("batcher", "Name in logs, metrics and paths.")
     handle_sigterm: bool = _option(True, "Drain on SIGTERM if nobody else handles it.")

@@ -67,7 +67,7 @@ class Engine:
         return state.snapshot(state.implied_accepted()) if state.guard.held_here() else state.run(state.stats)
 
     def histograms(self) -> Histograms:
-        return self.state.guard.run(copy.deepcopy, self.state.histograms)
+        return self.state.guard.run(lambda: copy.deepcopy(self.state.histograms))
 
     def stop_accepting(self) -> None:
         self.state.run_soon(self.closer.stop_accepting)

@@ -175,10 +175,10 @@ class Crew:
 
     def _retire(self, member: Member) -> bool:
         self._members.discard(member)
-        self.state.workers = len(self._members)
         return self._claim_finish()
 
     def _claim_finish(self) -> bool:
+        self.state.workers = len(self._members)
         last = not self._members and not self._retired
         self._retired |= last
         return last
@@ -210,7 +210,4 @@ class WorkingWaiter(ThreadWaiter):
 
     async def wait(self, seconds: float) -> None:
         if pause := await self._crew.stand_in_turn():
-            self.sleep(min(pause, seconds))
-
-    def sleep(self, seconds: float) -> None:
-        self.block(seconds)
+            self.block(min(pause, seconds))

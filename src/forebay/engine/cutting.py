@@ -78,7 +78,7 @@ class Queue:
         return self._lanes[next(iter(self._ready))][0] if self._ready else None
 
     def next_probe(self, own_keys: Collection[Hashable]) -> Lot | None:
-        """A lot, ripe or not, whose first item can test the sink. Another key's is best: it overtakes none."""
+        """A lot, ripe or not, whose first item can test the sink. Another key's overtakes nothing."""
         free = (key for key in self._lanes if key not in self._busy)
         for keys in (self._ready, free, own_keys):
             for key in keys:

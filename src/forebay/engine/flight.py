@@ -105,7 +105,9 @@ class Flight:
 
     @property
     def trouble(self) -> Literal["retrying", "broken"] | None:
-        return self.failure and ("broken" if self.failure.kind == "broken" else "retrying")
+        if self.failure is None:
+            return None
+        return "broken" if self.failure.kind == "broken" else "retrying"
 
     @property
     def current(self) -> Lot:
