@@ -33,10 +33,10 @@ class Simulation:
         self.floors = {}  # what a ledger has been told that it may forget
         self.crashes = 0
         self.disk = FakeDisk()
-        self.disk.make_private("/dir")
         self.start()
 
     def start(self):
+        self.disk.make_private("/dir")
         self.disk.between_steps = self.crash_a_copy
         self.disk.fails = lambda operation: operation in self.faults and self.random.random() < 0.15
         self.disk.failed_syncs_revert = self.fsync and self.random.random() < 0.5

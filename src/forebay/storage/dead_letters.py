@@ -15,7 +15,7 @@ from forebay.batch import Sink
 from forebay.errors import StorageError
 from forebay.letter import Cause, DeadLetter
 from forebay.options import Codec, check_choice, check_count
-from forebay.storage.codec import find_codec
+from forebay.storage.codec import codec_name, find_codec
 from forebay.storage.letter_rows import Row
 from forebay.storage.letter_table import FILE_NAME, LetterTable
 from forebay.storage.private import check_private
@@ -161,7 +161,12 @@ class DeadLetters:
         def codec_for(name: str) -> Codec | None:
             check_private(table.file.parent)
             check_private(table.file)
-            return find_codec(name) if self.codec is None or name == "pickle" else self.codec
+            try:
+                return self.codec if name == codec_name(self.codec) else find_codec(name)
+            except StorageError:
+                if self.codec is None:
+                    raise
+                return self.codec
 
         return ((row, row.letter(codec_for)) for row in table.rows(*_matching(ids, cause)))
 

@@ -129,7 +129,7 @@ class Writer(Part):
             self.sync_removals()
         elif unnamed:
             self.disk.sync(self.path)
-        if work and not self._anchored:
+        if recent and not self._anchored:
             self.disk.sync(self.layout.manifest)
             self.disk.sync(f"{self.path}/lock")
             self.disk.sync_ancestors(self.path)

@@ -1,0 +1,91 @@
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+
+from forebay import DeadLetters
+from forebay.engine import closing
+from tests.cli.test_dead import TO_SQLITE, run
+from tests.storage.items import REVERSED, Tripwire, leave_behind, letter, query
+from tests.storage.spools import open_spool
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+ROWS = [{"n": n} for n in range(10)]
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path("dir").rglob("*") if path.is_file()}
+
+
+def test_info_counts_ended_and_running_parts_and_changes_nothing(tmp_path):
+    leave_behind("dir", [*ROWS, Tripwire(tmp_path / "tripped")])
+    DeadLetters("dir").add([letter(1)])
+    running = open_spool("dir")
+    running.append(0, b"x")
+    before = contents()
+    info = json.loads(run("spool", "info", "dir", "--json").stdout)
+    assert (info["name"], info["pending"], info["dead_letters"]) == ("events", 12, 1)
+    assert [(part["live"], part["pending"]) for part in info["parts"]] == [(False, 11), (True, 1)]
+    assert "events: 12 items pending" in run("spool", "info", "dir").stdout
+    assert "no damage" in run("spool", "verify", "dir").stdout
+    assert contents() == before
+    assert not (tmp_path / "tripped").exists()
+    running.close()
+
+
+def test_verify_names_damage_and_drain_writes_the_rest():
+    leave_behind("dir", ROWS)
+    (segment,) = Path("dir").rglob("*.seg")
+    segment.write_bytes(segment.read_bytes().replace(pickle.dumps(ROWS[4], 5), pickle.dumps({"n": 44}, 5)))
+    before = contents()
+    assert f"{segment}: a damaged record" in run("spool", "verify", "dir", status=1).stdout
+    report = json.loads(run("spool", "verify", "dir", "--json", status=1).stdout)
+    assert (report["ok"], report["pending"], len(report["damage"]), contents()) == (False, 9, 1, before)
+    assert "damaged" in run("spool", "drain", "dir", *TO_SQLITE).stderr
+    assert query("app.db", "SELECT n FROM events") == [0, 1, 2, 3, 5, 6, 7, 8, 9]
+    assert "kept aside earlier" in run("spool", "verify", "dir").stdout
+
+
+@pytest.mark.parametrize("codec", [None, json])
+def test_drain_writes_everything_once_with_the_stored_codec(codec):
+    leave_behind("dir", ROWS, codec)
+    for written in (10, 0):
+        assert json.loads(run("spool", "drain", "dir", "--json", *TO_SQLITE).stdout)["written"] == written
+    assert query("app.db", "SELECT n FROM events") == list(range(10))
+    assert not list(Path("dir/spool").iterdir())
+
+
+@pytest.mark.parametrize("codecs", [[REVERSED], [None, json]], ids=["an instance", "two codecs"])
+def test_drain_does_not_guess_at_a_codec(codecs):
+    for codec in codecs:
+        leave_behind("dir", ["abc"], codec)
+    before = contents()
+    assert "--codec" in run("spool", "drain", "dir", *TO_SQLITE, status=1).stderr
+    assert contents() == before
+
+
+def test_drain_with_bad_rows_exits_3():
+    leave_behind("dir", [{"n": 1}, "not a row"])
+    assert "1 written, 1 dead letter" in run("spool", "drain", "dir", *TO_SQLITE, status=3).stderr
+
+
+def test_drain_into_an_outage_fails_and_keeps_the_items(monkeypatch):
+    monkeypatch.setattr(closing, "FAILING_SECONDS", 0.2)
+    leave_behind("dir", ROWS)
+    assert "refused" in run("spool", "drain", "dir", "--to", "tests.cli.test_dead:down", status=1).stderr
+    assert json.loads(run("spool", "info", "dir", "--json").stdout)["pending"] == 10
+
+
+def test_drain_refuses_a_dir_that_others_can_write(tmp_path):
+    leave_behind("dir", [Tripwire(tmp_path / "tripped")])
+    Path("dir").chmod(0o777)
+    assert "chmod go-w" in run("spool", "drain", "dir", *TO_SQLITE, status=1).stderr
+    assert not (tmp_path / "tripped").exists()
+
+
+@pytest.mark.parametrize("words", [["info"], ["verify"], ["drain", *TO_SQLITE]])
+def test_a_folder_with_no_spool_is_named_and_left_alone(words, tmp_path):
+    assert "holds no spool" in run("spool", words[0], ".", *words[1:], status=1).stderr
+    assert not list(tmp_path.iterdir())

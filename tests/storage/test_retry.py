@@ -1,0 +1,139 @@
+"""Sending dead letters again."""
+
+import subprocess
+import sys
+
+import pytest
+
+from forebay import BadItem, Batcher, DeadLetters, Retry, StorageError, Unavailable
+from forebay.engine import closing
+from forebay.sinks import SQLite
+from tests.storage.items import letter, query
+
+
+@pytest.fixture
+def store(tmp_path):
+    return DeadLetters(tmp_path / "dir")
+
+
+@pytest.fixture
+def database(tmp_path):
+    query(tmp_path / "app.db", "CREATE TABLE events (n CHECK (n >= 0))")
+    return tmp_path / "app.db"
+
+
+def test_letters_are_written_in_order_and_each_is_removed_only_afterwards(store):
+    store.add([letter(n, stream=f"s{n % 700 // 300}", number=n, maybe_written=n > 600) for n in range(1300)])
+    written = []
+
+    def sink(batch):
+        assert store.count(ids=[n + 1 for n in batch]) == len(batch)
+        written.extend(batch)
+
+    assert store.retry(sink).written == 1300
+    assert (written, len(store)) == (list(range(1300)), 0)
+
+
+def test_an_async_sink_object_is_opened_and_closed(store):
+    calls = []
+
+    class Sink:
+        async def open(self):
+            calls.append("open")
+
+        async def __call__(self, batch):
+            calls.extend(batch)
+
+        async def close(self):
+            calls.append("close")
+
+    store.add([letter(1), letter(2, cause="gave_up"), letter(3, cause="gave_up")])
+    store.retry(Sink(), cause="gave_up", ids=iter([1, 2]))
+    assert (calls, [each.item for each in store]) == (["open", 2, "close"], [1, 3])
+
+
+def test_what_fails_again_or_cannot_be_replayed_stays_with_its_id(store):
+    def sink(batch):
+        if 2 in batch:
+            raise BadItem("still no good")
+
+    store.add([letter(1), letter(2, attempts=1, origin="a:2"), letter("{", replayable=False), letter(4)])
+    done = store.retry(sink)
+    assert done[:4] == (2, 1, 1, 0)
+    again, raw = store
+    assert (again.id, again.origin, raw.id) == (2, "a:2", 3)
+    assert "still no good" in again.error
+    assert again.attempts > 1
+
+
+@pytest.mark.parametrize("count", [3, 50])
+def test_an_outage_leaves_every_letter_as_it_was(store, monkeypatch, count):
+    def sink(batch):
+        raise Unavailable("down")
+
+    monkeypatch.setattr(closing, "FAILING_SECONDS", 0.2)
+    store.add([letter(n) for n in range(count)])
+    before = list(store)
+    done = store.retry(sink, capacity=10, put_timeout=0.1)
+    assert (done.written, done.left, list(store)) == (0, count, before)
+    assert "down" in done.error
+
+
+def test_one_retry_runs_at_a_time(store):
+    refusals = []
+
+    def sink(batch):
+        with pytest.raises(StorageError, match="already being retried") as refusal:
+            store.retry(print)
+        refusals.append(refusal)
+
+    store.add([letter(1)])
+    assert (store.retry(sink).written, len(refusals)) == (1, 1)
+
+
+def test_a_kill_between_the_write_and_the_removal_writes_nothing_twice(store, database):
+    store.add([letter({"n": n}, stream="s", number=n, maybe_written=n < 2) for n in range(5)])
+    script = """
+import os, sys
+from forebay import DeadLetters
+from forebay.sinks import SQLite
+
+class Dies(SQLite):
+    def __call__(self, batch):
+        super().__call__(batch)
+        os.kill(os.getpid(), 9)
+
+DeadLetters(sys.argv[1]).retry(Dies(sys.argv[2], "events"), ids=map(int, sys.argv[3:]))
+"""
+    for ids in (["1", "2"], ["3", "4"]):
+        assert subprocess.run([sys.executable, "-c", script, store.path, database, *ids]).returncode == -9
+    assert (len(store), query(database, "SELECT n FROM events")) == (5, [0, 1, 2, 3])
+    assert store.retry(SQLite(database, "events")).written == 5
+    assert query(database, "SELECT n FROM events") == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("with_dir", [False, True])
+def test_a_letter_whose_write_did_go_through_is_not_written_again(store, database, with_dir, forebay_home):
+    class LosesOneReply(SQLite):
+        def __call__(self, batch):
+            rows = list(batch)
+            super().__call__(batch)
+            if rows == [{"n": 1}]:
+                raise Unavailable("the reply was lost", maybe_written=True)
+
+    options = {"dir": store.path if with_dir else None, "name": "events", "retry": Retry(attempts=1)}
+    with Batcher(LosesOneReply(database, "events"), batch_size=1, **options) as batcher:
+        batcher.put_many({"n": n} for n in range(5))
+    store = store if with_dir else DeadLetters(forebay_home / "events")
+    assert [each.maybe_written for each in store] == [True]
+    assert store.retry(SQLite(database, "events")).written == 1
+    assert query(database, "SELECT n FROM events") == [0, 1, 2, 3, 4]
+
+
+def test_a_bad_item_is_written_once_the_table_takes_it(store, database):
+    with Batcher(SQLite(database, "events"), dir=store.path, batch_size=2) as batcher:
+        batcher.put_many({"n": n} for n in (1, -1, 2, 3, 4, 5))
+    query(database, "DROP TABLE events")
+    query(database, "CREATE TABLE events (n)")
+    assert store.retry(SQLite(database, "events")).written == 1
+    assert query(database, "SELECT n FROM events") == [-1]
