@@ -136,7 +136,7 @@ def _string(value: Any) -> str:
 
 
 def _as_json(value: Any) -> Any:
-    to_json(value).encode()
+    to_json(value)  # refuses what JSON would alter
     return value
 
 

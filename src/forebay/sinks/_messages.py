@@ -16,15 +16,14 @@ M = TypeVar("M")
 TIMEOUT = 20.0
 """Short enough for a hung call to fail, and say why, before a closing batcher abandons it."""
 
-# Line breaks to `str.splitlines`, and lone surrogates, which UTF-8 cannot carry.
-_NEEDS_ESCAPE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # to `str.splitlines`, though not to JSON
 
 
 def encode(row: Any) -> bytes:
     """`row` as one line of JSON, in UTF-8. Raises `BadItem` if it cannot be."""
     text = to_json(as_mapping(row))
     if not text.isascii():
-        text = _NEEDS_ESCAPE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+        text = _LINE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
     return text.encode()
 
 
@@ -66,7 +65,7 @@ def deliver(
 def in_doubt(message: str) -> BadItem:
     """The outcome of an item that may be in the destination, and that a resend would double."""
     outcome = BadItem(message)
-    outcome.maybe_written = True  # type: ignore[attr-defined, unused-ignore]
+    outcome.maybe_written = True
     return outcome
 
 

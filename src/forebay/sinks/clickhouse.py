@@ -146,7 +146,7 @@ class ClickHouse:
     def _insert(
         self, client: Any, batch: Batch[Any], columns: Mapping[str, Any], rows: list[bytes]
     ) -> list[Any]:
-        statement = f"INSERT INTO {self._table} ({', '.join(map(_quote, columns))}) FORMAT JSONEachRow\n"
+        statement = f"INSERT INTO {self._table} ({','.join(map(_quote, columns))}) FORMAT JSONEachRow"
         data = b"\n".join(rows)
         settings = {name: value for name, value in _SETTINGS.items() if name in client.server_settings}
         # Other rows under a known token are dropped as if stored, and a change to the table can let more in.
@@ -156,7 +156,8 @@ class ClickHouse:
         if not self._warned:
             self._warn_of_repeats(client)
         try:
-            client.raw_insert(insert_block=statement.encode() + data, settings=settings)
+            # The driver's insert methods send again by themselves when a reply is lost.
+            client.command(statement, data=data, settings=settings)
         except errors.Error as error:
             failure = self._failure(error)
             if "while pushing to view" in str(error) and not isinstance(failure, Unavailable):
@@ -169,7 +170,9 @@ class ClickHouse:
     def _view_failed(self, client: Any, failure: SinkError, count: int) -> list[BadItem]:
         """The table may have kept the rows, so a split, with its new tokens, would double them."""
         if self._deduplicates(client):
-            raise Broken(f"{failure}; mend the view, and the batch will reach it") from None
+            broken = Broken(f"{failure}; mend the view, and the batch will reach it")
+            broken.maybe_written = True
+            raise broken from None
         return [_messages.in_doubt(f"{failure}; the table may have the rows, but the view does not")] * count
 
     def _deduplicates(self, client: Any) -> bool:

@@ -41,7 +41,7 @@ class JSONLines:
     def __init__(
         self, path: str | os.PathLike[str], *, fsync: bool = True, timeout: float = _messages.TIMEOUT
     ) -> None:
-        self.path = Path(path).absolute()
+        self.path = Path(path).expanduser().absolute()
         self.name = f"jsonl:///{self.path}"
         self._fsync = fsync
         self._timeout = _messages.check_seconds("timeout", timeout)

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
 from forebay.batch import Results
-from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
+from forebay.errors import Broken, SinkError, TooLarge, Unavailable
 from forebay.sinks import _messages, _rows
 from forebay.sinks._connections import Connections, driver, redact, scrub, split_url
 
 _Entry: TypeAlias = tuple[bytes, tuple[str, int]]
 
-LARGEST_CALL = 512 * 2**20
-"""Past Redis's own limit it may just hang up, which looks like an outage."""
-
+_LEAST_LIMIT = 2**20  # that a server can be given for one value or one call
 _ITEMS_PER_BITMAP = 4096
 _BUSY = ("BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "NOREPLICAS", "OOM", "READONLY", "TRYAGAIN")
 
@@ -95,8 +94,6 @@ class RedisStream:
         self._clients.close()
 
     def _send(self, entries: list[_Entry]) -> list[str | None]:
-        if sum(len(data) for data, _ in entries) > LARGEST_CALL:
-            raise TooLarge("Redis takes at most 512 MiB at once")
         keys = {self._stream: 1}
         arguments: list[Any] = [self._seconds, int(self._create)]
         for data, (source, number) in entries:
@@ -107,6 +104,7 @@ class RedisStream:
         sent = False
         try:
             with self._clients.borrow() as client:
+                _check_size(client, entries, errors)
                 sent = True
                 return [entry or None for entry in client.eval(_ADD, len(keys), *keys, *arguments)]
         except errors.RedisError as error:
@@ -121,18 +119,30 @@ class RedisStream:
         busy = errors.BusyLoadingError, errors.OutOfMemoryError, errors.ReadOnlyError, errors.TryAgainError
         if isinstance(error, (*busy, errors.ClusterDownError)) or text.startswith(_BUSY):
             return Unavailable(message)
-        if "invalid bulk length" in text:
-            return TooLarge(f"{message}; a row is over the server's proto-max-bulk-len")
         if isinstance(error, errors.ResponseError) or "CERTIFICATE_VERIFY_FAILED" in text:
             return Broken(message)
         return Unavailable(message, maybe_written=sent)
 
 
 def _pack(item: tuple[Any, tuple[str, int]]) -> _Entry:
-    data = _messages.encode(item[0])
-    if len(data) > LARGEST_CALL:
-        raise BadItem("the row is over 512 MiB, the most that Redis takes")
-    return data, item[1]
+    return _messages.encode(item[0]), item[1]
+
+
+def _check_size(client: Any, entries: list[_Entry], errors: Any) -> None:
+    """Past its limits Redis just hangs up, which would look like an outage for ever."""
+    sizes = [len(data) for data, _ in entries]
+    total = sum(sizes) + 100 * len(sizes)  # with room for each entry's other arguments
+    if total < _LEAST_LIMIT:
+        return
+    for setting, usual, size in [
+        ("proto-max-bulk-len", 2**29, max(sizes)),
+        ("client-query-buffer-limit", 2**30, total),
+    ]:
+        limit = usual
+        with suppress(errors.ResponseError):  # hosted servers forbid CONFIG
+            limit = int(client.config_get(setting).get(setting, usual))
+        if size > limit:
+            raise TooLarge(f"{size} bytes is over the server's {setting} of {limit}")
 
 
 def _connect(url: str, timeout: float) -> Any:

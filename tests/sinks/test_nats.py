@@ -1,0 +1,180 @@
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from forebay import AsyncBatcher, Batcher
+from forebay.errors import BadItem, Broken, Unavailable
+from forebay.sinks import NATS, from_url
+from forebay.testing import check_sink
+from tests import needs
+from tests.servers.nats import NATSCluster, NATSServer
+from tests.servers.process import wait_until
+from tests.servers.relay import Relay
+from tests.sinks.trials import PASSWORD, QUICK, broken_until, down, numbered, rows, write
+
+
+@pytest.fixture
+def server():
+    with NATSServer() as server:
+        server.add_stream("events")
+        yield server
+
+
+def read(server, stream="events"):
+    return [json.loads(message.data) for message in server.messages(stream)]
+
+
+def test_conforms(server):
+    check_sink(
+        lambda: NATS(server.url, "events"),
+        lambda: read(server),
+        outage=lambda: down(server),
+        deduplicates="items",
+    )
+
+
+def test_a_message_is_json_with_its_identity_and_its_sequence_is_the_result(server):
+    assert from_url(server.url, "events")(numbered([{"in": {"n": [1]}}], first=5)) == [1]
+    (message,) = server.messages("events")
+    assert (message.data, message.headers) == (b'{"in":{"n":[1]}}', {"Nats-Msg-Id": "events:run:5"})
+
+
+def test_works_behind_an_async_batcher(server):
+    async def main():
+        async with AsyncBatcher(NATS(server.url, "events"), concurrency=2) as batcher:
+            return await asyncio.gather(*map(batcher.write, rows(10)))
+
+    assert sorted(asyncio.run(main())) == list(range(1, 11))
+
+
+def test_can_connect_by_name_while_the_interpreter_exits(server):
+    code = (
+        "import atexit, sys, forebay.sinks as s; atexit.register(s.NATS(sys.argv[1], 'events'), [{'id': 0}])"
+    )
+    subprocess.run([sys.executable, "-c", code, server.url.replace("127.0.0.1", "localhost")], check=True)
+    assert read(server) == rows(1)
+
+
+def test_lost_acknowledgements_are_in_doubt_and_the_resend_is_dropped(server):
+    with Relay(server.port) as relay:
+        sink, batch = NATS(f"nats://127.0.0.1:{relay.port}", "events"), numbered(rows(3))
+        relay.drop_reply_to(b"HPUB")
+        assert [outcome.maybe_written for outcome in sink(batch)] == [True] * 3
+        assert sink(batch) == [1, 2, 3]
+    assert read(server) == rows(3)
+
+
+def test_one_item_can_go_to_two_subjects_of_one_stream(server):
+    server.add_stream("both", "left", "right")
+    for subject in ("left", "right"):
+        NATS(server.url, subject)(numbered(rows(2)))
+    assert read(server, "both") == rows(2) * 2
+
+
+def test_a_connection_dropped_while_idle_costs_no_failure(server):
+    sink = NATS(server.url, "events")
+    sink(rows(1))
+    server.restart()
+    assert sink(rows(1)) == [2]
+
+
+@pytest.mark.parametrize("count", [1, 40], ids=["waiting for replies", "with the socket full"])
+def test_a_server_that_hangs_times_out(server, count, monkeypatch):
+    sink, publish = NATS(server.url, "events", timeout=0.5), server.nats.NATS.publish
+
+    def freeze_first(*arguments, **options):
+        server.process.send_signal(signal.SIGSTOP)
+        return publish(*arguments, **options)
+
+    monkeypatch.setattr(server.nats.NATS, "publish", freeze_first)
+    outcomes = sink([{"pad": "x" * 1_000_000}] * count)
+    assert outcomes[-1].maybe_written and isinstance(outcomes[-1], Unavailable)
+
+
+def test_a_row_that_fits_only_without_its_header_costs_only_itself(server):
+    snug = {"pad": "x" * (2**20 - len('{"pad":""}'))}
+    first, bad, last = NATS(server.url, "events")([{"id": 0}, snug, {"id": 1}])
+    assert (first, type(bad), last) == (1, BadItem, 2)
+
+
+def test_a_row_over_the_streams_limit_costs_only_itself(server):
+    server.add_stream("small", max_msg_size=200)
+    _, letters = write(NATS(server.url, "small"), [{"id": 0}, {"pad": "x" * 200}, {"id": 1}])
+    assert (len(letters), read(server, "small")) == (1, rows(2))
+
+
+def test_what_a_full_stream_refused_is_not_later_taken_for_a_repeat(server):
+    server.add_stream("full", max_msgs=2, discard="new")
+    sink = NATS(server.url, "full")
+    assert [type(outcome) for outcome in sink(numbered(rows(3)))] == [int, int, Unavailable]
+    server.jetstream(lambda js: js.purge_stream("full"))
+    sink(numbered(rows(1, first=2), first=2))
+    assert read(server, "full") == rows(1, first=2)
+
+
+def test_a_missing_stream_is_broken_until_it_is_added(server):
+    assert "add a stream" in broken_until(lambda: server.add_stream("new"), NATS(server.url, "new"), rows(3))
+    assert read(server, "new") == rows(3)
+
+
+def test_a_plain_subscriber_is_not_taken_for_a_stream(server):
+    async def publish_beside_a_subscriber(js):
+        await js._nc.subscribe("plain", cb=answer)
+        await js._nc.flush()
+        await asyncio.to_thread(NATS(server.url, "plain", timeout=0.5), rows(1))
+
+    async def answer(message):
+        await message.respond(b'{"ok": true}')
+
+    with pytest.raises(Broken, match="add a stream"):
+        server.jetstream(publish_beside_a_subscriber)
+
+
+def accounts(app):
+    return f"authorization {{ users = [{{user: admin, password: admin}}, {{user: app, {app}}}] }}"
+
+
+@pytest.mark.parametrize(
+    "fault", ["password: other", f'password: "{PASSWORD}", permissions: {{publish: {{deny: events}}}}']
+)
+def test_a_wrong_password_or_missing_right_is_broken_until_it_is_mended(fault):
+    with NATSServer(config=accounts(fault), login="admin:admin") as server:
+        server.add_stream("events")
+
+        def mend():
+            server.config = accounts(f'password: "{PASSWORD}", permissions: {{publish: events}}')
+            server.restart()
+
+        sink = NATS(server.url.replace("admin:admin", f"app:{PASSWORD}"), "events")
+        assert "violation" in broken_until(mend, sink, rows(3)).lower()
+        assert read(server) == rows(3)
+
+
+def test_a_cluster_that_loses_its_leader_holds_each_row_once():
+    async def fetch_one_by_one(js):  # a consumer might be placed on the dead node
+        count = (await js.stream_info("events")).state.messages
+        return [await js.get_msg("events", sequence + 1) for sequence in range(count)]
+
+    with NATSCluster() as cluster:
+        cluster.nodes[0].add_stream("events", num_replicas=3)
+        name = cluster.nodes[0].jetstream(lambda js: js.stream_info("events")).cluster.leader
+        leader, *others = sorted(cluster.nodes, key=lambda node: name not in node.options)
+        url = "nats://" + ",".join(f"{node.host}:{node.port}" for node in [leader, *others])
+        with Batcher(NATS(url, "events", timeout=2), batch_size=10, retry=QUICK) as batcher:
+            batcher.put_many(rows(1000))
+            wait_until(lambda: batcher.stats().written)
+            leader.kill()
+            assert batcher.flush(timeout=90).written == 1000
+        fetched = others[0].jetstream(fetch_one_by_one)
+    assert sorted(json.loads(message.data)["id"] for message in fetched) == list(range(1000))
+
+
+@pytest.mark.parametrize("subject", ["", "a b", "a.*", "a.>", "a..b", "a\r\nPUB"])
+def test_a_bad_subject_is_refused_at_once(subject):
+    needs.module("nats")
+    with pytest.raises(ValueError, match="subject"):
+        NATS("nats://127.0.0.1:1", subject)
