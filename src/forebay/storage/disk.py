@@ -43,9 +43,12 @@ class Disk:
         return sorted(os.listdir(folder))
 
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
-        with open(path, "rb") as file:
-            file.seek(start)
-            return file.read(None if stop is None else stop - start)
+        # Not `open`, which makes twice the system calls, and each waits its turn for the GIL.
+        with _opened(path, os.O_RDONLY) as descriptor:
+            size, data = (os.fstat(descriptor).st_size if stop is None else stop) - start, b""
+            while len(data) < size and (more := os.pread(descriptor, size - len(data), start + len(data))):
+                data += more
+            return data
 
     def create(self, path: str, data: bytes) -> None:
         """Make or replace a file. If that fails, part of it may be left."""
