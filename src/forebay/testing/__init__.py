@@ -1,5 +1,7 @@
 """Help for testing code that uses forebay, and sinks written for it."""
 
 from forebay.testing.conformance import check_sink
+from forebay.testing.manual import ManualBatcher
+from forebay.testing.recording import RecordingSink
 
-__all__ = ["check_sink"]
+__all__ = ["ManualBatcher", "RecordingSink", "check_sink"]
