@@ -14,7 +14,6 @@ from benchmarks.harness import Comparison, Run, Target
 from forebay.channels import bounded
 
 ITEMS = 100_000
-CAPACITY = 1000
 BATCH = 500
 
 
@@ -58,23 +57,23 @@ async def in_batches_on_loop(recv_many):
     return count
 
 
-def standard_queue(producers):
-    shared = queue.Queue(CAPACITY)
+def standard_queue(capacity, producers):
+    shared = queue.Queue(capacity)
     return timed(shared.put, partial(singly, shared.get), producers)
 
 
-def ours_to_thread(consume, method, producers):
-    sender, receiver = bounded(CAPACITY)
+def ours_to_thread(capacity, producers, consume, method):
+    sender, receiver = bounded(capacity)
     return timed(sender.send, partial(consume, getattr(receiver, method)), producers)
 
 
-def ours_to_loop(consume, method):
-    sender, receiver = bounded(CAPACITY)
+def ours_to_loop(capacity, consume, method):
+    sender, receiver = bounded(capacity)
     return timed(sender.send, lambda: asyncio.run(consume(getattr(receiver, method))))
 
 
-def theirs_to_loop(library, batched):
-    shared = library.Queue(CAPACITY)
+def theirs_to_loop(capacity, library, batched):
+    shared = library.Queue(capacity)
     side = shared.async_q
 
     async def get_many(limit):
@@ -91,28 +90,38 @@ def theirs_to_loop(library, batched):
     return timed(shared.sync_q.put, lambda: asyncio.run(consume()))
 
 
-def comparisons():
-    for producers in (1, 4):
-        yield Comparison(
-            f"Channel between threads, {producers} to 1, capacity {CAPACITY}",
-            {
-                "bounded, recv": partial(ours_to_thread, singly, "recv", producers),
-                "bounded, recv_many": partial(ours_to_thread, in_batches, "recv_many", producers),
-                "queue.Queue": partial(standard_queue, producers),
-            },
-            [Target("bounded, recv", ["queue.Queue"], 1), Target("bounded, recv_many", ["queue.Queue"], 2)],
-        )
+def between_threads(capacity, producers):
+    return Comparison(
+        f"Channel between threads, {producers} to 1, capacity {capacity}",
+        {
+            "bounded, recv": partial(ours_to_thread, capacity, producers, singly, "recv"),
+            "bounded, recv_many": partial(ours_to_thread, capacity, producers, in_batches, "recv_many"),
+            "queue.Queue": partial(standard_queue, capacity, producers),
+        },
+        [Target("bounded, recv", ["queue.Queue"], 1), Target("bounded, recv_many", ["queue.Queue"], 2)],
+    )
+
+
+def thread_to_loop(capacity):
     theirs = {
-        f"{library.__name__}, {style}": partial(theirs_to_loop, library, style != "get")
+        f"{library.__name__}, {style}": partial(theirs_to_loop, capacity, library, style != "get")
         for library in (janus, culsans)
         for style in ("get", "get then get_nowait")
     }
-    yield Comparison(
-        f"Channel from a thread to an event loop, capacity {CAPACITY}",
+    return Comparison(
+        f"Channel from a thread to an event loop, capacity {capacity}",
         {
-            "bounded, arecv": partial(ours_to_loop, singly_on_loop, "arecv"),
-            "bounded, arecv_many": partial(ours_to_loop, in_batches_on_loop, "arecv_many"),
+            "bounded, arecv": partial(ours_to_loop, capacity, singly_on_loop, "arecv"),
+            "bounded, arecv_many": partial(ours_to_loop, capacity, in_batches_on_loop, "arecv_many"),
             **theirs,
         },
         [Target("bounded, arecv", list(theirs), 1), Target("bounded, arecv_many", list(theirs), 2)],
     )
+
+
+def comparisons():
+    yield between_threads(1000, producers=1)
+    yield between_threads(1000, producers=4)
+    yield thread_to_loop(1000)
+    # So small that both ends wait all the time: this measures a wait, where the others measure a send.
+    yield between_threads(16, producers=1)

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-import traceback
 
 import pytest
 
@@ -22,6 +21,10 @@ SOURCE = os.path.dirname(forebay.__file__)
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 
+def in_destructor(frame):
+    return frame is not None and (frame.f_code.co_name == "__del__" or in_destructor(frame.f_back))
+
+
 def interrupt_at(position, interruption, call):
     """Run `call`, and `interruption` before its nth bytecode in forebay. False if it has fewer."""
     count = itertools.count()
@@ -29,7 +32,7 @@ def interrupt_at(position, interruption, call):
     def trace(frame, event, arg):
         if not frame.f_code.co_filename.startswith(SOURCE):
             return None
-        if any(caller.f_code.co_name == "__del__" for caller, _ in traceback.walk_stack(frame)):
+        if event == "call" and in_destructor(frame):
             return None  # garbage from an earlier round
         frame.f_trace_opcodes = True
         if event == "opcode" and next(count) == position:
@@ -63,6 +66,15 @@ def ctrl_c_at(position, call):
         return True
 
 
+def used(capacity):
+    """A channel that has been full, since a receive takes its quick path only below the high watermark."""
+    sender, receiver = bounded(capacity)
+    for item in range(capacity):
+        sender.send(item)
+    drain(receiver)
+    return sender, receiver
+
+
 def drain(receiver):
     items = []
     with contextlib.suppress(Empty, Closed):
@@ -91,9 +103,8 @@ def test_ctrl_c_in_a_send_leaves_no_lock_held_and_no_receiver_asleep(make):
 @pytest.mark.parametrize("sender_waits", [False, True])
 def test_ctrl_c_in_a_receive_leaves_no_lock_held_and_no_sender_asleep(receive, sender_waits):
     def scenario(position):
-        sender, receiver = bounded(1)
+        sender, receiver = used(1)
         sender.send(1)
-        sender.stats()
         if sender_waits:
             sent = blocked(sender, sender.send, 2)
         reached = ctrl_c_at(position, lambda: receive(receiver))
@@ -127,7 +138,7 @@ def test_ctrl_c_in_a_send_that_waits_leaves_nobody_in_line():
 @pytest.mark.parametrize("backlog", [1, 2, 3])
 def test_a_send_in_the_middle_of_any_call_is_delivered_or_refused(outer, backlog):
     def scenario(position):
-        sender, receiver = bounded(3)
+        sender, receiver = used(3)
         sent, received = list(range(backlog)), []
         for item in sent:
             sender.send(item)

@@ -206,13 +206,15 @@ class QueueModel(Model):
 
     def recv_nowait(self):
         receiver = self.chance.choice(self.receivers)
+        claims = receiver.stats().blocked_receivers
         try:
             assert receiver.recv_nowait() == self.items.popleft()
+            assert len(self.items) >= claims, "it jumped the line"
         except Closed:
             assert self.shut_out(receiver)
         except Empty:
             assert not self.shut_out(receiver)
-            assert len(self.items) <= receiver.stats().blocked_receivers
+            assert len(self.items) <= claims
 
     def check_stats(self, stats):
         assert (stats.length, stats.reserved) == (len(self.items), len(self.permits))

@@ -111,7 +111,6 @@ class Fifo(Channel[T]):
     def _room(self, turn: Turn | None) -> float:
         room = self.capacity - len(self.items) - len(self.permits)
         if room > 0 and self.sending.waiters:
-            self.sending.offer(room)  # clears out those whose loop has stopped since they were woken
             return room - self.sending.claims_before(turn)
         return room
 
@@ -207,7 +206,6 @@ class Fifo(Channel[T]):
             return 0
         self._note_peak()
         if self.receiving.waiters:
-            self.notify()  # clears out those whose loop has stopped since they were woken
             return len(self.items) - self.receiving.claims_before(turn)
         return len(self.items)
 
@@ -237,21 +235,17 @@ class Fifo(Channel[T]):
         return len(self.items) < self.capacity and not self._finished()
 
     def notify(self) -> None:
-        if self.receiving.waiters and (self.items or self._finished()):
-            self.receiving.offer(len(self.items) if self._may_grow() else FOREVER)
-        places = self.capacity - len(self.permits)
-        if self.sending.waiters and len(self.items) < places:
-            self.sending.offer(1)
-        self._mark_plain_lengths(places)
-
-    def _mark_plain_lengths(self, places: int) -> None:
+        length, places = len(self.items), self.capacity - len(self.permits)
         send_below = places - len(self.sending.waiters) if self.receivers else 0
-        if self.receiving.waiters and (wakes_at := self.receiving.threshold()) < FOREVER:
-            send_below = min(send_below, int(wakes_at) - 1, self.capacity - 1)
+        take_up_to = self.high_watermark - len(self.permits)
+        if self.receiving.waiters:
+            wakes_at = self.receiving.offer(length if self._may_grow() else FOREVER)
+            if wakes_at < FOREVER:
+                send_below = min(send_below, int(wakes_at) - 1, self.capacity - 1)
+        if self.sending.waiters and self.sending.offer(places - length) < FOREVER:
+            take_up_to = 0
         self._plain_send_below = send_below
-        self._plain_take_above = len(self.receiving.waiters)
-        wakes_sender = self.sending.threshold() < FOREVER
-        self._plain_take_up_to = 0 if wakes_sender else self.high_watermark - len(self.permits)
+        self._plain_take_above, self._plain_take_up_to = len(self.receiving.waiters), take_up_to
 
     def snapshot(self) -> ChannelStats:
         self._note_peak()

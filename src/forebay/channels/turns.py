@@ -36,7 +36,11 @@ class Turns(Line):
         """Those that have had a task in line since it was last empty."""
 
     def claims_before(self, turn: Turn | None) -> float:
-        return self.ahead_of(turn.waiter if turn is not None and turn.waiter in self.waiters else None)
+        if self._loops:
+            self._first_able()
+        if turn is None or turn.waiter not in self.waiters:
+            return len(self.waiters)
+        return 0 if turn.waiter is next(iter(self.waiters)) else self.ahead_of(turn.waiter)
 
     def stay(self, turn: Turn) -> None:
         """Join, or keep one's place after a look that found nothing."""
@@ -60,28 +64,30 @@ class Turns(Line):
             self._woken = None
             self._loops.clear()
 
-    def offer(self, amount: float) -> None:
-        """Wake the first if `amount` is enough for it, once only: a wake-up can cost a system call."""
+    def offer(self, amount: float) -> float:
+        """Wake the first if `amount` is enough for it, once only: a wake-up can cost a system call.
+
+        Gives the least amount for which another offer would have anything to do.
+        """
+        first = self._first_able() if amount > 0 else next(iter(self.waiters), None)
+        if first is None:
+            return FOREVER
+        if first is not self._woken and amount >= self._wants[first]:
+            first.wake()
+            self._woken = first
+        if self._loops and len(self.waiters) > 1:
+            return 1  # if a task's loop stops, the next in line must be woken instead
+        return FOREVER if first is self._woken else self._wants[first]
+
+    def _first_able(self) -> Waiter | None:
         while self.waiters:
             first = next(iter(self.waiters))
-            if isinstance(first, TaskWaiter) and not first.loop.is_running():
-                # Its loop may never run again. If it does, the task looks again and rejoins.
-                first.wake()
-                self.leave(first)
-                continue
-            if first is not self._woken and amount >= self._wants[first]:
-                first.wake()
-                self._woken = first
-            return
-
-    def threshold(self) -> float:
-        """The least amount for which `offer` has anything to do."""
-        if not self.waiters:
-            return FOREVER
-        first = next(iter(self.waiters))
-        if isinstance(first, TaskWaiter) and len(self.waiters) > 1:
-            return 1  # if its loop stops, the next must be woken instead
-        return FOREVER if first is self._woken else self._wants[first]
+            if not isinstance(first, TaskWaiter) or first.loop.is_running():
+                return first
+            # Its loop may never run again. If it does, the task looks again and rejoins.
+            first.wake()
+            self.leave(first)
+        return None
 
     def dismiss(self) -> None:
         """Wake everyone, once only. Those who find nothing join again."""
