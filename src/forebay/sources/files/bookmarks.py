@@ -15,7 +15,7 @@ from typing import Any
 
 from forebay.errors import StorageError
 from forebay.sources.files.lines import Place
-from forebay.storage.private import make_private, sync_folder
+from forebay.storage.private import make_private
 
 VERSION = 1
 
@@ -66,8 +66,7 @@ class Bookmarks:
         self._connection: sqlite3.Connection | None = None
         if directory is not None:
             folder = Path(directory, "files")
-            for parent in make_private(folder):
-                sync_folder(parent)
+            make_private(folder)
             self._keep_others_out(folder, path)
             self._file = folder / "bookmarks.sqlite3"
         if self._run("PRAGMA user_version")[0][0] > VERSION:
