@@ -13,7 +13,7 @@ from decimal import Decimal
 import pytest
 
 from forebay.errors import BadItem, Broken, Unavailable
-from forebay.sinks import JSONLines
+from forebay.sinks import JSONLines, from_url
 from forebay.testing import check_sink
 from tests.sinks.trials import broken_until, rows, write
 
@@ -190,4 +190,4 @@ def test_a_relative_path_does_not_follow_a_change_of_folder(path, monkeypatch):
     (path.parent / "elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     sink(rows(1))
-    assert (read(path), sink.name) == (rows(1), JSONLines(path).name)
+    assert (read(path), sink.name) == (rows(1), from_url(path.as_uri()).name)

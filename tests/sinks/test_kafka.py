@@ -102,7 +102,7 @@ def test_a_change_of_leader_neither_doubles_nor_reorders(cluster):
 
 
 def test_a_timeout_is_in_doubt_and_nothing_lands_after_it(cluster):
-    sink, batch = Kafka(cluster.servers, "events", timeout=1), Batch(rows(2, first=1))
+    sink, batch = Kafka(cluster.servers, "events", timeout=2), Batch(rows(2, first=1))
     sink(rows(1))
     with down(cluster):
         with pytest.raises(Unavailable) as timed_out:

@@ -59,6 +59,20 @@ def test_can_connect_by_name_while_the_interpreter_exits(server):
     assert read(server) == rows(1)
 
 
+def test_greenlets_take_turns_at_the_event_loop(server):
+    needs.module("gevent")
+    code = """
+from gevent import monkey, spawn
+monkey.patch_all()
+import sys, forebay.sinks
+sink = forebay.sinks.NATS(sys.argv[1], "events")
+for greenlet in [spawn(sink, [{"id": 0}]) for _ in range(3)]:
+    greenlet.get()
+"""
+    subprocess.run([sys.executable, "-c", code, server.url], check=True)
+    assert read(server) == rows(1) * 3
+
+
 def test_lost_acknowledgements_are_in_doubt_and_the_resend_is_dropped(server):
     with Relay(server.port) as relay:
         sink, batch = NATS(f"nats://127.0.0.1:{relay.port}", "events"), numbered(rows(3))
@@ -84,7 +98,7 @@ def test_a_connection_dropped_while_idle_costs_no_failure(server):
 
 @pytest.mark.parametrize("count", [1, 40], ids=["waiting for replies", "with the socket full"])
 def test_a_server_that_hangs_times_out(server, count, monkeypatch):
-    sink, publish = NATS(server.url, "events", timeout=0.5), server.nats.NATS.publish
+    sink, publish = NATS(server.url, "events", timeout=1), server.nats.NATS.publish
 
     def freeze_first(*arguments, **options):
         server.process.send_signal(signal.SIGSTOP)
@@ -125,7 +139,7 @@ def test_a_plain_subscriber_is_not_taken_for_a_stream(server):
     async def publish_beside_a_subscriber(js):
         await js._nc.subscribe("plain", cb=answer)
         await js._nc.flush()
-        await asyncio.to_thread(NATS(server.url, "plain", timeout=0.5), rows(1))
+        await asyncio.to_thread(NATS(server.url, "plain", timeout=1), rows(1))
 
     async def answer(message):
         await message.respond(b'{"ok": true}')

@@ -105,12 +105,18 @@ class Kafka:
             failures = [outcome for outcome in outcomes if isinstance(outcome, SinkError)]
             if len(failures) == len(outcomes) and any(not isinstance(f, _Refused) for f in failures):
                 raise min(failures, key=_caution)  # which also replaces the producer, in case it is spent
-        # The broker fails a bad message's neighbours with it. Sent again by themselves, they can be split.
-        return [Unavailable(str(each)) if type(each) in (BadItem, TooLarge) else each for each in outcomes]
+        return [_beside_stored_ones(outcome) for outcome in outcomes]
 
 
 class _Refused(BadItem):
     """The library would not take this very message."""
+
+
+def _beside_stored_ones(outcome: Any) -> Any:
+    if isinstance(outcome, _Refused):
+        return BadItem(str(outcome))
+    # The broker fails a bad message's neighbours with it. Sent again by themselves, they can be split.
+    return Unavailable(str(outcome)) if isinstance(outcome, BadItem | TooLarge) else outcome
 
 
 def _caution(failure: SinkError) -> int:

@@ -7,6 +7,7 @@ import json
 import re
 import socket
 import ssl
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -86,6 +87,13 @@ class _Loop(asyncio.SelectorEventLoop):
         return socket.getaddrinfo(host, port, **hints)
 
 
+def _wait_for_thread() -> None:
+    """Under gevent, callers share one real thread, on which only one loop can run at a time."""
+    with suppress(RuntimeError):  # no loop is running
+        while isinstance(asyncio.get_running_loop(), _Loop):
+            time.sleep(0.001)
+
+
 class _Session:
     """A connection with its own event loop, which runs only during a call and on the caller's thread."""
 
@@ -101,9 +109,11 @@ class _Session:
         self._ping: asyncio.Task[None] | None = None
 
     def publish(self, messages: list[_Message]) -> list[Any]:
+        _wait_for_thread()
         return self._runner.run(self._publish(messages))
 
     def close(self) -> None:
+        _wait_for_thread()
         try:
             self._runner.run(self._disconnect())
         finally:
