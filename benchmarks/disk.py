@@ -110,9 +110,8 @@ def contender(run: Callable[..., Run], *, added: float = 0, **arguments: object)
         fsync(descriptor)
 
     def once() -> Run:
-        with tempfile.TemporaryDirectory() as folder:
-            with mock.patch("os.fsync", slow_fsync if added else fsync):
-                return run(folder, **arguments)
+        with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync", slow_fsync if added else fsync):
+            return run(folder, **arguments)
 
     return once
 

@@ -1,9 +1,11 @@
 import base64
 import json
+import math
 import os
 import pty
 import subprocess
 import sys
+from decimal import Decimal
 
 import pytest
 from click.testing import CliRunner
@@ -70,7 +72,7 @@ def test_json_is_one_array_and_filters_apply(store, command):
 def test_show_gives_the_whole_letter(store):
     store.add([letter({"text": "x" * 500}, maybe_written=True)])
     shown = run("dead", "show", "dir", "7").stdout
-    assert json.dumps({"text": "x" * 500}) in shown
+    assert "x" * 500 in shown
     assert "maybe" in shown
     assert "#6" not in shown
 
@@ -80,7 +82,29 @@ def test_a_wrong_folder_or_id_is_named_and_changes_nothing(store):
     assert "no dead letter 99" in run("dead", "purge", "dir", "1", "99", status=1).stderr
     run("dead", "purge", "dir", str(2**70), status=1)
     assert len(store) == 6
-    assert run("dead", "list", ".").stdout == "0 dead letters.\n"
+    above = run("dead", "list", ".")
+    assert above.stdout == "0 dead letters.\n"
+    assert "forebay dead list dir" in above.stderr
+
+
+def test_list_is_short_however_many_letters_there_are(store):
+    store.add([letter(n, error=f"error {n % 100}") for n in range(1000)])
+    lines = run("dead", "list", "dir").stdout.splitlines()
+    assert len(lines) < 110
+    assert lines[-2] == "and 806 with 82 other errors"
+
+
+def test_odd_numbers_keep_their_digits_and_json_stays_json():
+    DeadLetters("dir").add([letter([Decimal("0.12345678901234567890123"), 0.1]), letter([math.nan])])
+    assert run("dead", "export", "dir").stdout == "[0.12345678901234567890123,0.1]\n[NaN]\n"
+    items = [each["item"] for each in json.loads(run("dead", "list", "dir", "--json").stdout)]
+    assert items == [["0.12345678901234567890123", 0.1], ["NaN"]]
+
+
+def test_retry_says_why_an_item_cannot_be_decoded(monkeypatch):
+    DeadLetters("dir").add([letter(RICH)])
+    monkeypatch.delattr("tests.storage.items.Point")
+    assert "Point" in run("dead", "retry", "dir", *TO_SQLITE, status=3).stderr
 
 
 @pytest.mark.parametrize("words", [["list"], ["show"], ["export"], ["list", "--json"], ["purge"]])
@@ -110,8 +134,8 @@ def test_export_gives_one_line_for_each_letter(tmp_path):
     rich, *lines = run("dead", "export", "dir").stdout_bytes.splitlines()
     assert lines == [b'{"a": "\xff"}', b'"{\\"a\\":\\n1"', b"ends"]
     assert json.loads(rich) == {
-        "at": "2024-02-29T12:30:00+00:00",
-        "price": "19.90",
+        "at": "2024-02-29T12:30:00Z",
+        "price": 19.9,
         "id": "00000000-0000-0000-0000-000000000007",
         "blob": "AP8=",
         "pair": [1, "é"],

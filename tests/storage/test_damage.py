@@ -88,6 +88,16 @@ def test_a_ruined_segment_does_not_cost_its_neighbours(caplog):
     assert not caplog.records
 
 
+def test_scattered_damage_does_not_flood_the_log(caplog):
+    disk = FakeDisk()
+    fill(open_spool(disk=disk), range(100))
+    data = disk.node(segments(disk)[0]).data
+    for number in range(10, 100, 2):
+        data[data.index(payload(number))] ^= 1
+    assert replayed_numbers(disk=disk.after_kill()) == [*range(10), *range(11, 100, 2)]
+    assert len(caplog.records) == 1
+
+
 def test_an_item_that_holds_a_spool_cannot_pose_as_records():
     inner, disk = Sample(), FakeDisk()
     spool = open_spool(disk=disk)

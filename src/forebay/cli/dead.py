@@ -5,9 +5,11 @@ from __future__ import annotations
 import base64
 import functools
 import json
+import logging
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypedDict, get_args
@@ -20,9 +22,10 @@ from forebay.cli.output import Exit, Failure, command_line, count, json_option, 
 from forebay.letter import Cause, DeadLetter
 from forebay.options import Codec
 from forebay.storage.dead_letters import DeadLetters, Group
+from forebay.storage.letter_table import FILE_NAME
 
 _GROUPS_SHOWN = 20
-_LETTERS_SHOWN = 3
+_LETTERS_SHOWN = 60
 
 
 class _Filter(TypedDict):
@@ -82,12 +85,15 @@ def list_(chosen: _Chosen, as_json: bool) -> None:
         return
     groups = chosen.store.groups(**chosen.filter)
     for group in groups[:_GROUPS_SHOWN]:
-        _print_group(chosen, group)
+        _print_group(chosen, group, _LETTERS_SHOWN // min(len(groups), _GROUPS_SHOWN))
     if hidden := groups[_GROUPS_SHOWN:]:
         _line(f"and {sum(group.letters for group in hidden):,} with {count(len(hidden), 'other error')}")
     total = sum(group.letters for group in groups)
     more = f" In full: {command_line('dead', 'show', chosen.folder)} [ID]" if total else ""
     _line(f"{count(total, 'dead letter')}.{more}")
+    if not total:
+        for file in sorted(chosen.folder.glob(f"*/{FILE_NAME}")):
+            say(f"A folder inside has its own: {command_line('dead', 'list', file.parent)}")
 
 
 @dead.command()
@@ -154,6 +160,7 @@ def retry(
     """
     sink = open_sink(dest, table, **sink_options)
     import_from_here()
+    logging.getLogger("forebay").addHandler(logging.NullHandler())  # the lines below say it better
     done = DeadLetters(chosen.folder, codec=codec).retry(sink, **chosen.filter)
     if as_json:
         print_json(done._asdict())
@@ -188,14 +195,14 @@ def _line(text: str, style: str | None = None) -> None:
     out.print(safe(text), style=style, soft_wrap=True)
 
 
-def _print_group(chosen: _Chosen, group: Group) -> None:
+def _print_group(chosen: _Chosen, group: Group, shown: int) -> None:
     _line(f"{group.letters:,} {group.cause}: {safe(group.error, 300)}", "bold")
     letters = chosen.store.previews(ids=chosen.filter["ids"], cause=group.cause, error=group.error)
-    for letter in islice(letters, _LETTERS_SHOWN):
+    for letter in islice(letters, shown):
         columns = (f"#{letter.id}", local_time(letter.time), letter.origin, safe(_text(letter), 60))
         _line("  " + "  ".join(filter(None, columns)))
-    if group.letters > _LETTERS_SHOWN:
-        _line(f"  and {group.letters - _LETTERS_SHOWN:,} more, the last at {local_time(group.last_time)}")
+    if group.letters > shown:
+        _line(f"  and {group.letters - shown:,} more, the last at {local_time(group.last_time)}")
 
 
 def _print_array(letters: Iterable[DeadLetter]) -> None:
@@ -208,11 +215,18 @@ def _print_array(letters: Iterable[DeadLetter]) -> None:
 
 def _record(letter: DeadLetter) -> str:
     record = {field.name: getattr(letter, field.name) for field in fields(letter)}
-    # NaN is no JSON, so here it becomes a string. A plain export leaves it for the user to repair.
-    record["item"] = json.loads(letter.item, parse_constant=str) if letter.replayable else _text(letter)
+    record["item"] = _text(letter)
     if isinstance(letter.item, bytes):
         record["base64"] = base64.b64encode(letter.item).decode()
+    elif letter.replayable:
+        # NaN is no JSON, so here it becomes a string. A plain export leaves it for the user to repair.
+        record["item"] = json.loads(letter.item, parse_constant=str, parse_float=_exactly)
     return json.dumps(record)
+
+
+def _exactly(number: str) -> float | str:
+    """A number with more digits than a float holds keeps them, as text."""
+    return float(number) if Decimal(repr(float(number))) == Decimal(number) else number
 
 
 def _text(letter: DeadLetter) -> str:

@@ -91,6 +91,8 @@ class _Run:
         for row, letter in letters:
             if not letter.replayable:
                 self.unreplayable += 1
+                if row.form == "item":  # most likely its class cannot be imported here
+                    self.error = f"letter {row.id}: {letter.error}"
             elif row.pinned and row.stream is not None:
                 yield row.stream, row.number, letter
             else:

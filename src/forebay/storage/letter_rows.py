@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from forebay.errors import BadItem
 from forebay.letter import Cause, DeadLetter
 from forebay.options import Codec
-from forebay.sinks._rows import plain
 from forebay.storage.codec import codec_name, decode, encode
 
 LONGEST_ERROR = 4000
@@ -75,7 +75,7 @@ class Row(NamedTuple):
         try:
             return self._letter(decode(codec, self.data), replayable=True)
         except Exception as error:
-            why = f"{self.error} (and its item can no longer be decoded: {type(error).__name__}: {error})"
+            why = f"its item cannot be decoded ({type(error).__name__}: {error}); before that: {self.error}"
             return dataclasses.replace(self._letter(self.data, replayable=False), error=why)
 
     def _letter(self, item: Any, *, replayable: bool) -> DeadLetter:
@@ -102,10 +102,8 @@ def storable(text: str) -> str:
 def _stored(letter: DeadLetter, codec: Codec | None) -> tuple[str, bytes]:
     item = letter.item
     if letter.replayable:
-        try:
+        with suppress(Exception):
             return "item", encode(codec, item)
-        except Exception:
-            pass
     elif isinstance(item, bytes | bytearray):
         return "bytes", bytes(item)
     elif isinstance(item, str):
@@ -121,14 +119,17 @@ def _repr(item: object) -> str:
 
 
 def _as_json(item: object) -> str:
-    try:
-        return storable(json.dumps(item, ensure_ascii=False, default=_plain))
-    except Exception:  # a cycle, or a key that JSON cannot spell
-        return json.dumps(_repr(item))
+    """As the sinks spell it, so that an export gives the same rows, and else in some form to repair."""
+    from forebay.sinks._rows import plain, to_json  # here, so that `import forebay` loads no extension
 
+    def plain_or_repr(value: object) -> object:
+        try:
+            return plain(value)
+        except BadItem:
+            return _repr(value)
 
-def _plain(value: object) -> object:
-    try:
-        return plain(value)  # as the sinks would, so that an export gives the same rows when piped
-    except BadItem:
-        return _repr(value)
+    with suppress(Exception):
+        return to_json(item)
+    with suppress(Exception):
+        return storable(json.dumps(item, ensure_ascii=False, default=plain_or_repr))
+    return json.dumps(_repr(item))  # a cycle, or a key that JSON cannot spell

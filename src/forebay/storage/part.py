@@ -17,6 +17,8 @@ from forebay.storage.ranges import runs
 from forebay.storage.segment import Segment
 from forebay.waiting import Guard
 
+_MOST_REPORTS = 10
+
 
 class _Window(NamedTuple):
     """The records of one segment from number `start` to `stop`, which end at offset `end`."""
@@ -188,6 +190,8 @@ class Part:
             self.reap([segment])
 
     def _report(self, segment: Segment, damage: Sequence[Damage]) -> None:
+        if len(damage) > _MOST_REPORTS:
+            damage = [Damage(damage[0].offset, "much damage, starting", b"".join(d.data for d in damage))]
         for each in damage:
             self.layout.keep_aside(self.name, segment.shape, each)
 
