@@ -17,6 +17,8 @@ class Relay:
     def __init__(self, server_port):
         self.server_port = server_port
         self.dropped = 0
+        self.connections = 0
+        self._silent = False
         self._marker, self._skip = None, 0
         self._lock = threading.Lock()
         self._listener = socket.create_server((self.host, 0))
@@ -40,6 +42,10 @@ class Relay:
         with self._lock:
             self._marker, self._skip = marker, skip
 
+    def go_silent(self):
+        """From now on, keep connections open and pass nothing on."""
+        self._silent = True
+
     def _spawn(self, work, *args):
         thread = threading.Thread(target=work, args=args, daemon=True)
         thread.start()
@@ -51,6 +57,7 @@ class Relay:
 
     def _accept(self):
         while self._readable(self._listener):
+            self.connections += 1
             self._spawn(self._forward, self._listener.accept()[0])
 
     def _forward(self, client):
@@ -59,6 +66,8 @@ class Relay:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             doomed = False
             while (source := self._readable(client, server)) and (data := source.recv(1 << 16)):
+                if self._silent:
+                    continue
                 if source is client:
                     doomed = doomed or self._matches(data)
                     server.sendall(data)

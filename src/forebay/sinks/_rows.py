@@ -5,8 +5,6 @@ from __future__ import annotations
 import base64
 import copy
 import dataclasses
-import json
-import re
 from collections import deque
 from collections.abc import Mapping, Set
 from datetime import date, datetime, time, timedelta
@@ -26,7 +24,6 @@ LONE_SURROGATE = "some text holds a lone surrogate, which UTF-8 cannot carry; re
 _IMMUTABLE = frozenset(
     {str, int, float, bool, type(None), bytes, datetime, date, time, timedelta, Decimal, UUID}
 )
-_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _BASES: list[tuple[type, Any]] = [(str, str.__str__), (int, int.__int__), (float, float.__float__)]
 _TEXT_LIKE = (Decimal, UUID, PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 
@@ -101,7 +98,7 @@ def as_mapping(row: Any) -> dict[Any, Any]:
 def plain(value: Any) -> Any:
     """One step from a value that JSON lacks towards one that it has.
 
-    Times become ISO 8601 text, durations seconds, bytes base64, and a Decimal text, to keep its digits.
+    Times become ISO 8601 text, durations seconds, bytes base64, and a Decimal text with all its digits.
 
     Raises:
         BadItem: There is no such step.
@@ -131,11 +128,8 @@ def plain(value: Any) -> Any:
     raise BadItem(f"a value of type {type(value).__name__} cannot be stored; convert it before the put")
 
 
-def to_json(value: Any, *, ascii: bool = False) -> str:
+def to_json(value: Any) -> str:
     """`value` as compact JSON, in which a Decimal is a number with all its digits.
-
-    Args:
-        ascii: Escape all other characters, some of which pass for line ends.
 
     Raises:
         BadItem: It holds NaN, a lone surrogate, an unknown type, over 200 levels (as a cycle does), or
@@ -157,6 +151,4 @@ def to_json(value: Any, *, ascii: bool = False) -> str:
                 'two keys of a mapping are the same in JSON, as 1 and "1" are; rename one'
             ) from None
         raise BadItem(f"a value could not be read back from JSON: {error}") from None
-    if ascii and not data.isascii():
-        return _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], data.decode())
     return data.decode()

@@ -45,9 +45,7 @@ class Postgres(SQLSink):
 
         schema, table = split_name(check_target(table, key, on_conflict).table, schema)
         timeout = _messages.check_seconds("timeout", timeout)
-        if split_url(url).scheme.partition("+")[0] not in ("postgresql", "postgres"):
-            raise ValueError("the URL must begin with postgresql://")
-        url = f"postgresql://{url.partition('://')[2]}"
+        url = _for_libpq(url)
         try:
             given = psycopg.conninfo.conninfo_to_dict(url)
         except (psycopg.Error, UnicodeError) as error:
@@ -65,6 +63,16 @@ class Postgres(SQLSink):
         super().__init__(
             f"postgresql://{_place(given)}/{f'{schema}.' if schema else ''}{table}", connect, ledger
         )
+
+
+def _for_libpq(url: str) -> str:
+    parts = split_url(url)
+    if parts.scheme.partition("+")[0] not in ("postgresql", "postgres"):
+        raise ValueError("the URL must begin with postgresql://")
+    # libpq ends the login at the first @, and would take the rest of such a password for the host.
+    login, at, _ = parts.netloc.rpartition("@")
+    rest = url.partition("://")[2].removeprefix(login + at)
+    return f"postgresql://{login.replace('@', '%40')}{at}{rest.replace('@', '%40')}"
 
 
 def _place(given: dict[str, str]) -> str:

@@ -1,0 +1,95 @@
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from uuid import UUID
+
+import pytest
+
+from forebay import BadItem, Broken
+from tests.sinks.sql.test_postgres import NOON_IN_DELHI
+
+LONG = Decimal("1.234567890123456789012E-7")
+KEPT = [
+    ("TEXT", "\\'\0\x1a🌊", "\\'\0\x1a🌊"),
+    ("TEXT", "", ""),
+    ("TEXT", [1], "[1]"),
+    ("TEXT", True, "true"),
+    ("TEXT", UUID(int=1), str(UUID(int=1))),
+    ("BOOL", True, 1),
+    ("INT", 3.0, 3),
+    ("INT", "007", 7),
+    ("BIGINT UNSIGNED", 2**64 - 1, 2**64 - 1),
+    ("DOUBLE", 0.1 + 0.2, 0.1 + 0.2),
+    ("DECIMAL(40, 30)", LONG, LONG),
+    ("BLOB", b"\0\xff'", b"\0\xff'"),
+    ("ENUM('2', '1')", 1, "1"),
+    ("DATE", date(2024, 1, 2), date(2024, 1, 2)),
+    ("TIME(1)", timedelta(seconds=100.5), timedelta(seconds=100.5)),
+    ("DATETIME(6)", datetime(2024, 1, 2, 3, 4, 5, 6), datetime(2024, 1, 2, 3, 4, 5, 6)),
+    ("DATETIME", NOON_IN_DELHI, datetime(2024, 1, 2, 6, 30)),
+    ("DATETIME", "2024-01-02T06:30:00Z", datetime(2024, 1, 2, 6, 30)),
+    # These two are read back in the server's zone, which is 5 hours ahead.
+    ("TIMESTAMP NULL", NOON_IN_DELHI, datetime(2024, 1, 2, 11, 30)),
+    ("TIMESTAMP NULL", datetime(2024, 1, 2, 12), datetime(2024, 1, 2, 12)),
+    ("JSON", {"a": ["\\"]}, '{"a":["\\\\"]}'),
+]
+REFUSED = [
+    ("INT", 1.6),
+    ("INT", "1.6"),
+    ("INT", "secret"),
+    ("INT", 2**40),
+    ("INT", [1]),
+    ("INT", b"1"),
+    ("INT NOT NULL DEFAULT 0", None),
+    ("DOUBLE", float("inf")),
+    ("DOUBLE", "secret"),
+    ("VARCHAR(3)", "secret"),
+    ("TEXT CHARACTER SET utf8mb3", "🌊secret"),
+    ("ENUM('a')", "secret"),
+    ("DATE", "2024-02-31"),
+    ("DATE", "0000-00-00"),
+    ("DATETIME", "secret"),
+    ("TIME", time(12, tzinfo=UTC)),
+    ("TIME", timedelta(days=99)),
+    ("TIMESTAMP NULL", datetime(1900, 1, 1, tzinfo=UTC)),
+    ("JSON", "{secret"),
+]
+
+
+def test_values_arrive_intact(mariadb):
+    mariadb.create(", ".join(f"c{n} {kind}" for n, (kind, _, _) in enumerate(KEPT)))
+    mariadb.sink()([{f"c{n}": value for n, (_, value, _) in enumerate(KEPT)}])
+    assert mariadb.rows() == [tuple(stored for _, _, stored in KEPT)]
+
+
+@pytest.mark.parametrize("on_conflict", ["error", "ignore"])
+def test_values_that_would_be_altered_are_bad_items_even_on_a_lax_server(mariadb, on_conflict):
+    mariadb.create(", ".join(f"c{n} {kind}" for n, (kind, _) in enumerate(REFUSED)))
+    sink = mariadb.sink(on_conflict=on_conflict)
+    for n, (_, value) in enumerate(REFUSED):
+        with pytest.raises(BadItem) as caught:
+            sink([{}, {f"c{n}": value}])
+        assert "secret" not in str(caught.value)
+    assert mariadb.rows() == []
+
+
+def test_a_key_that_the_collation_merges_is_a_bad_item_that_is_not_quoted(mariadb):
+    mariadb.create("id VARCHAR(9) PRIMARY KEY")
+    with pytest.raises(BadItem, match=r"Duplicate entry \.\.\. for key"):
+        mariadb.sink()([{"id": "secret"}, {"ID": "SECRET "}])
+
+
+@pytest.mark.parametrize("engine", ["MyISAM", "Aria", "MEMORY"])
+def test_a_table_that_cannot_roll_back_is_refused(mariadb, engine):
+    mariadb.sql(f"CREATE TABLE events (id INT) ENGINE={engine}")
+    with pytest.raises(Broken, match="ENGINE=InnoDB"):
+        mariadb.sink()([{"id": 1}])
+    assert mariadb.ids() == []
+
+
+def test_the_packet_limit_cuts_statements_and_refuses_only_a_row_that_cannot_fit(mariadb):
+    mariadb.create("id INT, data LONGTEXT")
+    sink = mariadb.sink()
+    sink([{"id": id, "data": "é" * 1_000_000} for id in range(3)])
+    with pytest.raises(BadItem, match="max_allowed_packet"):
+        sink([{"id": 3, "data": "é" * 1_050_000}])
+    assert mariadb.rows("id, char_length(data)") == [(id, 1_000_000) for id in range(3)]
