@@ -15,6 +15,7 @@ from typing import Any
 
 from forebay.errors import StorageError
 from forebay.sources.files.lines import Place
+from forebay.storage.disk import Disk
 from forebay.storage.private import make_private
 
 VERSION = 1
@@ -67,6 +68,7 @@ class Bookmarks:
         if directory is not None:
             folder = Path(directory, "files")
             make_private(folder)
+            Disk().sync_ancestors(str(folder))
             self._keep_others_out(folder, path)
             self._file = folder / "bookmarks.sqlite3"
         if self._run("PRAGMA user_version")[0][0] > VERSION:

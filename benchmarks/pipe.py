@@ -1,0 +1,82 @@
+"""`forebay pipe` beside `sqlite-utils insert --nl`, as whole commands with their default options."""
+
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from benchmarks.harness import Comparison, Figures, Run, Target
+
+LINES = 1_000_000
+
+FOREBAY = ["forebay", "pipe", "{file}", "sqlite:///events.db", "--table", "events"]
+COMMANDS = {
+    "forebay pipe": FOREBAY,
+    "forebay pipe --dir": [*FOREBAY, "--dir", "state"],
+    "sqlite-utils insert --nl": ["sqlite_utils", "insert", "events.db", "events", "{file}", "--nl"],
+}
+
+
+def event(number):
+    return {
+        "id": number,
+        "time": 1_772_442_847.25 + number / 1000,
+        "user": f"user-{number % 5000}",
+        "event": ("view", "search", "cart", "purchase")[number % 4],
+        "signed_in": number % 3 == 0,
+        "context": {"page": f"/products/{number % 300}", "position": number % 20},
+    }
+
+
+def write_events(file, lines, row=event):
+    with open(file, "w") as out:
+        out.writelines(json.dumps(row(number)) + "\n" for number in range(lines))
+    return file
+
+
+def execute(command, file):
+    """Seconds taken, rows in the table, and the most memory held, in MB."""
+    arguments = [sys.executable, "-m", *(word.format(file=file) for word in command)]
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        process = subprocess.Popen(
+            arguments, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, arguments)
+        with closing(sqlite3.connect(Path(folder, "events.db"))) as connection:
+            (rows,) = connection.execute("SELECT count(*) FROM events").fetchone()
+    return seconds, rows, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def timed(command, file):
+    seconds, rows, _ = execute(command, file)
+    return Run(seconds, LINES, rows)
+
+
+def comparisons():
+    with tempfile.TemporaryDirectory() as folder:
+        large = write_events(Path(folder, "large.jsonl"), LINES)
+        yield Comparison(
+            f"{LINES:,} JSON lines into SQLite",
+            {name: partial(timed, command, large) for name, command in COMMANDS.items()},
+            [Target("forebay pipe", ["sqlite-utils insert --nl"], 3)],
+        )
+        files = {
+            f"{LINES // 10:,} lines": write_events(Path(folder, "small.jsonl"), LINES // 10),
+            f"{LINES:,} lines": large,
+            "300 lines of 1 MB": write_events(Path(folder, "wide.jsonl"), 300, lambda _: {"a": "x" * 10**6}),
+        }
+        yield Figures(
+            "Peak memory of forebay pipe, in MB",
+            lambda: {label: execute(FOREBAY, file)[2] for label, file in files.items()},
+        )

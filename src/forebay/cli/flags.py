@@ -1,0 +1,39 @@
+"""The batcher's options as flags, with the help and defaults that `Options` declares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, TypeVar, get_args
+
+import click
+
+from forebay.options import Options, Overflow
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The other options are functions, or are about a caller that cannot wait, and a command always can.
+_FLAGS: dict[str, dict[str, Any]] = {
+    "dir": {"type": click.Path(file_okay=False), "metavar": "DIR"},
+    "batch_size": {"type": int, "metavar": "N"},
+    "max_wait": {"type": float, "metavar": "SECONDS"},
+    "capacity": {"type": int, "metavar": "N"},
+    "batch_bytes": {"type": int, "metavar": "BYTES"},
+    "capacity_bytes": {"type": int, "metavar": "BYTES"},
+    "concurrency": {"type": int, "metavar": "N"},
+    "overflow": {"type": click.Choice([policy for policy in get_args(Overflow) if policy != "reject"])},
+    "fsync": {"is_flag": True},
+    "max_disk": {"type": int, "metavar": "BYTES"},
+    "max_dead": {"type": int, "metavar": "BYTES"},
+    "name": {"metavar": "NAME"},
+}
+
+
+def batcher_flags(command: F) -> F:
+    """Add the flags. One that is left out is None, so that the batcher picks the default."""
+    declared = {field.name: field for field in fields(Options)}
+    for name, settings in reversed(_FLAGS.items()):
+        default = "from DEST" if name == "name" else declared[name].default
+        text = declared[name].metadata["help"] + (f"  [default: {default}]" if default else "")
+        command = click.option(f"--{name.replace('_', '-')}", default=None, help=text, **settings)(command)
+    return command

@@ -1,0 +1,156 @@
+"""Watches a batcher while another thread feeds it, and decides when the run is over."""
+
+from __future__ import annotations
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from forebay import Batcher, Closed, ForebayError, Stats, Unwritten
+from forebay.cli.output import say
+
+OUTAGE_SECONDS = 900.0
+FIRST_OUTAGE_SECONDS = 15.0
+"""A destination that has never taken a row is more likely mistyped than down."""
+
+_TICK_SECONDS = 0.1
+_FAILING_DRAIN_SECONDS = 5.0
+_SILENT_DRAIN_SECONDS = 30.0
+_LAST_CALL_SECONDS = 0.3
+_READER_SECONDS = 5.0
+
+
+@dataclass
+class Patience:
+    """How long a destination may settle nothing. It has no clock of its own.
+
+    Attributes:
+        max_outage: The user's limit, in place of the defaults.
+        endless: The input has no end and keeps its items, so by default any outage is waited out.
+    """
+
+    max_outage: float | None = None
+    endless: bool = False
+    _settled: int = 0
+    _stalled_at: float | None = None
+
+    def verdict(self, stats: Stats, now: float, *, stopping: bool) -> str | None:
+        """Why the run must fail, or None to carry on."""
+        if stats.health == "broken":
+            return stats.last_error or "the destination is broken"
+        settled, failing = stats.written + stats.dead, stats.health == "retrying"
+        if self._stalled_at is None or settled != self._settled or not (stats.in_flight or failing):
+            self._settled, self._stalled_at = settled, now
+            return None
+        limit = self._limit(failing and not stats.written)
+        if stopping:
+            limit = min(limit, _FAILING_DRAIN_SECONDS if failing else _SILENT_DRAIN_SECONDS)
+        if now - self._stalled_at < limit:
+            return None
+        cause = stats.last_error if failing else "it does not answer"
+        remedy = "" if stopping else "; check it, or wait longer with --max-outage"
+        return f"the destination has taken nothing for {limit:g} s: {cause}{remedy}"
+
+    def _limit(self, never_worked: bool) -> float:
+        if self.max_outage is not None:
+            return self.max_outage
+        if self.endless:
+            return math.inf
+        return FIRST_OUTAGE_SECONDS if never_worked else OUTAGE_SECONDS
+
+
+class Supervisor:
+    """Runs on the main thread, which stays free for signals however long a read or a put waits.
+
+    Attributes:
+        stop: Tells the reader to finish.
+        errors: Why the run failed, first cause first. Empty if it did not.
+        reader_ended: False if the reader had to be left behind.
+    """
+
+    def __init__(self, patience: Patience) -> None:
+        self.stop = threading.Event()
+        self.errors: list[str] = []
+        self.reader_ended = False
+        self._patience = patience
+        self._signals = 0
+        self._crash: BaseException | None = None
+
+    @contextmanager
+    def handling_signals(self) -> Iterator[None]:
+        """The first SIGINT or SIGTERM drains, and the second saves what is left without waiting."""
+
+        def count(*_: object) -> None:
+            self._signals += 1  # setting `stop` takes a lock, which the interrupted code may hold
+
+        before = {number: signal.signal(number, count) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def run(
+        self, batcher: Batcher[Any], read: Callable[[], object], tend: Callable[[Stats], object]
+    ) -> Stats:
+        """Call `read` on a thread, and `tend` on every tick, until all is settled. Then close `batcher`."""
+        reader = threading.Thread(target=self._read, args=(batcher, read), name="forebay-reader", daemon=True)
+        reader.start()
+        drained = False
+        try:
+            drained = self._watch(batcher, reader, tend)
+        except (ForebayError, OSError) as error:
+            self.errors.append(str(error))
+        finally:
+            self.stop.set()
+            reader.join(_LAST_CALL_SECONDS)  # what it holds belongs in the spool, if there is room
+            try:
+                stats = batcher.close(timeout=None if drained else _LAST_CALL_SECONDS)
+            except Unwritten as error:
+                stats = batcher.stats()
+                self.errors.append(str(error))
+        reader.join(_READER_SECONDS)
+        self.reader_ended = not reader.is_alive()
+        if self._crash is not None:
+            raise self._crash
+        return stats
+
+    def _watch(
+        self, batcher: Batcher[Any], reader: threading.Thread, tend: Callable[[Stats], object]
+    ) -> bool:
+        while True:
+            reading = reader.is_alive()
+            stats = batcher.stats()
+            tend(stats)
+            if not reading and not stats.pending:
+                return True
+            if self._signals and not self.stop.is_set():
+                say("Stopping: writing what has been read. Interrupt again not to wait.")
+                self.stop.set()
+            verdict = self._patience.verdict(stats, time.monotonic(), stopping=self.stop.is_set())
+            if verdict or self._signals > 1:
+                self.errors.append(verdict or "interrupted again before everything was written")
+                return False
+            if reading:
+                reader.join(_TICK_SECONDS)
+            else:
+                time.sleep(_TICK_SECONDS)
+
+    def _read(self, batcher: Batcher[Any], read: Callable[[], object]) -> None:
+        try:
+            read()
+        except Closed:
+            return
+        except (ForebayError, click.ClickException, OSError, ValueError) as error:
+            self.errors.append(str(error))
+        except BaseException as error:
+            self._crash = error
+        with suppress(ForebayError):  # closed first, which `run` reports
+            batcher.flush(timeout=None)

@@ -1,0 +1,144 @@
+"""`forebay pipe` on a file, from its arguments to its closing line."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from forebay import DeadLetters, Stats
+from tests.cli.piping import DB, function, ids, lines, noted, pipe, query, write
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+SAMPLE = Path(__file__).parents[2] / "examples" / "sample.jsonl"
+
+
+def test_the_sample_is_written_and_its_bad_line_is_where_the_closing_line_says():
+    result = pipe(SAMPLE, *DB)
+    closing = result.stderr.splitlines()[-1]
+    assert (result.exit_code, result.stdout) == (3, "")
+    assert re.match(r"Read 10 in [\d.]+ s: 9 written, 1 dead letter\. ", closing)
+    assert query("SELECT user, total, products FROM events WHERE total") == [("amara", 59.9, "[4017,4017]")]
+    command = shlex.split(closing.partition("letters: ")[2])
+    (letter,) = DeadLetters(command[-1])
+    assert (letter.origin, letter.item) == (f"{SAMPLE}:7", SAMPLE.read_text().splitlines()[6])
+    listed = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True, check=True)
+    assert "cut short" in listed.stdout
+
+
+def test_json_prints_one_object_that_adds_up():
+    write(lines(range(1200)))
+    result = pipe("in.jsonl", *DB, "--json")
+    figures = json.loads(result.stdout)
+    assert result.exit_code == 0
+    assert figures.keys() == {"read", *(field.name for field in fields(Stats))}
+    assert (figures["read"], figures["written"], figures["pending"]) == (1200, 1200, 0)
+    assert ids() == list(range(1200))
+
+
+def test_without_a_dir_running_twice_writes_twice():
+    write(lines([1, 2]))
+    assert [pipe("in.jsonl", *DB).exit_code for _ in range(2)] == [0, 0]
+    assert ids() == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize("text", ["", "\n\n", "\ufeff"])
+def test_an_empty_file_is_no_error(text):
+    write(text)
+    result = pipe("in.jsonl", *DB, "--json")
+    assert (result.exit_code, json.loads(result.stdout)["read"]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "number", ["9223372036854775807", "9223372036854775808", "12345678901234567890.12", "0.30000000000000004"]
+)
+def test_a_number_reaches_the_table_exactly_or_not_at_all(number):
+    write(f'{{"id": 1, "a": 1.5}}\n{{"id": 2, "a": {number}}}\n{{"id": 3, "a": [{number}]}}\n')
+    result = pipe("in.jsonl", *DB, "--dir", "state")
+    stored = {id: str(value) for id, value in query("SELECT id, a FROM events")}
+    dead = {letter.item["id"] for letter in DeadLetters("state")}
+    expected = {1: "1.5", 2: number, 3: f"[{number}]"}
+    assert stored == {id: text for id, text in expected.items() if id not in dead}
+    assert result.exit_code == (3 if dead else 0)
+
+
+def test_a_row_that_the_table_refuses_is_a_dead_letter_with_its_line():
+    query("CREATE TABLE events (id INTEGER UNIQUE)")
+    write(lines([1, 2]) + "\n" + lines([1, 3]))
+    assert pipe("in.jsonl", *DB, "--dir", "state").exit_code == 3
+    assert ids() == [1, 2, 3]
+    assert [(letter.origin, letter.item) for letter in DeadLetters("state")] == [("in.jsonl:4", {"id": 1})]
+
+
+@pytest.mark.parametrize(("policy", "value"), [("ignore", "old"), ("update", "new")])
+def test_on_conflict(policy, value):
+    write('{"a": 1, "b": 1, "v": "old"}\n{"a": 1, "b": 2, "v": "other"}\n{"a": 1, "b": 1, "v": "new"}\n')
+    assert pipe("in.jsonl", *DB, "--key", "a", "--key", "b", "--on-conflict", policy).exit_code == 0
+    assert query("SELECT v FROM events ORDER BY b") == [(value,), ("other",)]
+
+
+@pytest.mark.parametrize("flags", [("--batch-size", 2), ("--capacity", 2), ("--batch-bytes", 17)])
+def test_a_function_gets_batches_as_the_flags_ask(flags):
+    write(lines(range(5)))
+    assert pipe("in.jsonl", function("note(rows)"), *flags).exit_code == 0
+    assert [id for batch in noted() for id in batch] == list(range(5))
+    assert max(map(len, noted())) == 2
+
+
+def test_long_lines_are_bounded_by_their_bytes(monkeypatch):
+    monkeypatch.setattr("forebay.sources.files.feed.HELD_BYTES", 2**20)
+    write("".join(json.dumps({"id": id, "text": "x" * 2**18}) + "\n" for id in range(30)))
+    figures = json.loads(pipe("in.jsonl", function("time.sleep(0.02)"), "--json").stdout)
+    assert figures["written"] == 30
+    assert figures["high_watermark"] <= 5
+
+
+def test_another_format_gets_one_message_and_nothing_is_made(forebay_home):
+    write("id,name\n" + "1,a\n" * 100)
+    result = pipe("in.jsonl", *DB)
+    assert result.exit_code == 1
+    assert re.fullmatch(r"Error: in.jsonl looks like CSV.*\n", result.stderr)
+    assert (ids(), os.listdir(forebay_home)) == ([], [])
+
+
+def test_text_from_the_user_never_acts_on_the_terminal():
+    write(lines([1]), "[red]\x1b[2J.jsonl")
+    result = pipe("[red]\x1b[2J.jsonl", function(r"raise forebay.Broken('[/b] \x1b]0;title\x07')"))
+    assert "\x1b" not in result.stderr
+    assert r"[red]\x1b[2J.jsonl" in result.stderr
+    assert r"[/b] \x1b]0;title\x07" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("missing.jsonl", *DB), "cannot read missing.jsonl"),
+        ((".", *DB), "is a folder"),
+        (("in.jsonl", "events.db"), "neither a URL nor module:function"),
+        (("in.jsonl", "user:hunter2@localhost/db"), "neither a URL"),
+        (("in.jsonl", "oracle://user:hunter2@localhost/db"), "no known kind"),
+        (("in.jsonl", "sqlite:///events.db"), "table"),
+        (("in.jsonl", "nowhere:save"), "No module named 'nowhere'"),
+        (("in.jsonl", "os:sep"), "not a sink"),
+        (("in.jsonl", "json:dumps", "--table", "t"), "--table means nothing"),
+        (("in.jsonl", "jsonl:///in.jsonl"), "same file"),
+        (("in.jsonl", *DB, "--on-conflict", "update"), "key"),
+        (("in.jsonl", *DB, "--batch-size", 0), "--batch-size is 0"),
+        (("in.jsonl", *DB, "--fsync"), "pass --dir"),
+        (("in.jsonl", *DB, "--group", "g"), "--group is for a broker"),
+        (("-", *DB, "--follow"), "--follow is for a file"),
+        (("redis://:hunter2@localhost/0", *DB), "needs --group"),
+    ],
+)
+def test_a_usage_error_names_its_cause(arguments, message):
+    write(lines([1]))
+    result = pipe(*arguments)
+    assert result.exit_code == 2
+    assert message in result.stderr
+    assert "hunter2" not in result.stderr

@@ -1,0 +1,102 @@
+"""`forebay pipe` when the destination is broken or down."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from forebay import DeadLetters, Stats
+from forebay.cli.supervisor import Patience
+from tests.cli.piping import DB, finish, function, lines, noted, pipe, piping, send, write
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+DOWN = Stats(accepted=1, pending=1, in_flight=1, health="retrying", last_error="refused")
+
+
+def test_a_broken_destination_leaves_the_lines_in_the_file(forebay_home):
+    write(lines(range(30_000)))
+    write("this is not a database, and never was" * 50, "events.db")
+    result = pipe("in.jsonl", *DB, "--json")
+    figures = json.loads(result.stdout)
+    assert result.exit_code == 1
+    assert "not a database" in result.stderr.splitlines()[-1]
+    assert "The unwritten lines stay in in.jsonl" in result.stderr
+    assert (figures["written"], figures["dead"], figures["pending"]) == (0, 0, figures["read"])
+    assert not list(forebay_home.iterdir())
+
+
+def test_after_a_failure_a_function_gets_the_rest(tmp_path):
+    write(lines(range(100)))
+    dest = function(
+        "if rows[0]['id'] >= 40 and os.path.exists('broken'): raise forebay.Broken('no')\nnote(rows)"
+    )
+    (tmp_path / "broken").touch()
+    assert pipe("in.jsonl", dest, "--dir", "state", "--batch-size", 10).exit_code == 1
+    (tmp_path / "broken").unlink()
+    assert pipe("in.jsonl", dest, "--dir", "state").exit_code == 0
+    assert [id for batch in noted() for id in batch] == list(range(100))
+
+
+def test_a_short_outage_is_waited_out():
+    write(lines(range(3)))
+    assert pipe("in.jsonl", function("if rows.attempt < 3: raise OSError('down')\nnote(rows)")).exit_code == 0
+    assert noted() == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize("body", ["raise ConnectionError('down')", "down"])
+def test_a_long_outage_fails_the_run_without_dead_letters(body):
+    write(lines(range(3)))
+    result = pipe("in.jsonl", function(body), "--max-outage", 0.3, "--json")
+    assert (result.exit_code, json.loads(result.stdout)["dead"]) == (1, 0)
+    assert "down" in result.stderr.splitlines()[-1]
+
+
+def test_all_that_was_taken_from_stdin_is_saved_even_if_it_never_fitted(forebay_home):
+    with piping("-", function("raise forebay.Broken('no table')"), "--capacity", 10, "--json") as process:
+        send(process, lines(range(100)))
+        status, figures, stderr = finish(process)
+    assert (status, figures["read"], figures["dead"]) == (1, 100, 100)
+    assert "no table" in stderr
+    letters = list(DeadLetters(forebay_home / "save"))
+    assert [(x.item, x.origin) for x in letters] == [({"id": id}, f"stdin:{id + 1}") for id in range(100)]
+
+
+def test_with_a_dir_stdin_waits_in_the_spool_for_the_next_run(tmp_path):
+    dest = function("if not os.path.exists('mended'): raise forebay.Broken('no table')\nnote(rows)")
+    with piping("-", dest, "--dir", "state", "--json") as process:
+        send(process, lines(range(100)))
+        status, figures, stderr = finish(process)
+    assert (status, figures["pending"], figures["dead"]) == (1, 100, 0)
+    assert "forebay spool drain" in stderr
+    (tmp_path / "mended").touch()
+    write(lines([100]))
+    assert "Read 1 and recovered 100" in pipe("in.jsonl", dest, "--dir", "state").stderr
+    assert [id for batch in noted() for id in batch] == list(range(101))
+
+
+@pytest.mark.parametrize(
+    ("settings", "stats", "stopping", "seconds"),
+    [
+        ({}, DOWN, False, 15),
+        ({}, replace(DOWN, written=1), False, 900),
+        ({}, replace(DOWN, health="ok"), False, 900),
+        ({"max_outage": 60}, DOWN, False, 60),
+        ({"max_outage": 60, "endless": True}, DOWN, False, 60),
+        ({"endless": True}, DOWN, True, 5),
+        ({"endless": True}, replace(DOWN, health="ok"), True, 30),
+    ],
+)
+def test_how_long_an_outage_is_borne(settings, stats, stopping, seconds):
+    patience = Patience(**settings)
+    assert patience.verdict(stats, 100, stopping=stopping) is None
+    assert patience.verdict(stats, 99.9 + seconds, stopping=stopping) is None
+    assert f"{seconds} s" in patience.verdict(stats, 100 + seconds, stopping=stopping)
+
+
+def test_idleness_progress_and_endless_input_never_run_out_of_patience():
+    idle, moving, endless = Patience(1), Patience(1), Patience(endless=True)
+    for hour in range(3):
+        assert idle.verdict(Stats(pending=1, queued=1), hour * 3600, stopping=False) is None
+        assert moving.verdict(replace(DOWN, written=hour), hour * 3600, stopping=False) is None
+        assert endless.verdict(DOWN, hour * 3600, stopping=False) is None
