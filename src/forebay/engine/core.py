@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import sys
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from random import Random
 from typing import Any
 
 from forebay.batch import Sink
-from forebay.engine import lifecycle, sigterm
+from forebay.engine import exits, lifecycle, sigterm, uvicorn_exit
 from forebay.engine.calling import working_for
 from forebay.engine.closing import Closer
 from forebay.engine.crew import WorkingWaiter
@@ -30,6 +31,8 @@ from forebay.options import Options
 from forebay.stats import Histograms, Stats
 from forebay.waiting import Guard, ThreadWaiter, Waiter, run_blocking, seconds_allowed
 
+_serials = itertools.count()
+
 
 class Engine:
     def __init__(self, sink: Sink[Any], options: Options, clock: Callable[[], float], random: Random) -> None:
@@ -41,6 +44,7 @@ class Engine:
         self.putter = Putter(Intake(state, loader.tags), story)
         self.closer = Closer(self.work, when_done=self._done)
         self.crew = self.closer.crew
+        self.serial = next(_serials)
         self.started = False
         self.inherited = False
         """The sink was made in another process, so it is this one's to close only if it is used here."""
@@ -120,6 +124,9 @@ class Engine:
 
     # What `lifecycle` asks of it.
 
+    def has_pending(self) -> bool:
+        return self.stats().pending > 0
+
     def disown(self) -> None:
         self.state.window = None
         if self.state.spool is not None:
@@ -172,10 +179,20 @@ class Engine:
             disk = self.putter.disk = self.closer.disk = Disk(
                 self.dispatch, self.work.graveyard, self.work.story
             )
-        lifecycle.enrol(self)
-        self._want_sigterm()
+        self._enrol()
         self.started = True
         return disk
+
+    def _enrol(self) -> None:
+        lifecycle.enrol(self)
+        exits.watch()
+        self._want_sigterm()
+        if self.state.options.handle_sigterm:
+            sigterm.arm()
+        if sigterm.is_dying():
+            self.hold_producers()
+        elif exits.are_over():
+            self.write_through()
 
     def _time_to_flush(self, deadline: float) -> float:
         return 0 if self.closer.finished else deadline - self.state.clock()
@@ -186,7 +203,8 @@ class Engine:
 
     def _want_sigterm(self) -> None:
         if self.state.options.handle_sigterm:
-            sigterm.want(self, lifecycle.terminate)
+            sigterm.want(self)
+            uvicorn_exit.watch()
 
     def _done(self) -> None:
         lifecycle.forget(self)

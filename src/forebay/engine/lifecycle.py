@@ -1,29 +1,28 @@
-"""Drains every batcher of a process, however the process ends, and keeps a child off its parent's items.
+"""The batchers that run in this process, and how they are drained together when it ends.
 
-No one hook runs everywhere, so there are several. docs/deployment.md says which serves whom.
+`exits`, `sigterm` and `uvicorn_exit` say when. This module keeps a forked child off its parent's items.
 """
 
 from __future__ import annotations
 
-import atexit
-import importlib
 import math
 import os
-import sys
-import threading
 import time
-from contextlib import suppress
-from typing import Any, Protocol
-
-from forebay.engine import sigterm
-from forebay.waiting import TaskWaiter
+from typing import Protocol
 
 SIGTERM_DRAIN_SECONDS = 6.0
-SIGTERM_SECONDS = 7.8
+LAST_WRITE_SECONDS = 1.0
+"""Past the deadline, for what a batcher that gave up has handed to a healthy one."""
+SAVING_SECONDS = 1.7
+"""Past the deadline, for everything."""
 
 
 class Running(Protocol):
+    serial: int
+    """Greater for one that was constructed later."""
+
     def is_here(self) -> bool: ...
+    def has_pending(self) -> bool: ...
     def disown(self) -> None: ...
     def hold_producers(self) -> None: ...
     def write_through(self) -> None: ...
@@ -34,21 +33,10 @@ class Running(Protocol):
 _running: dict[Running, None] = {}
 _inherited: list[Running] = []
 """A parent's batchers. Collecting them could close its connections."""
-_hooked_pids: set[int] = set()
-_exited_pids: set[int] = set()
-_first_pid = os.getpid()
 
 
 def enrol(batcher: Running) -> None:
     _running[batcher] = None
-    if os.getpid() not in _hooked_pids:
-        _hook_process()
-        _hooked_pids.add(os.getpid())
-    _hook_uvicorn()
-    if sigterm.is_dying():
-        batcher.hold_producers()
-    elif os.getpid() in _exited_pids:
-        batcher.write_through()
 
 
 def forget(batcher: Running) -> None:
@@ -56,64 +44,54 @@ def forget(batcher: Running) -> None:
 
 
 def running() -> list[Running]:
-    return [batcher for batcher in list(_running) if batcher.is_here()]
+    """Newest first, since a batcher that feeds another is usually made after it."""
+    here = [batcher for batcher in list(_running) if batcher.is_here()]
+    return sorted(here, key=lambda batcher: -batcher.serial)
 
 
-def drain_all(deadline: float = math.inf) -> None:
-    """Flush them all at once, so that they share the time. One batcher's sink may start or feed another."""
-    for batcher in running():
-        batcher.drain_unasked(-math.inf)
-    drained: set[Running] = set()
-    while waiting := [batcher for batcher in running() if batcher not in drained]:
-        drained.add(waiting[0])
-        waiting[0].drain_unasked(deadline)
+def drain_all(deadline: float = math.inf) -> list[Running]:
+    """Flush them all, and give those that could not be flushed."""
+    stuck: dict[Running, None] = {}
+    rounds = 0
+    # One batcher's sink may feed another. No chain is longer than this, and a daemon thread may never stop.
+    while rounds < len(batchers := running()):
+        busy = [batcher for batcher in batchers if batcher not in stuck and batcher.has_pending()]
+        if not busy:
+            break
+        for batcher in busy:
+            batcher.drain_unasked(-math.inf)  # only to start them all, so that they share the time
+        stuck |= {batcher: None for batcher in busy if not batcher.drain_unasked(deadline)}
+        rounds += 1
+    return list(stuck)
 
 
-def close_all(deadline: float = math.inf, last_moment: float = math.inf) -> None:
-    drain_all(deadline)
+def secure_all(deadline: float = math.inf) -> None:
+    """Leave no item in memory alone: flush them all, and close those that fail, which saves what they hold."""
+    if stuck := drain_all(deadline):
+        _close(stuck, deadline, deadline + SAVING_SECONDS)
+        drain_all(deadline + LAST_WRITE_SECONDS)
+
+
+def close_all(deadline: float = math.inf) -> None:
+    secure_all(deadline)
     while batchers := running():
-        try:
-            batchers[0].close_unasked(deadline, last_moment)
-        finally:
-            forget(batchers[0])
+        _close(batchers, deadline + LAST_WRITE_SECONDS, deadline + SAVING_SECONDS)
 
 
-def terminate() -> None:
-    """Save all that can be saved within the time that SIGTERM allows."""
-    now = time.monotonic()
+def terminate(seconds: float = SIGTERM_DRAIN_SECONDS) -> None:
+    """Save all that can be saved before the process is killed."""
+    deadline = time.monotonic() + seconds
     for batcher in running():
         batcher.hold_producers()
-    close_all(now + SIGTERM_DRAIN_SECONDS, now + SIGTERM_SECONDS)
+    close_all(deadline)
 
 
-def _at_exit(**_: object) -> None:
-    sigterm.await_death()
-    try:
-        close_all()
-    except KeyboardInterrupt:
-        close_all(deadline=-math.inf)  # the user will not wait for the sink, so only save
-    _exited_pids.add(os.getpid())
-    sigterm.await_death()
-
-
-def _before_threads_end() -> None:
-    # An exception here would skip the other hooks and the wait for other threads.
-    with suppress(KeyboardInterrupt):
-        sigterm.await_death()
-        drain_all()
-
-
-def _at_end_of_child() -> None:
-    """A `multiprocessing` child that was forked ends without `atexit`."""
-    multiprocessing = sys.modules["multiprocessing"]
-    if multiprocessing.parent_process() is not None:
-        if multiprocessing.get_start_method(allow_none=True) == "spawn":
-            return
-        # Before Python 3.13 this comes ahead of the wait for other threads, which may still put.
-        threading._shutdown()  # type: ignore[attr-defined]
-    elif os.getpid() == _first_pid:
-        return
-    _at_exit()
+def _close(batchers: list[Running], deadline: float, last_moment: float) -> None:
+    for batcher in batchers:
+        # A `dead_letters` function that hangs must leave the others some time.
+        halfway = (max(deadline, time.monotonic()) + last_moment) / 2
+        batcher.close_unasked(deadline, last_moment if batcher is batchers[-1] else halfway)
+        forget(batcher)
 
 
 def _after_fork() -> None:
@@ -123,40 +101,4 @@ def _after_fork() -> None:
     _running.clear()
 
 
-def _hook_process() -> None:
-    if not _hooked_pids:
-        # Executors, which name lookups need, still work in this hook if their own was registered first.
-        with suppress(RuntimeError, AttributeError):
-            importlib.import_module("concurrent.futures.thread")
-            threading._register_atexit(_before_threads_end)  # type: ignore[attr-defined]
-    if (util := sys.modules.get("multiprocessing.util")) is not None:
-
-        def finalize(_: object = None) -> None:
-            util.Finalize(None, _at_end_of_child, exitpriority=-1000)
-
-        finalize()
-        util.register_after_fork(_at_end_of_child, finalize)  # a child drops those made while it imports
-    if (signals := sys.modules.get("celery.signals")) is not None:
-        signals.worker_process_shutdown.connect(_at_exit, weak=False)
-
-
-def _hook_uvicorn() -> None:
-    """Once it has shut down, uvicorn restores SIGTERM's default and raises it again, so no exit hook runs."""
-    server: Any = sigterm.owner()
-    if not type(server).__module__.startswith("uvicorn.") or "shutdown" in vars(server):
-        return
-    shutdown = server.shutdown
-
-    async def shutdown_then_drain(*args: Any, **kwargs: Any) -> None:
-        try:
-            await shutdown(*args, **kwargs)
-        finally:
-            terminated = sigterm.SIGTERM in getattr(server, "_captured_signals", ())
-            await TaskWaiter().offload(terminate if terminated else drain_all)
-
-    server.shutdown = shutdown_then_drain
-
-
-# On import, so that the exit hooks which a program registers later run first and can still put.
-atexit.register(_at_exit)
 os.register_at_fork(after_in_child=_after_fork)
