@@ -66,6 +66,13 @@ def test_drain_does_not_guess_at_a_codec(codecs):
     assert contents() == before
 
 
+def test_drain_outlasts_the_capacity_and_keeps_the_order_of_runs():
+    leave_behind("dir", [{"n": n} for n in range(12_000)])
+    leave_behind("dir", [{"n": n} for n in range(12_000, 25_000)])
+    run("spool", "drain", "dir", *TO_SQLITE)
+    assert query("app.db", "SELECT n FROM events") == list(range(25_000))
+
+
 def test_drain_with_bad_rows_exits_3():
     leave_behind("dir", [{"n": 1}, "not a row"])
     assert "1 written, 1 dead letter" in run("spool", "drain", "dir", *TO_SQLITE, status=3).stderr

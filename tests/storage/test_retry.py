@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from forebay import BadItem, Batcher, DeadLetters, Retry, StorageError, Unavailable
+from forebay import BadItem, Batcher, DeadLetters, PutTimeout, Retry, StorageError, Unavailable
 from forebay.engine import closing
 from forebay.sinks import SQLite
 from tests.storage.items import letter, query
@@ -77,6 +77,22 @@ def test_an_outage_leaves_every_letter_as_it_was(store, monkeypatch, count):
     done = store.retry(sink, capacity=10, put_timeout=0.1)
     assert (done.written, done.left, list(store)) == (0, count, before)
     assert "down" in done.error
+
+
+def test_a_slow_sink_is_waited_for_as_long_as_it_makes_progress(store, monkeypatch):
+    put_parcel = Batcher.put_parcel
+
+    def times_out_after_each_item(batcher, parcel):
+        items = parcel.items
+        parcel.items = items[: parcel.accepted + 1]
+        put_parcel(batcher, parcel)
+        parcel.items = items
+        if parcel.accepted < len(items):
+            raise PutTimeout
+
+    monkeypatch.setattr(Batcher, "put_parcel", times_out_after_each_item)
+    store.add([letter(n) for n in range(5)])
+    assert store.retry(len).written == 5
 
 
 def test_one_retry_runs_at_a_time(store):

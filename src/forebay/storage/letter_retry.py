@@ -11,7 +11,7 @@ import fcntl
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
@@ -57,9 +57,8 @@ def retry(
     with _alone(table):
         try:
             for parcel in run.parcels(letters):
-                batcher.put_parcel(parcel)
-        except PutTimeout:
-            pass  # the sink is down, and the rest stay where they are
+                if not _put(batcher, parcel):
+                    break  # the sink is down, and the rest stay where they are
         finally:
             stats = batcher.close()
     if run.store_error is not None:
@@ -67,6 +66,16 @@ def retry(
     left = max(total - stats.written - stats.dead - run.unreplayable, 0)
     error = (stats.last_error if left else None) or run.error
     return Retried(stats.written, stats.dead, run.unreplayable, left, error)
+
+
+def _put(batcher: Batcher[Any], parcel: Parcel[Any]) -> bool:
+    """Wait for room as long as the sink makes some."""
+    before = -1
+    while before < (before := parcel.accepted):
+        with suppress(PutTimeout):
+            batcher.put_parcel(parcel)
+            return True
+    return False
 
 
 class _Run:

@@ -21,7 +21,7 @@ FILE_NAME = "dead-letters.sqlite3"
 VERSION = 1
 
 _APPLICATION_ID = int.from_bytes(b"fbDL")
-_BUSY_SECONDS = 10
+_PATIENCE = 10  # seconds to wait for another writer
 _ROWS_PER_INSERT = 200  # one statement for many rows, since each gives up the GIL
 _PAGE_BYTES = 2**20
 _EMPTY_PAGES = 7
@@ -120,7 +120,9 @@ class LetterTable:
         try:
             with (
                 no_fork(str(self.file)),
-                closing(sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, uri=True)) as connection,
+                closing(
+                    sqlite3.connect(uri, timeout=_PATIENCE, isolation_level=None, uri=True)
+                ) as connection,
             ):
                 connection.execute("PRAGMA synchronous = EXTRA")
                 yield connection
