@@ -49,6 +49,26 @@ def test_an_identity_is_written_once_however_batches_are_cut(db, columns):
     assert db.ids() == [*range(25), *large]
 
 
+@pytest.mark.parametrize("theirs", [[5], [5, 7, 9, 11, 13, 15, 17], [13, 15, 17, 19, 21, 23]])
+def test_a_writer_that_has_been_alone_notices_another(db, small_pages, theirs):
+    db.create("id INT")
+    sink = db.sink()
+    for number in range(5):
+        sink(numbered([number]))
+    db.sink()(numbered(theirs))
+    sink(numbered(range(5, 25)))
+    assert db.ids() == list(range(25))
+
+
+def test_a_writer_that_has_been_alone_still_looks_at_later_pages(db, small_pages):
+    db.create("id INT")
+    db.sink()(numbered(range(100, 120, 2)))
+    sink = db.sink()
+    for number in 0, 1, 2, 3, 118:
+        sink(numbered([number]))
+    assert db.ids() == [0, 1, 2, 3, *range(100, 120, 2)]
+
+
 def test_one_batch_can_hold_many_streams(db):
     db.create("id INT")
     streams = ["s", "S", "s ", "it's \\ %s", "x" * 200, *map(str, range(600))]

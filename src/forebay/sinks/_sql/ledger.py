@@ -57,6 +57,11 @@ class Claim:
         return cls(batch.spans, batch.floors, dict(sorted(extents.items()))) if count == len(batch) else None
 
 
+class Page(NamedTuple):
+    stream: str
+    ranges: str
+
+
 class Entry(NamedTuple):
     """What a claim comes to, given the pages that were read."""
 
@@ -64,6 +69,9 @@ class Entry(NamedTuple):
     """The places in the batch of items that are not to be written."""
     statements: list[str]
     """These record the rest."""
+    before: Page | None
+    after: Page | None
+    """The first page, if the claim is for one stream and touched no other page."""
 
 
 @dataclass(frozen=True)
@@ -125,19 +133,40 @@ class Ledger:
             if first <= last and (there := written[stream].add(first, last)):
                 skip += (offset + number for number in there)
 
+        new = {
+            stream: _paginate(written[stream], min(pages[stream], default=FIRST_PAGE)) for stream in streams
+        }
         statements = []
         for stream in streams:
-            statements += self._save(stream, pages[stream], written[stream], claim.floors.get(stream))
-        return Entry(frozenset(skip), statements)
+            statements += self._save(stream, pages[stream], new[stream], claim.floors.get(stream))
+        return Entry(frozenset(skip), statements, _sole_page(pages), _sole_page(new))
+
+    def swap(self, claim: Claim, page: Page) -> tuple[str, Page] | None:
+        """One statement that locks, checks and records, and the page that it leaves.
+
+        It changes a row only if `page` is still all that the ledger holds of the stream.
+        """
+        if list(claim.extents) != [page.stream]:
+            return None
+        written = Ranges.loads([page.ranges])
+        if any(written.add(first, last) for _, first, last in claim.spans) or len(written) > RANGES_PER_PAGE:
+            return None
+        text = written.dumps()
+        others = (
+            f"SELECT 1 FROM (SELECT low {self._pages(page.stream)} AND low > {FIRST_PAGE} LIMIT 1) AS others"
+        )
+        return (
+            f"UPDATE {self.sql} SET ranges = '{text}' {self._where(page.stream)} AND low = {FIRST_PAGE} "
+            f"AND ranges = '{page.ranges}' AND pruned_below IS NULL AND version = {FORMAT} "
+            f"AND NOT EXISTS ({others})"
+        ), Page(page.stream, text)
 
     def forget(self, streams: Iterable[str] | None = None) -> str:
         """Delete the records of `streams`, or all of them."""
         which = "" if streams is None else f" AND stream IN ({', '.join(map(self.literal, streams))})"
         return f"DELETE FROM {self.sql} WHERE target = {self.literal(self.target)}{which}"
 
-    def _save(self, stream: str, old: dict[int, str], written: Ranges, floor: int | None) -> list[str]:
-        head, *rest = written.split(RANGES_PER_PAGE)
-        new = {min(old, default=FIRST_PAGE): head.dumps()} | {part.edges[0]: part.dumps() for part in rest}
+    def _save(self, stream: str, old: dict[int, str], new: dict[int, str], floor: int | None) -> list[str]:
         statements = []
         if gone := old.keys() - new.keys():
             statements.append(f"DELETE {self._pages(stream)} AND low IN ({', '.join(map(str, gone))})")
@@ -171,6 +200,16 @@ class Ledger:
 
     def _where(self, stream: str) -> str:
         return f"WHERE target = {self.literal(self.target)} AND stream = {self.literal(stream)}"
+
+
+def _paginate(written: Ranges, low: int) -> dict[int, str]:
+    head, *rest = written.split(RANGES_PER_PAGE)
+    return {low: head.dumps()} | {part.edges[0]: part.dumps() for part in rest}
+
+
+def _sole_page(pages: dict[str, dict[int, str]]) -> Page | None:
+    (stream, texts), *others = pages.items()
+    return Page(stream, texts[FIRST_PAGE]) if not others and list(texts) == [FIRST_PAGE] else None
 
 
 def _check_pruned_is_settled(stream: str, claim: Claim) -> None:

@@ -12,7 +12,7 @@ from forebay.errors import BadItem, Broken, ForebayError
 from forebay.sinks._sql import mysql_errors
 from forebay.sinks._sql.ledger import NAME, Dialect
 from forebay.sinks._sql.mysql_values import literal, text_literal
-from forebay.sinks._sql.server import each
+from forebay.sinks._sql.server import literals
 from forebay.sinks._sql.session import Session, Target
 from forebay.sinks._sql.table import Block, Column, Layout, Table, quoted
 
@@ -118,6 +118,10 @@ class MySQLSession(Session):
                 rows += cursor.fetchall()
         return rows
 
+    def change(self, statement: str) -> int:
+        with self._db.cursor() as cursor:
+            return cursor.execute(statement)
+
     def commit(self) -> None:
         self._db.commit()
 
@@ -156,10 +160,7 @@ class MySQLSession(Session):
         names = ", ".join(_name(column.name) for column in block.columns)
         start = f"INSERT INTO {table.sql} ({names}) VALUES ".encode()
         ending = self._on_duplicate(table, block).encode()
-        literals = [
-            each(literal, values, column) for column, values in zip(block.columns, block.values, strict=True)
-        ]
-        rows = [f"({','.join(row)})".encode() for row in zip(*literals, strict=True)] or [b"()"] * block.size
+        rows = [f"({','.join(row)})".encode() for row in literals(block, literal)]
         # Past the limit the server hangs up, often with no word of why, which would pass for an outage.
         room = self._packet_limit - len(start) - len(ending) - 16
         if (longest := max(map(len, rows))) > room:

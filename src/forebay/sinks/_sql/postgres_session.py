@@ -12,16 +12,15 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import psycopg
-from psycopg.adapt import PyFormat, Transformer
-from psycopg.pq import Escaping
 
-from forebay.errors import BadItem, Broken, ForebayError
+from forebay.errors import Broken, ForebayError
 from forebay.sinks._sql import postgres_errors
 from forebay.sinks._sql.ledger import NAME, Dialect
-from forebay.sinks._sql.postgres_values import ready
+from forebay.sinks._sql.postgres_values import copy_text, literal, text_literal
+from forebay.sinks._sql.server import literals
 from forebay.sinks._sql.session import Session, Target
 from forebay.sinks._sql.standard import ON_SAME_PAGE, REPLACE_RANGES, conflict_clause
-from forebay.sinks._sql.table import DEFAULT, Block, Column, Layout, Table, quoted, shown
+from forebay.sinks._sql.table import DEFAULT, Block, Column, Layout, Table, quoted
 
 _GRACE = 2.0  # lets the server's own timeout come first, since that leaves no doubt about the outcome
 _FORGET_TIMEOUT = 1.0
@@ -83,7 +82,6 @@ class PostgresSession(Session):
             raise postgres_errors.failure_to_connect(scrub(error)) from None
         self._db.patience = timeout + _GRACE
         self._cursor = self._db.cursor()
-        self._escape = Escaping(self._db.pgconn).escape_literal
 
     def describe(self) -> Table:
         given = self.literal(self._given_name)
@@ -113,19 +111,10 @@ class PostgresSession(Session):
         updating = self.target.on_conflict == "update"
         statements: list[str] = []
         for block in layout.blocks(lambda _: updating):
-            values = list(map(ready, block.columns, block.values))
-            try:
-                if self._can_copy(table, block):
-                    self._copy(table, block, values)
-                else:
-                    statements += self._inserts(table, block, values)
-            except UnicodeError:
-                raise
-            except (TypeError, ValueError, psycopg.ProgrammingError) as error:
-                if getattr(error, "sqlstate", None):
-                    raise
-                names = ", ".join(shown(column.name) for column in block.columns[:10])
-                raise BadItem(f"psycopg raised {type(error).__name__} on a value among {names}") from None
+            if self._can_copy(table, block):
+                self._copy(table, block)
+            else:
+                statements += self._inserts(table, block)
         self.execute(*statements)
 
     def execute(self, *statements: str) -> list[Any]:
@@ -138,6 +127,9 @@ class PostgresSession(Session):
             if not cursor.nextset():
                 return rows
 
+    def change(self, statement: str) -> int:
+        return self._cursor.execute(statement.encode()).rowcount
+
     def commit(self) -> None:
         self._db.commit()
 
@@ -148,7 +140,7 @@ class PostgresSession(Session):
         self._db.close()
 
     def literal(self, text: str) -> str:
-        return self._escape(text.encode()).decode()
+        return text_literal(text)
 
     def translate(self, error: Exception) -> ForebayError | None:
         return postgres_errors.meaning(error) if isinstance(error, psycopg.Error) else None
@@ -159,41 +151,29 @@ class PostgresSession(Session):
         pairs = zip(block.columns, block.values, strict=True)
         return not any(column.has_default and type(DEFAULT) in map(type, values) for column, values in pairs)
 
-    def _copy(self, table: Table, block: Block, values: list[list[Any]]) -> None:
+    def _copy(self, table: Table, block: Block) -> None:
         names = ", ".join(quoted(column.name) for column in block.columns)
         with self._cursor.copy(f"COPY {table.sql} ({names}) FROM STDIN".encode()) as copy:
-            write = copy.write_row
-            for row in zip(*values, strict=True):
-                write(row)
+            for piece in copy_text(block):
+                copy.write(piece)
 
-    def _inserts(self, table: Table, block: Block, values: list[list[Any]]) -> Iterator[str]:
+    def _inserts(self, table: Table, block: Block) -> Iterator[str]:
         names = [quoted(column.name) for column in block.columns]
         ending = conflict_clause(self.target, names)
         if not names:
             yield from [f"INSERT INTO {table.sql} DEFAULT VALUES{ending}"] * block.size
             return
-        rows = list(zip(*map(self._literals, values), strict=True))
+        rows = literals(block, literal)
         updating = self.target.on_conflict == "update"
         key = [place for place, column in enumerate(block.columns) if column.name in self.target.key]
         for run in _without_repeats(rows, key) if updating and key else [rows]:
-            tuples = b"),(".join(map(b",".join, run)).decode()
+            tuples = "),(".join(map(",".join, run))
             yield f"INSERT INTO {table.sql} ({', '.join(names)}) VALUES ({tuples}){ending}"
 
-    def _literals(self, values: list[Any]) -> list[bytes]:
-        dumper, escape = Transformer(self._db).get_dumper, self._escape
 
-        def literal(value: Any) -> bytes:
-            if value is DEFAULT:
-                return b"DEFAULT"
-            text = None if value is None else dumper(value, PyFormat.TEXT).dump(value)
-            return b"NULL" if text is None else escape(text)
-
-        return list(map(literal, values))
-
-
-def _without_repeats(rows: Sequence[tuple[bytes, ...]], key: list[int]) -> Iterator[list[tuple[bytes, ...]]]:
+def _without_repeats(rows: Sequence[tuple[str, ...]], key: list[int]) -> Iterator[list[tuple[str, ...]]]:
     """One upsert may not touch a row twice, so each repeat of a key begins another."""
-    run: dict[tuple[bytes, ...], tuple[bytes, ...]] = {}
+    run: dict[tuple[str, ...], tuple[str, ...]] = {}
     for row in rows:
         if (value := tuple(row[place] for place in key)) in run:
             yield list(run.values())

@@ -15,6 +15,10 @@ class Ranges:
     def __init__(self, edges: Iterable[int] = ()) -> None:
         self.edges = list(edges)
 
+    def __len__(self) -> int:
+        """The number of ranges."""
+        return len(self.edges) // 2
+
     def add(self, first: int, last: int) -> Sequence[int]:
         """Add `first` to `last`, inclusive, and give those of them that were there already."""
         edges = self.edges
@@ -31,7 +35,7 @@ class Ranges:
 
     def split(self, most: int) -> list[Ranges]:
         """Parts of up to `most` ranges. They are even, so that a full one does not keep shedding scraps."""
-        count = len(self.edges) // 2
+        count = len(self)
         parts = max(-(-count // most), 1)
         cuts = [2 * (count * part // parts) for part in range(parts + 1)]
         return [Ranges(self.edges[cuts[part] : cuts[part + 1]]) for part in range(parts)]

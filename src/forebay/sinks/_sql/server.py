@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from forebay.errors import BadItem
-from forebay.sinks._sql.table import Column, shown
+from forebay.sinks._sql.table import Block, Column, shown
 
 
 def split_name(table: str, schema: str | None) -> tuple[str | None, str]:
@@ -44,6 +44,12 @@ def whole(value: float | Decimal, column: Column) -> int:
 
 def unfit(what: str, column: Column) -> BadItem:
     return BadItem(f"column {shown(column.name)} cannot hold {what}; convert it before the put")
+
+
+def literals(block: Block, literal: Callable[[Any, Column], str]) -> list[tuple[str, ...]]:
+    """The rows, with each value as SQL."""
+    columns = [each(literal, *pair) for pair in zip(block.values, block.columns, strict=True)]
+    return list(zip(*columns, strict=True)) if columns else [()] * block.size
 
 
 def each(convert: Callable[[Any, Column], Any], values: list[Any], column: Column) -> list[Any]:

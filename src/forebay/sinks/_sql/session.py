@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 from forebay.errors import BadItem, Broken, ForebayError, Unavailable
 from forebay.sinks._rows import LONE_SURROGATE, as_mapping
-from forebay.sinks._sql.ledger import NAME, Claim, Dialect, Ledger
+from forebay.sinks._sql.ledger import NAME, Claim, Dialect, Ledger, Page
 from forebay.sinks._sql.table import Layout, Table, all_have, keys_of
 
 OnConflict: TypeAlias = Literal["error", "ignore", "update"]
@@ -49,7 +49,10 @@ class Session(ABC):
         self.target = target
         self.usable = True
         self._table: Table | None = None
+        # These are guesses that save statements. A wrong one costs only time.
         self._replaying = False
+        self._sole_writer = False
+        self._page: Page | None = None
 
     @abstractmethod
     def describe(self) -> Table:
@@ -70,6 +73,10 @@ class Session(ABC):
         """Run statements in order, and give the rows of them all."""
 
     @abstractmethod
+    def change(self, statement: str) -> int:
+        """Run an UPDATE, and give the number of rows that it changed."""
+
+    @abstractmethod
     def commit(self) -> None: ...
 
     @abstractmethod
@@ -84,6 +91,10 @@ class Session(ABC):
     @abstractmethod
     def translate(self, error: Exception) -> ForebayError | None:
         """What a driver's error means, in words that hold neither values nor credentials."""
+
+    def surely_uncommitted(self) -> bool:
+        """Asked after a commit has failed."""
+        return False
 
     def table(self) -> Table:
         if self._table is None:
@@ -135,8 +146,10 @@ class Session(ABC):
         if claim is None:
             return table, frozenset()
         ledger = self.ledger(table)
-        recorded = table.has_ledger and table.columns  # records of a table that is gone are void
-        return table, ledger.enter(claim, self._on_ledger(*ledger.read(claim)) if recorded else []).skip
+        with self._on_ledger():
+            # The records of a table that is gone are void.
+            answer = self.execute(*ledger.read(claim)) if table.has_ledger and table.columns else []
+        return table, ledger.enter(claim, answer).skip
 
     def _attempt(self, items: Sequence[Any], claim: Claim | None, skip: frozenset[int]) -> bool:
         """Write `items`, unless the ledger proves to call for another `skip`."""
@@ -149,13 +162,9 @@ class Session(ABC):
                 self.check_defaults()
             self.make_room(keys)
             self.insert(self.table(), Layout(rows, keys, self.table(), self.no_column))
-            if claim is not None:
-                ledger = self.ledger(self.table())
-                entry = ledger.enter(claim, self._on_ledger(*ledger.lock(claim), *ledger.read(claim)))
-                if entry.skip != skip:
-                    self.rollback()
-                    return False
-                self._on_ledger(*entry.statements)
+            if claim is not None and not self._record(claim, skip):
+                self.rollback()
+                return False
             try:
                 with self._translating():
                     self.commit()
@@ -164,9 +173,21 @@ class Session(ABC):
                 raise
         return True
 
-    def surely_uncommitted(self) -> bool:
-        """After a commit failed."""
-        return False
+    def _record(self, claim: Claim, skip: frozenset[int]) -> bool:
+        ledger = self.ledger(self.table())
+        with self._on_ledger():
+            swap = ledger.swap(claim, self._page) if self._page and self._sole_writer and not skip else None
+            if swap and self.change(swap[0]):
+                self._page = swap[1]
+                return True
+            answer = self.execute(*ledger.lock(claim), *ledger.read(claim))
+        entry = ledger.enter(claim, answer)
+        if entry.skip != skip:
+            return False
+        self._sole_writer, self._page = entry.before == self._page, entry.after
+        with self._on_ledger():
+            self.execute(*entry.statements)
+        return True
 
     def _create_ledger(self) -> None:
         statement = self.ledger(self.table()).create()
@@ -182,10 +203,11 @@ class Session(ABC):
                     f"or grant SELECT, INSERT, UPDATE and DELETE on it once an owner has run: {statement}"
                 ) from None
 
-    def _on_ledger(self, *statements: str) -> list[Any]:
+    @contextmanager
+    def _on_ledger(self) -> Iterator[None]:
         try:
             with self._translating():
-                return self.execute(*statements)
+                yield
         except (BadItem, Broken, Refused) as error:
             raise Broken(
                 f"cannot use {NAME}: {error}; grant SELECT, INSERT, UPDATE and DELETE on it, "

@@ -122,6 +122,9 @@ class SQLiteSession(Session):
     def execute(self, *statements: str) -> list[Any]:
         return [row for statement in statements for row in self._db.execute(statement)]
 
+    def change(self, statement: str) -> int:
+        return self._db.execute(statement).rowcount
+
     def commit(self) -> None:
         self._db.commit()
 
@@ -159,10 +162,7 @@ class SQLiteSession(Session):
         return Broken(f"cannot write to {self._path}: {text}")
 
     def _insert_block(self, table: Table, block: Block) -> None:
-        width = len(block.columns)
-        flat: list[Any] = [None] * (width * block.size)
-        for place, column in enumerate(block.columns):
-            flat[place::width] = _bindable(column, block.values[place])
+        width, flat = len(block.columns), block.flat(_bindable)
         names = [quoted(column.name) for column in block.columns]
         start = f"INSERT INTO {table.sql} ({','.join(names)}) VALUES "
         ending = conflict_clause(self.target, names)

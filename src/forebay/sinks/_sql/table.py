@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from forebay.errors import BadItem
@@ -61,6 +62,14 @@ class Block(NamedTuple):
     values: list[list[Any]]
     """One list for each column. A missing key is `DEFAULT`, or None where that is the default."""
 
+    def flat(self, convert: Callable[[Column, list[Any]], list[Any]]) -> list[Any]:
+        """The values row after row, once each column's have been through `convert`."""
+        width = len(self.columns)
+        flat: list[Any] = [None] * (width * self.size)
+        for place, column in enumerate(self.columns):
+            flat[place::width] = convert(column, self.values[place])
+        return flat
+
 
 class Layout:
     """Which column each key of some rows goes to."""
@@ -87,7 +96,10 @@ class Layout:
             column = self.columns[key]
             missing = DEFAULT if column.has_default else None
             block.columns.append(column)
-            block.values.append(list(map(dict.get, rows, repeat(key), repeat(missing))))
+            try:
+                block.values.append(list(map(itemgetter(key), rows)))  # twice as fast as get
+            except KeyError:
+                block.values.append(list(map(dict.get, rows, repeat(key), repeat(missing))))
         return block
 
     def _respelt(self, row: Row) -> Row:
@@ -102,8 +114,10 @@ class Layout:
         return respelt
 
 
-def keys_of(rows: Iterable[Row]) -> list[Any]:
+def keys_of(rows: Sequence[Row]) -> list[Any]:
     """Every key, in the order first seen."""
+    if len(set[Any]().union(*rows)) == len(rows[0]):
+        return list(rows[0])
     merged: Row = {}
     for row in rows:
         merged |= row
