@@ -23,7 +23,7 @@ _DEFAULTS = {
 # With any of these changed, a delivery report would no longer mean that the message is stored.
 _RESERVED = {"acks", "request.required.acks", "delivery.report.only.error", "transactional.id"}
 
-_KINDS: dict[str, type[SinkError]] = {
+KINDS: dict[str, type[SinkError]] = {
     **dict.fromkeys(["MSG_SIZE_TOO_LARGE", "RECORD_LIST_TOO_LARGE"], TooLarge),
     **dict.fromkeys(["INVALID_RECORD", "INVALID_TIMESTAMP"], BadItem),
     **dict.fromkeys(["_INVALID_DIFFERENT_RECORD", "NOT_ENOUGH_REPLICAS"], Unavailable),
@@ -72,7 +72,7 @@ class Kafka:
         if not isinstance(topic, str) or not topic:
             raise ValueError("topic must be the name of a Kafka topic")
         timeout = _messages.check_seconds("timeout", timeout)
-        settings = _settings_in(servers) | dict(config or {})
+        settings = settings_in(servers) | dict(config or {})
         if reserved := _RESERVED & settings.keys():
             raise ValueError(f"config may not set {min(reserved)}: a write would no longer mean it is stored")
         self.name = f"kafka://{settings['bootstrap.servers']}/{topic}"
@@ -152,7 +152,7 @@ class _Producer:
                 cause = error.args[0]
             self._producer.poll(0)
             for alarm in self._alarms:
-                if _KINDS.get(alarm.name()) is Broken:
+                if KINDS.get(alarm.name()) is Broken:
                     raise Broken(f"cannot connect to {self._name}: {alarm.str()}")
             if time.monotonic() > deadline or any(a.name() == "_ALL_BROKERS_DOWN" for a in self._alarms):
                 raise Unavailable(f"cannot connect to {self._name}: {[*self._alarms, cause][0].str()}")
@@ -195,7 +195,7 @@ class _Producer:
 
     def _failure(self, error: Any) -> SinkError:
         message = f"{self._name}: {error.str()} ({error.name()})"
-        kind = _KINDS.get(error.name())
+        kind = KINDS.get(error.name())
         return kind(message) if kind else Unavailable(message, maybe_written=True)
 
     def _abandon(self) -> None:
@@ -208,7 +208,8 @@ class _Producer:
         self._producer.close()
 
 
-def _settings_in(servers: str | Sequence[str]) -> dict[str, Any]:
+def settings_in(servers: str | Sequence[str]) -> dict[str, Any]:
+    """The librdkafka settings that a list of servers, or a URL, stands for."""
     text = servers if isinstance(servers, str) else ",".join(servers)
     parts = split_url(text if "://" in text else f"kafka://{text.replace(' ', '')}")
     hosts = parts.netloc.rpartition("@")[2]

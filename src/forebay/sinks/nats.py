@@ -50,15 +50,11 @@ class NATS:
         options: dict[str, Any] | None = None,
     ) -> None:
         driver("nats", "nats")
-        parts = split_url(url)
-        login, at, hosts = parts.netloc.rpartition("@")
-        if parts.scheme not in ("nats", "tls") or not hosts or parts.path.strip("/") or parts.query:
-            raise ValueError("the URL must be nats://host:port, with the subject given apart")
+        servers = servers_in(url)
         if not isinstance(subject, str) or not _SUBJECT.fullmatch(subject):
             raise ValueError(f"subject must be words joined by dots, with no space, * or >, not {subject!r}")
         self.name = f"{redact(url).rstrip('/')}/{subject}"
         self._subject = subject
-        servers = [f"{parts.scheme}://{login}{at}{host}" for host in hosts.split(",")]
         timeout = _messages.check_seconds("timeout", timeout)
         self._sessions = Connections(partial(_Session, self.name, servers, subject, timeout, options or {}))
 
@@ -79,6 +75,15 @@ class NATS:
     def _send(self, messages: list[_Message]) -> list[Any]:
         with self._sessions.borrow() as session:
             return session.publish(messages)
+
+
+def servers_in(url: str) -> list[str]:
+    """A URL for each host that `url` lists, with the login that they share."""
+    parts = split_url(url)
+    login, at, hosts = parts.netloc.rpartition("@")
+    if parts.scheme not in ("nats", "tls") or not hosts or parts.path.strip("/") or parts.query:
+        raise ValueError("the URL must be nats://host:port, with the subject given apart")
+    return [f"{parts.scheme}://{login}{at}{host}" for host in hosts.split(",")]
 
 
 class _Loop(asyncio.SelectorEventLoop):

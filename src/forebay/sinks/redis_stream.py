@@ -81,7 +81,7 @@ class RedisStream:
         self.name = f"{redact(url).removesuffix(parts.path)}/{database}/{stream}"
         self._url, self._stream, self._create = url, stream, create
         self._seconds = math.ceil(deduplicate_for or 0)
-        self._clients = Connections(partial(_connect, url, _messages.check_seconds("timeout", timeout)))
+        self._clients = Connections(partial(open_client, url, _messages.check_seconds("timeout", timeout)))
 
     def __repr__(self) -> str:
         return f"<RedisStream {self.name}>"
@@ -108,20 +108,23 @@ class RedisStream:
                 sent = True
                 return [entry or None for entry in client.eval(_ADD, len(keys), *keys, *arguments)]
         except errors.RedisError as error:
-            raise self._failure(error, errors, sent) from None
+            raise failure_for(error, self.name, self._url, sent) from None
 
-    def _failure(self, error: Exception, errors: Any, sent: bool) -> SinkError:
-        # An unknown command is quoted back with its arguments, which are rows or a password.
-        text = scrub(error, self._url).partition(", with args beginning")[0]
-        message = f"{self.name}: {text}"
-        if isinstance(error, errors.AuthenticationError):  # which is also a ConnectionError
-            return Broken(f"{message}; check the user and password in the URL")
-        busy = errors.BusyLoadingError, errors.OutOfMemoryError, errors.ReadOnlyError, errors.TryAgainError
-        if isinstance(error, (*busy, errors.ClusterDownError)) or text.startswith(_BUSY):
-            return Unavailable(message)
-        if isinstance(error, errors.ResponseError) or "CERTIFICATE_VERIFY_FAILED" in text:
-            return Broken(message)
-        return Unavailable(message, maybe_written=sent)
+
+def failure_for(error: Exception, name: str, url: str, sent: bool = False) -> SinkError:
+    """What an error of redis-py means. `sent` says that a write was under way."""
+    errors = driver("redis.exceptions", "redis")
+    # An unknown command is quoted back with its arguments, which are rows or a password.
+    text = scrub(error, url).partition(", with args beginning")[0]
+    message = f"{name}: {text}"
+    if isinstance(error, errors.AuthenticationError):  # which is also a ConnectionError
+        return Broken(f"{message}; check the user and password in the URL")
+    busy = errors.BusyLoadingError, errors.OutOfMemoryError, errors.ReadOnlyError, errors.TryAgainError
+    if isinstance(error, (*busy, errors.ClusterDownError)) or text.startswith(_BUSY):
+        return Unavailable(message)
+    if isinstance(error, errors.ResponseError) or "CERTIFICATE_VERIFY_FAILED" in text:
+        return Broken(message)
+    return Unavailable(message, maybe_written=sent)
 
 
 def _pack(item: tuple[Any, tuple[str, int]]) -> _Entry:
@@ -145,7 +148,8 @@ def _check_size(client: Any, entries: list[_Entry], errors: Any) -> None:
             raise TooLarge(f"{size} bytes is over the server's {setting} of {limit}")
 
 
-def _connect(url: str, timeout: float) -> Any:
+def open_client(url: str, timeout: float, *, decode_responses: bool = True) -> Any:
+    """One connection, already open, that never retries by itself."""
     redis = driver("redis", "redis")
     try:
         return redis.Redis.from_url(
@@ -154,7 +158,7 @@ def _connect(url: str, timeout: float) -> Any:
             retry=redis.retry.Retry(redis.backoff.NoBackoff(), 0),
             socket_timeout=timeout,
             socket_connect_timeout=timeout,
-            decode_responses=True,
+            decode_responses=decode_responses,
         )
     except TypeError as error:
         raise Broken(f"the URL's query has an option that redis-py does not know: {error}") from None

@@ -7,6 +7,7 @@ import os
 import signal
 import time
 import traceback
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -186,7 +187,9 @@ class _Trial:
         with self._batcher(sink) as batcher:
             batcher.put_many(rows[:10])
             self._flush(batcher)
-            if (child := os.fork()) == 0:
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                child = os.fork()  # beside a live worker thread, which is the case under test
+            if child == 0:
                 self._be_the_child(sink, rows[10:20])
             self._wait_for_child(child)
             batcher.put_many(rows[20:])
