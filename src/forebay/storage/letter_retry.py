@@ -70,12 +70,13 @@ def retry(
 
 def _put(batcher: Batcher[Any], parcel: Parcel[Any]) -> bool:
     """Wait for room as long as the sink makes some."""
-    before = -1
-    while before < (before := parcel.accepted):
+    while True:
+        before = parcel.accepted
         with suppress(PutTimeout):
             batcher.put_parcel(parcel)
             return True
-    return False
+        if parcel.accepted == before:
+            return False
 
 
 class _Run:
