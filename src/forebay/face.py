@@ -33,6 +33,11 @@ class _PutTimeoutOption:
 DEFAULT: Any = _PutTimeoutOption()
 
 
+def _abandon(reference: weakref.ref[Engine]) -> None:
+    if (engine := reference()) is not None:
+        engine.abandon()
+
+
 class Face(Generic[T]):
     """Holds one engine for each process that uses it.
 
@@ -76,7 +81,8 @@ class Face(Generic[T]):
 
     def _new_engine(self) -> Engine:
         engine = self._make_engine()
-        weakref.finalize(self, engine.abandon).atexit = False
+        # Weakly, or a sink that refers back to its batcher would keep both for ever.
+        weakref.finalize(self, _abandon, weakref.ref(engine)).atexit = False
         return engine
 
     def _here(self) -> Engine:
@@ -86,6 +92,7 @@ class Face(Generic[T]):
             return engine
         fresh = self._new_engine()
         fresh.inherited, fresh.state.accepting = True, engine.state.accepting
+        fresh.serial = engine.serial
         engine.disown()
         engine = self._engines.setdefault(getpid(), fresh)
         self._state, self._engine = engine.state, engine

@@ -12,6 +12,7 @@ from __future__ import annotations
 import _thread
 import asyncio
 import math
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterable
@@ -37,6 +38,8 @@ def seconds_allowed(timeout: float | None) -> float:
 
 def start_thread(work: Callable[[], object], name: str) -> threading.Thread | None:
     """Run `work` on a daemon thread with no context variables set. None if no thread can be started."""
+    if sys.is_finalizing():
+        return None  # it would never run, and on Python 3.11 `start` would wait for it
     thread = threading.Thread(target=Context().run, args=(work,), name=name, daemon=True)
     try:
         thread.start()

@@ -24,6 +24,8 @@ from forebay.waiting import Waiter, run_blocking, start_thread
 
 FAILING_SECONDS = 5
 CALL_SECONDS = 30
+LOOP_POLL = 0.05
+"""A loop that has cancelled its workers is about to stop, and nothing announces that."""
 SAVING_SECONDS = {"store": 2.0, "function": 0.5}
 """How far past a hard deadline `close` waits for what is left to be saved. Saving then goes on unwatched."""
 
@@ -113,6 +115,8 @@ class Closer:
                     limits.append(max(dispatch.failing_since, self._draining_since) + FAILING_SECONDS)
                 for began, _ in dispatch.busy.values():
                     limits.append(max(began + CALL_SECONDS, dispatch.last_success + FAILING_SECONDS))
+            if self.crew.short and self.crew.loop is not None:
+                limits.append(now + LOOP_POLL)
             return min(min(limits) - now, FAILING_SECONDS)  # no limit that arises meanwhile is nearer
 
         return seconds_left

@@ -67,7 +67,7 @@ def _close(**_: object) -> None:
 
 
 class _ExitHook:
-    """`atexit` runs hooks in reverse order and then lets go of them, which is the only moment after them all."""
+    """`atexit` runs its hooks and then lets go of them, which is the only moment after them all."""
 
     called = False
 
@@ -84,7 +84,7 @@ class _ExitHook:
 @cache
 def _hook_threading() -> None:
     # Executors still work in this hook only if their own was registered first.
-    with suppress(RuntimeError, AttributeError):
+    with suppress(RuntimeError, ImportError, AttributeError):
         importlib.import_module("concurrent.futures.thread")
         threading._register_atexit(_flush)  # type: ignore[attr-defined]
 

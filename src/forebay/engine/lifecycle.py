@@ -66,7 +66,7 @@ def drain_all(deadline: float = math.inf) -> list[Running]:
 
 
 def secure_all(deadline: float = math.inf) -> None:
-    """Leave no item in memory alone: flush them all, and close those that fail, which saves what they hold."""
+    """Leave no item in memory alone: flush them all, and close those that fail, to save what they hold."""
     if stuck := drain_all(deadline):
         _close(stuck, deadline, deadline + SAVING_SECONDS)
         drain_all(deadline + LAST_WRITE_SECONDS)

@@ -19,7 +19,7 @@ from forebay.errors import Closed, Full, PutTimeout
 from forebay.options import DEFAULT_TIMEOUT
 from forebay.parcel import Parcel, Unreadable
 from forebay.storage.codec import encode
-from forebay.waiting import ThreadWaiter, Waiter
+from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter
 
 DISK_POLL = 0.25
 """Space can be freed by others, and nothing announces it."""
@@ -159,7 +159,10 @@ class Putter:
         return verdict
 
     async def _await_death(self, item: Any, waiter: Waiter | None) -> None:
-        if waiter is None and asyncio._get_running_loop() is None:
+        on_loop = asyncio._get_running_loop() is not None
+        if on_loop and self.state.accepting and not isinstance(waiter, TaskWaiter):
+            return  # to block the loop, or to end it with an error, would strand the sinks that run on it
+        if waiter is None and not on_loop:
             waiter = ThreadWaiter()
         if waiter is not None:
             await waiter.wait(DYING_SECONDS)
