@@ -120,7 +120,7 @@ class MySQLSession(Session):
 
     def change(self, statement: str) -> int:
         with self._db.cursor() as cursor:
-            return cursor.execute(statement)
+            return int(cursor.execute(statement))
 
     def commit(self) -> None:
         self._db.commit()

@@ -29,7 +29,7 @@ _TABLE = f"""
     SELECT c.relname, n.nspname, c.relkind, c.relhasrules OR c.relrowsecurity,
         EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = '{NAME}')
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE c.oid = to_regclass({{name}}) AND c.relkind IN ('r', 'p', 'v', 'f')"""
+    WHERE c.oid = to_regclass({{name}})"""
 _COLUMNS = """
     SELECT attname, concat_ws(' ', typoutput, (SELECT e.typoutput FROM pg_type e WHERE e.oid = t.typelem)),
         atthasdef OR attidentity <> '' OR typdefault IS NOT NULL, attgenerated <> '' OR attidentity = 'a'
@@ -86,7 +86,7 @@ class PostgresSession(Session):
     def describe(self) -> Table:
         given = self.literal(self._given_name)
         found = self.execute(_TABLE.format(name=given), _COLUMNS.format(name=given))
-        if not found or len(found[0]) == len(Column._fields):
+        if not found:
             raise Broken(f"there is no table {self._given_name}; create it, or check its schema and its case")
         (name, schema, kind, has_policies, has_ledger), *attributes = found
         ordinary = kind in "rp" and not has_policies
