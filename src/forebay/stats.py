@@ -12,11 +12,11 @@ SIZE_BOUNDS = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000)
 SECONDS_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
-def _counter(help: str) -> int:
+def counter(help: str) -> int:
     return field(default=0, metadata={"kind": "counter", "help": help})
 
 
-def _gauge(help: str) -> int:
+def gauge(help: str) -> int:
     return field(default=0, metadata={"kind": "gauge", "help": help})
 
 
@@ -28,27 +28,27 @@ class Stats:
     `pending == queued + in_flight + on_disk`. Each numeric field's metadata has its `kind` and `help`.
     """
 
-    accepted: int = _counter("Items accepted from producers")
-    recovered: int = _counter("Items taken over from the spool of a process that ended")
-    written: int = _counter("Items that the sink committed")
-    dead: int = _counter("Items set aside as dead letters")
-    dropped: int = _counter("Items dropped by the overflow policy")
-    rejected: int = _counter("Puts refused at once with Full")
-    timed_out: int = _counter("Puts refused with PutTimeout")
-    spilled: int = _counter("Items accepted onto disk alone")
-    retries: int = _counter("Times a batch backed off to be sent again")
-    splits: int = _counter("Times a batch was split")
-    batches: int = _counter("Batches cut, not counting retries and halves")
+    accepted: int = counter("Items accepted from producers")
+    recovered: int = counter("Items taken over from the spool of a process that ended")
+    written: int = counter("Items that the sink committed")
+    dead: int = counter("Items set aside as dead letters")
+    dropped: int = counter("Items dropped by the overflow policy")
+    rejected: int = counter("Puts refused at once with Full")
+    timed_out: int = counter("Puts refused with PutTimeout")
+    spilled: int = counter("Items accepted onto disk alone")
+    retries: int = counter("Times a batch backed off to be sent again")
+    splits: int = counter("Times a batch was split")
+    batches: int = counter("Batches cut, not counting retries and halves")
 
-    pending: int = _gauge("Items accepted and not yet settled")
-    queued: int = _gauge("Items in memory that wait for the sink")
-    in_flight: int = _gauge("Items in a batch that is being written or retried")
-    on_disk: int = _gauge("Items held on disk alone")
-    disk_bytes: int = _gauge("Size of this process's spool files")
-    blocked_producers: int = _gauge("Producers that wait for room")
-    high_watermark: int = _gauge("Most items ever held in memory")
-    oldest_age: float = _gauge("Seconds that the oldest pending item has waited")
-    put_wait_max: float = _gauge("Longest wait for room, in seconds")
+    pending: int = gauge("Items accepted and not yet settled")
+    queued: int = gauge("Items in memory that wait for the sink")
+    in_flight: int = gauge("Items in a batch that is being written or retried")
+    on_disk: int = gauge("Items held on disk alone")
+    disk_bytes: int = gauge("Size of this process's spool files")
+    blocked_producers: int = gauge("Producers that wait for room")
+    high_watermark: int = gauge("Most items ever held in memory")
+    oldest_age: float = gauge("Seconds that the oldest pending item has waited")
+    put_wait_max: float = gauge("Longest wait for room, in seconds")
 
     triggers: dict[str, int] = field(default_factory=dict)
     worker_alive: bool = False

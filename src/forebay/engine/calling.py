@@ -27,7 +27,7 @@ def is_async(function: object) -> bool:
 
 def is_interrupt(error: BaseException) -> bool:
     """Whether a signal raised `error` in code that happened to be running, which must not swallow it."""
-    if isinstance(error, Exception) or threading.current_thread().name.startswith("forebay-"):
+    if isinstance(error, Exception) or threading.get_native_id() != threading.main_thread().native_id:
         return False
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     if isinstance(error, KeyboardInterrupt) and signal.default_int_handler in handlers:

@@ -181,13 +181,13 @@ class Flight:
             if kind == "too_large":
                 self._known.too_large(len(lot))
             self._split((len(lot) + 1) // 2)
-        elif kind == "guess":
-            self._guess(lot, failure, now)
-        elif kind == "unknown":
-            self._suspect(lot, failure, now)
-        else:
+        elif kind in ("bad_item", "too_large") or self._outdone(lot):
             self._blame(lot, failure)
             self._passed_last_round = 0
+        elif kind == "guess":
+            self._guess(lot, failure, now)
+        else:
+            self._suspect(lot, failure, now)
         return self._outcome
 
     def rest(self, now: float) -> Outcome:
@@ -222,6 +222,8 @@ class Flight:
         self._wrote = True
         self._failures, self.failure = 0, None
         self._probes, self._probe_limit, self._probe_after = 0, 1, 0
+        if not self._passed:
+            self._suspects.clear()  # it was an outage, so their failures say nothing about them
         for lot in self.lots[: self._passed]:
             suspicion = self._suspects[lot]
             if suspicion.guessed or (self._known.ordered and lot.key == taken.key):
@@ -234,6 +236,10 @@ class Flight:
         self._passed -= index < self._passed
         self._suspects.pop(lot, None)
         self._outcome.doomed.append(Doom(lot, "bad_item", failure.text, failure.error))
+
+    def _outdone(self, lot: Lot) -> bool:
+        """Whether the sink has taken another item since this one last failed alone."""
+        return lot in self._suspects and self._suspects[lot].successes < self._known.successes
 
     def _guess(self, lot: Lot, failure: Failure, now: float) -> None:
         self._known.guesses_in_a_row += 1
@@ -256,8 +262,7 @@ class Flight:
     def _suspect(self, lot: Lot, failure: Failure, now: float) -> None:
         before = self._suspects.get(lot)
         skip, self._passed_last_round = self._passed_last_round, 0
-        others_get_through = before is not None and before.successes < self._known.successes
-        if (others_get_through and not self._passed) or (self._wrote and len(self.lots) == 1):
+        if self._wrote and len(self.lots) == 1:
             self._blame(lot, failure)
             return
         self._suspects[lot] = Suspicion(failure, self._known.successes, guessed=False)

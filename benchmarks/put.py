@@ -1,0 +1,116 @@
+"""`put` on threads, into a sink that only counts, beside the loops that people write and OpenTelemetry's."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.trace import SpanContext, TraceFlags
+
+from benchmarks.harness import Comparison, Run, Target
+from forebay import Batcher
+
+BATCH, CAPACITY = 500, 10_000
+ITEM = ReadableSpan("item", SpanContext(1, 1, False, TraceFlags(TraceFlags.SAMPLED)))
+STOP = object()
+
+
+class Counter(SpanExporter):
+    count = 0
+
+    def __call__(self, batch: list[object]) -> None:
+        self.count += len(batch)
+
+    def export(self, spans: list[object]) -> SpanExportResult:
+        self(spans)
+        return SpanExportResult.SUCCESS
+
+
+def timed(put: Callable, finish: Callable, delivered: Callable[[], int], threads: int, count: int) -> Run:
+    def produce() -> None:
+        item = ITEM
+        for _ in range(count // threads):
+            put(item)
+
+    producers = [threading.Thread(target=produce) for _ in range(threads)]
+    began = time.perf_counter()
+    for producer in producers:
+        producer.start()
+    for producer in producers:
+        producer.join()
+    finish()
+    return Run(time.perf_counter() - began, count, delivered())
+
+
+def forebay(threads: int) -> Run:
+    sink = Counter()
+    batcher = Batcher(sink)
+    return timed(batcher.put, batcher.close, lambda: sink.count, threads, 2_000_000)
+
+
+def hand_rolled(make_queue: Callable, count: int, threads: int) -> Run:
+    """Wait for one item, then take what is there. That is the fastest of the usual loops: it has no timer."""
+    items, sink = make_queue(), Counter()
+
+    def drain() -> None:
+        get = items.get_nowait
+        while True:
+            batch = [items.get()]
+            try:
+                for _ in range(BATCH - 1):
+                    batch.append(get())
+            except queue.Empty:
+                pass
+            if batch[-1] is STOP:
+                return sink(batch[:-1])
+            sink(batch)
+
+    worker = threading.Thread(target=drain)
+    worker.start()
+    return timed(items.put, lambda: (items.put(STOP), worker.join()), lambda: sink.count, threads, count)
+
+
+def opentelemetry(threads: int) -> Run:
+    """It drops what does not fit, so it gets a queue that holds the whole run."""
+    logging.getLogger("opentelemetry").setLevel(logging.ERROR)
+    sink, count = Counter(), 500_000
+    processor = BatchSpanProcessor(sink, count, schedule_delay_millis=100, max_export_batch_size=BATCH)
+    return timed(processor.on_end, processor.shutdown, lambda: sink.count, threads, count)
+
+
+def append_only(threads: int) -> Run:
+    class Holder:
+        def __init__(self) -> None:
+            self.items: list[object] = []
+
+        def put(self, item: object) -> None:
+            self.items.append(item)
+
+    holder = Holder()
+    return timed(holder.put, lambda: None, holder.items.__len__, threads, 2_000_000)
+
+
+def comparisons() -> Iterator[Comparison]:
+    for threads in (1, 4):
+        contenders = {
+            "forebay": forebay,
+            "queue.Queue loop": partial(hand_rolled, partial(queue.Queue, CAPACITY), 200_000),
+            "unbounded SimpleQueue loop": partial(hand_rolled, queue.SimpleQueue, 2_000_000),
+            "OpenTelemetry": opentelemetry,
+            "a method that only appends": append_only,
+        }
+        yield Comparison(
+            f"put, {threads} thread{'s' * (threads > 1)}",
+            {name: partial(run, threads) for name, run in contenders.items()},
+            [
+                Target("forebay", ["queue.Queue loop"], 8),
+                Target("forebay", ["unbounded SimpleQueue loop"], 1.5),
+                Target("forebay", ["OpenTelemetry"], 1),
+            ],
+        )

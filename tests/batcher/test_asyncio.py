@@ -1,0 +1,219 @@
+"""What is particular to event loops: cancellation, fairness, context and loops that end."""
+
+import asyncio
+import contextvars
+import threading
+
+import pytest
+
+from forebay import AsyncBatcher, Batcher, Unwritten
+from tests.batcher.support import NEVER, PATIENCE, AsyncSink, Sink, VirtualBatcher, virtually
+
+
+def collect_into(written, delay=0):
+    async def sink(batch):
+        if delay:
+            await asyncio.sleep(delay)
+        written.extend(batch)
+
+    return sink
+
+
+@pytest.mark.parametrize("call", ["put", "submit", "put_many", "write", "flush", "close"])
+@pytest.mark.parametrize("steps", range(12))
+@virtually
+async def test_cancelling_at_any_await_loses_nothing(call, steps):
+    written, gate = [], asyncio.Event()
+
+    async def sink(batch):
+        await gate.wait()
+        await asyncio.sleep(0)
+        written.extend(batch)
+
+    batcher = VirtualBatcher(sink, capacity=1, max_wait=0)
+    await batcher.put("first")
+    arguments = {"put_many": [["mine"]], "flush": [], "close": []}.get(call, ["mine"])
+    task = asyncio.create_task(getattr(batcher, call)(*arguments))
+    other = asyncio.create_task(batcher.flush() if call == "close" else batcher.write("other"))
+    for step in range(steps):
+        if step == 2:
+            gate.set()
+        await asyncio.sleep(0)
+    task.cancel()
+    gate.set()
+    await asyncio.wait([task])
+    await other
+    stats = await batcher.close()
+    assert stats.accepted == stats.written == len(written) == len(set(written))
+    if call in ("put", "submit", "put_many"):
+        assert ("mine" in written) == (not task.cancelled())
+    assert asyncio.get_running_loop().time() < 1, "a wake-up was lost"
+
+
+@virtually
+async def test_items_put_during_a_send_arrive():
+    written = []
+    async with VirtualBatcher(collect_into(written, delay=1), max_wait=0) as batcher:
+        await batcher.put("a")
+        await asyncio.sleep(0.5)
+        assert await (await batcher.submit("b")) is None
+        assert written == ["a", "b"]
+
+
+@pytest.mark.parametrize("overflow", ["block", "drop_newest"])
+@pytest.mark.parametrize("many", [False, True])
+@virtually
+async def test_a_producer_that_never_waits_starves_nobody(overflow, many):
+    written, ticks = [], []
+
+    async def tick():
+        while True:
+            ticks.append(batcher.stats().accepted)
+            await asyncio.sleep(0)
+
+    batcher = VirtualBatcher(collect_into(written), capacity=5000, overflow=overflow)
+    ticker = asyncio.create_task(tick())
+    if many:
+        await batcher.put_many(range(20_000))
+    else:
+        for item in range(20_000):
+            await batcher.put(item)
+    ticker.cancel()
+    assert len(ticks) > 20 and len(written) > 18_000
+    assert (await batcher.close()).dropped == 0
+
+
+@pytest.mark.parametrize("with_dir", [False, True])
+def test_gathered_puts_keep_their_order(tmp_path, with_dir):
+    sink = Sink()
+
+    async def main():
+        batcher = AsyncBatcher(sink, capacity=50, batch_size=25, dir=tmp_path / "spool" if with_dir else None)
+        await asyncio.gather(*map(batcher.put, range(2000)))
+        await batcher.close()
+
+    asyncio.run(main())
+    assert sink.items == list(range(2000))
+
+
+def test_where_sinks_run():
+    places = {}
+
+    async def async_sink(batch):
+        places[batch[0]] = asyncio.get_running_loop()
+
+    def plain_sink(batch):
+        places[batch[0]] = threading.current_thread()
+
+    async def main():
+        for name, sink in [
+            ("async", async_sink),
+            ("plain", plain_sink),
+            ("lambda", lambda rows: async_sink(rows)),
+        ]:
+            async with AsyncBatcher(sink) as batcher:
+                await batcher.put(name)
+        return asyncio.get_running_loop()
+
+    loop = asyncio.run(main())
+    assert places["async"] is places["lambda"] is loop
+    assert places["plain"] is not threading.current_thread()
+    with Batcher(lambda rows: async_sink(rows)) as batcher:
+        batcher.put("threads")
+    assert "threads" in places
+
+
+def test_sinks_do_not_inherit_the_first_callers_context():
+    user, seen = contextvars.ContextVar("user", default="nobody"), []
+
+    def plain(batch):
+        seen.append(user.get())
+
+    async def awaited(batch):
+        seen.append(user.get())
+
+    async def main():
+        user.set("alice")
+        for sink in (plain, awaited):
+            async with AsyncBatcher(sink) as batcher:
+                await batcher.put(1)
+            with Batcher(sink) as blocking:
+                blocking.put(1)
+
+    asyncio.run(main())
+    assert seen == ["nobody"] * 4
+
+
+def test_a_batcher_moves_to_the_next_loop_with_its_items():
+    sink = Sink(stalled=True)
+    batcher = AsyncBatcher(AsyncSink(sink), max_wait=0, batch_size=2)
+
+    async def first():
+        await batcher.put_many(range(5))
+        while not sink.calls:
+            await asyncio.sleep(0)
+
+    asyncio.run(first())
+    assert (batcher.stats().pending, batcher.stats().worker_alive) == (5, False)
+    batcher.put_nowait(5)
+    sink.gate.set()
+    assert asyncio.run(batcher.close()).written == 6
+    assert sink.items == list(range(6))
+
+
+def test_put_nowait_from_a_thread_wakes_the_loop():
+    async def main():
+        arrived = asyncio.Event()
+
+        async def sink(batch):
+            arrived.set()
+
+        batcher = AsyncBatcher(sink, max_wait=0)
+        threading.Thread(target=batcher.put_nowait, args=(1,)).start()
+        await asyncio.wait_for(arrived.wait(), PATIENCE)
+        return await batcher.close()
+
+    assert asyncio.run(main()).written == 1
+
+
+@virtually
+async def test_a_sink_that_raises_cancelled_error_is_only_failing():
+    errors = [asyncio.CancelledError()]
+
+    async def sink(batch):
+        if errors:
+            raise errors.pop()
+
+    async with VirtualBatcher(sink) as batcher:
+        await batcher.write(1)
+        assert batcher.stats().retries == 1
+
+
+@virtually
+async def test_close_gives_up_thirty_seconds_into_a_call():
+    batcher = VirtualBatcher(collect_into([], delay=NEVER))
+    await batcher.put(1)
+    closing = asyncio.create_task(batcher.close())
+    await asyncio.sleep(29.9)
+    assert batcher.stats().health == "ok"
+    await asyncio.sleep(0.2)
+    assert batcher.stats().health == "closed"
+    with pytest.raises(Unwritten):
+        await closing
+
+
+@virtually
+async def test_close_goes_on_as_long_as_batches_succeed():
+    written = []
+    async with VirtualBatcher(collect_into(written, delay=20), batch_size=1) as batcher:
+        await batcher.put_many(range(10))
+    assert written == list(range(10))
+
+
+@virtually
+async def test_an_idle_worker_does_not_wake():
+    batcher = VirtualBatcher(collect_into([]))
+    await batcher.put(1)
+    await asyncio.sleep(1)
+    assert [timer for timer in asyncio.get_running_loop()._scheduled if not timer.cancelled()] == []
+    await batcher.close()

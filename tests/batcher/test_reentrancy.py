@@ -1,0 +1,220 @@
+"""Puts from signal handlers, destructors and callbacks, and Ctrl-C, at every point that they can land."""
+
+import gc
+import signal
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from itertools import count
+
+import pytest
+
+from forebay import BadItem, Batcher, Full, StillPending
+from forebay.testing.manual import ManualBatcher
+from tests.batcher.support import NEVER, PATIENCE, Sink, assert_balanced, until
+
+
+@contextmanager
+def at_bytecode(number, intrusion):
+    """Run `intrusion` before that bytecode of forebay's, as a signal would. Gives whether it was reached."""
+    steps, reached = count(), []
+
+    def trace(frame, event, argument):
+        if "/forebay/" not in frame.f_code.co_filename or reached:
+            return None
+        frame.f_trace_opcodes = True
+        if event == "opcode" and next(steps) == number:
+            reached.append(True)
+            intrusion()
+        return trace
+
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 and later want this before settrace
+    gc.disable()  # or the intrusion could land in an earlier batcher's finalizer
+    sys.settrace(trace)
+    try:
+        yield reached
+    finally:
+        sys.settrace(None)
+        gc.enable()
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+# Options, and how many items are there before the put that is disturbed.
+SITUATIONS = {
+    "first item": ({}, 0),
+    "opens a window": ({}, 15),
+    "in a window": ({}, 20),
+    "fills a batch": ({"batch_size": 30}, 29),
+    "keys and bytes": ({"key": lambda item: item % 2, "size": lambda item: 3, "batch_bytes": 6}, 4),
+    "evicts": ({"capacity": 4, "batch_size": 1, "overflow": "drop_oldest", "size": lambda item: 1}, 4),
+    "is dropped": ({"capacity": 4, "overflow": "drop_newest"}, 4),
+    "last slot": ({"capacity": 4, "overflow": "reject"}, 3),
+}
+
+
+def check_outcome(batcher, sink, sure, unsure):
+    capacity = batcher.options.capacity
+    assert_balanced(batcher.stats(), capacity)
+    assert not batcher._state.guard.held_here()
+    batcher.flush()
+    batcher.put(1000)
+    stats = batcher.close()
+    assert_balanced(stats, capacity)
+    assert (stats.pending, stats.written, stats.blocked_producers) == (0, len(set(sink.items)), 0)
+    assert len(sink.items) == stats.written and set(sink.items) <= {*sure, *unsure, 1000}
+    assert len({*sure, 1000} - set(sink.items)) <= stats.dropped
+    assert len(sure) + 1 <= stats.accepted <= len(sure) + len(unsure) + 1
+    assert max(map(len, sink.batches)) <= batcher.options.batch_size
+    identities = [identity for batch in sink.batches for identity in batch.identities()]
+    assert len(set(identities)) == len(identities)
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("intruder", ["Ctrl-C", "put", "put, then Ctrl-C", "stats"])
+@pytest.mark.parametrize("situation", SITUATIONS)
+def test_an_intruder_at_every_bytecode_of_a_put(situation, intruder):
+    options, before = SITUATIONS[situation]
+    for number in count():
+        sink = Sink()
+        batcher = ManualBatcher(sink, max_wait=NEVER, **options)
+        batcher.start()
+        batcher.put_many(sure := list(range(before)))
+
+        def intrude(batcher=batcher, sure=sure):
+            if intruder == "stats":
+                stats = batcher.stats()
+                assert stats.accepted == stats.dropped + stats.queued <= before + 1
+            if "put" in intruder:
+                with suppress(Full):
+                    batcher.put(500)
+                    sure.append(500)
+            if "Ctrl-C" in intruder:
+                interrupt()
+
+        with suppress(KeyboardInterrupt, Full), at_bytecode(number, intrude) as reached:
+            batcher.put(before)
+            sure.append(before)
+        check_outcome(batcher, sink, sure, unsure=[] if before in sure else [before])
+        if not reached:
+            break
+    assert number > 10
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("situation", ["starts", "waits", "spools", "spills"])
+def test_ctrl_c_at_every_bytecode_with_real_workers(situation, tmp_path):
+    stride = 7 if situation == "starts" else 2
+    for number in count(0, stride):
+        sink, before = Sink(stalled=True), {"starts": 0, "spools": 1}.get(situation, 2)
+        options = {"capacity": 2, "put_timeout": 0.001, "handle_sigterm": False}
+        if situation.startswith("sp"):
+            options |= {"dir": tmp_path / "spool", "overflow": "spill", "max_disk": 65536}
+        batcher = Batcher(sink, **options)
+        for item in (sure := list(range(before))):
+            batcher.put(item)
+        with suppress(KeyboardInterrupt, Full), at_bytecode(number, interrupt) as reached:
+            batcher.put(before)
+            sure.append(before)
+        sink.gate.set()
+        check_outcome(batcher, sink, sure, unsure=[] if before in sure else [before])
+        if not reached:
+            break
+    assert number > 100
+
+
+@contextmanager
+def every_millisecond(handler):
+    previous = signal.signal(signal.SIGVTALRM, lambda *_: handler())
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 0.001)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+
+
+@pytest.mark.parametrize("options", [{}, {"key": bool}])
+def test_a_timer_handler_puts_while_the_main_thread_does(options):
+    sink, numbers, from_handler = Sink(), count(1), []
+
+    def handler():
+        with suppress(Full):
+            batcher.put(item := -next(numbers))
+            from_handler.append(item)
+
+    with Batcher(sink, **options) as batcher, every_millisecond(handler):
+        for last in count():
+            batcher.put(last)
+            if len(from_handler) >= 100:
+                break
+    assert [item for item in sink.items if item > 0] == list(range(1, last + 1))
+    assert sorted(item for item in sink.items if item < 0) == sorted(from_handler)
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_after_many_real_interrupts_another_thread_can_put_and_close():
+    sink, items, armed = Sink(), count(), []
+    batcher = Batcher(sink, key=bool, capacity=2000)
+    batcher.start()
+    with every_millisecond(lambda: armed and armed.pop()()):
+        for _ in range(300):
+            with suppress(KeyboardInterrupt):
+                armed.append(interrupt)
+                while True:
+                    batcher.put(next(items))
+    closer = threading.Thread(target=lambda: (batcher.put(-1), batcher.close()))
+    closer.start()
+    closer.join(PATIENCE)
+    stats = batcher.stats()
+    assert (stats.health, stats.pending) == ("closed", 0)
+    assert stats.accepted == len(sink.items) == len(set(sink.items)) >= next(items) - 300
+
+
+def test_destructors_put_from_inside_the_batcher():
+    class Noisy:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            batcher.put("destroyed")
+
+    sink, threshold = Sink(), gc.get_threshold()
+    with Batcher(sink, key=len, capacity=20_000) as batcher:
+        gc.set_threshold(1)
+        try:
+            for _ in range(2000):
+                Noisy()
+                batcher.put("plain")
+        finally:
+            gc.set_threshold(*threshold)
+            gc.collect()
+    assert (sink.items.count("plain"), sink.items.count("destroyed")) == (2000, 2000)
+
+
+def test_the_sink_and_its_callbacks_get_full_rather_than_wait_for_themselves():
+    refused = []
+
+    def reenter(_=None):
+        for call in (lambda: batcher.put("again"), lambda: batcher.write("again"), batcher.flush):
+            try:
+                call()
+            except (Full, StillPending) as error:
+                refused.append(type(error))
+
+    sink = Sink(lambda batch: reenter() or RuntimeError())
+    batcher = Batcher(sink, capacity=1, classify=lambda error: reenter() or BadItem, dead_letters=reenter)
+    batcher.put("item")
+    assert batcher.flush().dead == 1
+    assert refused == [Full, Full, StillPending] * 3
+    batcher.close()
+
+
+def test_a_sink_may_close_its_own_batcher():
+    sink = Sink(lambda batch: batcher.close() and None, stalled=True)
+    batcher = Batcher(sink, batch_size=1)
+    batcher.put_many("ab")
+    sink.gate.set()
+    until(lambda: sink.events == ["write", "write", "close"])
