@@ -1,0 +1,131 @@
+"""A lifespan and a middleware for ASGI applications, such as those of FastAPI and Starlette."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import Any, TypeAlias
+
+from forebay.async_batcher import AsyncBatcher
+from forebay.batcher import Batcher
+from forebay.errors import Closed, Full
+from forebay.options import DEFAULT_TIMEOUT, check_seconds
+from forebay.waiting import TaskWaiter, seconds_allowed
+
+__all__ = ["Backpressure", "lifespan"]
+
+Message: TypeAlias = MutableMapping[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[Message]]
+Send: TypeAlias = Callable[[Message], Awaitable[None]]
+App: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
+
+
+def lifespan(
+    *batchers: Batcher[Any] | AsyncBatcher[Any], timeout: float | None = None, close: bool = True
+) -> Callable[..., AbstractAsyncContextManager[None]]:
+    """Start `batchers` with the application and drain them at its end: `FastAPI(lifespan=lifespan(events))`.
+
+    They are closed in the order given, so one may feed the next, and all are closed even if one raises.
+
+    Args:
+        timeout: For each `close`.
+        close: False only flushes, for an application that is started again in one process, as in tests.
+    """
+    seconds_allowed(timeout)
+    for batcher in batchers:
+        if not isinstance(batcher, Batcher | AsyncBatcher):
+            raise ValueError(
+                f"a {type(batcher).__name__} is not a batcher; write FastAPI(lifespan=lifespan(batcher))"
+            )
+    if not close and timeout is None:
+        timeout = DEFAULT_TIMEOUT
+
+    @asynccontextmanager
+    async def run(app: object = None) -> AsyncIterator[None]:
+        async with AsyncExitStack() as ending:
+            for batcher in reversed(batchers):
+                ending.push_async_callback(_call, batcher, "close" if close else "flush", timeout)
+                await _call(batcher, "start")
+            yield
+
+    return run
+
+
+async def _call(batcher: Batcher[Any] | AsyncBatcher[Any], method: str, *args: object) -> None:
+    call = partial(getattr(batcher, method), *args)
+    await (call() if isinstance(batcher, AsyncBatcher) else TaskWaiter().offload(call))
+
+
+class Backpressure:
+    """Answers 429 to a request that raises `Full` and 503 to one that raises `Closed`, with `Retry-After`.
+
+    The body is JSON. Its `accepted` says how many items of a `put_many` got in, and must not be sent again.
+
+    Args:
+        retry_after: The seconds that clients are asked to wait.
+    """
+
+    def __init__(self, app: App, *, retry_after: float = 1) -> None:
+        check_seconds("retry_after", retry_after)
+        if retry_after == math.inf:
+            raise ValueError("retry_after is infinite; give a number of seconds")
+        self.app = app
+        self._retry_after = str(math.ceil(retry_after)).encode()
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        response = _Response(send)
+        try:
+            await self.app(scope, receive, response.send)
+        except Exception as error:
+            if response.begun or not (refusals := _refusals(error)):
+                await response.release()
+                raise
+            return await self._refuse(refusals, send)
+        return await response.release()
+
+    async def _refuse(self, refusals: list[Full | Closed], send: Send) -> None:
+        closed = any(isinstance(refusal, Closed) for refusal in refusals)
+        status, detail = (503, "shutting down") if closed else (429, "too busy")
+        accepted = sum(refusal.accepted for refusal in refusals)
+        body = json.dumps({"detail": f"{detail}; try again later", "accepted": accepted}).encode()
+        headers = [
+            (b"content-type", b"application/json"),
+            (b"content-length", str(len(body)).encode()),
+            (b"retry-after", self._retry_after),
+        ]
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+
+class _Response:
+    """Holds back a short 500. A Starlette application within sends one, and only then raises its cause."""
+
+    def __init__(self, send: Send) -> None:
+        self.begun = False
+        self._send = send
+        self._held: list[Message] = []
+
+    async def send(self, message: Message) -> None:
+        if not self.begun and (message.get("status") == 500 or (self._held and not message.get("more_body"))):
+            self._held.append(message)
+        else:
+            await self.release()
+            self.begun = True
+            await self._send(message)
+
+    async def release(self) -> None:
+        while self._held:
+            await self._send(self._held.pop(0))
+
+
+def _refusals(error: BaseException) -> list[Full | Closed]:
+    """The refusals that `error` is made of, or none if it holds anything else."""
+    if not isinstance(error, BaseExceptionGroup):
+        return [error] if isinstance(error, Full | Closed) else []
+    parts = [_refusals(each) for each in error.exceptions]
+    return [refusal for part in parts for refusal in part] if all(parts) else []
