@@ -13,11 +13,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from benchmarks import pipe
 from benchmarks.harness import Comparison, Run, Target
 from forebay import Batcher
 from forebay.sinks import SQLite
 
 BATCH = 500
+VARYING_LINES = 500_000
 OURS, BARE = "Batcher(SQLite)", "executemany loop"
 
 
@@ -78,6 +80,22 @@ def timed(write: Callable[[Path, int], None], count: int, journal: str, beside: 
             return Run(seconds, count, db.execute("SELECT count(DISTINCT id) FROM events").fetchone()[0])
 
 
+def varying(n: int) -> dict[str, Any]:
+    """Four kinds of event, each with keys of its own, so that no two lines in a row have the same."""
+    kinds: list[dict[str, Any]] = [
+        {"page": f"/products/{n % 300}", "referrer": None},
+        {"query": f"shoes {n % 50}", "filters": {"size": n % 12, "colours": ["red", "blue"]}},
+        {"sku": n % 9000, "quantity": 1 + n % 3},
+        {"total": n % 10_000 / 100, "gift": n % 8 == 3, "coupon": None},
+    ]
+    return {"id": n, "user": f"user-{n % 5000}", "kind": n % 4, **kinds[n % 4]}
+
+
+def piped(command: list[str], file: Path) -> Run:
+    seconds, rows, _ = pipe.execute(command, file)
+    return Run(seconds, VARYING_LINES, rows)
+
+
 def comparisons() -> Iterator[Comparison]:
     for journal in "WAL", "DELETE":
         yield Comparison(
@@ -93,3 +111,11 @@ def comparisons() -> Iterator[Comparison]:
         },
         [Target(OURS, [BARE], 50)],
     )
+    with tempfile.TemporaryDirectory() as folder:
+        file = pipe.write_events(Path(folder, "varying.jsonl"), VARYING_LINES, varying)
+        ours, theirs = "forebay pipe", "sqlite-utils insert --nl"
+        yield Comparison(
+            f"{VARYING_LINES:,} JSON lines with varying keys into SQLite",
+            {name: partial(piped, pipe.COMMANDS[name], file) for name in (ours, theirs)},
+            [Target(ours, [theirs], 3)],
+        )

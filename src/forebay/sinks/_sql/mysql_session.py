@@ -28,6 +28,7 @@ def _name(name: str) -> str:
 
 
 class MySQLSession(Session):
+    _db: pymysql.Connection[pymysql.cursors.Cursor]
     dialect = Dialect(
         "VARBINARY(256)",
         " ENGINE=InnoDB",
@@ -121,15 +122,6 @@ class MySQLSession(Session):
     def change(self, statement: str) -> int:
         with self._db.cursor() as cursor:
             return int(cursor.execute(statement))
-
-    def commit(self) -> None:
-        self._db.commit()
-
-    def rollback(self) -> None:
-        self._db.rollback()
-
-    def close(self) -> None:
-        self._db.close()
 
     def literal(self, text: str) -> str:
         return text_literal(text)

@@ -62,6 +62,7 @@ def _until(deadline: float, exchange: Generator[Any, Any, Any]) -> Generator[Any
 
 
 class PostgresSession(Session):
+    _db: _Connection
     dialect = Dialect("TEXT", "", REPLACE_RANGES, lock_existing=f"{ON_SAME_PAGE} ranges = '' WHERE false")
 
     def __init__(
@@ -129,15 +130,6 @@ class PostgresSession(Session):
 
     def change(self, statement: str) -> int:
         return self._cursor.execute(statement.encode()).rowcount
-
-    def commit(self) -> None:
-        self._db.commit()
-
-    def rollback(self) -> None:
-        self._db.rollback()
-
-    def close(self) -> None:
-        self._db.close()
 
     def literal(self, text: str) -> str:
         return text_literal(text)

@@ -12,16 +12,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 
 from forebay.errors import BadItem, Broken, ForebayError, Unavailable
 from forebay.sinks._rows import LONE_SURROGATE, as_mapping
 from forebay.sinks._sql.ledger import NAME, Claim, Dialect, Ledger, Page
 from forebay.sinks._sql.table import Layout, Table, all_have, keys_of
 
+
+class Connection(Protocol):
+    def commit(self) -> None: ...
+    def rollback(self) -> None: ...
+    def close(self) -> None: ...
+
+
 OnConflict: TypeAlias = Literal["error", "ignore", "update"]
 
 log = logging.getLogger("forebay")
+
+_GRANT = "grant SELECT, INSERT, UPDATE and DELETE on it"
+_DO_WITHOUT = "pass ledger=False to do without exactly-once writes"
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,7 @@ class Strained(Unavailable):
 
 
 class Session(ABC):
+    _db: Connection
     dialect: ClassVar[Dialect]
     no_column: ClassVar[str] = "add it, or leave that key out of the row"
 
@@ -77,15 +88,6 @@ class Session(ABC):
         """Run an UPDATE, and give the number of rows that it changed."""
 
     @abstractmethod
-    def commit(self) -> None: ...
-
-    @abstractmethod
-    def rollback(self) -> None: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    @abstractmethod
     def literal(self, text: str) -> str: ...
 
     @abstractmethod
@@ -95,6 +97,9 @@ class Session(ABC):
     def surely_uncommitted(self) -> bool:
         """Asked after a commit has failed."""
         return False
+
+    def close(self) -> None:
+        self._db.close()
 
     def table(self) -> Table:
         if self._table is None:
@@ -137,7 +142,7 @@ class Session(ABC):
     def forget(self, streams: Sequence[str]) -> None:
         with self._transaction(patient=False):
             self.execute(self.ledger(self.table()).forget(streams))
-            self.commit()
+            self._db.commit()
 
     def _look(self, claim: Claim | None) -> tuple[Table, frozenset[int]]:
         """The table as it is now, and the places of the items not to be written."""
@@ -163,11 +168,11 @@ class Session(ABC):
             self.make_room(keys)
             self.insert(self.table(), Layout(rows, keys, self.table(), self.no_column))
             if claim is not None and not self._record(claim, skip):
-                self.rollback()
+                self._rollback()
                 return False
             try:
                 with self._translating():
-                    self.commit()
+                    self._db.commit()
             except Unavailable as error:
                 error.maybe_written = not self.surely_uncommitted()
                 raise
@@ -198,10 +203,12 @@ class Session(ABC):
         except (BadItem, Broken, Refused) as error:
             # Even with IF NOT EXISTS, the loser of a race to create it can get an error.
             if not self.table().has_ledger:
-                raise Broken(
-                    f"cannot create {NAME}: {error}; pass ledger=False to do without exactly-once writes, "
-                    f"or grant SELECT, INSERT, UPDATE and DELETE on it once an owner has run: {statement}"
-                ) from None
+                remedy = f"{_DO_WITHOUT}, or {_GRANT} once an owner has run: {statement}"
+                raise Broken(f"cannot create {NAME}: {error}; {remedy}") from None
+
+    def _rollback(self) -> None:
+        self._table = None  # it may show columns that this undoes
+        self._db.rollback()
 
     @contextmanager
     def _on_ledger(self) -> Iterator[None]:
@@ -209,10 +216,8 @@ class Session(ABC):
             with self._translating():
                 yield
         except (BadItem, Broken, Refused) as error:
-            raise Broken(
-                f"cannot use {NAME}: {error}; grant SELECT, INSERT, UPDATE and DELETE on it, "
-                "or pass ledger=False to do without exactly-once writes"
-            ) from None
+            remedy = f"; {_GRANT}, or {_DO_WITHOUT}" if "denied" in str(error) else ""
+            raise Broken(f"cannot use {NAME}: {error}{remedy}") from None
 
     @contextmanager
     def _transaction(self, *, patient: bool = True) -> Iterator[None]:
@@ -221,9 +226,8 @@ class Session(ABC):
                 self.begin(patient=patient)
                 yield
         except (BadItem, Broken, Refused):  # after any other error the connection is closed
-            self._table = None
             try:
-                self.rollback()
+                self._rollback()
             except Exception:
                 self.usable = False
             raise

@@ -6,11 +6,13 @@ batch is one INSERT of many rows, never `executemany`, and takes as few other st
 
 from __future__ import annotations
 
+import math
 import os
 import sqlite3
 import string
 from collections.abc import Sequence
 from operator import ne
+from types import NoneType
 from typing import Any
 from urllib.parse import quote
 
@@ -23,7 +25,11 @@ from forebay.sinks._sql.table import Block, Column, Layout, Table, quoted, shown
 
 _BUSY_TIMEOUT = 0.25
 _MOST_VARIABLES = 32_766  # some builds allow more, but a prepared statement's memory grows with them
-_NATIVE = frozenset({str, int, float, bool, bytes, type(None)})
+_NATIVE = frozenset({str, int, float, bool, bytes, NoneType})
+_NESTED = frozenset({dict, list, NoneType})
+# sqlite3 searches for an adapter for each None and bool, which takes ten times as long as binding a number.
+# SQLite reads NaN as NULL.
+_NULL = math.nan
 _LOWER_CASE = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
 _BAD_ROW = {sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_MISMATCH, sqlite3.SQLITE_TOOBIG}
@@ -45,6 +51,7 @@ class Busy(Unavailable):
 
 
 class SQLiteSession(Session):
+    _db: sqlite3.Connection
     dialect = Dialect("TEXT", " WITHOUT ROWID", REPLACE_RANGES, lock_existing=None)
     no_column = "add it, or pass create=True"
 
@@ -125,18 +132,8 @@ class SQLiteSession(Session):
     def change(self, statement: str) -> int:
         return self._db.execute(statement).rowcount
 
-    def commit(self) -> None:
-        self._db.commit()
-
     def surely_uncommitted(self) -> bool:
         return self._db.in_transaction
-
-    def rollback(self) -> None:
-        self._table = None  # it may show columns that this undoes
-        self._db.rollback()
-
-    def close(self) -> None:
-        self._db.close()
 
     def literal(self, text: str) -> str:
         return quoted(text, "'")
@@ -230,12 +227,16 @@ def _fold(name: str) -> str:
 
 def _bindable(column: Column, values: list[Any]) -> list[Any]:
     kinds = set(map(type, values))
+    if kinds <= _NESTED:
+        return [_NULL if value is None else to_json(value) for value in values]
     if not kinds <= _NATIVE:
         values = [value if type(value) in _NATIVE else _native(value) for value in values]
         kinds = set(map(type, values))
     if float in kinds and any(map(ne, values, values)):
         raise BadItem(f"column {shown(column.name)} is given NaN, which SQLite would store as NULL; put None")
-    return values
+    if bool in kinds:
+        values = [+value if type(value) is bool else value for value in values]
+    return [_NULL if value is None else value for value in values] if NoneType in kinds else values
 
 
 def _native(value: Any) -> Any:
