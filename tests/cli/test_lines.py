@@ -64,6 +64,7 @@ def test_a_number_keeps_its_value(text, value):
         (b'{"secret": "cut', "cut short"),
         (b'{"a": 1e999}', "out of range"),
         (b'{"a": [-1E+999]}', "out of range"),
+        (b'{"a": 1e999\n}', "out of range"),
         (b'{"a": 1e-999}', "out of range"),
         (b'{"a": 1e99999999999999999999999}', "out of range"),
         (b'{"a": ' + b"9" * 400 + b".5}", "out of range"),

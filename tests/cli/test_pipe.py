@@ -21,7 +21,7 @@ SAMPLE = Path(__file__).parents[2] / "examples" / "sample.jsonl"
 
 def test_the_sample_is_written_and_its_bad_line_is_where_the_closing_line_says():
     result = pipe(SAMPLE, *DB)
-    closing = result.stderr.splitlines()[-1]
+    (closing,) = result.stderr.splitlines()
     assert (result.exit_code, result.stdout) == (3, "")
     assert re.match(r"Read 10 in [\d.]+ s: 9 written, 1 dead letter\. ", closing)
     assert query("SELECT user, total, products FROM events WHERE total") == [("amara", 59.9, "[4017,4017]")]
@@ -89,6 +89,12 @@ def test_a_function_gets_batches_as_the_flags_ask(flags):
     assert pipe("in.jsonl", function("note(rows)"), *flags).exit_code == 0
     assert [id for batch in noted() for id in batch] == list(range(5))
     assert max(map(len, noted())) == 2
+
+
+def test_a_batch_size_over_the_usual_capacity_raises_it():
+    write(lines(range(12_000)))
+    assert pipe("in.jsonl", function("note(rows)"), "--batch-size", 11_000, "--max-wait", 3600).exit_code == 0
+    assert list(map(len, noted())) == [11_000, 1000]
 
 
 def test_long_lines_are_bounded_by_their_bytes(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from forebay import DeadLetters, Stats
 from forebay.cli.supervisor import Patience
-from tests.cli.piping import DB, finish, function, lines, noted, pipe, piping, send, write
+from tests.cli.piping import DB, finish, function, ids, lines, noted, pipe, piping, send, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -20,8 +20,9 @@ def test_a_broken_destination_leaves_the_lines_in_the_file(forebay_home):
     result = pipe("in.jsonl", *DB, "--json")
     figures = json.loads(result.stdout)
     assert result.exit_code == 1
-    assert "not a database" in result.stderr.splitlines()[-1]
-    assert "The unwritten lines stay in in.jsonl" in result.stderr
+    closing, error = result.stderr.splitlines()
+    assert "The unwritten lines stay in in.jsonl" in closing
+    assert "not a database" in error
     assert (figures["written"], figures["dead"], figures["pending"]) == (0, 0, figures["read"])
     assert not list(forebay_home.iterdir())
 
@@ -36,6 +37,15 @@ def test_after_a_failure_a_function_gets_the_rest(tmp_path):
     (tmp_path / "broken").unlink()
     assert pipe("in.jsonl", dest, "--dir", "state").exit_code == 0
     assert [id for batch in noted() for id in batch] == list(range(100))
+
+
+def test_a_full_dead_letter_store_fails_the_run_and_skips_no_line():
+    write(lines([1]) + "x" * 5000 + "\n" + lines([2]))
+    result = pipe("in.jsonl", *DB, "--dir", "state", "--max-dead", 100)
+    assert result.exit_code == 1
+    assert "max_dead" in result.stderr.splitlines()[-1]
+    assert pipe("in.jsonl", *DB, "--dir", "state").exit_code == 3
+    assert (ids(), len(DeadLetters("state"))) == ([1, 2], 1)
 
 
 def test_a_short_outage_is_waited_out():

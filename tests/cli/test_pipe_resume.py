@@ -73,6 +73,16 @@ def test_a_replaced_file_is_read_from_its_start(new):
     assert ids() == [*range(100, 200), *new]
 
 
+def test_a_file_overwritten_while_it_is_read_is_not_spliced(monkeypatch):
+    monkeypatch.setattr("forebay.sources.files.reading._BLOCK_BYTES", len(lines(range(100, 110))))
+    write(lines(range(100, 200)))
+    write(lines(range(200, 300)), "new")
+    dest = function("note(rows)\nif rows[0]['id'] == 100: __import__('shutil').copy('new', 'in.jsonl')")
+    result = pipe("in.jsonl", dest, "--capacity", 5)
+    assert (result.exit_code, sum(noted(), [])) == (1, list(range(100, 110)))  # noqa: RUF017
+    assert "overwritten" in result.stderr
+
+
 def test_an_edited_file_is_neither_skipped_nor_doubled_unasked():
     write(lines(range(1000, 3000)))
     run()

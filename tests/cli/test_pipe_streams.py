@@ -52,6 +52,16 @@ def test_a_signal_drains_the_open_batch(number):
     assert "5 written" in stderr.splitlines()[-1]
 
 
+def test_the_drain_outlives_the_reader_of_stderr():
+    with piping("-", function("note(rows)"), "--batch-size", 3, "--max-wait", 3600) as process:
+        send(process, lines(range(5)))
+        until(noted)
+        process.stderr.close()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
+    assert noted() == [[0, 1, 2], [3, 4]]
+
+
 def test_a_file_that_is_stopped_short_is_not_a_success():
     write(lines(range(1000)))
     with piping("in.jsonl", function(HELD), "--json", "--capacity", 10) as process:

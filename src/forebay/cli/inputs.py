@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import sys
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
@@ -104,6 +105,8 @@ class StreamInput(Input):
     kept = False
 
     def __init__(self, path: str) -> None:
+        if path == "-" and sys.stdin is None:  # its descriptor would go to the next file that is opened
+            raise click.UsageError("stdin is closed; give it some input, or name a file")
         self._path = path
         self.name = "stdin" if path == "-" else path
 

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from enum import IntEnum
-from os import PathLike, fspath
 
 import click
 from rich.console import Console
 
 from forebay.stats import Stats
 
+
+class _Remarks(Console):
+    def on_broken_pipe(self) -> None:
+        # Rich would exit. But Ctrl-C also ends the `tee` in `2>&1 | tee log`, and the drain must go on.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
 out = Console(markup=False, emoji=False, highlight=False)
-err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+err = _Remarks(markup=False, emoji=False, highlight=False, stderr=True)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON on stdout.")
 
@@ -67,9 +75,9 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def command_line(*words: str | PathLike[str]) -> str:
+def command_line(*words: str | os.PathLike[str]) -> str:
     """A forebay command, quoted so that it can be pasted into a shell."""
-    return shlex.join(["forebay", *(fspath(word) for word in words)])
+    return shlex.join(["forebay", *(os.fspath(word) for word in words)])
 
 
 def figures(stats: Stats, **more: object) -> dict[str, object]:
@@ -96,9 +104,14 @@ class _Say(logging.Handler):
 
 
 @contextmanager
-def showing_logs() -> Iterator[None]:
-    """Show forebay's warnings and errors as plain lines, above any progress bar."""
+def showing_logs(*, without: Collection[str] = ()) -> Iterator[None]:
+    """Show forebay's warnings and errors as plain lines, above any progress bar.
+
+    Args:
+        without: Words that mark a message which the command would only repeat.
+    """
     logger, handler = logging.getLogger("forebay"), _Say(logging.WARNING)
+    handler.addFilter(lambda record: not any(words in record.getMessage() for words in without))
     logger.addHandler(handler)
     try:
         yield

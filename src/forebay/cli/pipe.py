@@ -20,6 +20,7 @@ from forebay.cli.inputs import Input, choose_input, letter_folder
 from forebay.cli.output import Exit, Failure, say
 from forebay.cli.progress import progress_bar
 from forebay.cli.supervisor import Patience, Supervisor
+from forebay.options import Options
 
 # Giving up is the supervisor's decision, and ends the run instead of making dead letters of good rows.
 _RETRY = Retry(max_delay=5, give_up_after=None)
@@ -72,8 +73,9 @@ def pipe(
 ) -> None:
     """Write JSON Lines, or a broker's messages, to a destination.
 
-    SOURCE is a file, - for stdin, or a broker's URL. DEST is a URL or module:function. A line that cannot be
-    written becomes a dead letter, and the rest carries on. With --dir, a file is resumed where it was left.
+    SOURCE is a file, - for stdin, or a broker: nats://HOST/SUBJECT, redis://HOST/0/STREAM or
+    kafka://HOST/TOPIC. DEST is a URL or module:function. A line that cannot be written becomes a dead
+    letter, and the rest carries on. With --dir, a file is resumed where it was left.
 
     \b
       forebay pipe events.jsonl sqlite:///events.db --table events
@@ -88,7 +90,7 @@ def pipe(
     supervisor = Supervisor(Patience(max_outage, reader.endless))
     with ExitStack() as cleanup:
         cleanup.enter_context(supervisor.handling_signals())
-        cleanup.enter_context(output.showing_logs())
+        cleanup.enter_context(output.showing_logs(without=_said_at_the_end(reader)))
         if dead_letters:
             from forebay.cli.broker import open_dead_letters
 
@@ -97,13 +99,18 @@ def pipe(
         batcher = _batcher(sink, reader, options)
         began = time.monotonic()
         stats = _run(reader, batcher, supervisor, cleanup)
-        if stats.accepted or stats.recovered or not supervisor.errors:
+        if stats.accepted or stats.recovered or not supervisor.bad_input:
             say(_closing_line(reader, batcher, stats, time.monotonic() - began))
         if as_json:
             output.print_json(output.figures(stats, read=stats.accepted))
         for error in supervisor.errors:
             say(f"Error: {error}", "red")
     context.exit(Exit.after(stats, failed=bool(supervisor.errors) or not reader.complete()))
+
+
+def _said_at_the_end(reader: Input) -> list[str]:
+    ends_by_itself = reader.kept and not reader.endless
+    return ["the sink is broken", *(["more dead letters"] if ends_by_itself else [])]
 
 
 def _refuse_loop(source: str, sink: Sink[Any]) -> None:
@@ -113,6 +120,7 @@ def _refuse_loop(source: str, sink: Sink[Any]) -> None:
 
 
 def _batcher(sink: Sink[Any], reader: Input, options: dict[str, Any]) -> Batcher[Any]:
+    options.setdefault("capacity", max(Options().capacity, 2 * options.get("batch_size", 0)))
     if reader.kept:
         options.pop("overflow", None)
     if options.get("overflow", "block") != "block":  # then only the batcher knows what is still in memory
@@ -136,12 +144,12 @@ def _as_flags(message: str) -> str:
 
 
 def _run(reader: Input, batcher: Batcher[Any], supervisor: Supervisor, cleanup: ExitStack) -> Stats:
-    batcher.start()
     try:
+        batcher.start()
         reader.open(batcher, supervisor.stop, cleanup)
     except (ForebayError, OSError) as error:
         batcher.close(timeout=0)
-        raise Failure(str(error)) from error
+        raise Failure(re.sub(r"\bname=", "--name ", str(error))) from error
 
     # Rows hold no cycles, yet by default every few hundred of them set off a search for some.
     cleanup.callback(gc.set_threshold, *gc.get_threshold())

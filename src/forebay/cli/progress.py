@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -16,7 +16,7 @@ Show = Callable[[Stats, float | None], None]
 @contextmanager
 def progress_bar(name: str, *, wanted: bool = True) -> Iterator[Show]:
     """A bar on stderr that leaves nothing behind. Off a terminal it shows nothing."""
-    if not (wanted and sys.stderr.isatty()):
+    if not (wanted and os.isatty(2)):
         yield lambda stats, share: None
         return
 
@@ -24,14 +24,14 @@ def progress_bar(name: str, *, wanted: bool = True) -> Iterator[Show]:
 
     columns = (
         progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(bar_width=None),
+        progress.BarColumn(bar_width=16),  # on a full line, the echo of Ctrl-C would wrap and strand the bar
         progress.TaskProgressColumn(),
         progress.TextColumn("{task.fields[figures]}", markup=False),
         progress.TimeElapsedColumn(),
     )
     # stdout stays where it goes: a function given as DEST may print its results there.
     bar = progress.Progress(*columns, console=err, transient=True, auto_refresh=False, redirect_stdout=False)
-    task = bar.add_task(safe(name, 20), total=None, figures="")
+    task = bar.add_task(safe(name, 16), total=None, figures="")
 
     def show(stats: Stats, share: float | None) -> None:
         figures = f"{stats.written:,} written, {stats.dead:,} dead"

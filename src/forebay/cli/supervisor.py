@@ -44,7 +44,7 @@ class Patience:
     def verdict(self, stats: Stats, now: float, *, stopping: bool) -> str | None:
         """Why the run must fail, or None to carry on."""
         if stats.health == "broken":
-            return stats.last_error or "the destination is broken"
+            return (stats.last_error or "the destination is broken").removeprefix("Broken: ")
         settled, failing = stats.written + stats.dead, stats.health == "retrying"
         if self._stalled_at is None or settled != self._settled or not (stats.in_flight or failing):
             self._settled, self._stalled_at = settled, now
@@ -72,12 +72,14 @@ class Supervisor:
     Attributes:
         stop: Tells the reader to finish.
         errors: Why the run failed, first cause first. Empty if it did not.
+        bad_input: The reader failed, as opposed to the destination.
         reader_ended: False if the reader had to be left behind.
     """
 
     def __init__(self, patience: Patience) -> None:
         self.stop = threading.Event()
         self.errors: list[str] = []
+        self.bad_input = False
         self.reader_ended = False
         self._patience = patience
         self._signals = 0
@@ -114,8 +116,9 @@ class Supervisor:
             try:
                 stats = batcher.close(timeout=None if drained else _LAST_CALL_SECONDS)
             except Unwritten as error:
-                stats = batcher.stats()
-                self.errors.append(str(error))
+                stats = error.stats or batcher.stats()
+                if stats.pending or not self.errors:  # else the closing line says where they were saved
+                    self.errors.append(str(error))
         reader.join(_READER_SECONDS)
         self.reader_ended = not reader.is_alive()
         if self._crash is not None:
@@ -149,6 +152,7 @@ class Supervisor:
         except Closed:
             return
         except (ForebayError, click.ClickException, OSError, ValueError) as error:
+            self.bad_input = True
             self.errors.append(str(error))
         except BaseException as error:
             self._crash = error

@@ -24,7 +24,7 @@ _FLOAT_DIGITS = 17
 _KINDS = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
 
 # Reduced to its shape, a number that may not fit a float shows as 18 digits or a 3-digit exponent.
-_SHAPES = bytes.maketrans(b"123456789E]} \t\r", b"000000000e,,,,,")
+_SHAPES = bytes.maketrans(b"123456789E]} \t\r\n", b"000000000e,,,,,,")
 _NOT_IN_SHAPES = b".+-"
 _LONG_DIGITS = b"0" * (_FLOAT_DIGITS + 1)
 _LONG_EXPONENT = re.compile(rb"e000+,")

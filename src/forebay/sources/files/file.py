@@ -140,6 +140,7 @@ class FileSource:
             file.close()
         else:
             self._put_last(old, may_grow=False)
+        log.warning("%s has been truncated, so it is read from its start", self.name)
         return self._begin(old.file)
 
     def _after_rotation(self, old: Reading) -> Reading:
@@ -153,6 +154,7 @@ class FileSource:
             self._put_new(old)
             self._pause(_GRACE_SECONDS)
         self._finish(old)
+        log.warning("%s has been replaced, so it is read from its start", self.name)
         return self._begin(self._file)
 
     def _begin(self, file: FileIO) -> Reading:
