@@ -7,6 +7,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 from opentelemetry.sdk.trace import ReadableSpan
@@ -16,7 +17,7 @@ from opentelemetry.trace import SpanContext, TraceFlags
 from benchmarks.harness import Comparison, Run, Target
 from forebay import Batcher
 
-BATCH, CAPACITY = 500, 10_000
+BATCH, CAPACITY, MAX_WAIT = 500, 10_000, 0.1
 ITEM = ReadableSpan("item", SpanContext(1, 1, False, TraceFlags(TraceFlags.SAMPLED)))
 STOP = object()
 
@@ -54,19 +55,28 @@ def forebay(threads: int) -> Run:
     return timed(batcher.put, batcher.close, lambda: sink.count, threads, 2_000_000)
 
 
-def hand_rolled(make_queue: Callable, count: int, threads: int) -> Run:
-    """Wait for one item, then take what is there. That is the fastest of the usual loops: it has no timer."""
+def until_deadline(items: queue.Queue, batch: list[object]) -> None:
+    """The usual loop, which does what `max_wait` does."""
+    deadline = time.monotonic() + MAX_WAIT
+    while len(batch) < BATCH and batch[-1] is not STOP and (left := deadline - time.monotonic()) > 0:
+        batch.append(items.get(timeout=left))
+
+
+def what_is_there(items: queue.Queue, batch: list[object]) -> None:
+    """The fastest loop: it has no clock, so a trickle leaves one item at a time."""
+    get = items.get_nowait
+    for _ in range(BATCH - 1):
+        batch.append(get())
+
+
+def hand_rolled(make_queue: Callable, fill: Callable, count: int, threads: int) -> Run:
     items, sink = make_queue(), Counter()
 
     def drain() -> None:
-        get = items.get_nowait
         while True:
             batch = [items.get()]
-            try:
-                for _ in range(BATCH - 1):
-                    batch.append(get())
-            except queue.Empty:
-                pass
+            with suppress(queue.Empty):
+                fill(items, batch)
             if batch[-1] is STOP:
                 return sink(batch[:-1])
             sink(batch)
@@ -97,11 +107,16 @@ def append_only(threads: int) -> Run:
 
 
 def comparisons() -> Iterator[Comparison]:
+    bounded = partial(queue.Queue, CAPACITY)
     for threads in (1, 4):
         contenders = {
             "forebay": forebay,
-            "queue.Queue loop": partial(hand_rolled, partial(queue.Queue, CAPACITY), 200_000),
-            "unbounded SimpleQueue loop": partial(hand_rolled, queue.SimpleQueue, 2_000_000),
+            "queue.Queue, with a deadline": partial(hand_rolled, bounded, until_deadline, 200_000),
+            "queue.Queue, no deadline": partial(hand_rolled, bounded, what_is_there, 200_000),
+            "SimpleQueue, with a deadline": partial(
+                hand_rolled, queue.SimpleQueue, until_deadline, 2_000_000
+            ),
+            "SimpleQueue, no deadline": partial(hand_rolled, queue.SimpleQueue, what_is_there, 2_000_000),
             "OpenTelemetry": opentelemetry,
             "a method that only appends": append_only,
         }
@@ -109,8 +124,9 @@ def comparisons() -> Iterator[Comparison]:
             f"put, {threads} thread{'s' * (threads > 1)}",
             {name: partial(run, threads) for name, run in contenders.items()},
             [
-                Target("forebay", ["queue.Queue loop"], 8),
-                Target("forebay", ["unbounded SimpleQueue loop"], 1.5),
+                Target("forebay", ["queue.Queue, with a deadline", "queue.Queue, no deadline"], 8),
+                Target("forebay", ["SimpleQueue, with a deadline"], 1.5),
+                Target("forebay", ["SimpleQueue, no deadline"], 1.5),
                 Target("forebay", ["OpenTelemetry"], 1),
             ],
         )

@@ -13,6 +13,7 @@ from random import Random
 from typing import Any, Generic, TypeVar, Unpack
 
 from forebay.batch import Sink
+from forebay.engine.calling import working_for
 from forebay.engine.core import Engine
 from forebay.engine.intake import NO_ROOM, Entry
 from forebay.errors import Closed, Full
@@ -57,6 +58,7 @@ class Face(Generic[T]):
         self.name = self.options.name
         self._sink = sink
         self._snapshot = self.options.snapshot
+        self._listeners: list[Callable[[], object]] = []
         self._engine = self._new_engine()
         self._state = self._engine.state
         self._engines = {getpid(): self._engine}
@@ -76,11 +78,20 @@ class Face(Generic[T]):
         """Make later and blocked puts raise `Closed`. What was accepted is still written."""
         self._here().stop_accepting()
 
+    def add_listener(self, listener: Callable[[], object]) -> None:
+        """Have `listener` called when the batcher starts in a process, and again when it has closed there."""
+        self._listeners.append(listener)
+
+    def is_calling(self) -> bool:
+        """Whether the code that asks is running inside this batcher's sink or one of its callbacks."""
+        return working_for.get() is self._state
+
     def _make_engine(self) -> Engine:
         return Engine(self._sink, self.options, time.monotonic, Random())
 
     def _new_engine(self) -> Engine:
         engine = self._make_engine()
+        engine.listeners = self._listeners
         # Weakly, or a sink that refers back to its batcher would keep both for ever.
         weakref.finalize(self, _abandon, weakref.ref(engine)).atexit = False
         return engine

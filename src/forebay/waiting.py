@@ -12,8 +12,10 @@ from __future__ import annotations
 import _thread
 import asyncio
 import math
+import os
 import sys
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
@@ -32,7 +34,8 @@ def seconds_allowed(timeout: float | None) -> float:
     """Check a caller's timeout, in which None means for ever."""
     if timeout is None:
         return FOREVER
-    check_seconds("timeout", timeout)
+    if type(timeout) is not float or not timeout >= 0:
+        check_seconds("timeout", timeout)
     return timeout
 
 
@@ -40,7 +43,14 @@ def start_thread(work: Callable[[], object], name: str) -> threading.Thread | No
     """Run `work` on a daemon thread with no context variables set. None if no thread can be started."""
     if sys.is_finalizing():
         return None  # it would never run, and on Python 3.11 `start` would wait for it
-    thread = threading.Thread(target=Context().run, args=(work,), name=name, daemon=True)
+    pid = os.getpid()
+
+    def run() -> None:
+        Context().run(work)
+        if os.getpid() != pid and "gevent" in sys.modules:
+            threading.Event().wait()  # a fork copied this greenlet, and `threading` would fail to end it
+
+    thread = threading.Thread(target=run, name=name, daemon=True)
     try:
         thread.start()
     except RuntimeError:
@@ -105,13 +115,13 @@ class TaskWaiter(Waiter):
             self._woken = False
             return
         self._future = self.loop.create_future()
-        timer = None if seconds == FOREVER else self.loop.call_later(min(seconds, _LONGEST_WAIT), self._ring)
+        alarm = None if seconds == FOREVER else _Alarm.set(self, seconds)
         try:
             await self._future
         finally:
             self._future, self._woken = None, False
-            if timer is not None:
-                timer.cancel()
+            if alarm is not None:
+                alarm.clear(self)
 
     def wake(self) -> bool:
         return _ring_on(self.loop, [self])
@@ -139,7 +149,40 @@ class TaskWaiter(Waiter):
         return outcome.result()
 
 
-def _ring_all(waiters: list[TaskWaiter]) -> None:
+class _Alarm:
+    """One timer for the tasks whose long waits end at about the same time, since a timer each is dear.
+
+    It rings up to a second early, and whoever still waits then sets an exact one.
+    """
+
+    __slots__ = ("__weakref__", "_loop", "_timer", "_waiters", "_when")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, when: float) -> None:
+        self._loop, self._when = loop, when
+        self._waiters: dict[TaskWaiter, None] = {}
+        self._timer = loop.call_at(when, _ring_all, self._waiters)
+
+    @classmethod
+    def set(cls, waiter: TaskWaiter, seconds: float) -> _Alarm:
+        loop = waiter.loop
+        when = loop.time() + (seconds if seconds < _LONGEST_WAIT else _LONGEST_WAIT)
+        alarm = _latest_alarm[0]() if seconds > 2 else None
+        if alarm is None or alarm._loop is not loop or not alarm._waiters or not 0 <= when - alarm._when < 1:
+            alarm = cls(loop, when)
+            _latest_alarm[0] = weakref.ref(alarm)
+        alarm._waiters[waiter] = None
+        return alarm
+
+    def clear(self, waiter: TaskWaiter) -> None:
+        del self._waiters[waiter]
+        if not self._waiters:
+            self._timer.cancel()
+
+
+_latest_alarm: list[Callable[[], _Alarm | None]] = [lambda: None]
+
+
+def _ring_all(waiters: Iterable[TaskWaiter]) -> None:
     for waiter in waiters:
         waiter._ring()
 
@@ -251,5 +294,6 @@ class Guard:
                 try:
                     self._repair()
                 finally:
-                    lock.release()
+                    while self.held_here():  # the step may have taken it again
+                        lock.release()
             raise

@@ -111,6 +111,14 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             def select(self, timeout=None):
                 events = super().select(0 if timeout is not None else PATIENCE)
                 assert events or timeout is not None, "every task waits for ever"
+                while (
+                    not events
+                    and timeout
+                    and any(each.name == "forebay-save" for each in threading.enumerate())
+                ):
+                    events = super().select(0.001)  # its work takes no time on this clock
+                if not events and timeout:
+                    events = super().select(0)
                 if not events and timeout:
                     loop.now += timeout + 1e-9
                 return events

@@ -104,12 +104,20 @@ def test_an_intruder_at_every_bytecode_of_a_put(situation, intruder):
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-@pytest.mark.parametrize("situation", ["starts", "waits", "spools", "spills"])
+@pytest.mark.parametrize("situation", ["starts", "waits", "spools", "spills", "spools in a window"])
 def test_ctrl_c_at_every_bytecode_with_real_workers(situation, tmp_path):
     stride = 7 if situation == "starts" else 2
     for number in count(0, stride):
-        sink, before = Sink(stalled=True), {"starts": 0, "spools": 1}.get(situation, 2)
-        options = {"capacity": 2, "put_timeout": 0.001, "handle_sigterm": False}
+        sink, before = (
+            Sink(stalled=True),
+            {"starts": 0, "spools": 1, "spools in a window": 20}.get(situation, 2),
+        )
+        options = {
+            "capacity": 2 if before <= 2 else 40,
+            "max_wait": NEVER,
+            "put_timeout": 0.001,
+            "handle_sigterm": False,
+        }
         if situation.startswith("sp"):
             options |= {"dir": tmp_path / "spool", "overflow": "spill", "max_disk": 65536}
         batcher = Batcher(sink, **options)

@@ -12,7 +12,7 @@ from random import Random
 from typing import Any
 
 from forebay.batch import Sink
-from forebay.engine import exits, lifecycle, sigterm, uvicorn_exit
+from forebay.engine import exits, greenlets, lifecycle, sigterm, uvicorn_exit
 from forebay.engine.calling import working_for
 from forebay.engine.closing import Closer
 from forebay.engine.crew import WorkingWaiter
@@ -48,6 +48,7 @@ class Engine:
         self.started = False
         self.inherited = False
         """The sink was made in another process, so it is this one's to close only if it is used here."""
+        self.listeners: list[Callable[[], object]] = []
         self._starting = Guard()
         self._want_sigterm()
 
@@ -59,6 +60,7 @@ class Engine:
             disk = self._starting.run(self._open)
             if disk is not None:
                 disk.start()
+            self._tell_listeners()
         if self.started:
             self.crew.ensure()
 
@@ -116,6 +118,7 @@ class Engine:
         finally:
             if self.state.phase == "ended":
                 sigterm.unwant(self)
+                self._tell_listeners()
 
     def abandon(self) -> None:
         """The batcher has been collected, so nobody is left to close it."""
@@ -126,6 +129,14 @@ class Engine:
 
     def has_pending(self) -> bool:
         return self.stats().pending > 0
+
+    def is_calling(self) -> bool:
+        """Whether a worker other than the caller is in the middle of a job."""
+        return len(self.dispatch.busy) > (working_for.get() is self.state)
+
+    def pause(self, change: int) -> None:
+        """Add or remove a reason for workers to start no job."""
+        self.state.run_soon(lambda: self.dispatch.pause(change))
 
     def disown(self) -> None:
         self.state.window = None
@@ -170,6 +181,7 @@ class Engine:
                 _report(
                     f"batcher {options.name!r} left {stats.on_disk} items in {options.dir} for its next start"
                 )
+        self._tell_listeners()
 
     def _open(self) -> Disk | None:
         if self.started or not self.state.accepting:
@@ -186,6 +198,7 @@ class Engine:
     def _enrol(self) -> None:
         lifecycle.enrol(self)
         exits.watch()
+        greenlets.watch()
         self._want_sigterm()
         if self.state.options.handle_sigterm:
             sigterm.arm()
@@ -205,6 +218,11 @@ class Engine:
         if self.state.options.handle_sigterm:
             sigterm.want(self)
             uvicorn_exit.watch()
+
+    def _tell_listeners(self) -> None:
+        for listener in self.listeners[:]:
+            with suppress(Exception):
+                listener()
 
     def _done(self) -> None:
         lifecycle.forget(self)

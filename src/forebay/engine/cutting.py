@@ -40,14 +40,14 @@ class Queue:
         self.serial += 1
         return Lot(self.serial, stream, key, born, number if stream == self._stream else 0)
 
-    def open_lot(self, stream: str, key: Hashable, size: int, born: float, number: int) -> Lot:
+    def open_lot(self, stream: str, key: Hashable, size: int, born: Callable[[], float], number: int) -> Lot:
         """The lot that the next item of `key` belongs in. Add to it, then call `grew`."""
         lane = self._lanes.get(key)
         if lane and not (last := lane[-1]).sealed:
             if last.stream == stream and last.bytes + size <= self._batch_bytes:
                 return last
             self._seal(last, "bytes" if last.stream == stream else "time")
-        lot = self.new_lot(stream, key, born, number)
+        lot = self.new_lot(stream, key, born(), number)
         self.lots[lot] = None
         self._enlist(lot)
         return lot
@@ -122,7 +122,8 @@ class Queue:
             table.clear()
         self._busy = set(busy) if self._keyed else set()
         for lot in list(self.lots):
-            del lot.numbers[len(lot) :], lot.sizes[len(lot) :]
+            lot.numbers = lot.numbers[: len(lot)]
+            del lot.sizes[len(lot) :]
             lot.bytes = sum(lot.sizes)
             if lot.items:
                 self._enlist(lot)

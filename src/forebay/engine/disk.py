@@ -123,6 +123,7 @@ class Disk:
         if pin is not None:
             state.pins[stream] = pin
         if count and state.phase == "open":
+            state.gather()  # or an open window would let new items past these
             state.backlog.adopt(stream, count, buried, state.clock())
             state.books.recovered += count
             state.nudge()

@@ -60,6 +60,7 @@ class Dispatch:
         self._hold_until = -math.inf
         self._bury_at = -math.inf
         self._burial_failures = 0
+        self._pauses = 0
 
     def next_job(self, worker: Waiter) -> Job | float | None:
         """A job, or the seconds to sleep unless woken, or None when there will be no more."""
@@ -71,10 +72,10 @@ class Dispatch:
             state.nudge()
             return None
         now = state.clock()
-        job = self._pick(now)
+        job = None if self._pauses else self._pick(now)
         if job is None:
             state.idle[worker] = None
-            return self._next_event(now) - now
+            return math.inf if self._pauses else self._next_event(now) - now
         self.busy[worker] = (now, job)
         if state.idle and (state.queue.lots or state.doomed or len(state.flights) > 1):
             state.nudge()
@@ -150,6 +151,10 @@ class Dispatch:
         self._bury_at = -math.inf
         for flight in self.state.flights:
             flight.resume_at = -math.inf
+        self.state.nudge()
+
+    def pause(self, change: int) -> None:
+        self._pauses += change
         self.state.nudge()
 
     def reclaim(self, worker: Waiter, failure: Failure) -> None:
@@ -252,7 +257,7 @@ class Dispatch:
         return self._to_report([lot for lot, _ in outcome.written])
 
     def _to_report(self, settled: list[Lot]) -> list[Lot]:
-        lots = [lot for lot in settled if lot.tags and tuple in map(type, lot.each_tag())]
+        lots = [lot for lot in settled if lot.has_parcels()]
         self.reporting += lots
         return lots
 

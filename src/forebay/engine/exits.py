@@ -11,6 +11,7 @@ import atexit
 import importlib
 import math
 import os
+import signal
 import sys
 import threading
 import time
@@ -43,6 +44,7 @@ def _run(step: Callable[[float], object]) -> None:
     """Take a step to its end. Ctrl-C, or a handler that raises, shortens the wait but loses nothing."""
     global _patience
     sigterm.await_death()
+    _quiet_uwsgi()
     try:
         step(time.monotonic() + _patience)
     except Exception:
@@ -51,6 +53,14 @@ def _run(step: Callable[[float], object]) -> None:
         _patience = HURRIED_SECONDS
         step(time.monotonic() + _patience)
     sigterm.await_death()
+
+
+def _quiet_uwsgi() -> None:
+    """Its handlers call `exit` in C, even in a worker that is already leaving and is half drained."""
+    if "uwsgi" in sys.modules:
+        with suppress(ValueError):
+            for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
 
 
 def _flush() -> None:

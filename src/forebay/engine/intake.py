@@ -10,13 +10,15 @@ import sys
 from collections import deque
 from collections.abc import Hashable, Sequence
 from enum import Enum
+from functools import partial
 from itertools import repeat
 from typing import Any, TypeAlias
 
-from forebay.engine import window
 from forebay.engine.lot import Lot, Tag, is_kept
 from forebay.engine.state import NestedPut, State
+from forebay.engine.window import LARGEST, SpooledWindow, Window
 from forebay.parcel import Parcel
+from forebay.storage.codec import encode
 from forebay.storage.spool import SpoolFull
 from forebay.waiting import Waiter
 
@@ -51,9 +53,10 @@ class Intake:
         """Why the spool refused the last item, if it did."""
         self.waiting_sizes: dict[Waiter, int] = {}
         self._capacity_bytes = options.capacity_bytes or math.inf
-        self._plain = options.key is None and options.size is None
+        plain = options.key is None and options.size is None
         # A child of uWSGI runs no fork hook, so nothing would shut a window that it inherits.
-        self.windows_allowed = self._plain and options.dir is None and "uwsgi" not in sys.modules
+        self.windows_allowed = plain and not options.fsync and "uwsgi" not in sys.modules
+        self.encode = partial(encode, options.codec)
         self._busy_lot = -1
 
     def offer(self, entry: Entry, waiter: Waiter | None = None, urgent: bool = False) -> Verdict:
@@ -111,15 +114,16 @@ class Intake:
         state = self.state
         return self.options.capacity - state.held - state.backlog.count - len(state.nested) - ahead
 
-    def _fits(self, size: int, ahead: float) -> bool:
-        if ahead and self.options.capacity_bytes:
+    def _bytes_fit(self, size: int, ahead: float) -> bool:
+        if ahead:
             size += sum(self.waiting_sizes.values())
-        return self._room(ahead) >= 1 and self.state.held_bytes + size <= self._capacity_bytes
+        return self.state.held_bytes + size <= self._capacity_bytes
 
     def _place(self, entry: Entry, ahead: float, urgent: bool, may_open_window: bool) -> Verdict:
         state = self.state
         item, key, size, payload, tag = entry
-        verdict, fits = ACCEPTED, self._fits(size, ahead)
+        verdict = ACCEPTED
+        fits = self._room(ahead) >= 1 and (not self.options.capacity_bytes or self._bytes_fit(size, ahead))
         if not fits:
             policy = "block" if is_kept(tag) or isinstance(payload, str) else self.options.overflow
             if policy == "drop_newest" or (policy == "drop_oldest" and not self._evict_for(size)):
@@ -143,11 +147,13 @@ class Intake:
             if state.backlog.count == 1:
                 state.nudge()
         else:
-            lot = state.hold(item, number, key, size, tag)
-            if urgent:
+            lot = state.queue.open_lot(state.stream, key, size, state.clock, number)
+            state.hold(lot, item, number, size, tag)
+            if urgent and lot.trigger is None:
                 state.queue.ripen(lot, "flush")
             if may_open_window and tag is None and self.windows_allowed:
                 state.books.accepted += 1
+                state.redo = None
                 self._open_window(lot, ahead)
                 return verdict
         state.books.accepted += 1
@@ -182,11 +188,11 @@ class Intake:
         state = self.state
         while (count := min(self._room(ahead), len(parcel.items) - parcel.accepted)) >= 1:
             first = state.next_number
-            lot = state.queue.open_lot(state.stream, None, 0, state.clock(), first)
+            lot = state.queue.open_lot(state.stream, None, 0, state.clock, first)
             count = min(int(count), self.options.batch_size - len(lot))
             numbers, which = range(first, first + count), slice(parcel.accepted, parcel.accepted + count)
             state.next_number += count
-            lot.numbers += numbers
+            lot.number_from(len(lot), first, count)
             lot.tags.update(zip(numbers, zip(repeat(parcel), parcel.positions[which]), strict=True))
             lot.items += parcel.items[which]
             parcel.accepted += count
@@ -202,9 +208,13 @@ class Intake:
             pass  # newcomers would use it to pass those who wait
         elif len(lot.items) >= BUSY_AFTER or lot.serial == self._busy_lot:
             # The lot's last item takes the locked path, so that it is cut without delay.
-            state.claimed = wanted = min(self.options.batch_size - len(lot.items) - 1, window.LARGEST)
+            state.claimed = wanted = min(self.options.batch_size - len(lot.items) - 1, LARGEST)
             if (size := min(wanted, self._room(len(state.line)))) > 1:
-                state.window = window.Window(lot, int(size), state.next_number, state.books.accepted)
+                place = (lot, int(size), state.next_number, state.books.accepted)
+                if state.spool is None:
+                    state.window = Window(*place)
+                else:
+                    state.window = SpooledWindow(*place, state.guard, state.spool, self.encode)
 
     def _drop(self, item: Any, tag: Tag | None) -> Verdict:
         state = self.state

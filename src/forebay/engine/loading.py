@@ -95,8 +95,9 @@ class Loader:
             elif error is not None:
                 state.condemn(item, shelf.stream, number, tag, error)
             else:
-                lot = state.queue.open_lot(shelf.stream, key, size, shelf.born(), number)
-                state.queue.ripen(state.hold_in(lot, item, number, size, tag), "time")
+                lot = state.queue.open_lot(shelf.stream, key, size, shelf.born, number)
+                state.hold(lot, item, number, size, tag)
+                state.queue.ripen(lot, "time")
             shelf.start = number + 1
             shelf.loaded += 1
         if not found:

@@ -28,7 +28,7 @@ class Lot:
     floor: int
     """No item of this process's stream that is in this lot or a later one has a lower number."""
     items: list[Any] = field(default_factory=list, repr=False)
-    numbers: list[int] = field(default_factory=list)
+    numbers: list[int] | range = range(0)
     sizes: list[int] = field(default_factory=list)
     tags: dict[int, Tag] = field(default_factory=dict)
     """By number. Parts share the dict."""
@@ -49,7 +49,7 @@ class Lot:
     def part(self, which: slice | Sequence[int]) -> Lot:
         """Some of the items, as a lot of their own with its own batch id."""
 
-        def pick(values: list[Any]) -> list[Any]:
+        def pick(values: Sequence[Any]) -> Any:
             return values[which] if isinstance(which, slice) else [values[i] for i in which if values]
 
         return Lot(
@@ -60,20 +60,34 @@ class Lot:
             maybe_written=self.maybe_written,
         )
 
+    def number_from(self, index: int, first: int, count: int) -> None:
+        """Give the items from `index` on consecutive numbers. They stay a range for as long as they can."""
+        numbers = self.numbers
+        if type(numbers) is list:
+            numbers[index:] = range(first, first + count)
+        elif not index or numbers[0] + index == first:
+            self.numbers = range(first - index, first + count)
+        else:
+            self.numbers = [*numbers[:index], *range(first, first + count)]
+
     def keep_last(self, count: int) -> None:
         """Forget all but the last `count` items. Doing it twice is harmless."""
-        for values in (self.items, self.numbers, self.sizes):
+        self.numbers = self.numbers[max(len(self.numbers) - count, 0) :]
+        for values in (self.items, self.sizes):
             del values[: max(len(values) - count, 0)]
         self.bytes = sum(self.sizes)
 
     def each_tag(self) -> Iterator[Tag | None]:
         return map(self.tags.get, self.numbers) if self.tags else repeat(None, len(self.items))
 
+    def has_parcels(self) -> bool:
+        return bool(self.tags) and tuple in map(type, self.each_tag())
+
     def parcels(self) -> dict[Parcel[Any], list[int]]:
         """The positions in this lot, by parcel."""
         found: dict[Parcel[Any], list[int]] = {}
         last, positions = None, []
-        for tag in self.each_tag() if self.tags else ():
+        for tag in self.each_tag() if self.has_parcels() else ():
             if type(tag) is tuple:
                 if tag[0] is not last:
                     last, positions = tag[0], found.setdefault(tag[0], [])
@@ -88,7 +102,7 @@ class Lot:
 
     def batch(self, floors: Mapping[str, int]) -> Batch[Any]:
         first, last = self.numbers[0], self.numbers[-1]
-        if not self.tags and last - first + 1 == len(self.numbers):
+        if last - first + 1 == len(self.numbers) and not self.has_parcels():
             spans = [Span(self.stream, first, last)]
         else:
             spans = spans_of(self.identities())

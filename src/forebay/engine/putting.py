@@ -18,7 +18,6 @@ from forebay.engine.worker import tell_parcels
 from forebay.errors import Closed, Full, PutTimeout
 from forebay.options import DEFAULT_TIMEOUT
 from forebay.parcel import Parcel, Unreadable
-from forebay.storage.codec import encode
 from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter
 
 DISK_POLL = 0.25
@@ -44,7 +43,7 @@ class Putter:
         key, size = measure(options, item) if self._measured else (None, 0)
         if size and size > (options.capacity_bytes or size):
             raise ValueError(f"an item of {size} bytes can never fit capacity_bytes={options.capacity_bytes}")
-        return item, key, size, encode(options.codec, item) if self._spooled and not kept else None, tag
+        return item, key, size, self.intake.encode(item) if self._spooled and not kept else None, tag
 
     def try_put(self, entry: Entry, urgent: bool = False, then_sync: bool = True) -> bool:
         """Accept an item if that takes no waiting of any kind. Otherwise nothing is done: call `put`."""

@@ -7,7 +7,6 @@ Python the default stays in force until a batcher starts in this process, and an
 
 from __future__ import annotations
 
-import _thread
 import os
 import signal
 import sys
@@ -21,6 +20,7 @@ from typing import Any
 from weakref import WeakSet
 
 from forebay.engine import lifecycle
+from forebay.engine.greenlets import unpatched
 
 SECONDS = 7.8
 """The process is dead by then, whatever hangs."""
@@ -154,22 +154,20 @@ def _drain_and_die() -> None:
 
 def _die(after: float) -> None:
     global _drained
-    time.sleep(after)
+    sleep = unpatched("time", "sleep")
+    sleep(after)
     _drained = True
     _set_c_handler(0)
     os.kill(os.getpid(), SIGTERM)
     if _c_calls() is None:
-        time.sleep(1)  # only the handler, on the main thread, can bring back the default
+        sleep(1)  # only the handler, on the main thread, can bring back the default
     os._exit(128 + SIGTERM)  # the kernel drops the signal for process 1
 
 
 def _start_thread(work: Callable[..., None], *args: object) -> bool:
     """A real thread even under gevent, since the greenlet that was interrupted may never yield."""
-    start = _thread.start_new_thread
-    if (monkey := sys.modules.get("gevent.monkey")) is not None:
-        start = monkey.get_original("_thread", "start_new_thread")
     try:
-        start(work, args)
+        unpatched("_thread", "start_new_thread")(work, args)
     except RuntimeError:
         return False
     return True

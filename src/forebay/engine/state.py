@@ -129,8 +129,10 @@ class State:
             put = self.nested[0]
             if self.books.accepted <= put.accepted_before:  # or else it got in before an interrupt
                 put.accepted_before = self.books.accepted
-                self.next_number += 1
-                self.hold(put.item, self.next_number - 1, put.key, put.size, put.tag)
+                number = self.next_number
+                self.next_number = number + 1
+                lot = self.queue.open_lot(self.stream, put.key, put.size, self.clock, number)
+                self.hold(lot, put.item, number, put.size, put.tag)
                 self.books.accepted += 1
             self.nested.popleft()
         while self.deferred:
@@ -138,20 +140,18 @@ class State:
 
     def close_window(self) -> None:
         if (window := self.window) is not None:
-            count = window.close()
-            self.next_number = window.first_number + count
+            self.next_number = window.first + window.close()
+            count = len(window.lot.items) - window.start
             self.books.accepted = window.accepted_before + count
             self.grow(count, 0)
             self.window = None
 
-    def hold(self, item: Any, number: int, key: Hashable, size: int, tag: Tag | None) -> Lot:
-        """Queue a new item."""
-        return self.hold_in(
-            self.queue.open_lot(self.stream, key, size, self.clock(), number), item, number, size, tag
-        )
-
-    def hold_in(self, lot: Lot, item: Any, number: int, size: int, tag: Tag | None) -> Lot:
-        lot.numbers.append(number)
+    def hold(self, lot: Lot, item: Any, number: int, size: int, tag: Tag | None) -> None:
+        """Add an item to the lot that the queue has opened for it."""
+        if type(lot.numbers) is list:
+            lot.numbers.append(number)
+        else:
+            lot.number_from(len(lot.items), number, 1)
         if tag is not None:
             lot.tags[number] = tag
         if self.options.size is not None:
@@ -160,7 +160,6 @@ class State:
         lot.items.append(item)
         self.grow(1, size)
         self.queue.grew(lot)
-        return lot
 
     def condemn(self, item: Any, stream: str, number: int, tag: Tag | None, text: str) -> None:
         """Hold an item that goes straight to the dead letters."""
