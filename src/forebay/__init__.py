@@ -3,6 +3,7 @@
 from forebay.async_batcher import AsyncBatcher
 from forebay.batch import Batch, Results, Sink, Span
 from forebay.batcher import Batcher
+from forebay.dead_letters import DeadLetters
 from forebay.errors import (
     BadItem,
     Broken,
@@ -25,7 +26,6 @@ from forebay.options import Retry
 from forebay.parcel import Parcel, Unreadable
 from forebay.receipt import Receipt
 from forebay.stats import Stats
-from forebay.storage.dead_letters import DeadLetters
 from forebay.task_group import BoundedTaskGroup
 
 __all__ = [

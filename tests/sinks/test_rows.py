@@ -10,7 +10,7 @@ from uuid import UUID
 import pytest
 
 from forebay import BadItem
-from forebay.sinks._rows import as_mapping, snapshot, to_json
+from forebay.rows import as_mapping, snapshot, to_json
 
 
 @dataclass(frozen=True, slots=True)

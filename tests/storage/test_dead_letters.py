@@ -12,7 +12,7 @@ from contextlib import closing
 import pytest
 
 from forebay import DeadLetters, StorageError
-from forebay.storage.dead_letters import home
+from forebay.storage.letter_store import home
 from tests.storage.items import RICH, Reversed, Tripwire, letter
 
 

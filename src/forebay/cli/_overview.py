@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from forebay.cli.output import command_line, count
+from forebay.dead_letters import DeadLetters
 from forebay.storage import status
-from forebay.storage.dead_letters import DeadLetters
 from forebay.storage.disk import Disk
 from forebay.storage.layout import Layout
 from forebay.storage.status import Status

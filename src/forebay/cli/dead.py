@@ -19,9 +19,10 @@ import click
 from forebay.cli._stores import destination_options, file_errors, import_from_here, local_time
 from forebay.cli.destination import open_sink
 from forebay.cli.output import Exit, Failure, command_line, count, json_option, out, print_json, safe, say
+from forebay.dead_letters import DeadLetters
 from forebay.letter import Cause, DeadLetter
 from forebay.options import Codec
-from forebay.storage.dead_letters import DeadLetters, Group
+from forebay.storage.letter_store import Group
 from forebay.storage.letter_table import FILE_NAME
 
 _GROUPS_SHOWN = 20

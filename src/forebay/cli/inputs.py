@@ -17,7 +17,7 @@ from forebay.cli.output import command_line, count, safe
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.file import FileSource
 from forebay.sources.files.stream import StreamSource
-from forebay.storage.dead_letters import home
+from forebay.storage.letter_store import home
 
 
 def letter_folder(batcher: Batcher[Any]) -> str:

@@ -29,9 +29,9 @@ from forebay.cli.output import (
     say,
     showing_logs,
 )
+from forebay.dead_letters import DeadLetters
 from forebay.options import Codec
 from forebay.storage.codec import find_codec
-from forebay.storage.dead_letters import DeadLetters
 from forebay.storage.survey import PartSurvey, Survey
 
 _folder = click.argument(

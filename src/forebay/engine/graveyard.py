@@ -12,7 +12,7 @@ from forebay.engine.calling import Caller
 from forebay.engine.failure import Failure, describe
 from forebay.engine.lot import Doom
 from forebay.options import Options
-from forebay.storage.dead_letters import DeadLetters, home
+from forebay.storage.letter_store import LetterStore, home
 
 
 class Graveyard:
@@ -24,8 +24,8 @@ class Graveyard:
         return home(self._options.name) if self._options.dir is None else Path(self._options.dir)
 
     @cached_property
-    def store(self) -> DeadLetters:
-        return DeadLetters(self.folder, max_bytes=self._options.max_dead, codec=self._options.codec)
+    def store(self) -> LetterStore:
+        return LetterStore(self.folder, max_bytes=self._options.max_dead, codec=self._options.codec)
 
     @property
     def where(self) -> str:

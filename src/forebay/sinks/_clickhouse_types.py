@@ -16,8 +16,8 @@ from enum import Enum
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
+from forebay.rows import as_mapping, plain, to_json
 from forebay.sinks._connections import driver
-from forebay.sinks._rows import as_mapping, plain, to_json
 
 Fit: TypeAlias = Callable[[Any], Any]
 """Gives the value to send, or raises one of `MISFITS`, whose message may quote the value."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from forebay.batch import Batch, Results
 from forebay.errors import BadItem
-from forebay.sinks._rows import as_mapping, to_json
+from forebay.rows import as_mapping, to_json
 
 M = TypeVar("M")
 

@@ -14,7 +14,8 @@ from urllib.parse import parse_qsl, unquote
 from forebay.batch import Batch, Results
 from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
 from forebay.http_status import failure_for
-from forebay.sinks import _messages, _rows
+from forebay.rows import as_mapping, plain, snapshot
+from forebay.sinks import _messages
 from forebay.sinks._clickhouse_types import MISFITS, Fit, fit_for
 from forebay.sinks._connections import Connections, driver, redact, scrub, split_url
 
@@ -56,7 +57,7 @@ _MISCONFIGURED = {16, 47, 60, 81, 115, 164, 192, 193, 194, 452, 497, 516}
 
 _TLS_SCHEMES = ("clickhouses", "clickhouse+https")
 _CULPRIT = re.compile(r"value of key [^\s)]+|Constraint `[^`]*`|while pushing to view \S+")
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_rows.plain).encode
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=plain).encode
 
 
 class ClickHouse:
@@ -73,7 +74,7 @@ class ClickHouse:
         timeout: The longest wait to connect, and for each read or write, in seconds.
     """
 
-    snapshot = staticmethod(_rows.snapshot)
+    snapshot = staticmethod(snapshot)
 
     def __init__(self, url: str, table: str, *, timeout: float = _messages.TIMEOUT) -> None:
         driver("clickhouse_connect", "clickhouse")
@@ -132,7 +133,7 @@ class ClickHouse:
 
     def _pack(self, columns: Mapping[str, tuple[str, Fit]], row: Any) -> bytes:
         fitted = {}
-        for key, value in _rows.as_mapping(row).items():
+        for key, value in as_mapping(row).items():
             if key not in columns:
                 raise BadItem(f"table {self._table} has no column {key!r} to insert into; add it")
             type_name, fit = columns[key]

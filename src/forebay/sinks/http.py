@@ -18,7 +18,8 @@ from urllib.parse import unquote_to_bytes
 from forebay.batch import Results
 from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
 from forebay.http_status import failure_for
-from forebay.sinks import _messages, _rows
+from forebay.rows import as_mapping, snapshot
+from forebay.sinks import _messages
 from forebay.sinks._connections import Connections, driver, redact, scrub, split_url
 
 ResultsHook: TypeAlias = Callable[[bytes, list[Any]], Sequence[Any]]
@@ -50,7 +51,7 @@ class HTTP:
     An error raised for a status has the response's body as `body`. It may quote rows, so no message holds it.
     """
 
-    snapshot = staticmethod(_rows.snapshot)
+    snapshot = staticmethod(snapshot)
 
     def __init__(
         self,
@@ -103,7 +104,7 @@ class HTTP:
         row, label = labelled
         if self._id_field is None:
             return row, _messages.encode(row)
-        fields = _rows.as_mapping(row)
+        fields = as_mapping(row)
         if self._id_field in fields:
             raise BadItem(f'the row already has the key "{self._id_field}"; choose another id_field')
         return row, _messages.encode({self._id_field: label, **fields})

@@ -17,7 +17,8 @@ from typing import Any
 
 from forebay.batch import Results
 from forebay.errors import Broken, Unavailable
-from forebay.sinks import _messages, _rows
+from forebay.rows import snapshot
+from forebay.sinks import _messages
 
 log = logging.getLogger("forebay")
 
@@ -36,7 +37,7 @@ class JSONLines:
         timeout: How long to wait for another writer's lock, in seconds.
     """
 
-    snapshot = staticmethod(_rows.snapshot)
+    snapshot = staticmethod(snapshot)
 
     def __init__(
         self, path: str | os.PathLike[str], *, fsync: bool = True, timeout: float = _messages.TIMEOUT

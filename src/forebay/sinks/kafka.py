@@ -10,7 +10,8 @@ from urllib.parse import parse_qsl, unquote
 
 from forebay.batch import Results
 from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
-from forebay.sinks import _messages, _rows
+from forebay.rows import as_mapping, plain, snapshot, to_json
+from forebay.sinks import _messages
 from forebay.sinks._connections import Connections, driver, split_url
 
 _DEFAULTS = {
@@ -57,7 +58,7 @@ class Kafka:
         timeout: The longest wait to connect, or for a message to be stored, in seconds.
     """
 
-    snapshot = staticmethod(_rows.snapshot)
+    snapshot = staticmethod(snapshot)
 
     def __init__(
         self,
@@ -92,7 +93,7 @@ class Kafka:
         self._producers.close()
 
     def _pack(self, key: Any, labelled: tuple[Any, str]) -> _Message:
-        row = _rows.as_mapping(labelled[0])
+        row = as_mapping(labelled[0])
         if missing := [field for field in self._key if field not in row]:
             raise BadItem(f'the row has no "{missing[0]}", which is the message\'s key')
         if self._key:
@@ -227,5 +228,5 @@ def _key_bytes(key: Any) -> bytes | None:
     if key is None or isinstance(key, bytes):
         return key
     if not isinstance(key, str | int | float | list | tuple | dict):
-        key = _rows.plain(key)
-    return (key if isinstance(key, str) else _rows.to_json(key)).encode(errors="backslashreplace")
+        key = plain(key)
+    return (key if isinstance(key, str) else to_json(key)).encode(errors="backslashreplace")

@@ -15,7 +15,8 @@ from typing import Any, TypeAlias
 
 from forebay.batch import Results
 from forebay.errors import BadItem, Broken, SinkError, Unavailable
-from forebay.sinks import _messages, _rows
+from forebay.rows import snapshot
+from forebay.sinks import _messages
 from forebay.sinks._connections import Connections, driver, redact, split_url
 
 _Message: TypeAlias = tuple[bytes, str]
@@ -39,7 +40,7 @@ class NATS:
         options: More arguments for `nats.connect`, such as `tls` or `user_credentials`.
     """
 
-    snapshot = staticmethod(_rows.snapshot)
+    snapshot = staticmethod(snapshot)
 
     def __init__(
         self,

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 from forebay.batch import Results
 from forebay.errors import Broken, SinkError, TooLarge, Unavailable
-from forebay.sinks import _messages, _rows
+from forebay.rows import snapshot
+from forebay.sinks import _messages
 from forebay.sinks._connections import Connections, driver, redact, scrub, split_url
 
 _Entry: TypeAlias = tuple[bytes, tuple[str, int]]
@@ -56,7 +57,7 @@ class RedisStream:
         timeout: The longest wait to connect, and for each read or write, in seconds.
     """
 
-    snapshot = staticmethod(_rows.snapshot)
+    snapshot = staticmethod(snapshot)
 
     def __init__(
         self,

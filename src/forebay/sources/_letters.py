@@ -10,7 +10,7 @@ from typing import Any
 from forebay import sinks
 from forebay.errors import BadItem, Broken, TooLarge
 from forebay.letter import DeadLetter
-from forebay.sinks._rows import to_json
+from forebay.rows import to_json
 from forebay.sources._urls import parse
 
 _LONGEST_ERROR = 1000

@@ -120,7 +120,7 @@ def _repr(item: object) -> str:
 
 def _as_json(item: object) -> str:
     """As the sinks spell it, so that an export gives the same rows, and else in some form to repair."""
-    from forebay.sinks._rows import plain, to_json  # here, so that `import forebay` loads no extension
+    from forebay.rows import plain, to_json  # here, so that `import forebay` loads no extension
 
     def plain_or_repr(value: object) -> object:
         try:

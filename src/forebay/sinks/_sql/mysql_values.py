@@ -9,7 +9,7 @@ from typing import Any
 
 from pymysql.converters import escape_string
 
-from forebay.sinks._rows import plain, to_json
+from forebay.rows import plain, to_json
 from forebay.sinks._sql.server import in_utc, unfit, whole
 from forebay.sinks._sql.table import DEFAULT, Column
 

@@ -16,7 +16,7 @@ from psycopg import Error
 from psycopg.adapt import PyFormat, Transformer
 
 from forebay.errors import BadItem
-from forebay.sinks._rows import plain, to_json
+from forebay.rows import plain, to_json
 from forebay.sinks._sql.server import each, in_utc, unfit, whole
 from forebay.sinks._sql.table import DEFAULT, Block, Column, Default
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 
 from forebay.errors import BadItem, Broken, ForebayError, Unavailable
-from forebay.sinks._rows import LONE_SURROGATE, as_mapping
+from forebay.rows import LONE_SURROGATE, as_mapping
 from forebay.sinks._sql.ledger import NAME, Claim, Dialect, Ledger, Page
 from forebay.sinks._sql.table import Layout, Table, all_have, keys_of
 
@@ -140,9 +140,10 @@ class Session(ABC):
             log.debug("%s shows that %d of %d rows are already written", NAME, len(skip), len(batch))
 
     def forget(self, streams: Sequence[str]) -> None:
-        with self._transaction(patient=False):
-            self.execute(self.ledger(self.table()).forget(streams))
-            self._db.commit()
+        if self.table().has_ledger:
+            with self._transaction(patient=False):
+                self.execute(self.ledger(self.table()).forget(streams))
+                self._db.commit()
 
     def _look(self, claim: Claim | None) -> tuple[Table, frozenset[int]]:
         """The table as it is now, and the places of the items not to be written."""

@@ -10,8 +10,8 @@ from typing import Any, TypeVar, get_args
 from forebay.batch import Batch
 from forebay.errors import BadItem, ForebayError, TooLarge, Unavailable
 from forebay.options import check_choice
+from forebay.rows import snapshot
 from forebay.sinks._connections import Connections
-from forebay.sinks._rows import snapshot
 from forebay.sinks._sql.ledger import NAME, Claim
 from forebay.sinks._sql.session import OnConflict, Refused, Session, Strained, Target
 
@@ -47,8 +47,8 @@ class SQLSink:
         self.name = name
         self._ledger = ledger
         self._sessions = Connections(connect, reusable=_reusable)
-        self._recorded_by: int | None = None
-        """This process, if it has written to the ledger and the database has not gone away since."""
+        self._reached_by: int | None = None
+        """This process, if it has reached the database and not lost it since."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -64,18 +64,15 @@ class SQLSink:
         try:
             self._run(lambda session: session.write(batch, claim))
         except Unavailable as error:
-            self._recorded_by = None
             again = isinstance(batch, Batch) and batch.attempt > 2 and len(batch) > 1
             if again and isinstance(error, Strained) and not error.maybe_written:
                 raise TooLarge(str(error)) from None
             raise
-        if claim is not None:
-            self._recorded_by = os.getpid()
 
     def forget(self, streams: Iterable[str]) -> None:
         """Delete the ledger's records of streams that will never be sent again, if that can be done now."""
         names = list(streams)
-        if names and self._recorded_by == os.getpid():
+        if names and self._ledger and self._reached_by == os.getpid():
             try:
                 self._run(lambda session: session.forget(names), patient=False)
             except ForebayError as error:
@@ -88,8 +85,10 @@ class SQLSink:
     def _run(self, work: Callable[[Session], R], *, patient: bool = True) -> R:
         try:
             with self._sessions.borrow() as session:
+                self._reached_by = os.getpid()
                 return work(session)
         except Unavailable:
+            self._reached_by = None
             self._sessions.close()  # what ended this connection has likely ended the idle ones too
             raise
 

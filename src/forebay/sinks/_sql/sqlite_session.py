@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import quote
 
 from forebay.errors import BadItem, Broken, ForebayError, Unavailable
-from forebay.sinks._rows import plain, to_json
+from forebay.rows import plain, to_json
 from forebay.sinks._sql.ledger import NAME, Dialect
 from forebay.sinks._sql.session import Refused, Session, Target
 from forebay.sinks._sql.standard import REPLACE_RANGES, conflict_clause

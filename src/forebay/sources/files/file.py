@@ -7,13 +7,13 @@ import os
 from collections.abc import Sequence
 from io import FileIO
 
+from forebay.dead_letters import DeadLetters
 from forebay.sources.files.bookmarks import Bookmark, Bookmarks
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats import HEAD_BYTES, InputError, check_format
 from forebay.sources.files.lines import Chunk, Place
 from forebay.sources.files.reading import Reading, first_line
 from forebay.sources.files.rotation import Successors, inode, rotated_files, size
-from forebay.storage.dead_letters import DeadLetters
 
 log = logging.getLogger("forebay")
 

@@ -9,9 +9,8 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
-from forebay.batch import Sink
 from forebay.errors import StorageError
 from forebay.letter import Cause, DeadLetter
 from forebay.options import Codec, check_choice, check_count
@@ -19,9 +18,6 @@ from forebay.storage.codec import codec_name, find_codec
 from forebay.storage.letter_rows import Row
 from forebay.storage.letter_table import FILE_NAME, LetterTable
 from forebay.storage.private import check_private
-
-if TYPE_CHECKING:
-    from forebay.storage.letter_retry import Retried
 
 
 def home(name: str) -> Path:
@@ -47,17 +43,8 @@ class Group(NamedTuple):
     last_time: float
 
 
-class DeadLetters:
-    """The dead letters in a batcher's `dir`, or in `$FOREBAY_HOME/<name>`.
-
-    It is safe to use from any thread or process, while batchers add to it. A store that is not there yet
-    reads as empty. Where a method takes `ids` or `cause`, it acts on the letters that match both.
-
-    Args:
-        path: The folder, or the store's own file.
-        max_bytes: `add` keeps the file to this size, or to the 28 KiB that an empty one takes.
-        codec: The batcher's codec. Reading needs it only if it is an instance, which no name can import.
-    """
+class LetterStore:
+    """The store as a batcher needs it. `forebay.DeadLetters` adds `retry`, and describes the arguments."""
 
     def __init__(
         self, path: str | os.PathLike[str], *, max_bytes: int = 256 * 2**20, codec: Codec | None = None
@@ -68,7 +55,7 @@ class DeadLetters:
         self.codec = codec
 
     def __repr__(self) -> str:
-        return f"DeadLetters({str(self.path)!r})"
+        return f"{type(self).__name__}({str(self.path)!r})"
 
     def __len__(self) -> int:
         return self.count()
@@ -102,20 +89,6 @@ class DeadLetters:
         sql = f"""SELECT cause, error, count(*), min(time), max(time) FROM letters WHERE {where}
             GROUP BY cause, error ORDER BY count(*) DESC, min(id)"""
         return [Group(*found) for found in self._table.query(sql, values)]
-
-    def retry(
-        self, sink: Sink[Any], *, ids: Iterable[int] | None = None, cause: Cause | None = None, **options: Any
-    ) -> Retried:
-        """Send the letters to `sink`, through a batcher with `options`, and remove each once it is written.
-
-        One that fails again stays, with its new error, as do those that are not replayable. If the sink is
-        down, it gives up as `close` does. A sink with a ledger gets each letter once, even if this is killed
-        and run again. It blocks: from a coroutine, use `asyncio.to_thread`.
-        """
-        from forebay.storage.letter_retry import retry  # it needs the batcher, which needs this module
-
-        ids = None if ids is None else list(ids)
-        return retry(self._table, self._decoded(ids, cause), self.count(ids=ids, cause=cause), sink, options)
 
     def purge(self, *, ids: Iterable[int] | None = None, cause: Cause | None = None) -> int:
         """Delete the letters for good, and say how many there were."""

@@ -1,4 +1,4 @@
-"""Sends dead letters again.
+"""Dead letters as users see them: the store, and a way to send its letters again.
 
 A letter always goes under the same identity, so a ledger knows it even if the last retry was killed between
 the write and the removal. That is its first identity if its first write may have gone through, and otherwise
@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 from forebay.batch import Sink
 from forebay.batcher import Batcher
 from forebay.errors import PutTimeout, StorageError
-from forebay.letter import DeadLetter
+from forebay.letter import Cause, DeadLetter
 from forebay.parcel import Parcel
 from forebay.storage.letter_rows import LONGEST_ERROR, Row, storable
+from forebay.storage.letter_store import LetterStore
 from forebay.storage.letter_table import LetterTable
 
 _PARCEL_SIZE = 500
@@ -43,29 +44,45 @@ class Retried(NamedTuple):
     error: str | None = None
 
 
-def retry(
-    table: LetterTable,
-    letters: Iterable[tuple[Row, DeadLetter]],
-    total: int,
-    sink: Sink[Any],
-    options: dict[str, Any],
-) -> Retried:
-    if not total:
-        return Retried()
-    run = _Run(table)
-    batcher: Batcher[Any] = Batcher(sink, dead_letters=run.note_failure, **options)
-    with _alone(table):
-        try:
-            for parcel in run.parcels(letters):
-                if not _put(batcher, parcel):
-                    break  # the sink is down, and the rest stay where they are
-        finally:
-            stats = batcher.close()
-    if run.store_error is not None:
-        raise run.store_error
-    left = max(total - stats.written - stats.dead - run.unreplayable, 0)
-    error = (stats.last_error if left else None) or run.error
-    return Retried(stats.written, stats.dead, run.unreplayable, left, error)
+class DeadLetters(LetterStore):
+    """The dead letters in a batcher's `dir`, or in `$FOREBAY_HOME/<name>`.
+
+    It is safe to use from any thread or process, while batchers add to it. A store that is not there yet
+    reads as empty. Where a method takes `ids` or `cause`, it acts on the letters that match both.
+
+    Args:
+        path: The folder, or the store's own file.
+        max_bytes: `add` keeps the file to this size, or to the 28 KiB that an empty one takes.
+        codec: The batcher's codec. Reading needs it only if it is an instance, which no name can import.
+    """
+
+    def retry(
+        self, sink: Sink[Any], *, ids: Iterable[int] | None = None, cause: Cause | None = None, **options: Any
+    ) -> Retried:
+        """Send the letters to `sink`, through a batcher with `options`, and remove each once it is written.
+
+        One that fails again stays, with its new error, as do those that are not replayable. If the sink is
+        down, it gives up as `close` does. A sink with a ledger gets each letter once, even if this is killed
+        and run again. It blocks: from a coroutine, use `asyncio.to_thread`.
+        """
+        ids = None if ids is None else list(ids)
+        total = self.count(ids=ids, cause=cause)
+        if not total:
+            return Retried()
+        run = _Run(self._table)
+        batcher: Batcher[Any] = Batcher(sink, dead_letters=run.note_failure, **options)
+        with _alone(self._table):
+            try:
+                for parcel in run.parcels(self._decoded(ids, cause)):
+                    if not _put(batcher, parcel):
+                        break  # the sink is down, and the rest stay where they are
+            finally:
+                stats = batcher.close()
+        if run.store_error is not None:
+            raise run.store_error
+        left = max(total - stats.written - stats.dead - run.unreplayable, 0)
+        error = (stats.last_error if left else None) or run.error
+        return Retried(stats.written, stats.dead, run.unreplayable, left, error)
 
 
 def _put(batcher: Batcher[Any], parcel: Parcel[Any]) -> bool:
