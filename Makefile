@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PINS := pyproject.toml constraints.txt
+# The tests that need no server or driver.
+CORE := tests/batcher tests/channels tests/process/core tests/storage/test_batcher_on_disk.py
+
+.PHONY: demo test test-core lint bench heavy pins
+
+demo: $(VENV)/.base
+	rm -rf build/demo && mkdir -p build/demo
+	$(BIN)/forebay pipe examples/sample.jsonl sqlite:///build/demo/events.db --table events \
+		--dir build/demo/spool; test $$? -eq 3  # 3: finished, with a dead letter
+	$(BIN)/forebay dead list build/demo/spool
+
+test: $(VENV)/.group-test
+	$(BIN)/pytest --quiet --numprocesses 4 --dist loadfile
+
+test-core: $(VENV)/.core
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(CORE)
+
+lint: $(VENV)/.group-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/.group-bench
+	$(BIN)/python -m benchmarks $(TOPICS)
+
+# ClickHouse and uWSGI, for the tests that `make test` otherwise skips.
+heavy: $(VENV)/.group-heavy-test
+
+pins:
+	rm -rf build/pins && $(PYTHON) -m venv build/pins && build/pins/bin/pip install --quiet 'pip>=25.1'
+	build/pins/bin/pip install --quiet -e '.[all]' $(addprefix --group ,test heavy-test lint bench)
+	build/pins/bin/pip freeze --exclude-editable > constraints.txt
+
+$(VENV)/.base: $(PINS)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/.core: $(VENV)/.base
+	$(INSTALL) --group core-test
+	touch $@
+
+$(VENV)/.group-%: $(VENV)/.base
+	$(INSTALL) -e '.[all]' --group $*
+	touch $@

@@ -1,0 +1,63 @@
+"""The manual's examples run, its links lead somewhere, and it names every option."""
+
+import dataclasses
+import re
+import subprocess
+import sys
+from ast import PyCF_ALLOW_TOP_LEVEL_AWAIT
+from pathlib import Path
+
+import pytest
+
+from forebay import Stats
+from forebay.options import Options
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(found[1], id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, found in enumerate(
+            re.finditer(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+        )
+    ]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_an_example_runs(code, tmp_path):
+    (tmp_path / "example.py").write_text(code)
+    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("code", blocks("py"))
+def test_a_fragment_compiles_and_imports_what_exists(code):
+    compile(code, "fragment", "exec", PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    exec("\n".join(re.findall(r"^from forebay\S* import [^(\n]+$", code, re.M)), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        if not target.exists():
+            broken.append(path)
+        elif anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            if anchor not in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]:
+                broken.append(f"{path}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+@pytest.mark.parametrize("record", [Options, Stats])
+def test_every_option_and_figure_is_documented(record):
+    text = (ROOT / "docs/options.md").read_text()
+    assert [field.name for field in dataclasses.fields(record) if f"`{field.name}`" not in text] == []
