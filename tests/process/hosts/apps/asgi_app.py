@@ -1,0 +1,48 @@
+import asyncio
+import os
+import signal
+from functools import cache
+from pathlib import Path
+
+from shared import OPTIONS, insert, plain_sink, row
+
+from forebay import AsyncBatcher
+
+pool = {}
+
+
+async def insert_through_pool(rows):
+    if pool.get("loop") is not asyncio.get_running_loop():
+        raise ConnectionError("the pool is closed")
+    await asyncio.sleep(0.01)
+    insert(rows)
+
+
+@cache
+def events():
+    return AsyncBatcher(insert_through_pool if os.environ.get("SINK") == "async" else plain_sink(), **OPTIONS)
+
+
+if not os.environ.get("LAZY"):
+    events()
+
+
+async def app(scope, receive, send):
+    if scope["type"] == "lifespan":
+        await receive()
+        pool["loop"] = asyncio.get_running_loop()
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        pool.clear()
+        if os.environ.get("PUT_IN_LIFESPAN"):
+            await events().put(row(-1))
+        await send({"type": "lifespan.shutdown.complete"})
+        return
+    if number := scope["path"].strip("/"):
+        if scope["query_string"] == b"during-shutdown":
+            os.kill(os.getpid(), signal.SIGTERM)
+            while "Waiting for connections" not in Path("log").read_text():
+                await asyncio.sleep(0.01)
+        await events().put(row(int(number)))
+    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.body", "body": str(os.getpid()).encode()})

@@ -1,0 +1,43 @@
+"""What the applications share. None has a hook for forebay, and no batch leaves before shutdown."""
+
+import os
+import signal
+import sqlite3
+import time
+from contextlib import closing
+
+from forebay.sinks import SQLite
+
+OPTIONS = {
+    "name": "events",
+    "max_wait": float(os.environ.get("MAX_WAIT", 3600)),
+    "dir": os.environ.get("DIR"),
+}
+
+
+def row(number):
+    return {"id": number, "pid": os.getpid()}
+
+
+def insert(rows):
+    """With no ledger and no key, it shows any item that is sent twice."""
+    with closing(sqlite3.connect("app.db", timeout=30)) as db, db:
+        db.executemany("INSERT INTO events VALUES (:id, :pid)", rows)
+
+
+def insert_after_sighup(rows):
+    os.kill(os.getpid(), signal.SIGHUP)
+    time.sleep(0.1)
+    insert(rows)
+
+
+def plain_sink():
+    sinks = {"built-in": SQLite("app.db", "events"), "function": insert, "signalled": insert_after_sighup}
+    return sinks[os.environ.get("SINK", "function")]
+
+
+def put_at_import(events):
+    """One that is written, so that a connection is open, and enough more to open the lock-free path."""
+    if os.environ.get("PUT_AT_IMPORT"):
+        events.write(row(-1))
+        events.put_many(row(number) for number in range(-40, -1))

@@ -1,0 +1,46 @@
+"""uWSGI forks without running Python's fork hooks, and handles signals in C."""
+
+import sys
+
+import pytest
+
+from tests import needs
+
+
+def serve(host, *options, **settings):
+    place = "--http-socket", host.address, "--virtualenv", sys.prefix, "--module", "wsgi_app", "--need-app"
+    graceful = "--hook-master-start", "unix_signal:15 gracefully_kill_them_all"
+    host.serve(needs.program("uwsgi"), *place, *graceful, "--master", "--processes", 2, *options, **settings)
+
+
+@pytest.mark.parametrize("sink", ["function", "built-in"])
+def test_prefork_workers_deliver_and_leave_the_masters_items_alone(host, sink):
+    serve(host, SINK=sink, PUT_AT_IMPORT="yes", MAX_WAIT="0.5")
+    host.wait_until(lambda: len(host.rows()) >= 40, "the master, which runs no exit hook, to write its own")
+    host.send(range(100))
+    assert host.stop() == 0
+    host.assert_none_lost_or_doubled(100, *((number, host.process.pid) for number in range(-40, 0)))
+
+
+@pytest.mark.parametrize("options", [["--lazy-apps"], ["--threads", 2]], ids=["lazy", "threads"])
+def test_workers_deliver_on_a_graceful_stop(host, options):
+    serve(host, *options)
+    host.send(range(100))
+    assert host.stop() == 0
+    host.assert_none_lost_or_doubled(100)
+
+
+def test_recycled_workers_deliver(host):
+    serve(host, "--max-requests", 20, "--min-worker-lifetime", 0)
+    host.send(range(60))
+    host.wait_until(lambda: host.log.count("Respawned") == host.log.count("Seeya"), "the workers")
+    assert host.stop() == 0
+    host.assert_none_lost_or_doubled(60)
+    assert len({pid for _, pid in host.acknowledged}) > 2
+
+
+def test_a_worker_that_is_told_to_stop_while_it_drains_finishes_first(host):
+    serve(host, SINK="signalled")
+    host.send(range(10))
+    assert host.stop() == 0
+    host.assert_none_lost_or_doubled(10)
