@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from functools import partial
 from itertools import islice
 from time import monotonic
@@ -52,6 +52,9 @@ class BoundedExecutor(Executor):
         put_timeout: float | None = DEFAULT_TIMEOUT,
         thread_name_prefix: str = "forebay-executor",
     ) -> None:
+        # Importing it registers an exit hook, which would fail an `import forebay` made during exit.
+        from concurrent.futures import ThreadPoolExecutor
+
         check_count("max_workers", max_workers)
         check_count("capacity", capacity)
         check_choice("overflow", overflow, get_args(Overflow))

@@ -1,5 +1,7 @@
 import asyncio
 import itertools
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -180,3 +182,9 @@ class TestMap:
         with pytest.raises(TimeoutError):
             list(executor.map(str, [1], timeout=0.01))
         assert executor.stats().length == 0
+
+
+def test_forebay_can_be_first_imported_in_an_exit_hook():
+    script = "import atexit, threading; atexit.register(lambda: print(__import__('forebay').__name__))"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=LONG)
+    assert (done.stdout, done.stderr) == ("forebay\n", "")
