@@ -157,7 +157,7 @@ def test_a_server_that_stops_answering_is_an_outage(remote):
             sink(numbered([2]))
 
 
-def test_forget_does_not_connect_unless_something_was_recorded(remote):
+def test_forget_does_not_connect_if_nothing_else_has(remote):
     with Relay(remote.server.port) as relay:
         remote.sink(url=remote.server.url_for(port=relay.port)).forget(["s"])
     assert relay.connections == 0

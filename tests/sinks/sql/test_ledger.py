@@ -214,6 +214,15 @@ def test_forget_deletes_only_the_streams_named(db):
     assert (records(db), db.ids()) == (1, [1, 2])
 
 
+def test_a_dead_process_s_stream_can_be_forgotten_before_anything_is_written(db):
+    db.create("id INT")
+    db.sink()(numbered([1], "dead"))
+    heir = db.sink()
+    heir.open()
+    heir.forget(["dead"])
+    assert records(db) == 0
+
+
 def test_a_batcher_that_closes_cleanly_leaves_no_records(db):
     db.create("id INT")
     with Batcher(db.sink(), key=lambda row: row["id"] % 7, concurrency=3, batch_size=50) as batcher:
