@@ -88,6 +88,18 @@ async def async_batcher_write(wait: float, sink: Counter, tasks: int, count: int
     await produce(batcher.process, tasks, count)
 
 
+async def bare_future(sink: Counter, tasks: int, count: int) -> None:
+    """The least that any `await write` must do: sleep on a future until the loop resolves it."""
+    loop = asyncio.get_running_loop()
+
+    async def write(item: int) -> None:
+        future = loop.create_future()
+        loop.call_soon(future.set_result, item)
+        sink.count += await future
+
+    await produce(write, tasks, count)
+
+
 def lone_caller() -> dict[str, float]:
     async def main() -> dict[str, float]:
         waits = []
@@ -123,7 +135,12 @@ def comparisons() -> Iterator[Comparison | Figures]:
     }
     yield Comparison(
         f"await write, {CALLERS} tasks",
-        {"forebay": partial(timed, forebay_write, CALLERS, 50_000), **tuned, **as_shipped},
+        {
+            "forebay": partial(timed, forebay_write, CALLERS, 50_000),
+            **tuned,
+            **as_shipped,
+            "a bare future, no batching": partial(timed, bare_future, CALLERS, 50_000),
+        },
         [Target("forebay", list(tuned), 5), Target("forebay", list(as_shipped), 5)],
     )
     yield Figures("await write, a lone caller, max_wait=0.1", lone_caller)

@@ -53,7 +53,7 @@ class AsyncBatcher(Face[T]):
         window = self._state.window
         if window is not None:
             try:
-                window.slots[next(window.tickets)] = copy
+                window.slots[window.tickets.pop()] = copy
                 return
             except IndexError:
                 pass
@@ -114,10 +114,12 @@ class AsyncBatcher(Face[T]):
         return engine
 
     def _ready(self) -> Engine:
-        crew, loop = self._here().crew, asyncio._get_running_loop()
-        if loop is not crew.loop and loop is not None:
-            crew.use_loop(loop)
-        return super()._ready()
+        engine, loop = self._here(), asyncio._get_running_loop()
+        if loop is not engine.crew.loop and loop is not None:
+            engine.crew.use_loop(loop)
+        if engine.crew.short:
+            engine.start()
+        return engine
 
     async def _take_turn(self) -> None:
         """Yield to the loop if this task has put much since another did.

@@ -48,7 +48,7 @@ class Batcher(Face[T]):
         window = self._state.window
         if window is not None:
             try:
-                window.slots[next(window.tickets)] = copy
+                window.slots[window.tickets.pop()] = copy
                 return
             except IndexError:
                 pass

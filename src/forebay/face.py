@@ -151,7 +151,7 @@ class Face(Generic[T]):
         """Store `item` in the open window, if it has a slot. `put` spells this out to save the call."""
         if (window := self._state.window) is not None:
             try:
-                window.slots[next(window.tickets)] = item
+                window.slots[window.tickets.pop()] = item
             except IndexError:
                 return False
         return window is not None

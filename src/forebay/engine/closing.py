@@ -60,9 +60,7 @@ class Closer:
     ) -> Stats:
         """Drain until `deadline`, or sooner if the sink fails and it is not `unconditional`."""
         state = self.state
-        await watch(state, waiter, lambda: state.phase == "ended", self._patience(deadline, unconditional))
-        if (dooms := state.run(self._give_up)) is not None:
-            self._start_saving(dooms)
+        await self.stop_writing(waiter, deadline, unconditional=unconditional)
         if unconditional:
             grace = SAVING_SECONDS["store" if state.options.dead_letters is None else "function"]
         else:
@@ -75,6 +73,13 @@ class Closer:
         if items:
             raise Unwritten(self._explain(len(items), unsaved), items, stats)
         return stats
+
+    async def stop_writing(self, waiter: Waiter, deadline: float, *, unconditional: bool) -> None:
+        """The first half of `close`. What is left is being saved when it returns."""
+        state = self.state
+        await watch(state, waiter, lambda: state.phase == "ended", self._patience(deadline, unconditional))
+        if (dooms := state.run(self._give_up)) is not None:
+            self._start_saving(dooms)
 
     def begin(self) -> None:
         """Under the lock: stop intake, and have the workers drain and then close the sink."""

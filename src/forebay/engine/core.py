@@ -14,7 +14,7 @@ from typing import Any
 from forebay.batch import Sink
 from forebay.engine import exits, greenlets, lifecycle, sigterm, uvicorn_exit
 from forebay.engine.calling import working_for
-from forebay.engine.closing import Closer
+from forebay.engine.closing import CALL_SECONDS, Closer
 from forebay.engine.crew import WorkingWaiter
 from forebay.engine.disk import Disk
 from forebay.engine.dispatch import Dispatch
@@ -73,7 +73,7 @@ class Engine:
         return state.snapshot(state.implied_accepted()) if state.guard.held_here() else state.run(state.stats)
 
     def histograms(self) -> Histograms:
-        return self.state.guard.run(lambda: copy.deepcopy(self.state.histograms))
+        return self.state.guard.run(lambda: copy.deepcopy(self.state.books.histograms))
 
     def stop_accepting(self) -> None:
         self.state.run_soon(self.closer.stop_accepting)
@@ -152,7 +152,7 @@ class Engine:
 
         def see_out() -> None:
             if not self.drain_unasked(math.inf):
-                self.close_unasked(math.inf, math.inf)
+                lifecycle.close([self])
 
         self.putter.after_each = see_out
         self._shut_windows()
@@ -164,13 +164,24 @@ class Engine:
         self.start()
         return run_blocking(self.closer.drain(self.new_waiter(), deadline))
 
-    def close_unasked(self, deadline: float, last_moment: float) -> None:
+    def stop_writing(self, deadline: float, hand_over_by: float) -> None:
         self.begin_close()
+        state, closer = self.state, self.closer
+        if state.guard.held_here():
+            return
+        if self.crew.shares_this_thread or working_for.get() is state:
+            deadline = -math.inf
+        run_blocking(closer.stop_writing(self.new_waiter(), deadline, unconditional=False))
+        if state.options.dead_letters is not None:  # it may feed a batcher that is about to be closed
+            until = min(hand_over_by, state.clock() + CALL_SECONDS)
+            run_blocking(watch(state, ThreadWaiter(), lambda: closer.finished, lambda: until - state.clock()))
+
+    def see_saved(self, last_moment: float) -> None:
         if self.state.guard.held_here():
             return
-        if self.crew.shares_this_thread or working_for.get() is self.state:
-            deadline = -math.inf
-        closing = self.closer.close(self.new_waiter(), deadline, unconditional=False, last_moment=last_moment)
+        closing = self.closer.close(
+            self.new_waiter(), -math.inf, unconditional=False, last_moment=last_moment
+        )
         try:
             stats = run_blocking(closing)
         except Unwritten as error:

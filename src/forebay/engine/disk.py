@@ -121,7 +121,7 @@ class Disk:
     def _shelve(self, stream: str, count: int, pin: int | None, buried: set[int]) -> None:
         state = self.state
         if pin is not None:
-            state.pins[stream] = pin
+            self._dispatch.pins[stream] = pin
         if count and state.phase == "open":
             state.gather()  # or an open window would let new items past these
             state.backlog.adopt(stream, count, buried, state.clock())

@@ -54,6 +54,8 @@ class Dispatch:
         """Settled lots whose parcels have not been told yet."""
         self.obsolete: list[str] = []
         """Adopted streams that are gone from the spool, which the sink may forget."""
+        self.pins: dict[str, int] = {}
+        """Per stream, the first dead letter that may have been written: the ledger must remember it."""
         self.failing_since: float | None = None
         self.last_success = -math.inf
         self.hurry_until = -math.inf
@@ -99,7 +101,7 @@ class Dispatch:
         state = self.state
         if state.phase == "ended" or flight.called_at is None:
             return []  # it was abandoned, and its items have been accounted for
-        state.histograms.write_seconds.observe(state.clock() - flight.called_at)
+        state.books.histograms.write_seconds.observe(state.clock() - flight.called_at)
         if failure is not None:
             state.last_error = failure.text
         return self._book(flight, conclude)
@@ -134,7 +136,7 @@ class Dispatch:
             count -= len(lot)
             if lot.maybe_written:
                 for stream, number in lot.identities():
-                    state.pins[stream] = min(number, state.pins.get(stream, number))
+                    self.pins[stream] = min(number, self.pins.get(stream, number))
             state.books.dead += len(lot)
             state.release(lot, f"became a dead letter ({doom.cause})", [doom.error] * len(lot))
             settled.append(lot)
@@ -222,8 +224,8 @@ class Dispatch:
         state = self.state
         lot = state.queue.take(lot, limit)
         lot.trigger = lot.trigger or "flush"
-        state.triggers[lot.trigger] += 1
-        state.histograms.batch_size.observe(len(lot))
+        state.books.triggers[lot.trigger] += 1
+        state.books.histograms.batch_size.observe(len(lot))
         return lot
 
     def _book(self, flight: Flight, conclude: Callable[[float], Outcome]) -> list[Lot]:

@@ -11,9 +11,11 @@ import time
 from typing import Protocol
 
 SIGTERM_DRAIN_SECONDS = 6.0
+HAND_OVER_SECONDS = 0.3
+"""Past the deadline, for a `dead_letters` function to run before the next batcher stops."""
 LAST_WRITE_SECONDS = 1.0
 """Past the deadline, for what a batcher that gave up has handed to a healthy one."""
-SAVING_SECONDS = 1.7
+SAVING_SECONDS = 1.6
 """Past the deadline, for everything."""
 
 
@@ -29,7 +31,8 @@ class Running(Protocol):
     def hold_producers(self) -> None: ...
     def write_through(self) -> None: ...
     def drain_unasked(self, deadline: float) -> bool: ...
-    def close_unasked(self, deadline: float, last_moment: float) -> None: ...
+    def stop_writing(self, deadline: float, hand_over_by: float) -> None: ...
+    def see_saved(self, last_moment: float) -> None: ...
 
 
 _running: dict[Running, None] = {}
@@ -70,14 +73,14 @@ def drain_all(deadline: float = math.inf) -> list[Running]:
 def secure_all(deadline: float = math.inf) -> None:
     """Leave no item in memory alone: flush them all, and close those that fail, to save what they hold."""
     if stuck := drain_all(deadline):
-        _close(stuck, deadline, deadline + SAVING_SECONDS)
+        close(stuck, deadline)
         drain_all(deadline + LAST_WRITE_SECONDS)
 
 
 def close_all(deadline: float = math.inf) -> None:
     secure_all(deadline)
     while batchers := running():
-        _close(batchers, deadline + LAST_WRITE_SECONDS, deadline + SAVING_SECONDS)
+        close(batchers, deadline, grace=LAST_WRITE_SECONDS)
 
 
 def terminate(seconds: float = SIGTERM_DRAIN_SECONDS) -> None:
@@ -88,11 +91,12 @@ def terminate(seconds: float = SIGTERM_DRAIN_SECONDS) -> None:
     close_all(deadline)
 
 
-def _close(batchers: list[Running], deadline: float, last_moment: float) -> None:
+def close(batchers: list[Running], deadline: float = math.inf, grace: float = 0) -> None:
+    """Stop them one by one, while they all save at once. `grace` is more time to write, but not to save."""
     for batcher in batchers:
-        # A `dead_letters` function that hangs must leave the others some time.
-        halfway = (max(deadline, time.monotonic()) + last_moment) / 2
-        batcher.close_unasked(deadline, last_moment if batcher is batchers[-1] else halfway)
+        batcher.stop_writing(deadline + grace, hand_over_by=deadline + grace + HAND_OVER_SECONDS)
+    for batcher in batchers:
+        batcher.see_saved(deadline + SAVING_SECONDS)
         forget(batcher)
 
 

@@ -136,6 +136,8 @@ class Putter:
             raise PutTimeout(
                 f"batcher {self.options.name!r} had no room for {seconds:g} s: {self._why()}", item
             )
+        if verdict is CLOSED and self.dying and working_for.get() is None:
+            await self._await_death(item, waiter)
         if verdict is NO_ROOM or verdict is CLOSED:
             self.refuse(item, verdict, self._why())
 
@@ -213,7 +215,7 @@ class Putter:
         if waiter in state.line.waiters:
             waited = state.clock() - began
             state.books.put_wait_max = max(state.books.put_wait_max, waited)
-            state.histograms.put_wait_seconds.observe(waited)
+            state.books.histograms.put_wait_seconds.observe(waited)
             self.intake.waiting_sizes.pop(waiter, None)
             state.line.leave(waiter, served=served)
             state.pressed &= bool(state.line.waiters)

@@ -11,7 +11,7 @@ import math
 import os
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import repeat
 from random import Random
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -44,6 +44,8 @@ class Books:
     spilled: int = 0
     high_watermark: int = 0
     put_wait_max: float = 0
+    triggers: Counter[str] = field(default_factory=Counter)
+    histograms: Histograms = field(default_factory=Histograms)
 
 
 @dataclass(slots=True)
@@ -67,8 +69,6 @@ class State:
         self.stream = os.urandom(16).hex()
         self.guard = Guard(self._repair)
         self.books = Books()
-        self.triggers: Counter[str] = Counter()
-        self.histograms = Histograms()
         self.experience = Experience(options, random)
 
         # Where pending items are. `held` counts those in memory, but not yet those in `window` or `nested`.
@@ -84,8 +84,6 @@ class State:
         """Room that the lock's holder may be about to use, and a nested put must leave alone."""
         self.next_number = 0
         self.spool: Spool | None = None
-        self.pins: dict[str, int] = {}
-        """Per stream, the first dead letter that may have been written: the ledger must remember it."""
 
         # Who waits.
         self.line = Line()
@@ -241,7 +239,7 @@ class State:
             spilled=books.spilled,
             retries=self.experience.retries,
             splits=self.experience.splits,
-            batches=self.triggers.total(),
+            batches=books.triggers.total(),
             pending=self.held + self.backlog.count,
             queued=self.held - in_flight,
             in_flight=in_flight,
@@ -251,7 +249,7 @@ class State:
             high_watermark=books.high_watermark,
             oldest_age=now - min(births, default=now),
             put_wait_max=books.put_wait_max,
-            triggers=dict(self.triggers),
+            triggers=dict(books.triggers),
             worker_alive=self.workers > 0,
             last_error=self.last_error,
             health=self.health(),

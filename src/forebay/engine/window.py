@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from itertools import count, repeat
+from itertools import repeat
 from typing import Any, Protocol
 
 from forebay.engine.lot import Lot
@@ -19,6 +19,8 @@ from forebay.waiting import Guard
 
 LARGEST = 1024
 """Closing early costs time for every slot, used or not."""
+
+_TICKETS = list(reversed(range(LARGEST)))
 
 
 class Slots(Protocol):
@@ -49,7 +51,7 @@ class Window:
         self._blank = weakref.ref(self._row[0])
         self._popped: list[Any] = []
         self.slots: Slots = self._row
-        self.tickets = count()
+        self.tickets = _TICKETS[-size:]
         self.lot = lot
         self.size = size
         self.start = len(lot.items)
@@ -95,11 +97,7 @@ class SpooledWindow(Window):
         self._trying = -1
 
     def __setitem__(self, ticket: int, item: Any) -> None:
-        if (
-            ticket >= self.size
-            or self._guard.held_here()
-            or not self._guard.run(self._store, item, self._encode(item))
-        ):
+        if self._guard.held_here() or not self._guard.run(self._store, item, self._encode(item)):
             raise IndexError
 
     def close(self) -> int:

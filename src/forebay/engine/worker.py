@@ -79,7 +79,7 @@ class Work:
         return 0
 
     async def forget(self, streams: list[str], caller: Caller) -> None:
-        if streams := [stream for stream in streams if stream not in self.state.pins]:
+        if streams := [stream for stream in streams if stream not in self.dispatch.pins]:
             await self.call_hook("forget", caller, streams)
 
     async def call_hook(self, name: str, caller: Caller, *args: object) -> None:
@@ -119,7 +119,9 @@ class Work:
         for parcel in lot.parcels():
             if parcel.stream is not None and parcel.floor is not None:
                 floors[parcel.stream] = parcel.floor
-        batch = lot.batch({each: min(floor, state.pins.get(each, floor)) for each, floor in floors.items()})
+        batch = lot.batch(
+            {each: min(floor, self.dispatch.pins.get(each, floor)) for each, floor in floors.items()}
+        )
         setbacks = flight.setbacks
         conclude: Callable[[float], Outcome]
         try:
