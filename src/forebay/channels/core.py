@@ -129,13 +129,14 @@ class Channel(Generic[T]):
         self, waiter: Waiter, seconds: float, line: Turns, step: Callable[..., Maybe[R]], end: End, *args: Any
     ) -> Maybe[R]:
         """Repeat `step(turn, end, *args)` until it gives something, or `seconds` have passed."""
-        turn = Turn(waiter, last_look=seconds <= 0)
+        turn = Turn(waiter, seconds <= 0)
         deadline = monotonic() + seconds
         try:
             while (got := self.run(self._look, turn, line, step, end, args)) is NOTHING:
                 if turn.last_look:
                     break
-                await waiter.wait(min(min(deadline, turn.look_at) - monotonic(), turn.patience))
+                left = (deadline if deadline < turn.look_at else turn.look_at) - monotonic()
+                await waiter.wait(left if left < turn.patience else turn.patience)
                 turn.last_look = monotonic() >= deadline
             return got
         except BaseException:
@@ -149,9 +150,10 @@ class Channel(Generic[T]):
         if got is NOTHING and not turn.last_look:
             end.waiters.add(turn.waiter)
             line.stay(turn)
-            self.notify()
         elif turn.waiter in end.waiters:
-            self._leave(turn.waiter, line, end)
+            line.leave(turn.waiter)
+            end.waiters.discard(turn.waiter)
+        self.notify()
         return got
 
     def _leave(self, waiter: Waiter, line: Turns, end: End) -> None:

@@ -4,6 +4,7 @@ A step that pushes an item out returns it, so that its destructor runs outside t
 
 Most sends and receives have nobody to wake and nothing to count. `notify` works out for which lengths of
 the queue that is so, and `offer` and `poll` then only compare and move the item, with no call under the lock.
+A step that is given a turn leaves `notify` to the wait, which calls it once the line is up to date.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ class Fifo(Channel[T]):
         self.send_wait_max = 0.0
         self._lock = self.guard.lock
         self._plain_send_below = self._plain_take_above = self._plain_take_up_to = 0
+        self._drops = overflow in ("drop_newest", "drop_oldest")
 
     # Sending.
 
@@ -49,17 +51,19 @@ class Fifo(Channel[T]):
             self._lock.acquire()
             if plain := len(self.items) < self._plain_send_below and end in self.senders:
                 self.items.append(item)
+            else:
+                full = len(self.items) >= self.capacity and end in self.senders and bool(self.receivers)
             self._lock.release()
             if self.deferred:
                 self.catch_up()
         except BaseException:
             self.recover()
             raise
-        return plain or self.run(self.put, None, end, item) is not NOTHING
+        return plain or ((self._drops or not full) and self.run(self.put, None, end, item) is not NOTHING)
 
     def _offer_mid_step(self, end: End, item: T) -> bool:
         self.check_sendable(end, item)
-        if self.overflow in ("drop_newest", "drop_oldest"):
+        if self._drops:
             self.deferred.append(partial(self._admit, None, item))
         elif self._room(None) > 1:  # the step that was interrupted may have counted on one place
             self.items.append(item)
@@ -75,14 +79,15 @@ class Fifo(Channel[T]):
     def _admit(self, turn: Turn | None, item: T) -> object:
         displaced = None
         if self._room(turn) < 1:
-            if self.overflow in ("block", "reject"):
+            if not self._drops:
                 return NOTHING
             self.dropped += 1
             if self.overflow == "drop_newest" or not self.items:
                 return item
             displaced = self.items.popleft()
         self.items.append(item)
-        self.notify()
+        if turn is None:
+            self.notify()
         return displaced
 
     def reserve(self, turn: Turn | None, end: End, permit: object) -> object:
@@ -94,7 +99,8 @@ class Fifo(Channel[T]):
             self.dropped += 1
             displaced = self.items.popleft()
         self.permits.add(permit)
-        self.notify()
+        if turn is None:
+            self.notify()
         return displaced
 
     def redeem(self, permit: object, *items: T) -> bool:
@@ -116,7 +122,8 @@ class Fifo(Channel[T]):
 
     def _note_peak(self) -> None:
         # Use peaks just before it falls, so sends need not measure it.
-        self.high_watermark = max(self.high_watermark, len(self.items) + len(self.permits))
+        if (used := len(self.items) + len(self.permits)) > self.high_watermark:
+            self.high_watermark = used
 
     # When there is no room.
 
@@ -165,19 +172,22 @@ class Fifo(Channel[T]):
             self._lock.acquire()
             if self._plain_take_above < len(self.items) <= self._plain_take_up_to and end in self.receivers:
                 item = self.items.popleft()
+            else:
+                empty = not self.items and end in self.receivers and bool(self.senders)
             self._lock.release()
             if self.deferred:
                 self.catch_up()
         except BaseException:
             self.recover()
             raise
-        return super().poll(end) if item is NOTHING else item
+        return super().poll(end) if item is NOTHING and not empty else item
 
     def take(self, turn: Turn | None, end: End) -> Maybe[T]:
         if self._available(turn, end) < 1:
             return NOTHING
         item = self.items.popleft()
-        self.notify()
+        if turn is None:
+            self.notify()
         return item
 
     def take_many(self, turn: Turn | None, end: End, limit: int, max_wait: float) -> Maybe[list[T]]:
@@ -193,7 +203,8 @@ class Fifo(Channel[T]):
             return NOTHING
         popleft = self.items.popleft
         batch = [popleft() for _ in range(count)]
-        self.notify()
+        if turn is None:
+            self.notify()
         return batch
 
     def _available(self, turn: Turn | None, end: End) -> float:

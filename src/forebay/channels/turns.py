@@ -49,11 +49,11 @@ class Turns(Line):
             self._woken = None
         self._wants[waiter] = turn.wants
         if waiter not in self.waiters:
-            own = {waiter.loop} if isinstance(waiter, TaskWaiter) else set()
-            turn.patience = PATIENCE if self._loops - own else FOREVER
-            self._loops |= own
-            goes_first = self._holds_up_another(waiter)
-            self.join(waiter)
+            if is_task := isinstance(waiter, TaskWaiter):
+                self._loops.add(waiter.loop)
+            turn.patience = PATIENCE if len(self._loops) > is_task else FOREVER  # a loop other than its own
+            goes_first = self.waiters and self._holds_up_another(waiter)
+            self.waiters[waiter] = None
             if goes_first:
                 self.waiters.move_to_end(waiter, last=False)
 
@@ -69,7 +69,7 @@ class Turns(Line):
 
         Gives the least amount for which another offer would have anything to do.
         """
-        first = self._first_able() if amount > 0 else next(iter(self.waiters), None)
+        first = self._first_able() if self._loops and amount > 0 else next(iter(self.waiters), None)
         if first is None:
             return FOREVER
         if first is not self._woken and amount >= self._wants[first]:
@@ -98,7 +98,7 @@ class Turns(Line):
 
     def _holds_up_another(self, waiter: Waiter) -> bool:
         """True of a signal handler, or a blocking call on a loop, whose own thread is in line already."""
-        if not self.waiters or not isinstance(waiter, ThreadWaiter):
+        if not isinstance(waiter, ThreadWaiter):
             return False
         loop = asyncio._get_running_loop()
         return any(
