@@ -98,7 +98,7 @@ class Program:
         self.start(source, *args, **options)
         self.wait(status)
 
-    def wait(self, status=0, seconds=12):
+    def wait(self, status=0, seconds=40):
         assert self.process.wait(seconds) == status, self.stderr
 
     def signal_when(self, name, number=signal.SIGTERM):

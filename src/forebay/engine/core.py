@@ -130,7 +130,7 @@ class Engine:
     def has_pending(self) -> bool:
         return self.stats().pending > 0
 
-    def is_calling(self) -> bool:
+    def is_busy(self) -> bool:
         """Whether a worker other than the caller is in the middle of a job."""
         return len(self.dispatch.busy) > (working_for.get() is self.state)
 

@@ -46,7 +46,7 @@ def _pause() -> None:
     for batcher in batchers:
         batcher.pause(+1)
     deadline = time.monotonic() + FORK_PATIENCE
-    while any(batcher.is_calling() for batcher in batchers) and time.monotonic() < deadline:
+    while any(batcher.is_busy() for batcher in batchers) and time.monotonic() < deadline:
         time.sleep(0.001)
 
 

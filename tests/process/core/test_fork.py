@@ -210,7 +210,7 @@ def test_multiprocessing_children_have_delivered_when_they_are_joined(program, m
 def test_a_child_that_is_the_first_to_import_forebay_delivers(program):
     program.run(
         """
-        import concurrent.futures.thread, multiprocessing, threading
+        import multiprocessing, threading
         from helpers import *
 
         def put(item):

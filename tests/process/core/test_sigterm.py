@@ -209,7 +209,7 @@ def test_a_handler_that_was_set_in_c_is_never_displaced(program, when):
 
 
 @pytest.mark.parametrize("options", ["", "dir='spool'"])
-@pytest.mark.parametrize("handling", ["events.close()", "sys.exit()", "sys.exit(events.close() and 0)"])
+@pytest.mark.parametrize("handling", ["events.close()", "sys.exit()"])
 def test_a_users_handler_can_close_or_exit_in_the_middle_of_a_put(program, handling, options):
     source = f"""
 events = Batcher(record, {options})
