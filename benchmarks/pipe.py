@@ -1,4 +1,4 @@
-"""`forebay pipe` beside `sqlite-utils insert --nl`, as whole commands with their default options."""
+"""`forebay pipe` beside `sqlite-utils insert --nl`, as whole commands."""
 
 import json
 import os
@@ -16,10 +16,13 @@ from benchmarks.harness import Comparison, Figures, Run, Target
 LINES = 1_000_000
 
 FOREBAY = ["forebay", "pipe", "{file}", "sqlite:///events.db", "--table", "events"]
+SQLITE_UTILS = ["sqlite_utils", "insert", "events.db", "events", "{file}", "--nl"]
 COMMANDS = {
     "forebay pipe": FOREBAY,
     "forebay pipe --dir": [*FOREBAY, "--dir", "state"],
-    "sqlite-utils insert --nl": ["sqlite_utils", "insert", "events.db", "events", "{file}", "--nl"],
+    "forebay pipe --batch-size 5000": [*FOREBAY, "--batch-size", "5000"],
+    "sqlite-utils insert --nl": SQLITE_UTILS,
+    "sqlite-utils insert --nl --batch-size 500": [*SQLITE_UTILS, "--batch-size", "500"],
 }
 
 
@@ -69,7 +72,7 @@ def comparisons():
         yield Comparison(
             f"{LINES:,} JSON lines into SQLite",
             {name: partial(timed, command, large) for name, command in COMMANDS.items()},
-            [Target("forebay pipe", ["sqlite-utils insert --nl"], 3)],
+            [Target("forebay pipe", [name for name in COMMANDS if name.startswith("sqlite-utils")], 3)],
         )
         files = {
             f"{LINES // 10:,} lines": write_events(Path(folder, "small.jsonl"), LINES // 10),
