@@ -61,9 +61,10 @@ class DeadLetters(LetterStore):
     ) -> Retried:
         """Send the letters to `sink`, through a batcher with `options`, and remove each once it is written.
 
-        One that fails again stays, with its new error, as do those that are not replayable. If the sink is
-        down, it gives up as `close` does. A sink with a ledger gets each letter once, even if this is killed
-        and run again. It blocks: from a coroutine, use `asyncio.to_thread`.
+        One that fails again stays, with its new error, as do those that are not replayable. A spooled item
+        that could not be decoded is sent if it can be now. If the sink is down, it gives up as `close` does.
+        A sink with a ledger gets each letter once, even if this is killed and run again. It blocks: from a
+        coroutine, use `asyncio.to_thread`.
         """
         ids = None if ids is None else list(ids)
         total = self.count(ids=ids, cause=cause)
@@ -73,7 +74,7 @@ class DeadLetters(LetterStore):
         batcher: Batcher[Any] = Batcher(sink, dead_letters=run.note_failure, **options)
         with _alone(self._table):
             try:
-                for parcel in run.parcels(self._decoded(ids, cause)):
+                for parcel in run.parcels(self._decoded(ids, cause, revive=True)):
                     if not _put(batcher, parcel):
                         break  # the sink is down, and the rest stay where they are
             finally:
@@ -118,7 +119,7 @@ class _Run:
         for row, letter in letters:
             if not letter.replayable:
                 self.unreplayable += 1
-                if row.form == "item":  # most likely its class cannot be imported here
+                if row.codec is not None:  # most likely its class cannot be imported here
                     self.error = f"letter {row.id}: {letter.error}"
             elif row.pinned and row.stream is not None:
                 yield row.stream, row.number, letter

@@ -1,14 +1,26 @@
 """Sending dead letters again."""
 
+import json
+import pickle
 import subprocess
 import sys
 
 import pytest
 
-from forebay import BadItem, Batcher, DeadLetters, PutTimeout, Retry, StorageError, Unavailable
+from forebay import (
+    BadItem,
+    Batcher,
+    DeadLetters,
+    Parcel,
+    PutTimeout,
+    Retry,
+    StorageError,
+    Unavailable,
+    Unreadable,
+)
 from forebay.engine import closing
 from forebay.sinks import SQLite
-from tests.storage.items import letter, query
+from tests.storage.items import RICH, Tripwire, leave_behind, letter, query
 
 
 @pytest.fixture
@@ -153,3 +165,34 @@ def test_a_bad_item_is_written_once_the_table_takes_it(store, database):
     query(database, "CREATE TABLE events (n)")
     assert store.retry(SQLite(database, "events")).written == 1
     assert query(database, "SELECT n FROM events") == [-1]
+
+
+def test_a_spooled_item_whose_class_was_missing_is_retried_once_it_is_back(store, monkeypatch):
+    leave_behind(store.path, [1, RICH, 2])
+    written = []
+    with monkeypatch.context() as patch:
+        patch.delattr("tests.storage.items.Point")
+        with Batcher(written.extend, dir=store.path, name="events"):
+            pass
+        done = store.retry(written.extend)
+        assert (done.unreplayable, written) == (1, [1, 2])
+        assert "Point" in done.error
+    assert [each.item for each in store] == [pickle.dumps(RICH, 5)]
+    assert (store.retry(written.extend).written, written, len(store)) == (1, [1, 2, RICH], 0)
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, json), (json, None)])
+def test_items_spooled_before_a_change_of_codec_are_retried_with_their_own(store, before, after):
+    leave_behind(store.path, [{"n": 1}, {"n": 2}], before)
+    written = []
+    with Batcher(written.extend, dir=store.path, name="events", codec=after):
+        pass
+    assert (store.retry(written.extend).written, written) == (2, [{"n": 1}, {"n": 2}])
+
+
+def test_unreadable_input_is_never_decoded_even_if_it_is_a_pickle(store, tmp_path):
+    data = pickle.dumps(Tripwire(tmp_path / "tripped"))
+    with Batcher(print, dir=store.path) as batcher:
+        batcher.put_parcel(Parcel([Unreadable(data, "not JSON")], [1]))
+    assert store.retry(print).unreplayable == 1
+    assert not (tmp_path / "tripped").exists()

@@ -27,6 +27,7 @@ from forebay.storage.letter_table import FILE_NAME
 
 _GROUPS_SHOWN = 20
 _LETTERS_SHOWN = 60
+_REMEDY = "no: export it, repair it and pipe it again; if only its class was missing, restore that and retry"
 
 
 class _Filter(TypedDict):
@@ -118,7 +119,7 @@ def show(chosen: _Chosen, as_json: bool) -> None:
             "time": local_time(letter.time),
             "attempts": letter.attempts,
             "written": "maybe" if letter.maybe_written else "no",
-            "replayable": "yes" if letter.replayable else "no: export it, repair it and pipe it again",
+            "replayable": "yes" if letter.replayable else _REMEDY,
             "item": _text(letter),
         }
         for label, value in details.items():

@@ -13,6 +13,24 @@ from forebay.options import Codec
 _PICKLE_PROTOCOL = 5  # fixed, so that every supported Python reads what any other wrote
 
 
+class Encoded(bytes):
+    """An item as the spool holds it. If it cannot be decoded now, its dead letter can be once that is mended.
+
+    Only these are ever decoded from a letter's bytes: unreadable input must never be unpickled.
+    """
+
+    codec: str
+
+    @classmethod
+    def by(cls, codec: str, data: bytes) -> Encoded:
+        encoded = cls(data)
+        encoded.codec = codec
+        return encoded
+
+    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
+        return bytes, (bytes(self),)  # no file may come to depend on forebay's own classes
+
+
 def encode(codec: Codec | None, item: Any) -> bytes:
     if codec is None:
         return pickle.dumps(item, _PICKLE_PROTOCOL)
@@ -21,7 +39,7 @@ def encode(codec: Codec | None, item: Any) -> bytes:
 
 
 def decode(codec: Codec | None, data: bytes) -> Any:
-    return pickle.loads(data) if codec is None else codec.loads(data)
+    return pickle.loads(data) if codec is None else codec.loads(bytes(data))
 
 
 def codec_name(codec: Codec | None) -> str:

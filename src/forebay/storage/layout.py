@@ -64,6 +64,12 @@ class Layout:
     def shapes(self, part: PartName) -> list[Shape]:
         return [shape for name in self.names(self.path(part)) if (shape := Shape.parse(name))]
 
+    def codec(self, part: PartName) -> str | None:
+        try:
+            return self.disk.read(f"{self.path(part)}/lock").decode(errors="replace") or None
+        except FileNotFoundError:
+            return None
+
     def new_part(self, name: str, stream: str) -> PartName:
         """A name that sorts after every part there is, even if the clock was set back."""
         started = max([time.time_ns(), *(part.started + 1 for part in self.parts())])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from forebay.errors import BadItem
 from forebay.letter import Cause, DeadLetter
 from forebay.options import Codec
-from forebay.storage.codec import codec_name, decode, encode
+from forebay.storage.codec import Encoded, codec_name, decode, encode
 
 LONGEST_ERROR = 4000
 _ROW_OVERHEAD = 100  # the numbers, SQLite's cell header, and the index entry
@@ -38,6 +38,7 @@ class Row(NamedTuple):
     @classmethod
     def of(cls, letter: DeadLetter, codec: Codec | None) -> Row:
         form, data = _stored(letter, codec)
+        spooled_by = letter.item.codec if isinstance(letter.item, Encoded) else None
         return cls(
             id=None,
             cause=letter.cause,
@@ -50,7 +51,7 @@ class Row(NamedTuple):
             number=letter.number,
             pinned=letter.maybe_written and letter.stream is not None and letter.number is not None,
             form=form,
-            codec=codec_name(codec) if form == "item" else None,
+            codec=codec_name(codec) if form == "item" else spooled_by,
             data=data,
             json=_as_json(letter.item) if form == "item" else None,
         )
@@ -67,9 +68,13 @@ class Row(NamedTuple):
         raw = self.data if self.form == "bytes" else self.data.decode(errors="surrogatepass")
         return self._letter(raw, replayable=False)
 
-    def letter(self, find_codec: Callable[[str], Codec | None]) -> DeadLetter:
-        """The letter with its item or, if that can no longer be decoded, with its bytes."""
-        if self.codec is None:
+    def letter(self, find_codec: Callable[[str], Codec | None], *, revive: bool) -> DeadLetter:
+        """The letter with its item or, if that can no longer be decoded, with its bytes.
+
+        Args:
+            revive: Try again to decode a spool record that was set aside because that failed.
+        """
+        if self.codec is None or not (self.form == "item" or revive):
             return self.preview()
         codec = find_codec(self.codec)
         try:

@@ -127,7 +127,9 @@ class LetterStore:
         is_file = self.path.name == FILE_NAME or self.path.is_file()
         return LetterTable(self.path if is_file else self.path / FILE_NAME)
 
-    def _decoded(self, ids: Iterable[int] | None, cause: Cause | None) -> Iterator[tuple[Row, DeadLetter]]:
+    def _decoded(
+        self, ids: Iterable[int] | None, cause: Cause | None, *, revive: bool = False
+    ) -> Iterator[tuple[Row, DeadLetter]]:
         table = self._table
 
         @functools.cache
@@ -141,7 +143,7 @@ class LetterStore:
                     raise
                 return self.codec
 
-        return ((row, row.letter(codec_for)) for row in table.rows(*_matching(ids, cause)))
+        return ((row, row.letter(codec_for, revive=revive)) for row in table.rows(*_matching(ids, cause)))
 
 
 def _matching(ids: Iterable[int] | None, cause: Cause | None) -> tuple[str, list[object]]:

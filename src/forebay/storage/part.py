@@ -34,17 +34,19 @@ class Part:
     """Each method takes `lock` to look at or change the state, and leaves it for I/O.
 
     Attributes:
+        codec: The name of the codec that wrote its records.
         next: The number after the last record of the segments that are deleted.
         removed: With `fsync`, the floors of deleted segments that a power cut could still bring back.
     """
 
-    def __init__(self, layout: Layout, name: PartName, lock: RLock, fsync: bool) -> None:
+    def __init__(self, layout: Layout, name: PartName, lock: RLock, fsync: bool, codec: str) -> None:
         self.layout = layout
         self.disk = layout.disk
         self.name = name
         self.path = layout.path(name)
         self.lock = lock
         self.fsync = fsync
+        self.codec = codec
         self.file_lock: FileLock | None = None
         self.segments: list[Segment] = []
         self.size = 0
@@ -56,6 +58,8 @@ class Part:
     def recover(self) -> int:
         """Take stock of a part whose owner has ended, and count the records to replay."""
         self.disk.check_private(self.path)
+        self.disk.check_private(f"{self.path}/lock")
+        self.codec = self.layout.codec(self.name) or self.codec
         count = 0
         for shape in self.layout.shapes(self.name):
             segment = Segment(self.path, shape)

@@ -20,7 +20,7 @@ from functools import partial
 
 from forebay.errors import StorageError
 from forebay.options import Codec
-from forebay.storage.codec import codec_name
+from forebay.storage.codec import Encoded, codec_name
 from forebay.storage.disk import Disk
 from forebay.storage.frames import Record
 from forebay.storage.layout import Layout, PartName, log
@@ -106,14 +106,15 @@ class Spool:
         Raises:
             OSError: A file is there but cannot be read now. Nothing is skipped: try again.
         """
-        part = self._part(stream)
-        return part.read(start, limit) if part else []
+        if (part := self._part(stream)) is None:
+            return []
+        return [(number, Encoded.by(part.codec, data)) for number, data in part.read(start, limit)]
 
     def adopt(self) -> list[tuple[str, int]]:
         """Take over the parts of processes that have ended, oldest first: their streams and record counts."""
         adopted, peers = [], 0
         for name in self._others():
-            part = Part(self._layout, name, self._lock, self._own.fsync)
+            part = Part(self._layout, name, self._lock, self._own.fsync, self._own.codec)
             self._scanning.append(part)  # so that a child forked meanwhile lets go of its lock
             try:
                 part.file_lock = part.disk.lock(f"{part.path}/lock")

@@ -56,7 +56,7 @@ class Survey:
             with suppress(FileNotFoundError):
                 for path in (layout.folder, layout.spool, layout.path(part), f"{layout.path(part)}/lock"):
                     layout.disk.check_private(path)
-                names.add(self._codec(part))
+                names.add(layout.codec(part))
         return {name for name in names if name}
 
     def parts(self) -> list[PartSurvey]:
@@ -66,7 +66,7 @@ class Survey:
     def _part(self, name: PartName) -> PartSurvey:
         layout = self._layout
         live = layout.disk.is_locked(f"{layout.path(name)}/lock")
-        part = PartSurvey(name.stream, name.started / 1e9, live, self._codec(name))
+        part = PartSurvey(name.stream, name.started / 1e9, live, layout.codec(name))
         for shape in layout.shapes(name):
             self._add(part, f"{layout.path(name)}/{shape.name}", shape)
         return part
@@ -84,9 +84,3 @@ class Survey:
         part.bytes += shape.size
         part.pending += len(records)
         part.damage += [Flaw(path, each.offset, each.what) for each in damage]
-
-    def _codec(self, part: PartName) -> str | None:
-        try:
-            return self._layout.disk.read(f"{self._layout.path(part)}/lock").decode(errors="replace") or None
-        except FileNotFoundError:
-            return None

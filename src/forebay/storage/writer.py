@@ -50,10 +50,9 @@ class Writer(Part):
         max_disk: int,
         adopted_size: Callable[[], int],
     ) -> None:
-        super().__init__(layout, layout.new_part(owner, stream), lock, fsync)
+        super().__init__(layout, layout.new_part(owner, stream), lock, fsync, codec)
         self.closed = False
         self._owner = owner
-        self._codec = codec
         self._max_disk = max_disk
         self._adopted_size = adopted_size
         self._established = self._anchored = False
@@ -73,7 +72,7 @@ class Writer(Part):
             self.file_lock = self.file_lock or self.disk.lock(f"{draft}/lock")
             if self.file_lock is None:
                 raise BlockingIOError(errno.EAGAIN, "another process holds the lock", draft)
-            self.disk.create(f"{draft}/lock", self._codec.encode())
+            self.disk.create(f"{draft}/lock", self.codec.encode())
             self.disk.rename(draft, self.path)
         self._established = True
 
