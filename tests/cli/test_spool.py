@@ -96,3 +96,11 @@ def test_drain_refuses_a_dir_that_others_can_write(tmp_path):
 def test_a_folder_with_no_spool_is_named_and_left_alone(words, tmp_path):
     assert "holds no spool" in run("spool", words[0], ".", *words[1:], status=1).stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_codec_pickle_overrides_a_damaged_codec_name():
+    leave_behind("dir", ROWS)
+    next(Path("dir").rglob("lock")).write_text("pickld")
+    assert "--codec" in run("spool", "drain", "dir", *TO_SQLITE, status=1).stderr
+    run("spool", "drain", "dir", *TO_SQLITE, "--codec", "pickle")
+    assert query("app.db", "SELECT n FROM events") == list(range(10))

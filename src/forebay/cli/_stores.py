@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -49,10 +50,10 @@ def import_from_here() -> None:
         sys.path.append(os.getcwd())
 
 
-def _codec(name: str) -> Codec | None:
+def _codec(name: str) -> Codec:
     import_from_here()
     try:
-        return find_codec(name)
+        return find_codec(name) or pickle  # None would mean that no codec was given
     except StorageError:
         raise click.BadParameter("give a module, or module:name, that has dumps and loads") from None
 
