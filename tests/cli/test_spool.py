@@ -46,6 +46,17 @@ def test_verify_names_damage_and_drain_writes_the_rest():
     assert "damaged" in run("spool", "drain", "dir", *TO_SQLITE).stderr
     assert query("app.db", "SELECT n FROM events") == [0, 1, 2, 3, 5, 6, 7, 8, 9]
     assert "kept aside earlier" in run("spool", "verify", "dir").stdout
+    assert "kept aside earlier" in run("spool", "info", "dir").stderr
+
+
+def test_info_shows_the_spool_beside_a_damaged_dead_letter_store():
+    leave_behind("dir", ROWS)
+    Path("dir/dead-letters.sqlite3").write_bytes(b"junk" * 1000)
+    shown = run("spool", "info", "dir", "--json")
+    info = json.loads(shown.stdout)
+    assert (info["pending"], info["dead_letters"]) == (10, None)
+    assert "not a database" in shown.stderr
+    assert "10 items pending" in run("spool", "info", "dir").stdout
 
 
 @pytest.mark.parametrize("codec", [None, json])

@@ -30,6 +30,7 @@ from forebay.cli.output import (
     showing_logs,
 )
 from forebay.dead_letters import DeadLetters
+from forebay.errors import StorageError
 from forebay.options import Codec
 from forebay.storage.codec import find_codec
 from forebay.storage.survey import PartSurvey, Survey
@@ -56,17 +57,19 @@ def info(folder: Path, as_json: bool) -> None:
     """
     with file_errors():
         survey = Survey(folder)
-        parts, dead = survey.parts(), DeadLetters(folder).count()
+        parts, dead = survey.parts(), _count_dead(folder)
     totals = _totals(survey, parts)
     if as_json:
         print_json({**totals, "dead_letters": dead})
         return
     held = f"{count(totals['pending'], 'item')} pending in {decimal(totals['bytes'])}"
-    out.print(safe(f"{survey.name or '(no name)'}: {held}, {count(dead, 'dead letter')}"), soft_wrap=True)
+    letters = "dead letters unknown" if dead is None else count(dead, "dead letter")
+    out.print(safe(f"{survey.name or '(no name)'}: {held}, {letters}"), soft_wrap=True)
     if parts:
         out.print(_table(parts))
     if totals["damage"] or survey.kept_aside:
-        say(f"There is damage. For details: {command_line('spool', 'verify', folder)}", "red")
+        found = "There is damage" if totals["damage"] else "Damage was kept aside earlier"
+        say(f"{found}. For details: {command_line('spool', 'verify', folder)}", "red")
 
 
 @spool.command()
@@ -135,6 +138,14 @@ def drain(
     if stranded:
         say(f"{count(stranded, 'item')} could not be taken over, and stay in the spool.", "red")
     sys.exit(Exit.after(stats, failed=bool(stranded)))
+
+
+def _count_dead(folder: Path) -> int | None:
+    try:
+        return DeadLetters(folder).count()
+    except StorageError as error:
+        say(str(error), "red")
+        return None
 
 
 def _stored_codec(folder: Path, survey: Survey) -> Codec | None:
