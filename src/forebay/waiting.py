@@ -297,3 +297,9 @@ class Guard:
                     while self.held_here():  # the step may have taken it again
                         lock.release()
             raise
+
+    def break_open(self) -> None:
+        """Treat the step that this thread interrupted as cut short. It must never resume."""
+        self._repair()
+        while self.held_here():
+            self.lock.release()

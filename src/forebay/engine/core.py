@@ -12,7 +12,7 @@ from random import Random
 from typing import Any
 
 from forebay.batch import Sink
-from forebay.engine import exits, greenlets, lifecycle, sigterm, uvicorn_exit
+from forebay.engine import exits, greenlets, lifecycle, sigterm, sudden_death, uvicorn_exit
 from forebay.engine.calling import working_for
 from forebay.engine.closing import CALL_SECONDS, Closer
 from forebay.engine.crew import WorkingWaiter
@@ -109,6 +109,8 @@ class Engine:
     async def close(self, waiter: Waiter, timeout: float | None) -> Stats:
         """Wait for `begin_close` to run its course."""
         deadline = self.state.clock() + seconds_allowed(timeout)
+        if self.state.guard.held_here():
+            sudden_death.forestall(self.state.guard, lambda: lifecycle.close([self], deadline))
         if self.putter.cannot_wait():
             return self.stats()  # the drain goes on as soon as the caller has returned
         try:

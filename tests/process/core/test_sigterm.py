@@ -226,13 +226,31 @@ except Closed:
     assert program.stderr == ""
 
 
-def test_a_users_handler_can_close_and_exit_while_the_lock_is_held(program):
-    program.run("""
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("sys.exit(3)", 3),
+        ("os._exit(3)", 3),
+        ("signal.signal(number, signal.SIG_DFL); os.kill(os.getpid(), number)", KILLED),
+        ("os.kill(os.getpid(), 0)", 0),
+    ],
+    ids=["exit", "_exit", "kill", "return"],
+)
+def test_a_users_handler_can_close_and_end_the_process_while_the_lock_is_held(program, ending, status):
+    program.run(
+        f"""
+        def handle(number, frame):
+            events.close()
+            {ending}
+
         events = Batcher(Closing(), max_wait=NEVER)
-        signal.signal(signal.SIGTERM, lambda *_: (events.close(), sys.exit()))
+        signal.signal(signal.SIGTERM, handle)
         events.put_many(range(100))
         events._state.run(signal.raise_signal, signal.SIGTERM)
-    """)
+        assert sys.getprofile() is None
+        """,
+        status=status,
+    )
     assert program.written == [*range(100), "closed"]
 
 
