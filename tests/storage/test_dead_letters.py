@@ -199,3 +199,9 @@ def test_home_keeps_names_apart_and_inside(forebay_home, monkeypatch, tmp_path):
     monkeypatch.delenv("FOREBAY_HOME")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     assert home("events") == tmp_path / "forebay" / "events"
+
+
+def test_a_store_that_cannot_be_reached_does_not_read_as_empty(store):
+    store.path.symlink_to(store.path)  # unlike a folder's mode, this stops root too
+    with pytest.raises(OSError, match="symbolic links"):
+        len(store)

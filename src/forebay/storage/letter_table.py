@@ -108,11 +108,13 @@ class LetterTable:
 
     @contextmanager
     def _existing(self) -> Iterator[sqlite3.Connection | None]:
-        if not self.file.exists():
+        try:
+            self.file.stat()  # not `exists`, which would pass off a store that is out of reach as empty
+        except (FileNotFoundError, NotADirectoryError):
             yield None
-            return
-        with self._connect("rw") as connection:
-            yield connection if self._is_made(connection) else None
+        else:
+            with self._connect("rw") as connection:
+                yield connection if self._is_made(connection) else None
 
     @contextmanager
     def _connect(self, mode: str) -> Iterator[sqlite3.Connection]:
