@@ -231,3 +231,12 @@ def test_no_sync_runs_on_the_event_loop(folder, monkeypatch):
     assert written == ["old", *range(100)]
     assert threads
     assert threading.get_ident() not in threads
+
+
+@pytest.mark.parametrize(
+    "text", ['{"format": Infinity, "name": "events"}', "[" * 100_000], ids=["inf", "deep"]
+)
+def test_a_name_file_that_the_parser_chokes_on_stops_no_start(folder, text):
+    leave_behind(folder, [1])
+    (folder / "forebay.json").write_text(text)
+    assert restart(folder) == [1]

@@ -80,7 +80,7 @@ class Layout:
         try:
             found = json.loads(self.disk.read(self.manifest))
             version, name = int(found["format"]), str(found["name"])
-        except (FileNotFoundError, ValueError, LookupError, TypeError):
+        except (FileNotFoundError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
             return None
         if version > VERSION and found.get("check") != check_of(name):
             raise StorageError(f"{self.folder} has format {version}, from a newer release; upgrade forebay")
