@@ -67,6 +67,11 @@ class Retry:
             check_count("retry attempts", self.attempts)
 
 
+DEFAULT_RETRY = Retry()
+PATIENT_RETRY = Retry(give_up_after=None)
+"""The default for items that are safe elsewhere, in a spool or at their source."""
+
+
 def _option(default: V, help: str) -> V:
     return field(default=default, metadata={"help": help})
 
@@ -85,7 +90,7 @@ class Options:
     key: Callable[[Any], Hashable] | None = _option(None, "Groups items: a batch holds one key.")
     overflow: Overflow = _option("block", "What a put does when the batcher is full.")
     put_timeout: float | None = _option(DEFAULT_TIMEOUT, "How long a put waits for room, in seconds.")
-    retry: Retry = _option(Retry(), "Backoff and its limits.")
+    retry: Retry = _option(DEFAULT_RETRY, "Backoff and its limits.")
     classify: Classifier | None = _option(None, "Says what kind of failure an exception is.")
     dead_letters: Callable[[DeadLetter], object] | None = _option(None, "Takes dead letters.")
     snapshot: Callable[[Any], Any] | None = _option(None, "Copies an item as it is put.")
@@ -177,7 +182,7 @@ def resolve(sink: object, given: OptionArguments) -> Options:
         if on_disk and name_of(sink) is None:
             raise ValueError("dir must know whose items it holds, and this sink has no name; pass name=")
     if on_disk:
-        values.setdefault("retry", Retry(give_up_after=None))
+        values.setdefault("retry", PATIENT_RETRY)
         if isinstance(values["dir"], str | os.PathLike) and os.fspath(values["dir"]):
             values["dir"] = os.path.abspath(os.path.expanduser(values["dir"]))  # a later chdir cannot move it
     values.setdefault("snapshot", getattr(sink, "snapshot", None))

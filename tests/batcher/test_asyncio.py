@@ -217,3 +217,54 @@ async def test_an_idle_worker_does_not_wake():
     await asyncio.sleep(1)
     assert [timer for timer in asyncio.get_running_loop()._scheduled if not timer.cancelled()] == []
     await batcher.close()
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+@virtually
+async def test_a_sink_may_use_a_task_group(wrap):
+    errors, written = [ConnectionError(), ConnectionError()], []
+
+    async def insert(batch):
+        if errors:
+            raise errors.pop()
+        written.extend(batch)
+
+    async def sink(batch):
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(insert(batch))
+        except ExceptionGroup as failures:
+            raise (failures.exceptions[0] if wrap else failures) from None
+
+    async with VirtualBatcher(sink) as batcher:
+        await batcher.put_many(range(10))
+        await batcher.flush()
+        assert written == list(range(10))
+
+
+@virtually
+async def test_a_worker_that_is_cancelled_on_a_running_loop_is_replaced():
+    written = []
+    async with VirtualBatcher(collect_into(written, delay=1), max_wait=0) as batcher:
+        receipt = await batcher.submit(1)
+        await asyncio.sleep(0.5)
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+        await receipt
+    assert written == [1]
+
+
+@virtually
+async def test_a_task_that_the_sink_starts_may_wait_once_the_call_is_over():
+    async def later():
+        await asyncio.sleep(1)
+        await batcher.write("later")
+
+    async def sink(batch):
+        tasks.extend(asyncio.create_task(later()) for item in batch if item == "first")
+
+    tasks = []
+    async with VirtualBatcher(sink) as batcher:
+        await batcher.write("first")
+        await tasks[0]
+        assert batcher.stats().written == 2

@@ -142,3 +142,13 @@ def test_a_faulty_key_or_size_refuses_the_item(option):
     with ManualBatcher(Sink(), **option) as batcher, pytest.raises((TypeError, ValueError)):
         batcher.put(1)
     assert batcher.stats().accepted == 0
+
+
+@pytest.mark.parametrize("keys", [1, 2, 5, 100])
+def test_drop_oldest_goes_by_age_across_keys(keys):
+    sink = Sink()
+    with ManualBatcher(
+        sink, capacity=9, batch_size=3, overflow="drop_oldest", key=lambda n: n * n % keys
+    ) as batcher:
+        batcher.put_many(range(200))
+    assert sorted(sink.items) == list(range(191, 200))

@@ -8,8 +8,10 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from forebay import BadItem, Broken, Full, Rejected, Results, Retry, TooLarge, Unavailable, Unwritten
+from forebay import BadItem, Broken, Full, Parcel, Rejected, Results, Retry, TooLarge, Unavailable, Unwritten
 from forebay.engine.failure import judge
 from forebay.testing.manual import ManualBatcher
 from tests.batcher.support import Sink, poison
@@ -324,3 +326,51 @@ def test_logs_tell_an_outage_once_and_never_quote_an_item(caplog):
     batcher.close()
     assert [(record.levelname, record.args[1]) for record in caplog.records] == [("ERROR", 1), ("ERROR", 99)]
     assert "secret" not in " ".join(lines + caplog.messages)
+
+
+@pytest.mark.parametrize("batch_size", [1, 10, 50])
+@pytest.mark.parametrize("failures", range(1, 20))
+def test_a_blip_of_unknown_errors_is_never_probed(failures, batch_size):
+    sink = Sink(lambda batch: Mystery() if len(sink.calls) <= failures else None)
+    with ManualBatcher(sink, batch_size=batch_size) as batcher:
+        batcher.put_many(range(100))
+    assert sink.items == list(range(100))
+
+
+@pytest.mark.parametrize(
+    ("error", "first"), [(ValueError, 0), (ValueError, 100), (ValueError, 130), (Mystery, 130)]
+)
+def test_a_long_run_of_bad_items_does_not_strand_the_good_ones_at_close(error, first):
+    bad = range(first, first + (60 if first else 40))
+    with ManualBatcher(Sink(poison(*bad, error=error)), batch_size=100) as batcher:
+        batcher.put_many(range(1000))
+    assert dead(batcher) == list(bad)
+
+
+def test_one_oversized_item_does_not_shrink_later_batches():
+    sink = Sink(poison(40, error=TooLarge))
+    with ManualBatcher(sink, batch_size=100) as batcher:
+        batcher.put_many(range(300))
+    assert (dead(batcher), [len(batch) for batch in sink.batches[-2:]]) == ([40], [100, 100])
+
+
+@given(st.lists(st.integers(0, 7), max_size=80), st.integers(1, 12), st.booleans())
+def test_any_sequence_of_answers_settles_every_item_once(script, batch_size, keyed):
+    def answer(batch):
+        choices = [Mystery(), Mystery(), KeyError(), OSError(), TooLarge(), None, Results([])]
+        return [*choices, Results(BadItem() for _ in batch)][script.pop() if script else 5]
+
+    sink = Sink(answer)
+    batcher = ManualBatcher(sink, batch_size=batch_size, key=(lambda item: item % 2) if keyed else None)
+    script = [each for each in script for _ in range(1 if each else 12)]  # outages outlast the quick retries
+    batcher.put_many(range(30))
+    stats = batcher.flush(timeout=10**6)
+    assert stats.written + len(set(dead(batcher))) == stats.written + stats.dead == 30
+    assert "Index" not in (stats.last_error or "")
+
+
+def test_by_default_what_its_source_keeps_is_never_given_up():
+    batcher, sink, _ = down_until(5000, OSError())
+    batcher.put_parcel(Parcel("ab", [1, 2], kept=True))
+    batcher.advance(6000)
+    assert sink.items == ["a", "b"]

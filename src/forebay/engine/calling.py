@@ -5,18 +5,37 @@ from __future__ import annotations
 import asyncio
 import inspect
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from forebay.errors import Unavailable
 from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter
 
-working_for: ContextVar[object | None] = ContextVar("forebay_working_for", default=None)
-"""The state of the batcher whose sink or callback is running. That code must not wait for that batcher."""
+
+class _WorkingFor:
+    """Knows the state of the batcher whose sink or callback is running, which must not wait for that batcher.
+
+    Tasks that the sink starts inherit this, but only for as long as the worker's job lasts.
+    """
+
+    def __init__(self) -> None:
+        self._shift: ContextVar[list[object] | None] = ContextVar("forebay_working_for", default=None)
+
+    def get(self) -> object | None:
+        return next(iter(self._shift.get() or ()), None)
+
+    def begin(self, state: object) -> list[object]:
+        """Clear what this gives when the job ends."""
+        self._shift.set(shift := [state])
+        return shift
+
+
+working_for = _WorkingFor()
 
 
 def is_async(function: object) -> bool:
@@ -88,7 +107,7 @@ class TaskCaller(Caller):
         self.waiter = waiter = TaskWaiter()
         self._runner = None
         self._loop = waiter.loop
-        self._task = asyncio.current_task()
+        self._task = cast("asyncio.Task[None]", asyncio.current_task())
         self._breathed = self._loop.time()
 
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -101,17 +120,22 @@ class TaskCaller(Caller):
         owner = working_for.get()
 
         def call() -> Any:
-            working_for.set(owner)
+            working_for.begin(owner)
             return function(*args)
 
         result = await self.waiter.offload(call)
         return await result if inspect.isawaitable(result) else result
 
     def must_stop(self, error: BaseException) -> bool:
-        cancelled = self._task is not None and self._task.cancelling() > 0
-        return cancelled or isinstance(error, GeneratorExit) or is_interrupt(error)
+        if isinstance(error, asyncio.CancelledError):
+            return self._task.cancelling() > 0
+        if isinstance(error, BaseExceptionGroup) and sys.version_info < (3, 13):
+            self._task.uncancel()  # a TaskGroup whose child failed forgets to
+        return not self._loop.is_running() if isinstance(error, GeneratorExit) else is_interrupt(error)
 
     async def breathe(self) -> None:
+        if self._task.cancelling():
+            raise asyncio.CancelledError  # the sink swallowed it. If the loop goes on, the crew sends another
         if self._loop.time() - self._breathed > self.LONGEST_HOG:
             await asyncio.sleep(0)
             self._breathed = self._loop.time()

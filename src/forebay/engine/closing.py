@@ -26,6 +26,7 @@ FAILING_SECONDS = 5
 CALL_SECONDS = 30
 LOOP_POLL = 0.05
 """A loop that has cancelled its workers is about to stop, and nothing announces that."""
+SINK_CLOSE_SECONDS = 0.2
 SAVING_SECONDS = {"store": 2.0, "function": 0.5}
 """How far past a hard deadline `close` waits for what is left to be saved. Saving then goes on unwatched."""
 
@@ -66,7 +67,9 @@ class Closer:
         else:
             grace = CALL_SECONDS
         until = min(state.clock() + grace, last_moment)
-        await watch(state, waiter, self._all_done, lambda: until - state.clock())
+        await watch(state, waiter, lambda: self._saved, lambda: until - state.clock())
+        until = min(state.clock() + (SINK_CLOSE_SECONDS if unconditional else FAILING_SECONDS), until)
+        await watch(state, waiter, self._sink_dealt_with, lambda: until - state.clock())
         if self._sink_closed:
             self.crew.join(0.1)
         stats, items, unsaved = state.run(self._account)
@@ -126,25 +129,26 @@ class Closer:
 
         return seconds_left
 
-    def _all_done(self) -> bool:
-        return self._saved and (self._sink_closed or bool(self.dispatch.busy) or self.crew.stranded)
+    def _sink_dealt_with(self) -> bool:
+        """It is closed, or it cannot be yet."""
+        return self._sink_closed or bool(self.dispatch.busy) or self.crew.stranded or self.crew.short
 
     async def _finish(self, caller: Caller) -> None:
         """What the last worker does. After an abandoned call, that is when the call returns."""
         state, dispatch = self.state, self.dispatch
         if not self._gave_up:
             state.run(dispatch.busy.update, {caller.waiter: (state.clock(), None)})
-        working_for.set(state)
+        shift = working_for.begin(state)
         try:
             gone = [] if self._gave_up else [state.stream]
-            if self.disk is not None and gone:
+            if self.disk is not None and self._saved:
                 gone = await caller.call_apart(self.disk.close)
             if dispatch.sink == "open":
                 if state.books.written:
                     await self.work.forget([*dispatch.obsolete, *gone], caller)
                 await self.work.call_hook("close", caller)
         finally:
-            working_for.set(None)
+            shift.clear()
             self._last_words()
             state.run(self.end)
 
@@ -156,7 +160,7 @@ class Closer:
         state.gather()
         state.phase, self._gave_up, self._saved, self._left = "ended", True, False, []
         if self.dispatch.doing(Bury) and state.options.dead_letters is not None:
-            stuck, state.doomed = state.doomed, []  # the function may have taken any of them
+            stuck, state.doomed = state.doomed[:1], state.doomed[1:]  # the function has it
         else:
             stuck = []
         for flight in state.flights:
@@ -207,7 +211,7 @@ class Closer:
     async def _save(self, dooms: list[Doom]) -> None:
         state = self.state
         caller = Caller(lambda: loop if (loop := self.crew.loop) and loop.is_running() else None)
-        token = working_for.set(state)
+        shift = working_for.begin(state)
         try:
             count, failure = await self.work.graveyard.bury(dooms, caller)
             if failure is not None:
@@ -216,7 +220,7 @@ class Closer:
             if self.disk is not None:
                 self.disk.close()
         finally:
-            working_for.reset(token)
+            shift.clear()
             caller.close()
             self._last_words()
             state.run(self._note_saved)

@@ -57,7 +57,10 @@ class Engine:
         if self.state.guard.held_here() or self._starting.held_here():
             return  # the call that was interrupted, or the next, will
         if not self.started and self.state.accepting:
-            disk = self._starting.run(self._open)
+            try:
+                disk = self._starting.run(self._open)
+            finally:
+                self._end_if_unused()  # a close may have come meanwhile, and left this to us
             if disk is not None:
                 disk.start()
             self._tell_listeners()
@@ -96,12 +99,8 @@ class Engine:
         """Stop intake, and let the workers drain and close the sink. Any code may call it, at any time."""
         if not self.is_here():
             return
-        unused = not self.started and self.state.phase == "open"
-        if unused and not (self.inherited or self.dispatch.sink_opens) and hasattr(self.work.sink, "close"):
-            self.started, unused = True, False  # it may hold something from its own constructor
         self.state.run_soon(self.closer.begin)
-        if unused and not self._starting.held_here() and not self._starting.run(lambda: self.started):
-            self.state.run_soon(self.closer.end)
+        self._end_if_unused()
         if self.started:
             self.crew.wait_for_loop &= self.crew.loop is not None
             self.start()
@@ -207,6 +206,17 @@ class Engine:
         self._enrol()
         self.started = True
         return disk
+
+    def _end_if_unused(self) -> None:
+        """Finish a close that finds nothing started. If a start is under way, that does it."""
+        if self.started or self.state.phase != "draining" or self._starting.held_here():
+            return
+        if self._starting.lock.acquire(blocking=False):
+            self._starting.lock.release()  # intake has stopped, so no later start does anything
+            if hasattr(self.work.sink, "close") and not (self.inherited or self.dispatch.sink_opens):
+                self.started = True  # it may hold something from its own constructor
+            elif not self.started:
+                self.state.run_soon(self.closer.end)
 
     def _enrol(self) -> None:
         lifecycle.enrol(self)

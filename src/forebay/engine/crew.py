@@ -13,6 +13,8 @@ from forebay.engine.calling import Caller, TaskCaller, is_async
 from forebay.engine.worker import STOPPED, Work
 from forebay.waiting import ThreadWaiter, run_blocking, start_thread
 
+REPLACE_AFTER = 0.1
+
 
 class Member:
     """One worker's place in the crew."""
@@ -130,7 +132,14 @@ class Crew:
             member.runner.add_done_callback(partial(self._task_done, member))
 
     def _task_done(self, member: Member, task: object) -> None:
-        self.state.run_soon(partial(self._leave, member))
+        if member.caller is None or self.short:
+            self.state.run_soon(partial(self._leave, member))
+            # Not at once, since a cancelled worker most often means that the loop is about to end.
+            asyncio.get_running_loop().call_later(REPLACE_AFTER, self._replace)
+
+    def _replace(self) -> None:
+        if self.state.held or self.state.backlog.count or self.state.phase == "draining":
+            self.ensure()
 
     async def _serve_as_task(self, member: Member) -> None:
         await self._serve(member, TaskCaller())

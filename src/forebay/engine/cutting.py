@@ -5,6 +5,7 @@ Decisions only. This module has no I/O, lock or clock, and knows nothing of capa
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable
@@ -30,7 +31,7 @@ class Queue:
         self._stir = stir
         self.serial = 0
         self.lots: OrderedDict[Lot, None] = OrderedDict()
-        self._lanes: dict[Hashable, deque[Lot]] = {}
+        self.lanes: dict[Hashable, deque[Lot]] = {}
         self._unripe: OrderedDict[Lot, None] = OrderedDict()
         self._ready: OrderedDict[Hashable, None] = OrderedDict()
         self._busy: set[Hashable] = set()
@@ -42,7 +43,7 @@ class Queue:
 
     def open_lot(self, stream: str, key: Hashable, size: int, born: Callable[[], float], number: int) -> Lot:
         """The lot that the next item of `key` belongs in. Add to it, then call `grew`."""
-        lane = self._lanes.get(key)
+        lane = self.lanes.get(key)
         if lane and not (last := lane[-1]).sealed:
             if last.stream == stream and last.bytes + size <= self._batch_bytes:
                 return last
@@ -75,15 +76,15 @@ class Queue:
     def next_ready(self, now: float) -> Lot | None:
         while self._unripe and self.next_due() <= now:
             self.ripen(next(iter(self._unripe)), "time")
-        return self._lanes[next(iter(self._ready))][0] if self._ready else None
+        return self.lanes[next(iter(self._ready))][0] if self._ready else None
 
     def next_probe(self, own_keys: Collection[Hashable]) -> Lot | None:
         """A lot, ripe or not, whose first item can test the sink. Another key's overtakes nothing."""
-        free = (key for key in self._lanes if key not in self._busy)
+        free = (key for key in self.lanes if key not in self._busy)
         for keys in (self._ready, free, own_keys):
             for key in keys:
-                if key in self._lanes:
-                    return self._lanes[key][0]
+                if key in self.lanes:
+                    return self.lanes[key][0]
         return None
 
     def oldest(self) -> Lot | None:
@@ -106,10 +107,10 @@ class Queue:
         """Remove the lot at the head of a lane."""
         del self.lots[lot]
         self._unripe.pop(lot, None)
-        lane = self._lanes[lot.key]
+        lane = self.lanes[lot.key]
         lane.popleft()
         if not lane:
-            del self._lanes[lot.key]
+            del self.lanes[lot.key]
         self._review(lot.key)
 
     def release(self, key: Hashable) -> None:
@@ -118,7 +119,7 @@ class Queue:
 
     def rebuild(self, busy: Collection[Hashable]) -> None:
         """Make all else agree with `lots`. An item is in if it reached its lot's `items`."""
-        for table in (self._lanes, self._unripe, self._ready):
+        for table in (self.lanes, self._unripe, self._ready):
             table.clear()
         self._busy = set(busy) if self._keyed else set()
         for lot in list(self.lots):
@@ -132,9 +133,9 @@ class Queue:
                 del self.lots[lot]
 
     def _enlist(self, lot: Lot) -> None:
-        lane = self._lanes.get(lot.key)
+        lane = self.lanes.get(lot.key)
         if lane is None:
-            lane = self._lanes[lot.key] = deque()
+            lane = self.lanes[lot.key] = deque()
         lane.append(lot)
         if lot.trigger is None:
             self._unripe[lot] = None
@@ -149,9 +150,37 @@ class Queue:
 
     def _review(self, key: Hashable) -> None:
         """List the lane of `key` as ready, or unlist it."""
-        lane = self._lanes.get(key)
+        lane = self.lanes.get(key)
         if not lane or lane[0].trigger is None or key in self._busy:
             self._ready.pop(key, None)
         elif key not in self._ready:
             self._ready[key] = None
             self._stir()
+
+
+class Oldest:
+    """Finds the lot that starts with the oldest queued item. With keys, that is not always the oldest lot."""
+
+    def __init__(self, queue: Queue, stream: str) -> None:
+        self._queue = queue
+        self._stream = stream
+        self._heap: list[tuple[int, int, Hashable]] = []
+        self._horizon = -1
+        """Every item up to this number was queued when the heap was made, so none can be missing from it."""
+
+    def lot(self) -> Lot | None:
+        first, lanes = self._queue.oldest(), self._queue.lanes
+        if first is None or len(lanes) == 1 or first.stream != self._stream:
+            return first
+        while True:
+            if not self._heap or self._heap[0][0] > self._horizon:
+                heads = [lane[0] for lane in lanes.values()]
+                self._heap = sorted((lot.numbers[0], lot.serial, lot.key) for lot in heads)
+                self._horizon = max(lot.numbers[-1] for lot in heads)
+            number, serial, key = self._heap[0]
+            if key not in lanes:
+                heapq.heappop(self._heap)
+            elif (head := lanes[key][0]).numbers[0] != number:
+                heapq.heapreplace(self._heap, (head.numbers[0], serial, key))
+            else:
+                return head

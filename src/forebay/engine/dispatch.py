@@ -12,8 +12,9 @@ from typing import Literal, NamedTuple, TypeAlias
 from forebay.engine.failure import Failure
 from forebay.engine.flight import Flight, Outcome
 from forebay.engine.loading import Load, Loader
-from forebay.engine.lot import Doom, Lot
+from forebay.engine.lot import Doom, Lot, is_kept
 from forebay.engine.state import State
+from forebay.options import DEFAULT_RETRY, PATIENT_RETRY
 from forebay.waiting import Waiter
 
 CLOSING_DELAY = 0.5
@@ -127,12 +128,9 @@ class Dispatch:
         state, settled = self.state, []
         state.gather()
         while count:
-            doom = state.doomed[0]
+            state.split_doom(count)
+            doom = state.doomed.pop(0)
             lot = doom.lot
-            if len(lot) > count:
-                lot, state.doomed[0] = lot.part(slice(count)), doom._replace(lot=lot.part(slice(count, None)))
-            else:
-                del state.doomed[0]
             count -= len(lot)
             if lot.maybe_written:
                 for stream, number in lot.identities():
@@ -199,7 +197,10 @@ class Dispatch:
     def _chore(self, now: float) -> Job | None:
         state = self.state
         if state.doomed and now >= self._bury_at and not self.doing(Bury):
-            return Bury(state.doomed[:BURIAL_SIZE])
+            if state.options.dead_letters is None:
+                return Bury(state.doomed[:BURIAL_SIZE])
+            state.split_doom(1)  # one call to the function a job, so that `close` knows which it has taken
+            return Bury(state.doomed[:1])
         if state.backlog.count and not self.doing(Load) and (load := self.loader.wanted()) is not None:
             return load
         if self.obsolete and self.sink == "open":
@@ -217,7 +218,10 @@ class Dispatch:
             lot = queue.next_ready(now)
         if lot is None:
             return None
-        state.flights.append(Flight(self._cut(lot, state.experience.batch_limit), state.experience))
+        lot, retry = self._cut(lot, state.experience.batch_limit), state.options.retry
+        if retry is DEFAULT_RETRY and is_kept(lot.tags.get(lot.numbers[0])):
+            retry = PATIENT_RETRY
+        state.flights.append(Flight(lot, state.experience, retry))
         return state.flights[-1]
 
     def _cut(self, lot: Lot, limit: int) -> Lot:
@@ -259,7 +263,7 @@ class Dispatch:
         return self._to_report([lot for lot, _ in outcome.written])
 
     def _to_report(self, settled: list[Lot]) -> list[Lot]:
-        lots = [lot for lot in settled if lot.has_parcels()]
+        lots = [lot for lot in settled if lot.parcels()]
         self.reporting += lots
         return lots
 

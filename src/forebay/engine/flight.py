@@ -13,14 +13,19 @@ from typing import Any, Literal
 
 from forebay.engine.failure import Failure
 from forebay.engine.lot import Doom, Lot
-from forebay.options import Options
+from forebay.options import Options, Retry
 
 WHOLE_RETRIES = 2
 """Times a batch that fails in an unknown way is resent whole, before its items are suspected."""
 GUESS_LIMIT = 8
 """Items that fail alone in a row, after which the sink is likelier at fault than they are."""
+QUICK_RETRIES = 20
+QUICK_DELAY = 0.05
+"""A first suspect is resent this often, this far apart, before any probe. Most blips end meanwhile."""
 MOST_PROBES = 4
 """Untried items that are sent past a suspect in one round."""
+LONG_RUN = 256
+"""Where a run of bad items is likelier than an outage, probes double each round until this many fail."""
 PROBE_SHARE = 0.05
 """Most of an outage spent on probes. If the sink comes back during one, good items have been overtaken."""
 
@@ -79,7 +84,7 @@ class Flight:
     The first `_passed` parts are lone suspects, which this round has passed over in search of evidence.
     """
 
-    def __init__(self, lot: Lot, experience: Experience) -> None:
+    def __init__(self, lot: Lot, experience: Experience, retry: Retry) -> None:
         self.lots = [lot]
         self.keys: set[Hashable] = {lot.key}
         self.resume_at = 0.0
@@ -90,6 +95,10 @@ class Flight:
         self.setbacks = 0
         """How often it has backed off or given up."""
         self._known = experience
+        self._retry = retry
+        self._limit_before = experience.batch_limit
+        self._quick_retries = 0
+        self._bad_run = False
         self._suspects: dict[Lot, Suspicion] = {}
         self._borrowed: set[Lot] = set()
         self._passed = 0
@@ -143,6 +152,7 @@ class Flight:
     def answered(self, results: Sequence[Any], failures: dict[int, Failure], now: float) -> Outcome:
         """The sink gave an outcome for each item. `failures` has those that are errors, by index."""
         lot = self._end()
+        self._passed_last_round = 0
         again = [index for index, failure in failures.items() if failure.kind in ("unavailable", "broken")]
         rest = lot if len(again) == len(lot) else lot.part(again)
         rest.maybe_written |= any(failures[index].maybe_written for index in again)
@@ -182,8 +192,9 @@ class Flight:
                 self._known.too_large(len(lot))
             self._split((len(lot) + 1) // 2)
         elif kind in ("bad_item", "too_large") or self._outdone(lot):
+            if kind == "too_large":
+                self._known.batch_limit = self._limit_before  # it was this item, and not the batch's size
             self._blame(lot, failure)
-            self._passed_last_round = 0
         elif kind == "guess":
             self._guess(lot, failure, now)
         else:
@@ -234,6 +245,7 @@ class Flight:
         index = self.lots.index(lot)
         del self.lots[index]
         self._passed -= index < self._passed
+        self._passed_last_round = 0
         self._suspects.pop(lot, None)
         self._outcome.doomed.append(Doom(lot, "bad_item", failure.text, failure.error))
 
@@ -251,7 +263,8 @@ class Flight:
             return
         for suspicion in self._suspects.values():
             suspicion.guessed = False
-        self._unknowns, self._probe_limit, self._probe_after = WHOLE_RETRIES + 1, MOST_PROBES, 0
+        self._unknowns, self._probe_limit, self._probe_after = WHOLE_RETRIES + 1, GUESS_LIMIT, 0
+        self._quick_retries, self._bad_run = QUICK_RETRIES, self._known.successes > 0
         self._suspect(lot, failure, now)
 
     def _let_guesses_stand(self) -> None:
@@ -269,6 +282,12 @@ class Flight:
         if self._passed:
             self._probes += 1
             self._passed += 1
+        elif self._too_soon_to_probe(now):
+            self._quick_retries += 1
+            self._note_setback(failure)
+            self._known.retries += 1
+            self.resume_at = now + min(self._retry.initial, QUICK_DELAY)
+            return
         else:
             # A new kind of error means that what the last round saw of the other suspects is out of date.
             unchanged = before is not None and before.failure.site == failure.site
@@ -276,10 +295,20 @@ class Flight:
         if self._probes >= self._probe_limit or (not self._probes and now < self._probe_after):
             self._end_round(failure, now)
 
+    def _too_soon_to_probe(self, now: float) -> bool:
+        if self._wrote or self._quick_retries >= QUICK_RETRIES or self._retry.attempts is not None:
+            return False
+        return now - self._failing_since < (self._retry.give_up_after or math.inf) / 4
+
     def _end_round(self, failure: Failure, now: float) -> None:
+        most = LONG_RUN - self._passed if self._bad_run or self._wrote else 0
+        self._probes, self._probe_limit = 0, min(2 * self._probe_limit, max(most, MOST_PROBES))
         self._passed_last_round, self._passed = self._passed, 0
-        self._probes, self._probe_limit = 0, min(2 * self._probe_limit, MOST_PROBES)
         self._back_off(failure, now)
+
+    def _note_setback(self, failure: Failure) -> None:
+        self.setbacks += 1
+        self.failure = failure
 
     def _outage(self, failure: Failure, now: float) -> None:
         self._let_guesses_stand()
@@ -289,12 +318,11 @@ class Flight:
         self._back_off(failure, now)
 
     def _back_off(self, failure: Failure, now: float) -> None:
-        retry = self._known.retry
+        retry = self._retry
         if not self._failures:
             self._failing_since = now
         self._failures += 1
-        self.setbacks += 1
-        self.failure = failure
+        self._note_setback(failure)
         limit = math.inf if retry.give_up_after is None else self._failing_since + retry.give_up_after
         if now >= limit or self._failures >= (retry.attempts or math.inf):
             self._give_up(failure)

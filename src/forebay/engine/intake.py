@@ -14,6 +14,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any, TypeAlias
 
+from forebay.engine.cutting import Oldest
 from forebay.engine.lot import Lot, Tag, is_kept
 from forebay.engine.state import NestedPut, State
 from forebay.engine.window import LARGEST, SpooledWindow, Window
@@ -22,6 +23,7 @@ from forebay.storage.codec import encode
 from forebay.storage.spool import SpoolFull
 from forebay.waiting import Waiter
 
+AT_MAX_DISK = "max_disk is reached"
 BUSY_AFTER = 16
 """Items in a lot after which a window pays for itself."""
 
@@ -58,6 +60,7 @@ class Intake:
         self.windows_allowed = plain and not options.fsync and "uwsgi" not in sys.modules
         self.encode = partial(encode, options.codec)
         self._busy_lot = -1
+        self._oldest = Oldest(state.queue, state.stream)
 
     def offer(self, entry: Entry, waiter: Waiter | None = None, urgent: bool = False) -> Verdict:
         """Accept an item if the policy allows it now. `waiter` is None for a caller that cannot wait."""
@@ -80,6 +83,8 @@ class Intake:
         state.gather()
         if not state.accepting:
             return CLOSED
+        if parcel.kept and state.backlog.count:
+            return NO_ROOM  # it is not spooled, so it cannot line up behind what is on disk
         ahead = state.line.ahead_of(waiter)
         state.claimed = len(parcel.items) - parcel.accepted
         if entries is None:
@@ -134,8 +139,10 @@ class Intake:
                 return NO_ROOM
         number = state.next_number
         state.next_number = number + 1
-        if isinstance(payload, bytes) and not self._spool(number, payload, ahead):
-            return self._drop(item, tag) if self.options.overflow.startswith("drop") else NO_ROOM
+        while isinstance(payload, bytes) and not self._spool(number, payload, ahead):
+            policy, verdict = self.options.overflow, DROPPED
+            if policy != "drop_oldest" or self.disk_error != AT_MAX_DISK or not self._evict_for(0):
+                return self._drop(item, tag) if policy.startswith("drop") else NO_ROOM
         if isinstance(payload, str):
             state.condemn(item, state.stream, number, tag, payload)
         elif payload is not None and (state.backlog.count or not fits):
@@ -176,9 +183,7 @@ class Intake:
         try:
             spool.append(number, payload)
         except SpoolFull as full:
-            self.disk_error = (
-                f"the spool cannot be written ({full.error})" if full.error else "max_disk is reached"
-            )
+            self.disk_error = f"the spool cannot be written ({full.error})" if full.error else AT_MAX_DISK
             state.redo = None
             return False
         self.disk_error = None
@@ -232,7 +237,7 @@ class Intake:
             in_flight = sum(sum(lot.sizes) for lot in state.lots_out())
             if in_flight + size > self._capacity_bytes:
                 return False
-        while (lot := state.queue.oldest()) is not None and not is_kept(lot.tags.get(lot.numbers[0])):
+        while (lot := self._oldest.lot()) is not None and not is_kept(lot.tags.get(lot.numbers[0])):
             self._evict(lot)
             if state.held_bytes + size <= self._capacity_bytes:
                 return True

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import groupby, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from forebay.batch import Batch, Span, Trigger, spans_of
@@ -42,6 +43,7 @@ class Lot:
     calls: int = 0
     """Sink calls that carried its items, in any lot."""
     maybe_written: bool = False
+    _parcels: list[tuple[Parcel[Any], list[int]]] | None = None
 
     def __len__(self) -> int:
         return len(self.items)
@@ -80,19 +82,23 @@ class Lot:
     def each_tag(self) -> Iterator[Tag | None]:
         return map(self.tags.get, self.numbers) if self.tags else repeat(None, len(self.items))
 
-    def has_parcels(self) -> bool:
-        return bool(self.tags) and tuple in map(type, self.each_tag())
+    def parcels(self) -> list[tuple[Parcel[Any], list[int]]]:
+        """The positions of each run of items from one parcel. Ask only once the lot has stopped growing."""
+        if self._parcels is None:
+            tags: list[Any] = [tag for tag in self.each_tag() if type(tag) is tuple] if self.tags else []
+            runs = groupby(tags, itemgetter(0))
+            self._parcels = [(parcel, list(map(itemgetter(1), run))) for parcel, run in runs]
+        return self._parcels
 
-    def parcels(self) -> dict[Parcel[Any], list[int]]:
-        """The positions in this lot, by parcel."""
-        found: dict[Parcel[Any], list[int]] = {}
-        last, positions = None, []
-        for tag in self.each_tag() if self.has_parcels() else ():
-            if type(tag) is tuple:
-                if tag[0] is not last:
-                    last, positions = tag[0], found.setdefault(tag[0], [])
-                positions.append(tag[1])
-        return found
+    def spans(self) -> list[Span]:
+        runs: list[tuple[str, Sequence[int]]] = [
+            (parcel.stream, positions) for parcel, positions in self.parcels() if parcel.stream
+        ] or [(self.stream, self.numbers)]
+        if sum(len(numbers) for _, numbers in runs) == len(self) and all(
+            _consecutive(each) for _, each in runs
+        ):
+            return [Span(stream, numbers[0], numbers[-1]) for stream, numbers in runs]
+        return spans_of(self.identities())
 
     def identities(self) -> list[tuple[str, int]]:
         return [
@@ -101,20 +107,19 @@ class Lot:
         ]
 
     def batch(self, floors: Mapping[str, int]) -> Batch[Any]:
-        first, last = self.numbers[0], self.numbers[-1]
-        if last - first + 1 == len(self.numbers) and not self.has_parcels():
-            spans = [Span(self.stream, first, last)]
-        else:
-            spans = spans_of(self.identities())
         return Batch(
             self.items,
-            id=f"{self.stream}-{first}-{last}-{len(self.items)}",
+            id=f"{self.stream}-{self.numbers[0]}-{self.numbers[-1]}-{len(self.items)}",
             key=self.key,
             attempt=self.attempt,
             trigger=self.trigger or "flush",
-            spans=spans,
+            spans=self.spans(),
             floors=floors,
         )
+
+
+def _consecutive(numbers: Sequence[int]) -> bool:
+    return isinstance(numbers, range) or numbers == list(range(numbers[0], numbers[0] + len(numbers)))
 
 
 def is_kept(tag: Tag | None) -> bool:

@@ -172,14 +172,15 @@ class Putter:
     def _interrupts_a_wait(self, waiter: Waiter) -> bool:
         """A signal handler would wait in line behind the very put that it keeps from running."""
         waiting = self.state.line.waiters
-        return isinstance(waiter, ThreadWaiter) and any(
-            other.owner == waiter.owner for other in list(waiting)
-        )
+        if not waiting or not isinstance(waiter, ThreadWaiter):
+            return False
+        return waiter.owner in self.state.run(lambda: [other.owner for other in waiting])
 
     def _why(self) -> str:
         state = self.state
         full = self.intake.disk_error or f"it is full, with {state.held + state.backlog.count} items pending"
-        return full if state.health() == "ok" else f"{full}, and its health is {state.health()!r}"
+        health = state.run(state.health)
+        return full if health == "ok" else f"{full}, and its health is {health!r}"
 
     def _tidy(self) -> None:
         if self.disk is not None and self.disk.resting:

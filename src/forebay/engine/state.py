@@ -167,6 +167,14 @@ class State:
         self.grow(1, 0)
         self.nudge()
 
+    def split_doom(self, count: int) -> None:
+        """Leave at most `count` items in the first doomed lot."""
+        doom = self.doomed[0]
+        if len(doom.lot) > count:
+            self.doomed[:1] = [
+                doom._replace(lot=doom.lot.part(each)) for each in (slice(count), slice(count, None))
+            ]
+
     def grow(self, count: int, size: int) -> None:
         self.held += count
         self.held_bytes += size

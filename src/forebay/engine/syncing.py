@@ -27,10 +27,11 @@ class Syncer:
         self._waiters: dict[Waiter, int] = {}
         self._waiter = ThreadWaiter()
         self._thread: threading.Thread | None = None
-        self._closed = False
+        self._threadless = self._closed = False
 
     def start(self) -> None:
         self._thread = start_thread(self._serve, "forebay-sync")
+        self._threadless = self._thread is None
 
     def close(self) -> None:
         self._closed = True
@@ -45,7 +46,7 @@ class Syncer:
         deadline = state.clock() + seconds
         try:
             turn = state.run(self._ask, waiter)
-            if self._thread is None:
+            if self._threadless:
                 self._sync()
             while waiter is not None and self._done < turn:
                 if (left := deadline - state.clock()) <= 0:
@@ -100,7 +101,7 @@ class Syncer:
         self._state.troubles["sync"], self._state.last_error = "broken", text
 
     def _end(self, turn: int) -> list[Waiter]:
-        self._done = turn
+        self._done = max(self._done, turn)
         self._state.troubles.pop("sync", None)
         served = [waiter for waiter, wanted in self._waiters.items() if wanted <= turn]
         for waiter in served:

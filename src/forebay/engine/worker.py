@@ -28,7 +28,7 @@ STOPPED = judge(_STOPPED)
 
 def tell_parcels(lots: Iterable[Lot], story: Story) -> None:
     for lot in lots:
-        for parcel, positions in lot.parcels().items():
+        for parcel, positions in lot.parcels():
             try:
                 if parcel.on_settled is not None:
                     parcel.on_settled(positions)
@@ -53,7 +53,7 @@ class Work:
         job = state.run(self.dispatch.next_job, caller.waiter)
         if job is None or isinstance(job, int | float):
             return job if job is None else max(job, 0)
-        token = working_for.set(state)
+        shift = working_for.begin(state)
         try:
             match job:
                 case Send():
@@ -66,16 +66,17 @@ class Work:
                     await self._load(job, caller)
                 case Forget():
                     await self.forget(job.streams, caller)
-        except GeneratorExit:
-            raise  # its loop has closed, and this is the garbage collector
         except BaseException as error:
+            if isinstance(error, GeneratorExit):
+                raise  # its loop has closed, and this is the garbage collector
             state.run(self.dispatch.reclaim, caller.waiter, STOPPED)
             if caller.must_stop(error):
                 raise
             state.last_error = describe(error)
             self.story.failing("the worker", replace(judge(error), kind="broken"), state.held)
             await caller.waiter.wait(CHORE_PAUSE)
-        working_for.reset(token)
+        finally:
+            shift.clear()
         return 0
 
     async def forget(self, streams: list[str], caller: Caller) -> None:
@@ -116,7 +117,7 @@ class Work:
     async def _send(self, job: Send, caller: Caller) -> None:
         state, flight, lot = self.state, job.flight, job.lot
         floors = {lot.stream: job.floor}
-        for parcel in lot.parcels():
+        for parcel, _ in lot.parcels():
             if parcel.stream is not None and parcel.floor is not None:
                 floors[parcel.stream] = parcel.floor
         batch = lot.batch(

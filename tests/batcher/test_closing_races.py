@@ -1,0 +1,81 @@
+"""`close` against a start, a slow callback and a hung hook, and the spool's edges."""
+
+import threading
+
+import pytest
+
+from forebay import BadItem, Batcher, Parcel, Unwritten
+from forebay.storage.spool import Spool
+from tests.batcher.support import NEVER, PATIENCE, Sink, until
+
+
+def leave_in(folder, items):
+    batcher = Batcher(Sink(lambda batch: OSError()), dir=folder)
+    batcher.put_many(items)
+    assert batcher.close(timeout=0).on_disk == len(items)
+
+
+def test_a_close_during_recovery_returns_on_time_and_lets_go_of_the_dir(tmp_path, monkeypatch, background):
+    leave_in(tmp_path / "spool", range(10))
+    adopting, go_on, adopt = threading.Event(), threading.Event(), Spool.adopt
+    monkeypatch.setattr(Spool, "adopt", lambda self: (adopting.set(), go_on.wait(PATIENCE), adopt(self))[2])
+    first = Sink()
+    batcher = Batcher(first, dir=tmp_path / "spool")
+    starting = background(batcher.start)
+    assert adopting.wait(PATIENCE)
+    batcher.close(timeout=0.01)
+    assert not starting.done()
+    go_on.set()
+    until(lambda: first.events == ["close"])
+    with Batcher(second := Sink(), dir=tmp_path / "spool"):
+        pass
+    assert second.items == list(range(10))
+
+
+def test_a_hung_close_hook_does_not_hold_up_a_deadline():
+    sink, release = Sink(lambda batch: OSError()), threading.Event()
+    sink.close = lambda: sink.events.append(release.wait(PATIENCE))
+    batcher = Batcher(sink)
+    batcher.put(1)
+    with pytest.raises(Unwritten):
+        batcher.close(timeout=0.01)
+    assert sink.events == []
+    release.set()
+
+
+def test_letters_that_the_function_has_taken_are_not_left_at_close():
+    taken, release = [], threading.Event()
+
+    def take(letter):
+        taken.append(letter.item)
+        assert letter.item != 2 or release.wait(PATIENCE)
+
+    batcher = Batcher(Sink(lambda batch: BadItem()), dead_letters=take, batch_size=4)
+    batcher.put_many(range(4))
+    until(lambda: 2 in taken)
+    with pytest.raises(Unwritten) as caught:
+        batcher.close(timeout=0)
+    release.set()
+    assert (caught.value.items, caught.value.stats.dead, taken) == ([2], 3, [0, 1, 2, 3])
+
+
+def test_a_kept_parcel_comes_after_what_was_recovered(tmp_path):
+    leave_in(tmp_path / "spool", range(2000))
+    with Batcher(sink := Sink(), dir=tmp_path / "spool") as batcher:
+        batcher.put_parcel(Parcel([2000], [0], kept=True))
+    assert sink.items == list(range(2001))
+
+
+def test_drop_oldest_keeps_the_newest_at_max_disk(tmp_path):
+    options = {"max_disk": 16_384, "overflow": "drop_oldest", "max_wait": NEVER, "batch_size": 5000}
+    with Batcher(sink := Sink(), dir=tmp_path / "spool", **options) as batcher:
+        batcher.put_many(range(3000))
+    assert 0 < len(sink.items) < 3000 and sink.items == list(range(3000 - len(sink.items), 3000))
+
+
+def test_first_puts_from_many_threads_share_the_start_and_its_syncs(tmp_path, background):
+    for attempt in range(20):
+        with Batcher(Sink(), dir=tmp_path / str(attempt), fsync=True, put_timeout=PATIENCE) as batcher:
+            assert [put.result() for put in [background(batcher.put, item) for item in range(8)]] == [
+                None
+            ] * 8
