@@ -46,16 +46,15 @@ def write_events(file, lines, row=event):
 def execute(command, file):
     """Seconds taken, rows in the table, and the most memory held, in MB."""
     arguments = [sys.executable, "-m", *(word.format(file=file) for word in command)]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         began = time.perf_counter()
-        process = subprocess.Popen(
-            arguments, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
+        process = subprocess.Popen(arguments, cwd=folder, stdout=output, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - began
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
-            raise subprocess.CalledProcessError(process.returncode, arguments)
+            output.seek(0)
+            raise RuntimeError(f"{command[0]} exited with {process.returncode}:\n{output.read()}")
         with closing(sqlite3.connect(Path(folder, "events.db"))) as connection:
             (rows,) = connection.execute("SELECT count(*) FROM events").fetchone()
     return seconds, rows, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
