@@ -1,13 +1,15 @@
 """Dead letters as users see them: the store, and a way to send its letters again.
 
 A letter always goes under the same identity, so a ledger knows it even if the last retry was killed between
-the write and the removal. That is its first identity if its first write may have gone through, and otherwise
-its id in a stream named after the store: the ledger may have pruned the first one as settled.
+the write and the removal. That is its first identity if its first write may have gone through. Otherwise the
+ledger may have pruned that one as settled, so it goes under another made from it. Its id serves only if it
+has no identity, since a store restored from a backup gives out ids a second time.
 """
 
 from __future__ import annotations
 
 import fcntl
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -121,10 +123,12 @@ class _Run:
                 self.unreplayable += 1
                 if row.codec is not None:  # most likely its class cannot be imported here
                     self.error = f"letter {row.id}: {letter.error}"
-            elif row.pinned and row.stream is not None:
+            elif row.stream is None or row.number is None:
+                yield self._own_stream, row.id, letter
+            elif row.pinned:
                 yield row.stream, row.number, letter
             else:
-                yield self._own_stream, row.id, letter
+                yield "dead:" + hashlib.sha256(row.stream.encode()).hexdigest()[:32], row.number, letter
 
     def _parcel(self, stream: str, some: Sequence[tuple[str, int, DeadLetter]]) -> Parcel[Any]:
         ids = {position: letter.id or 0 for _, position, letter in some}

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -196,3 +197,21 @@ def test_unreadable_input_is_never_decoded_even_if_it_is_a_pickle(store, tmp_pat
         batcher.put_parcel(Parcel([Unreadable(data, "not JSON")], [1]))
     assert store.retry(print).unreplayable == 1
     assert not (tmp_path / "tripped").exists()
+
+
+def test_a_store_restored_from_a_backup_repeats_no_old_letter_and_loses_no_new_one(store, database, tmp_path):
+    def bury(n):
+        with Batcher(refuse, dir=store.path) as batcher:
+            batcher.put({"n": n})
+
+    def refuse(batch):
+        raise BadItem("no")
+
+    bury(1)
+    shutil.copytree(store.path, tmp_path / "backup")
+    bury(2)
+    store.retry(SQLite(database, "events"))
+    shutil.copytree(tmp_path / "backup", store.path, dirs_exist_ok=True)
+    bury(3)  # it gets the id that 2 had
+    store.retry(SQLite(database, "events"))
+    assert query(database, "SELECT n FROM events") == [1, 2, 3]
