@@ -7,7 +7,7 @@ import json
 import random
 import re
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -20,8 +20,11 @@ NAME = re.compile(r"[^\s.*>/\\]+")
 
 _NO_CONSUMER, _NO_STREAM, _NOT_ENABLED = 10014, 10059, (10039, 10076)
 
+# A lone server that restarts takes a stream's last update for its creation, so the consumer keeps a note.
+_BORN = "forebay's note, not to be copied to another consumer: the stream was created at "
+
 # Each setting that would lose messages or keep workers from sharing them, with what is wrong with it.
-_UNFIT = [
+_UNFIT: list[tuple[Callable[[Mapping[str, Any]], object], str]] = [
     (lambda config: config.get("deliver_subject"), "is a push consumer"),
     (lambda config: config.get("ack_policy") != "explicit", "does not have explicit acknowledgement"),
     (lambda config: config.get("max_deliver", -1) > 0, "gives up on a message after max_deliver tries"),
@@ -102,6 +105,7 @@ class Connection:
         if not (info := await self.consumer_info(name, group)):
             config = {
                 "durable_name": group,
+                "description": _BORN + stream["created"],
                 "filter_subject": wanted,
                 "ack_policy": "explicit",
                 "ack_wait": int(lease * 1e9),
@@ -119,7 +123,9 @@ class Connection:
             faults.append(f"reads {', '.join(filters) or 'the whole stream'}, not {subject}")
         if faults:
             raise Broken(f"the consumer {group} of the stream {name} {faults[0]}; choose another group")
-        identity = stream_name("nats", name, stream["created"], group, sorted(filters))
+        note = config.get("description", "")
+        born = note.removeprefix(_BORN) if note.startswith(_BORN) else stream["created"]
+        identity = stream_name("nats", name, born, group, sorted(filters))
         return Consumer(name, info["created"], config, identity)
 
     async def consumer_info(self, stream: str, group: str) -> dict[str, Any]:

@@ -49,6 +49,8 @@ class BrokerLetters:
             raise Broken(
                 f"{self.name} is being read, so its dead letters would never end; send them elsewhere"
             )
+        if isinstance(item, str) and not letter.replayable:  # a line that could not be read
+            item = item.encode(errors="backslashreplace")
         head = {_MARK: self.name} | _facts(letter)
         try:
             data = item if isinstance(item, bytes) else to_json(item).encode()

@@ -110,7 +110,8 @@ for i = 1, #ids, 1000 do redis.call('XACK', stream, group, unpack(ids, i, math.m
 
 SET_IDLE = f"""{_PRELUDE}{_SAME_GROUP}
 for id in ARGV[4]:gmatch('%S+') do
-    if redis.call('XPENDING', stream, group, id, id, 1, me)[1] and redis.call('XRANGE', stream, id, id)[1] then
+    local ours = redis.call('XPENDING', stream, group, id, id, 1, me)[1]
+    if ours and redis.call('XRANGE', stream, id, id)[1] then
         redis.call('XCLAIM', stream, group, me, 0, id, 'IDLE', ARGV[5], 'JUSTID')
     end
 end

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from forebay.errors import Broken, SinkError, Unavailable
 from forebay.sinks._connections import driver
 from forebay.sinks.kafka import KINDS, settings_in
-from forebay.sources._kafka_identity import Namer
+from forebay.sources._kafka_partitions import Partition, Partitions
 from forebay.sources._source import (
     FETCH_BYTES,
     LEASE,
@@ -23,7 +23,6 @@ from forebay.sources._source import (
     Fetched,
     Reader,
     Source,
-    stream_name,
 )
 
 _DEFAULTS = {
@@ -35,7 +34,6 @@ _DEFAULTS = {
 }
 _QUIET = {"enable.metrics.push": False, "log_level": 0}
 _RESERVED = {"group.id", "enable.auto.commit", "auto.commit.enable", "enable.partition.eof", "error_cb"}
-_NOT_OURS_NOW = {"REBALANCE_IN_PROGRESS", "UNKNOWN_MEMBER_ID", "ILLEGAL_GENERATION", "_ASSIGNMENT_LOST"}
 _BROKEN = {"GROUP_AUTHORIZATION_FAILED", "INVALID_SESSION_TIMEOUT", "INCONSISTENT_GROUP_PROTOCOL"}
 _BROKEN |= {"_AUTO_OFFSET_RESET", "_BAD_COMPRESSION", "_NOT_IMPLEMENTED", "_BAD_MSG"}
 _HANDOVER_SECONDS = 5.0
@@ -73,17 +71,6 @@ class KafkaSource(Source):
         return _Reader(self, drain)
 
 
-@dataclass(slots=True)
-class _Partition:
-    """One that is ours, from the first record read since it was assigned."""
-
-    life: str
-    prefix: str
-    """Begins the names of its streams, of which there is one for each leader epoch."""
-    committed: int
-    next: int
-
-
 class _Reader(Reader):
     def __init__(self, source: KafkaSource, drain: Drain) -> None:
         super().__init__()
@@ -91,10 +78,12 @@ class _Reader(Reader):
         self._kafka = driver("confluent_kafka", "kafka")
         self._consumer: Any = None
         self._alarms: dict[str, Any] = {}
+        self._refusal: Any = None
+        """The library tells of one only now and then, so it stands until records or partitions come."""
         self._arrived: list[Any] = []
-        self._assigned: dict[int, _Partition | None] = {}
+        self._partitions: Partitions
         self._maybe_paused = self._leaving = False
-        self._committing, self._polling = Every(1), Every(0.5)
+        self._committing, self._polling = Every(1), Every(source.lease / 10)
 
     def fetch(self, count: int, wait: float) -> list[Fetched]:
         with self._connected():
@@ -102,32 +91,44 @@ class _Reader(Reader):
                 self._stay()
             else:
                 self._poll(count, wait)
+            if self._refusal is not None and not self._arrived:
+                raise self._kafka.KafkaException(self._refusal)
             by_partition = defaultdict[int, list[Any]](list)
             for record in self._arrived:
                 by_partition[record.partition()].append(record)
-            ours = {number: by_partition[number] for number in by_partition if number in self._assigned}
-            self._identify(ours)
+            # Nothing is held until all are admitted, so after an error they can be tried again.
+            admitted = {}
+            for number, records in by_partition.items():
+                if ours := self._partitions.admit(number, records):
+                    admitted[number] = ours
+                else:
+                    self._discard(number)
             self._arrived.clear()
-            return [each for number, records in ours.items() for each in self._hold(number, records)]
+            return [each for number, ours in admitted.items() for each in self._hold(number, *ours)]
 
     def tend(self) -> None:
         with self._connected():
             self.due.clear()  # an offset acknowledges all before it, so only `held` counts
             if self._committing.due():
-                self._commit()
+                self._partitions.commit(self.held)
                 self._committing.done()
             if self._polling.due():
                 self._stay()
 
     def leave(self) -> None:
-        self._leaving = True
-        if self._consumer is not None:
-            with self._connected():
-                self._commit()
+        if self._consumer is None:
+            return
+        # Workers are often stopped together, and each one that leaves starts a rebalance.
+        deadline = time.monotonic() + _HANDOVER_SECONDS
+        with self._connected():
+            while not self._partitions.commit(self.held):
+                if time.monotonic() > deadline:
+                    raise Unavailable(f"{self._source.name}: the group is rebalancing, and takes no commit")
+                time.sleep(0.1)
+                self._stay()
 
     def close(self) -> None:
         self._leaving = True
-        self._assigned.clear()
         self._arrived.clear()
         if self._consumer is not None:
             with suppress(self._kafka.KafkaException):
@@ -154,41 +155,17 @@ class _Reader(Reader):
         self._polling.done()
         errors = [error for record in records if (error := record.error())]
         self._arrived += [record for record in records if not record.error()] if errors else records
+        if len(records) > len(errors):
+            self._refusal = None
         alarms, self._alarms = self._alarms, {}
         errors += (
             alarm for name, alarm in alarms.items() if name == "_ALL_BROKERS_DOWN" or _is_broken(alarm)
         )
         if errors:
+            self._refusal = next(filter(_is_broken, errors), self._refusal)
             raise self._kafka.KafkaException(max(errors, key=_is_broken))
 
-    def _identify(self, arrived: Mapping[int, list[Any]]) -> None:
-        """Name the partitions that are newly ours, or whose offsets have gone back."""
-        firsts = {}
-        for number, records in arrived.items():
-            partition, offsets = self._assigned[number], [record.offset() for record in records]
-            if offsets != sorted(offsets):  # the reader was sent back, and all from there on will come again
-                del records[: max(i for i in range(1, len(offsets)) if offsets[i] < offsets[i - 1])]
-                partition = None
-            if partition is None or records[0].offset() < partition.next:
-                firsts[number], self._assigned[number] = records[0], None
-        if not firsts:
-            return
-        source = self._source
-        asked = [self._kafka.TopicPartition(source._topic, number) for number in firsts]
-        committed = {each.partition: each for each in self._checked(self._consumer.committed(asked, TIMEOUT))}
-        lives = Namer(self._consumer, source._settings, source._topic).names(firsts, committed)
-        self._store(
-            (n, firsts[n].offset(), life) for n, life in lives.items() if life != committed[n].metadata
-        )
-        for number, life in lives.items():
-            prefix = f"{stream_name('kafka', life, source._topic, source.group)}-{number}-"
-            self._assigned[number] = _Partition(
-                life, prefix, firsts[number].offset(), firsts[number].offset()
-            )
-
-    def _hold(self, number: int, records: list[Any]) -> Iterator[Fetched]:
-        partition = self._assigned[number]
-        assert partition is not None
+    def _hold(self, number: int, partition: Partition, records: list[Any]) -> Iterator[Fetched]:
         partition.next = records[-1].offset() + 1
         # After an unclean election an offset can be given to another record, but never in the same epoch.
         by_epoch = defaultdict[int | None, list[tuple[int, None, bytes]]](list)
@@ -198,43 +175,19 @@ class _Reader(Reader):
         for epoch, messages in by_epoch.items():
             yield self.hold(Fetched(f"{partition.prefix}{epoch or 0}", partition.committed, origin), messages)
 
-    def _commit(self) -> None:
-        """Commit each partition as far as its first unsettled record, whenever that was fetched."""
-        advances = []
-        for number, partition in self._assigned.items():
-            if partition is not None:
-                unsettled = (held for name, held in self.held.items() if name.startswith(partition.prefix))
-                offset = min([partition.next, *(min(held) for held in unsettled if held)])
-                if offset > partition.committed:
-                    advances.append((number, offset, partition))
-        try:
-            self._store((number, offset, partition.life) for number, offset, partition in advances)
-        except self._kafka.KafkaException as error:
-            if error.args[0].name() not in _NOT_OURS_NOW:
-                raise
-        else:
-            for _, offset, partition in advances:
-                partition.committed = offset
-
-    def _store(self, offsets: Iterable[tuple[int, int, str]]) -> None:
-        if places := [self._kafka.TopicPartition(self._source._topic, *each) for each in offsets]:
-            self._checked(self._consumer.commit(offsets=places, asynchronous=False))
-
-    def _checked(self, partitions: list[Any]) -> list[Any]:
-        for partition in partitions:
-            if partition.error:
-                raise self._kafka.KafkaException(partition.error)
-        return partitions
+    def _discard(self, number: int) -> None:
+        self._arrived[:] = [record for record in self._arrived if record.partition() != number]
 
     def _on_assign(self, _: object, partitions: list[Any]) -> None:
-        self._assigned |= dict.fromkeys(each.partition for each in partitions)
+        self._partitions.owned |= dict.fromkeys(each.partition for each in partitions)
+        self._refusal = None
         self._maybe_paused = True  # one that was paused when it was revoked comes back so
 
     def _on_revoke(self, consumer: object, partitions: list[Any]) -> None:
         if not self._leaving:
             self._drain(min(_HANDOVER_SECONDS, self._source.lease / 3))
             try:
-                self._commit()
+                self._partitions.commit(self.held)
             except self._kafka.KafkaException as error:
                 log.warning("%s; some records will be delivered again", self._failure(error.args[0]))
         self._on_lost(consumer, partitions)
@@ -242,7 +195,8 @@ class _Reader(Reader):
     def _on_lost(self, _: object, partitions: list[Any]) -> None:
         """Another member may have them by now, and a commit of ours could pass for its own."""
         for each in partitions:
-            self._assigned.pop(each.partition, None)
+            self._partitions.owned.pop(each.partition, None)
+            self._discard(each.partition)
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
@@ -272,6 +226,7 @@ class _Reader(Reader):
             finally:
                 self.close()
             raise
+        self._partitions = Partitions(self._consumer, source._settings, source._topic, source.group)
         self._leaving = False
         self._polling.done()
         self._consumer.subscribe([source._topic], self._on_assign, self._on_revoke, self._on_lost)

@@ -219,6 +219,8 @@ async def _tell(connection: Connection, replies: Sequence[str], word: bytes) -> 
         await connection.client.publish(reply, word)
     if replies:
         await connection.client.flush(TIMEOUT)
+    if connection.trouble is not None:
+        raise connection.failure(connection.trouble)
 
 
 def _stamp(reply: str) -> tuple[int, int]:

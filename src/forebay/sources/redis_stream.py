@@ -52,6 +52,8 @@ class RedisSource(Source):
 
     def __init__(self, url: str, stream: str, group: str, *, lease: float = LEASE) -> None:
         super().__init__(RedisStream(url, stream).name, group, lease)
+        if "decode_responses=" in url:
+            raise ValueError("a message is read as bytes; take decode_responses out of the URL")
         self._url, self._stream = url, stream
 
     def reader(self, drain: Drain) -> Reader:
