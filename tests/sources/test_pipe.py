@@ -1,0 +1,69 @@
+"""`forebay pipe` with a broker as its SOURCE."""
+
+import json
+import re
+import time
+from pathlib import Path
+
+import pytest
+
+from tests import needs
+from tests.servers.postgres import PostgresServer
+from tests.servers.process import wait_until
+from tests.sources.brokers import InKafka, InRedis, numbered
+from tests.sources.workers import finish, piping
+
+
+def test_rows_dead_letters_and_the_closing_figures(redis_server, table, tmp_path, forebay_home):
+    stream, dead = InRedis(redis_server), InRedis(redis_server)
+    stream.publish([*numbered(range(100)), b"{"])
+    arguments = stream.url, f"sqlite:///{table.path}", "--table", "events", "--group", "workers", "--json"
+    with piping(*arguments, "--dead-letters", dead.url, log=tmp_path / "log") as process:
+        wait_until(lambda: not stream.unacknowledged())
+        status, printed = finish(process)
+    figures = json.loads(printed)
+    assert (status, figures["read"], figures["written"], figures["dead"]) == (3, 101, 100, 1)
+    assert table.numbers() == list(range(100))
+    assert len(dead.payloads()) == 1
+    assert not list(forebay_home.iterdir())
+
+
+@pytest.mark.parametrize(("mistake", "status", "said"), [("loop", 1, "both read"), ("no name", 2, "STREAM")])
+def test_mistakes(redis_server, tmp_path, mistake, status, said):
+    stream, log = InRedis(redis_server), tmp_path / "log"
+    source = stream.url if mistake == "loop" else redis_server.url
+    with piping(source, redis_server.url, "--table", stream.name, "--group", "g", log=log) as process:
+        assert process.wait(60) == status
+    assert said in log.read_text()
+    assert "Traceback" not in log.read_text()
+
+
+@pytest.fixture(scope="module")
+def postgres_that_is_down():
+    with PostgresServer() as server:
+        server.stop()
+        yield server
+
+
+def test_memory_stays_flat_while_the_database_is_down(stream, postgres_that_is_down, tmp_path):
+    if isinstance(stream, InKafka):
+        stream = InKafka(stream.server, partitions=24)  # the mock keeps 5 MiB of each
+    log, tenth = tmp_path / "log", numbered(range(2000), pad="x" * 4000)
+
+    def peak_mib():
+        status = Path(f"/proc/{process.pid}/status")
+        if not status.exists():
+            needs.missing("/proc")
+        return int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) / 1024
+
+    stream.publish(tenth)
+    arguments = stream.url, postgres_that_is_down.url, "--table", "events", "--group", "workers"
+    with piping(*arguments, "--capacity", 1000, log=log) as process:
+        wait_until(log.read_text, "the worker to say that the database is down")
+        time.sleep(1)  # only time shows that nothing happens
+        before = peak_mib()
+        for _ in range(9):
+            stream.publish(tenth)
+        time.sleep(1)
+        assert process.poll() is None
+        assert peak_mib() - before < 12  # of the 69 MiB that were added
