@@ -73,7 +73,7 @@ class DeadLetters(LetterStore):
         if not total:
             return Retried()
         run = _Run(self._table)
-        batcher: Batcher[Any] = Batcher(sink, dead_letters=run.note_failure, **options)
+        batcher: Batcher[Any] = Batcher(sink, dead_letters=run.keep_in_store, **options)
         with _alone(self._table):
             try:
                 for parcel in run.parcels(self._decoded(ids, cause, revive=True)):
@@ -113,7 +113,7 @@ class _Run:
             while self.store_error is None and (some := list(islice(run, _PARCEL_SIZE))):
                 yield self._parcel(stream, some)
 
-    def note_failure(self, letter: DeadLetter) -> None:
+    def keep_in_store(self, letter: DeadLetter) -> None:
         self._failures[int(letter.origin or "")] = letter
         self.error = letter.error
 

@@ -83,7 +83,8 @@ def test_an_item_that_can_no_longer_be_decoded_is_a_dead_letter_with_its_bytes(f
     data = pickle.dumps(RICH, 5)
     monkeypatch.delattr("tests.storage.items.Point")
     assert restart(folder) == [1, 2]
-    assert [(letter.item, letter.replayable) for letter in DeadLetters(folder)] == [(data, False)]
+    [letter] = DeadLetters(folder)
+    assert (letter.item, letter.replayable, letter.maybe_written) == (data, False, True)
 
 
 def test_a_codec_replaces_pickle(folder):

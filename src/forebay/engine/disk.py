@@ -16,9 +16,11 @@ from forebay.errors import StorageError
 from forebay.stats import Stats
 from forebay.storage import status
 from forebay.storage.spool import Spool
-from forebay.waiting import FOREVER, ThreadWaiter, start_thread
+from forebay.waiting import ThreadWaiter, start_thread
 
 TICK = 1.0
+RESTING_TICK = 5.0
+"""Another process can come and die at any time, and nothing announces it."""
 
 
 class Disk:
@@ -41,7 +43,7 @@ class Disk:
         )
         self.syncer = Syncer(state, self._spool, story) if options.fsync else None
         self.resting = False
-        """The keeper sleeps until `poke`."""
+        """Nothing has changed lately, so the keeper needs a `poke` to show the next change promptly."""
         self._waiter = ThreadWaiter()
         self._keeper: threading.Thread | None = None
         self._closed = False
@@ -90,14 +92,10 @@ class Disk:
                 with suppress(OSError):  # on a full disk the figures go stale, and nothing else does
                     status.write(self._dir, state.stream, state.options.name, stats)
                 shown = stats
-            if self.resting:
-                self._waiter.block(FOREVER)
-            else:
-                self._waiter.block(TICK)
+            self._waiter.block(RESTING_TICK if self.resting else TICK)
 
     def _look(self, shown: Stats | None) -> Stats:
         stats = self.state.stats()
-        # A peer can die at any time, and nothing announces it.
         self.resting = stats == shown and not stats.pending and not self._spool.peers
         return stats
 

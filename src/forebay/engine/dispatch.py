@@ -242,6 +242,9 @@ class Dispatch:
                 flight.borrow(self._cut(probe, 1))
             else:
                 outcome.doomed += flight.rest(now).doomed
+        for doom in outcome.doomed:
+            # The process that a recovered item came from may have committed it just before it died.
+            doom.lot.maybe_written |= doom.cause == "gave_up" and doom.lot.stream != state.stream
         state.doomed += outcome.doomed
         if not flight.lots:
             state.flights.remove(flight)

@@ -11,7 +11,7 @@ from pathlib import Path
 from forebay.engine.calling import Caller
 from forebay.engine.failure import Failure, describe
 from forebay.engine.lot import Doom
-from forebay.options import Options
+from forebay.options import Options, name_of
 from forebay.storage.letter_store import LetterStore, home
 
 
@@ -29,8 +29,8 @@ class Graveyard:
 
     @property
     def where(self) -> str:
-        if self._options.dead_letters is not None:
-            return "they went to the dead_letters function"
+        if (function := self._options.dead_letters) is not None:
+            return f"they went to {name_of(function) or 'the dead_letters function'}"
         return f"list them with: forebay dead list {shlex.quote(str(self.folder))}"
 
     async def bury(self, dooms: Sequence[Doom], caller: Caller) -> tuple[int, Failure | None]:

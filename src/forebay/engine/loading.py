@@ -94,6 +94,8 @@ class Loader:
                 state.books.dead += 1
             elif error is not None:
                 state.condemn(item, shelf.stream, number, tag, error)
+                # Its process may have committed it just before it died.
+                state.doomed[-1].lot.maybe_written = shelf is not state.backlog.own
             else:
                 lot = state.queue.open_lot(shelf.stream, key, size, shelf.born, number)
                 state.hold(lot, item, number, size, tag)
