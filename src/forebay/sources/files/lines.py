@@ -10,7 +10,6 @@ from forebay.parcel import Unreadable
 from forebay.sources.files.decode import MAX_LINE, Row, decode_lines
 
 _MOST_LINES = 1000
-_SLICE_BYTES = 2**18
 
 
 class Place(NamedTuple):
@@ -44,25 +43,20 @@ class Cutter:
         self._held = bytearray()
         self._let_go = 0
 
-    @property
-    def unfinished(self) -> bool:
-        return bool(self._held.strip())
-
     def feed(self, data: bytes) -> Iterator[Chunk]:
         """The lines that `data` completes."""
-        for at in range(0, len(data), _SLICE_BYTES):
-            *lines, rest = data[at : at + _SLICE_BYTES].split(b"\n")
-            if lines:
-                self._hold(lines[0])
-                lines[0] = self._release()
-            for first in range(0, len(lines), self._most_lines):
-                some = lines[first : first + self._most_lines]
-                yield self._cut(some, newlines=len(some))
-            self._hold(rest)
+        *lines, rest = data.split(b"\n")
+        if lines:
+            self._hold(lines[0])
+            lines[0] = self._release()
+        for first in range(0, len(lines), self._most_lines):
+            some = lines[first : first + self._most_lines]
+            yield self._cut(some, newlines=len(some))
+        self._hold(rest)
 
     def finish(self) -> Chunk:
         """The last line, if it has no newline, or else an empty chunk."""
-        if not self.unfinished:
+        if not self._held.strip():
             return Chunk((), (), 0, self.place)
         return self._cut([self._release()], newlines=0)
 
