@@ -167,3 +167,15 @@ def test_through_pgbouncer_in_transaction_mode(postgres, on_conflict):
         with postgres.server.psycopg.connect(bouncer.url) as next_client:
             assert next_client.execute("SHOW statement_timeout").fetchone() == ("0",)
     assert (batcher.stats().retries, postgres.ids()) == (0, list(range(2000)))
+
+
+@pytest.mark.parametrize("place", [0, -1])
+@pytest.mark.parametrize("fault", [{"id": "x"}, {"data": "\ud800"}], ids=["server", "client"])
+def test_a_bad_row_in_a_copy_larger_than_the_socket_buffers(postgres, place, fault):
+    postgres.create("id INT, data TEXT")
+    sink, rows = postgres.sink(), [{"id": id, "data": "x" * 50_000} for id in range(400)]
+    rows[place] |= fault
+    with pytest.raises(BadItem):
+        sink(rows)
+    sink(rows[1:-1])
+    assert postgres.ids() == list(range(1, 399))

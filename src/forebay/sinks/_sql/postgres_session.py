@@ -7,8 +7,7 @@ value is parsed alike on either path.
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import psycopg
@@ -17,6 +16,7 @@ from forebay.errors import Broken, ForebayError
 from forebay.sinks._sql import postgres_errors
 from forebay.sinks._sql.ledger import NAME, Dialect
 from forebay.sinks._sql.postgres_values import copy_text, literal, text_literal
+from forebay.sinks._sql.postgres_wire import Wire
 from forebay.sinks._sql.server import literals
 from forebay.sinks._sql.session import Session, Target
 from forebay.sinks._sql.standard import ON_SAME_PAGE, REPLACE_RANGES, conflict_clause
@@ -37,32 +37,8 @@ _COLUMNS = """
     WHERE attrelid = to_regclass({name}) AND attnum > 0 AND NOT attisdropped"""
 
 
-class _Connection(psycopg.Connection[Any]):
-    """libpq would wait for ever on a server that has stopped answering."""
-
-    patience = math.inf
-
-    def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().wait(_until(time.monotonic() + self.patience, gen), *args, **kwargs)
-        except TimeoutError:
-            self.pgconn.finish()
-            raise psycopg.OperationalError(f"the server gave no answer in {self.patience:g} s") from None
-
-
-def _until(deadline: float, exchange: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    """psycopg resumes an exchange several times a second, with no news if there is none."""
-    try:
-        wanted = next(exchange)
-        while (news := (yield wanted)) or time.monotonic() < deadline:
-            wanted = exchange.send(news)
-    except StopIteration as finished:
-        return finished.value
-    raise TimeoutError
-
-
 class PostgresSession(Session):
-    _db: _Connection
+    _db: Wire
     dialect = Dialect("TEXT", "", REPLACE_RANGES, lock_existing=f"{ON_SAME_PAGE} ranges = '' WHERE false")
 
     def __init__(
@@ -77,12 +53,9 @@ class PostgresSession(Session):
         self._timeout = timeout
         self._given_name = ".".join(quoted(part) for part in (schema, target.table) if part)
         try:
-            # Behind a pooler, a prepared statement would be left on some other server connection.
-            self._db = _Connection.connect(autocommit=True, prepare_threshold=None, **settings)
+            self._db = Wire(psycopg.connect(**settings), timeout + _GRACE)
         except psycopg.Error as error:
             raise postgres_errors.failure_to_connect(scrub(error)) from None
-        self._db.patience = timeout + _GRACE
-        self._cursor = self._db.cursor()
 
     def describe(self) -> Table:
         given = self.literal(self._given_name)
@@ -101,7 +74,7 @@ class PostgresSession(Session):
 
     def begin(self, *, patient: bool = True) -> None:
         limit = min(math.ceil(1000 * (self._timeout if patient else _FORGET_TIMEOUT)), 2**31 - 1)
-        self.execute(
+        self._db.opening = (
             "begin isolation level read committed",
             f"SET LOCAL statement_timeout = {limit}",
             f"SET LOCAL lock_timeout = {math.ceil(limit * 0.9)}",  # tells a wait from too much work
@@ -119,17 +92,11 @@ class PostgresSession(Session):
         self.execute(*statements)
 
     def execute(self, *statements: str) -> list[Any]:
-        if not statements:
-            return []
-        cursor, rows = self._cursor.execute(";".join(statements).encode()), []
-        while True:
-            if cursor.pgresult is not None and cursor.pgresult.ntuples:
-                rows += cursor.fetchall()
-            if not cursor.nextset():
-                return rows
+        results = self._db.run(statements) if statements else []
+        return [row for result in results if result.ntuples for row in self._db.rows(result)]
 
     def change(self, statement: str) -> int:
-        return self._cursor.execute(statement.encode()).rowcount
+        return self._db.run([statement])[-1].command_tuples or 0
 
     def literal(self, text: str) -> str:
         return text_literal(text)
@@ -145,9 +112,7 @@ class PostgresSession(Session):
 
     def _copy(self, table: Table, block: Block) -> None:
         names = ", ".join(quoted(column.name) for column in block.columns)
-        with self._cursor.copy(f"COPY {table.sql} ({names}) FROM STDIN".encode()) as copy:
-            for piece in copy_text(block):
-                copy.write(piece)
+        self._db.run([f"COPY {table.sql} ({names}) FROM STDIN"], copy_text(block))
 
     def _inserts(self, table: Table, block: Block) -> Iterator[str]:
         names = [quoted(column.name) for column in block.columns]
