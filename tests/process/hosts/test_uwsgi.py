@@ -10,7 +10,10 @@ from tests import needs
 def serve(host, *options, **settings):
     place = "--http-socket", host.address, "--virtualenv", sys.prefix, "--module", "wsgi_app", "--need-app"
     graceful = "--hook-master-start", "unix_signal:15 gracefully_kill_them_all"
+    graceful += "--worker-reload-mercy", 10  # a worker that is still starting misses the signal
     host.serve(needs.program("uwsgi"), *place, *graceful, "--master", "--processes", 2, *options, **settings)
+    if "--lazy-apps" in options:
+        host.wait_until(lambda: host.log.count("ready in") == 2, "both workers to load")
 
 
 @pytest.mark.parametrize("sink", ["function", "built-in"])
