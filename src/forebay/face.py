@@ -165,7 +165,9 @@ class Face(Generic[T]):
         entry = putter.prepare(self._copy(item), receipt)
         if not putter.try_put(entry, urgent=True, then_sync=False):
             await putter.put(item, entry, waiter, seconds, urgent=True)
-        return await receipt._wait(waiter, deadline)
+        result = await receipt._wait(waiter, deadline)
+        putter.see_out()
+        return result
 
     async def _put_parcel(
         self, engine: Engine, parcel: Parcel[T], waiter: Waiter, timeout: float | None

@@ -6,13 +6,14 @@ import copy
 import itertools
 import math
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from random import Random
 from typing import Any
 
 from forebay.batch import Sink
-from forebay.engine import exits, greenlets, lifecycle, sigterm, sudden_death, uvicorn_exit
+from forebay.engine import exits, greenlets, lifecycle, sigterm, sudden_death, uvicorn_exit, uwsgi_master
 from forebay.engine.calling import working_for
 from forebay.engine.closing import CALL_SECONDS, Closer
 from forebay.engine.crew import WorkingWaiter
@@ -64,6 +65,9 @@ class Engine:
             if disk is not None:
                 disk.start()
             self._tell_listeners()
+            if self.started and uwsgi_master.is_here():
+                self.putter.after_each = self._come_to_rest
+                self._come_to_rest()
         if self.started:
             self.crew.ensure()
 
@@ -93,6 +97,7 @@ class Engine:
             raise StillPending(
                 f"{stats.pending} items are pending, and health is {stats.health!r}", stats=stats
             )
+        self.putter.see_out()
         return self.stats()
 
     def begin_close(self) -> None:
@@ -229,6 +234,14 @@ class Engine:
             self.hold_producers()
         elif exits.are_over():
             self.write_through()
+
+    def _come_to_rest(self) -> None:
+        if not uwsgi_master.is_here():
+            self.putter.after_each = None  # it has become a worker
+        elif self.drain_unasked(time.monotonic() + uwsgi_master.PATIENCE):
+            uwsgi_master.await_sleeping_threads()
+        else:
+            self.putter.after_each = None  # a sink that is down must not cost every put that wait
 
     def _time_to_flush(self, deadline: float) -> float:
         return 0 if self.closer.finished else deadline - self.state.clock()

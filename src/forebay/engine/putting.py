@@ -87,6 +87,9 @@ class Putter:
         """Do what must be done between accepting an item and returning."""
         if self.disk is not None and self.disk.syncer is not None:
             await self.disk.syncer.wait(waiter, seconds or self.options.put_timeout or DEFAULT_TIMEOUT)
+        self.see_out()
+
+    def see_out(self) -> None:
         if self.after_each is not None and working_for.get() is None:
             self.after_each()
 

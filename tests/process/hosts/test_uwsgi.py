@@ -17,9 +17,8 @@ def serve(host, *options, **settings):
 
 
 @pytest.mark.parametrize("sink", ["function", "built-in"])
-def test_prefork_workers_deliver_and_leave_the_masters_items_alone(host, sink):
-    serve(host, SINK=sink, PUT_AT_IMPORT="yes", MAX_WAIT="0.5")
-    host.wait_until(lambda: len(host.rows()) >= 40, "the master, which runs no exit hook, to write its own")
+def test_prefork_workers_deliver_and_so_does_the_master_which_runs_no_exit_hook(host, sink):
+    serve(host, SINK=sink, PUT_AT_IMPORT="yes")
     host.send(range(100))
     assert host.stop() == 0
     host.assert_none_lost_or_doubled(100, *((number, host.process.pid) for number in range(-40, 0)))

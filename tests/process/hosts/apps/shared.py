@@ -10,7 +10,7 @@ from forebay.sinks import SQLite
 
 OPTIONS = {
     "name": "events",
-    "max_wait": float(os.environ.get("MAX_WAIT", 3600)),
+    "max_wait": 3600,
     "dir": os.environ.get("DIR"),
 }
 
