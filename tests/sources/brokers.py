@@ -171,6 +171,7 @@ class MockKafka(KafkaCluster):
 
     def __enter__(self):
         super().__enter__()
+        self.mock("set_group_consumer_heartbeat_interval_ms", 100)
         if self.controller:
             self.mock("set_controller_id", 1)
         return self
@@ -197,4 +198,5 @@ class RealKafka(KafkaCluster):
 
     def delete_topic(self, topic):
         self._client.delete_topics([topic])[topic].result()
+        wait_until(lambda: topic not in self._client.list_topics(timeout=30).topics, "the topic to go")
         self._made.remove(topic)

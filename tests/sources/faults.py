@@ -34,7 +34,7 @@ def survive(stream, log, broker_fault):
 
         def start_worker():
             name = uuid4().hex
-            urls = f"{stream.url}?lease=3", f"{postgres.url}&application_name={name}"
+            urls = f"{stream.url}?lease=2", f"{postgres.url}&application_name={name}"
             flags = "--table", "events", "--group", "workers", "--capacity", 2000
             workers[name] = stack.enter_context(piping(*urls, *flags, log=log))
 

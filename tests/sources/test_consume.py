@@ -5,6 +5,7 @@ import base64
 import json
 import signal
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -45,7 +46,10 @@ def test_an_async_batcher_and_sink(stream, ending):
             await two_batches.wait()
             if ending == "close":
                 await batcher.close()
-            stop.set() if ending == "stop" else ending == "cancel" and task.cancel()
+            elif ending == "cancel":
+                task.cancel()
+            else:
+                stop.set()
             await asyncio.wait([task])
             assert task.cancelled() if ending == "cancel" else task.result() is None
             assert stream.unacknowledged() == 0
@@ -144,8 +148,8 @@ def test_a_broker_that_never_answers_is_given_up(monkeypatch):
 
 def test_a_broker_that_has_answered_is_waited_for_unless_it_stays_broken(monkeypatch):
     now = [0]
-    monkeypatch.setattr(_pump.time, "monotonic", lambda: now[0])
-    outage = _pump.Outage("broker")
+    monkeypatch.setattr(_pump, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    outage = _pump.Outage()
     outage.over()
     verdicts = []
     for now[0], error in [

@@ -9,7 +9,7 @@ import pytest
 from forebay import Unavailable
 from forebay.sources import BrokerLetters
 from forebay.testing import RecordingSink
-from tests.sources.brokers import InKafka, numbered
+from tests.sources.brokers import InKafka, MockKafka, numbered
 from tests.sources.workers import Worker, outlast
 
 
@@ -65,9 +65,7 @@ def test_what_is_held_is_bounded_in_bytes(stream):
     sink = RecordingSink()
     sink.fail(times=None)
     with Worker(stream.source(), sink, reading={"max_bytes": size}) as worker:
-        worker.wait_for(accepted=4)
-        retries = worker.stats().retries
-        worker.wait_for(retries=retries + 10)
+        worker.wait_for(retries=20)
         assert worker.stats().accepted * size < 12 * 2**20
         sink.heal()
         worker.wait_for(written=count)
@@ -149,10 +147,8 @@ def test_the_same_position_elsewhere_is_another_message(stream, table, what):
         publish(stream, range(5, 9))
         table.fill(stream.source(), 4)
     else:
-        with type(stream.server)() as server:
+        with (MockKafka if isinstance(stream, InKafka) else type(stream.server))() as server:
             twin = type(stream)(server, stream.name)
-            if stream.url == twin.url:
-                pytest.skip("there is only one real Kafka")
             publish(twin, range(5, 9))
             table.fill(twin.source(), 4)
     assert table.numbers() == list(range(9))

@@ -11,7 +11,7 @@ from forebay import Batcher, Broken, Unavailable
 from forebay.sources import _pump, consume, kafka
 from forebay.testing import RecordingSink
 from tests.servers.kafka import HEARTBEAT, OFFSET_COMMIT
-from tests.sources.brokers import InKafka, MockKafka, numbered
+from tests.sources.brokers import REAL_KAFKA, InKafka, MockKafka, numbered
 from tests.sources.workers import Worker, outlast
 
 JOIN_GROUP = 11
@@ -31,6 +31,15 @@ def losses(monkeypatch):
     return seen
 
 
+def down_until(healed, sink):
+    def write(batch):
+        if not healed.is_set():
+            raise Unavailable("down")
+        sink(batch)
+
+    return write
+
+
 def test_no_offset_is_committed_past_an_unwritten_record(kafka_server):
     stream, healed = InKafka(kafka_server, partitions=2), threading.Event()
     stream.publish(numbered(range(40)))
@@ -48,10 +57,12 @@ def test_no_offset_is_committed_past_an_unwritten_record(kafka_server):
 def test_a_rebalance_hands_over_without_a_repeat_even_to_a_plain_sink(kafka_server):
     stream, sinks = InKafka(kafka_server, partitions=4), [RecordingSink(), RecordingSink()]
     stream.publish(numbered(range(100)))
+    # Under the classic protocol the mock now and then evicts a member in mid-rebalance, so records repeat.
+    source = stream.source(config={} if REAL_KAFKA else {"group.protocol": "consumer"})
     # Its batch stays open, so only the handover can write and commit it.
-    with Worker(stream.source(), sinks[0], max_wait=3600) as first:
+    with Worker(source, sinks[0], max_wait=3600) as first:
         first.wait_for(accepted=100)
-        with Worker(stream.source(), sinks[1]) as second:
+        with Worker(source, sinks[1]) as second:
             first.wait_for(written=100)
             stream.publish(numbered(range(100, 200)))
             second.wait_for(lambda: first.stats().accepted + second.stats().accepted >= 200, written=1)
@@ -60,15 +71,9 @@ def test_a_rebalance_hands_over_without_a_repeat_even_to_a_plain_sink(kafka_serv
 
 
 def test_a_rebalance_during_an_outage_writes_each_record_once(kafka_server, table):
-    stream, sql, healed = InKafka(kafka_server, partitions=2), table.sink(), threading.Event()
+    stream, healed = InKafka(kafka_server, partitions=2), threading.Event()
     stream.publish(numbered(range(200)))
-
-    def slow(batch):
-        if not healed.is_set():
-            raise Unavailable("down")
-        sql(batch)
-
-    with Worker(stream.source(), slow, capacity=150) as first:
+    with Worker(stream.source(), down_until(healed, table.sink()), capacity=150) as first:
         first.wait_for(accepted=150)
         with Worker(stream.source(), table.sink()) as second:
             second.wait_for(written=100)
@@ -93,15 +98,9 @@ def test_a_full_batcher_stays_in_the_group_past_the_poll_interval(kafka_server, 
 
 
 def test_lost_partitions_are_not_committed_and_come_back(mock, table, losses):
-    stream, sql, healed = InKafka(mock), table.sink(), threading.Event()
+    stream, healed = InKafka(mock), threading.Event()
     stream.publish(numbered(range(30)))
-
-    def slow(batch):
-        if not healed.is_set():
-            raise Unavailable("down")
-        sql(batch)
-
-    with Worker(stream.source(), slow, capacity=10) as worker:
+    with Worker(stream.source(), down_until(healed, table.sink()), capacity=10) as worker:
         worker.wait_for(accepted=10)
         mock.fail_next(HEARTBEAT, mock.kafka.KafkaError.UNKNOWN_MEMBER_ID)
         worker.wait_for(lambda: losses)

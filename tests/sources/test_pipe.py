@@ -62,8 +62,7 @@ def test_memory_stays_flat_while_the_database_is_down(stream, postgres_that_is_d
         wait_until(log.read_text, "the worker to say that the database is down")
         time.sleep(1)  # only time shows that nothing happens
         before = peak_mib()
-        for _ in range(9):
-            stream.publish(tenth)
+        stream.publish(9 * tenth)
         time.sleep(1)
         assert process.poll() is None
         assert peak_mib() - before < 12  # of the 69 MiB that were added

@@ -134,6 +134,8 @@ class Partitions:
     def _store(self, *offsets: tuple[int, int, str | None]) -> None:
         if offsets:
             places = [self._place(*each) for each in offsets]
+            # A commit has no timeout but the session's, so first see that the coordinator answers.
+            self._consumer.committed([self._place(offsets[0][0])], TIMEOUT)
             self._checked(self._consumer.commit(offsets=places, asynchronous=False))
 
     def _place(self, number: int, *offset_and_metadata: object) -> Any:

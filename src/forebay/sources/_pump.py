@@ -31,7 +31,7 @@ class Pump:
     def __init__(self, source: Source, hand: Hand, stopping: Callable[[], bool]) -> None:
         self._source, self._hand, self._stopping = source, hand, stopping
         self._reader = source.reader(self._drain)
-        self._outage = Outage(source.name)
+        self._outage = Outage()
 
     def run(self) -> None:
         try:
@@ -102,8 +102,7 @@ class Pump:
 class Outage:
     """Decides whether to wait out a broker's fault, and for how long to leave it alone."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self) -> None:
         self._answered = False
         self._since: dict[bool, float] = {}
         """When it first failed, by whether it seemed broken."""
@@ -131,7 +130,5 @@ class Outage:
         return True
 
     def over(self) -> None:
-        if self._since:
-            log.info("%s answers again", self._name)
         self._answered, self._delay = True, 0
         self._since.clear()
