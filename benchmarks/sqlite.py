@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sqlite3
 import tempfile
 import threading
@@ -53,26 +52,18 @@ def bare(path: Path, count: int) -> None:
 
 @contextmanager
 def busy_thread() -> Iterator[None]:
-    """Spins on a core of its own: on the writer's, it is seldom running when the GIL comes free."""
+    """It takes the GIL at each release only if it has an idle core to wake on, so run nothing else."""
     going = [True]
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-
-    def keep_to(some: list[int]) -> None:
-        if len(cores) > 1:
-            os.sched_setaffinity(0, some)
 
     def spin() -> None:
-        keep_to(cores[-1:])
         while going:
             pass
 
     thread = threading.Thread(target=spin)
     thread.start()
-    keep_to(cores[:-1])
     try:
         yield
     finally:
-        keep_to(cores)
         going.clear()
         thread.join()
 
