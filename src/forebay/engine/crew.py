@@ -128,6 +128,8 @@ class Crew:
         for member in members:
             name = f"forebay-{self.state.options.name}"
             member.runner = asyncio.create_task(self._serve_as_task(member), name=name, context=Context())
+            # If its loop closes under it, the next loop or the exit hook takes over, so that is no news.
+            member.runner._log_destroy_pending = False  # type: ignore[attr-defined]
             # A task that is cancelled before its first step runs none of its own code.
             member.runner.add_done_callback(partial(self._task_done, member))
 
