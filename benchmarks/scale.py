@@ -1,4 +1,4 @@
-"""What should not grow: the time of one put, memory per item, and cost at a larger capacity or with many keys."""
+"""What should not grow: the time of one put, memory per item, and the cost of more capacity or keys."""
 
 from __future__ import annotations
 
