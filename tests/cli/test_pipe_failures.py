@@ -48,6 +48,13 @@ def test_a_full_dead_letter_store_fails_the_run_and_skips_no_line():
     assert (ids(), len(DeadLetters("state"))) == ([1, 2], 1)
 
 
+def test_only_the_log_lines_that_the_end_repeats_are_hidden():
+    write(lines([1]) + "bad\n")
+    dest = function("if rows.attempt < 2: raise OSError('the sink is broken, with more dead letters')")
+    failing, recovered, closing = pipe("in.jsonl", dest).stderr.splitlines()
+    assert ("is failing" in failing, "recovered" in recovered, "1 dead letter." in closing) == (True,) * 3
+
+
 def test_a_short_outage_is_waited_out():
     write(lines(range(3)))
     assert pipe("in.jsonl", function("if rows.attempt < 3: raise OSError('down')\nnote(rows)")).exit_code == 0

@@ -108,10 +108,10 @@ def showing_logs(*, without: Collection[str] = ()) -> Iterator[None]:
     """Show forebay's warnings and errors as plain lines, above any progress bar.
 
     Args:
-        without: Words that mark a message which the command would only repeat.
+        without: The topics of messages that the command would only repeat.
     """
     logger, handler = logging.getLogger("forebay"), _Say(logging.WARNING)
-    handler.addFilter(lambda record: not any(words in record.getMessage() for words in without))
+    handler.addFilter(lambda record: getattr(record, "forebay_topic", None) not in without)
     logger.addHandler(handler)
     try:
         yield

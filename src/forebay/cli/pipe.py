@@ -110,7 +110,7 @@ def pipe(
 
 def _said_at_the_end(reader: Input) -> list[str]:
     ends_by_itself = reader.kept and not reader.endless
-    return ["the sink is broken", *(["more dead letters"] if ends_by_itself else [])]
+    return ["broken", "dead"] if ends_by_itself else ["broken"]
 
 
 def _refuse_loop(source: str, sink: Sink[Any]) -> None:

@@ -24,9 +24,10 @@ class Story:
         self._troubles: dict[str, tuple[float, float, bool]] = {}
         self._tallies: dict[str, tuple[float, int]] = {}
 
-    def say(self, level: int, message: str, *args: object) -> None:
+    def say(self, level: int, message: str, *args: object, topic: str | None = None) -> None:
+        """The record carries `topic` as `forebay_topic`, so that a filter need not match the wording."""
         with suppress(Exception):  # a faulty handler must not stop a worker
-            logger.log(level, "%s: " + message, self._name, *args)
+            logger.log(level, "%s: " + message, self._name, *args, extra={"forebay_topic": topic})
 
     def failing(self, what: str, failure: Failure, pending: int) -> None:
         now, broken = self._clock(), failure.kind == "broken"
@@ -36,8 +37,9 @@ class Story:
         began, told, was_broken = self._troubles.get(what, (now, -math.inf, False))
         if told == -math.inf or (broken and not was_broken):
             self._troubles[what] = (began, now, broken)
-            state = "is broken" if broken else "is failing"
-            self.say(level, "%s %s (%s); keeping %d items and retrying", what, state, why, pending)
+            state = "broken" if broken else "failing"
+            message = "%s is %s (%s); keeping %d items and retrying"
+            self.say(level, message, what, state, why, pending, topic=state)
         elif now - told >= REMINDER_SECONDS:
             self._troubles[what] = (began, now, was_broken)
             self.say(
@@ -50,7 +52,7 @@ class Story:
 
     def dead(self, total: int, where: str, *, last: bool = False) -> None:
         if count := self._untold("dead", total, last):
-            self.say(logging.ERROR, "%d more dead letters, %d in all; %s", count, total, where)
+            self.say(logging.ERROR, "%d more dead letters, %d in all; %s", count, total, where, topic="dead")
 
     def dropped(self, total: int, *, last: bool = False) -> None:
         if count := self._untold("dropped", total, last):
