@@ -79,9 +79,10 @@ def test_all_that_was_taken_from_stdin_is_saved_even_if_it_never_fitted(forebay_
     assert [(x.item, x.origin) for x in letters] == [({"id": id}, f"stdin:{id + 1}") for id in range(100)]
 
 
-def test_with_a_dir_stdin_waits_in_the_spool_for_the_next_run(tmp_path):
+@pytest.mark.parametrize("flags", [(), ("--capacity", 10), ("--capacity", 10, "--fsync")])
+def test_with_a_dir_stdin_waits_in_the_spool_for_the_next_run(tmp_path, flags):
     dest = function("if not os.path.exists('mended'): raise forebay.Broken('no table')\nnote(rows)")
-    with piping("-", dest, "--dir", "state", "--json") as process:
+    with piping("-", dest, "--dir", "state", "--json", *flags) as process:
         send(process, lines(range(100)))
         status, figures, stderr = finish(process)
     assert (status, figures["pending"], figures["dead"]) == (1, 100, 0)
@@ -90,6 +91,21 @@ def test_with_a_dir_stdin_waits_in_the_spool_for_the_next_run(tmp_path):
     write(lines([100]))
     assert "Read 1 and recovered 100" in pipe("in.jsonl", dest, "--dir", "state").stderr
     assert [id for batch in noted() for id in batch] == list(range(101))
+
+
+def test_what_stdin_leaves_is_a_dead_letter_only_if_it_is_bad_or_the_spool_is_full():
+    rows = "".join(json.dumps({"id": id, "pad": "x" * 500}) + "\n" for id in range(1, 100))
+    flags = "--dir", "state", "--capacity", 2, "--max-disk", 30_000, "--json"
+    with piping("-", function("raise forebay.Broken('no table')"), *flags) as process:
+        send(process, lines([0]) + rows + "bad\n")
+        _, figures, _ = finish(process)
+    kept = figures["pending"]
+    assert (figures["read"], figures["on_disk"], figures["dead"]) == (101, kept, 101 - kept)
+    assert 2 < kept < 60
+    assert [x.origin for x in DeadLetters("state")] == [f"stdin:{n}" for n in range(kept + 1, 102)]
+    write("")
+    assert pipe("in.jsonl", function("note(rows)"), "--dir", "state").exit_code == 0
+    assert [id for batch in noted() for id in batch] == list(range(kept))
 
 
 @pytest.mark.parametrize(

@@ -6,18 +6,22 @@ import os
 import stat
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
+from uuid import uuid4
 
 import click
 
-from forebay import Batcher, DeadLetters, Stats
+from forebay import Batcher, DeadLetter, DeadLetters, Stats, StorageError
 from forebay.cli.output import command_line, count, safe
+from forebay.options import Options
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.file import FileSource
 from forebay.sources.files.stream import StreamSource
+from forebay.storage.codec import encode
 from forebay.storage.letter_store import home
+from forebay.storage.spool import Spool, SpoolFull
 
 
 def letter_folder(batcher: Batcher[Any]) -> str:
@@ -122,7 +126,9 @@ class StreamInput(Input):
         self._stream.read()
 
     def conclude(self, stats: Stats) -> Stats:
-        letters, options = self._stream.leftovers(), self._batcher.options
+        left, options = self._stream.leftovers(), self._batcher.options
+        letters = _spool(left, options, stats.disk_bytes) if left and options.dir else left
+        spooled = len(left) - len(letters)
         if options.dead_letters:
             for letter in letters:
                 options.dead_letters(letter)
@@ -130,13 +136,38 @@ class StreamInput(Input):
             store, stored = DeadLetters(letter_folder(self._batcher), max_bytes=options.max_dead), 0
             while stored < len(letters):
                 stored += store.add(letters[stored:])
-        return replace(stats, accepted=stats.accepted + len(letters), dead=stats.dead + len(letters))
+        gains = {"accepted": len(left), "dead": len(letters), "pending": spooled, "on_disk": spooled}
+        return replace(stats, **{name: getattr(stats, name) + gain for name, gain in gains.items()})
 
     def remarks(self, stats: Stats) -> list[str]:
         if not (stats.pending and (folder := self._batcher.options.dir)):
             return []
         drain = command_line("spool", "drain", folder)
         return [f"The spool holds {count(stats.pending, 'line')}, for the next run or {drain}."]
+
+
+def _spool(left: list[DeadLetter], options: Options, used: int) -> list[DeadLetter]:
+    """Put the rows of `left` behind those of the closed batcher. Gives what is no row, or has no room."""
+    assert options.dir is not None
+    lock, spooled = threading.RLock(), set[int]()
+    with suppress(StorageError):
+        spool = Spool(
+            options.dir,
+            name=options.name,
+            stream=uuid4().hex,
+            max_disk=options.max_disk - used,
+            fsync=options.fsync,
+            lock=lock,
+        )
+        with closing(spool):
+            with lock, suppress(SpoolFull, ValueError):
+                for number, letter in enumerate(left):
+                    if letter.replayable:
+                        spool.append(number, encode(None, letter.item))
+                        spooled.add(number)
+            if options.fsync:
+                spool.sync()
+    return [letter for number, letter in enumerate(left) if number not in spooled]
 
 
 class BrokerInput(Input):

@@ -112,7 +112,6 @@ class Supervisor:
             self.errors.append(str(error))
         finally:
             self.stop.set()
-            reader.join(_LAST_CALL_SECONDS)  # what it holds belongs in the spool, if there is room
             try:
                 stats = batcher.close(timeout=None if drained else _LAST_CALL_SECONDS)
             except Unwritten as error:
