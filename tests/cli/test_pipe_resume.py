@@ -113,6 +113,25 @@ def test_a_file_rotated_between_runs_is_finished_first(rotate, name):
     assert (run(), run(), ids()) == (2, 0, [1, 2, 3])
 
 
+@pytest.mark.parametrize("first_survives", [True, False])
+def test_files_that_came_and_went_between_runs_are_read_in_order(first_survives):
+    def write_on(day, text, name):
+        write(text, name)
+        os.utime(name, (day * 86400, day * 86400))
+
+    write_on(1, lines([-1]), "in.jsonl.12")  # from before the first run
+    write_on(2, lines([1]), "in.jsonl")
+    run()
+    os.remove("in.jsonl")
+    if first_survives:
+        write_on(3, lines([1, 2]), "in.jsonl.11")
+    for day, id, ending in [(4, 3, ".10"), (4, 4, ".9"), (5, 5, "-20260302"), (6, -2, ".bak"), (7, 6, "")]:
+        write_on(day, lines([id]), f"in.jsonl{ending}")
+    write_on(8, lines([6]), "in.jsonl.1")  # copied, and not yet truncated
+    run()
+    assert (run(), ids()) == (0, [1, 2, 3, 4, 5, 6] if first_survives else [1, 3, 4, 5, 6])
+
+
 @pytest.mark.parametrize("replaced", [False, True])
 def test_a_kill_between_a_commit_and_its_checkpoint(replaced):
     write(KILLED_AFTER_COMMIT, "dying.py")

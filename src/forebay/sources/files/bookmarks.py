@@ -34,6 +34,7 @@ class Bookmark:
         first_line: A hash, which tells most other files from this one without reading them.
         seen, digest: The length and hash of all that may have been put. They are saved before it is put:
             otherwise, after a kill, a new file's lines could pass for lines that the ledger already has.
+        modified: The file's own time of change, in nanoseconds, when `seen` last grew.
         torn_line: The number of a last line that became a dead letter, but may yet be finished.
         settled: Every line before this is written or a dead letter.
         saved: The last `settled` that reached the disk.
@@ -45,6 +46,7 @@ class Bookmark:
     first_line: str = ""
     seen: int = 0
     digest: str = hashlib.sha256().hexdigest()
+    modified: int = 0
     torn_line: int | None = None
     settled: Place = field(default_factory=Place)
     saved: Place = field(default_factory=Place)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from io import FileIO
 
 from forebay.dead_letters import DeadLetters
@@ -13,7 +14,7 @@ from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats import HEAD_BYTES, InputError, check_format
 from forebay.sources.files.lines import Chunk, Place
 from forebay.sources.files.reading import Reading, first_line
-from forebay.sources.files.rotation import Successors, inode, rotated_files, size
+from forebay.sources.files.rotation import Successors, inode, rotated_files, rotated_since, size
 
 log = logging.getLogger("forebay")
 
@@ -107,6 +108,7 @@ class FileSource:
         if reading is None:
             if earlier:
                 self._report_replaced(earlier[0], lost=earlier[0] not in finished)
+                self._read_missed(earlier[0].modified)
             return self._begin(self._file)
         reading.mark.path, reading.mark.inode = self._path, inode(self._file)
         self.start = self.place = reading.mark.settled
@@ -127,6 +129,16 @@ class FileSource:
                 self._resume(mark)
                 self._finish(found[mark])
         return list(found)
+
+    def _read_missed(self, since: int) -> None:
+        """Read the files that both came and went at the path while nobody looked."""
+        with ExitStack() as opened:
+            for file in [opened.enter_context(each) for each in rotated_since(self._path, since)]:
+                # One that starts as a known file does is that file, or an edited copy of it.
+                known = {mark.first_line for mark in self._bookmarks.find(self._path, inode(file))}
+                if first_line(file) not in {first_line(self._file), *known}:
+                    log.warning("%s has been rotated since the last run, so it is read first", file.name)
+                    self._finish(self._begin(file))
 
     def _after_overwriting(self, old: Reading) -> Reading:
         if same := self._carry_on(old, old.file):  # only an unfinished line was taken back

@@ -10,6 +10,7 @@ from io import FileIO
 from forebay.parcel import Unreadable
 from forebay.sources.files.bookmarks import Bookmark, Bookmarks
 from forebay.sources.files.lines import Chunk, Cutter, Place
+from forebay.sources.files.rotation import modified
 
 _BLOCK_BYTES = 2**21
 _SAMPLE_BYTES = 4096
@@ -88,6 +89,7 @@ class Reading:
                 if mark.seen < _SAMPLE_BYTES:
                     mark.first_line = first_line(self.file)
                 mark.seen, mark.digest = offset, self._hash.hexdigest()
+                mark.modified = modified(self.file)
                 self._bookmarks.save(mark)
 
     def _sample(self, length: int) -> bytes:

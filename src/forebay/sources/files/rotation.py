@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -15,6 +16,23 @@ def size(file: FileIO) -> int:
 
 def inode(file: FileIO) -> int:
     return os.fstat(file.fileno()).st_ino
+
+
+def modified(file: FileIO) -> int:
+    return os.fstat(file.fileno()).st_mtime_ns
+
+
+def rotated_since(path: str, time: int) -> list[FileIO]:
+    """The files such as `events.jsonl.1` or `events.jsonl-20260302` written after `time`, oldest first."""
+    found = []
+    for file in rotated_files(path, ()):
+        ending = str(file.name).removeprefix(path)
+        if re.fullmatch(r"[.-][\d_-]+", ending) and size(file) and modified(file) > time:
+            found.append(file)
+        else:
+            file.close()
+    found.sort(key=lambda file: (len(str(file.name)), file.name), reverse=True)  # `.2` is older than `.1`
+    return sorted(found, key=modified)
 
 
 def rotated_files(path: str, inodes: Collection[int]) -> Iterator[FileIO]:
