@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from base64 import b64encode
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from tests import needs
 from tests.servers.postgres import PostgresServer
 from tests.servers.process import wait_until
+from tests.servers.redis import RedisServer
 from tests.sources.brokers import InKafka, InRedis, numbered
 from tests.sources.workers import finish, piping
 
@@ -26,6 +28,25 @@ def test_rows_dead_letters_and_the_closing_figures(redis_server, table, tmp_path
     assert table.numbers() == list(range(100))
     assert len(dead.payloads()) == 1
     assert not list(forebay_home.iterdir())
+
+
+def test_a_worker_outlives_an_outage_of_the_broker_for_dead_letters(redis_server, table, tmp_path):
+    with RedisServer() as other:
+        stream, dead, log = InRedis(redis_server), InRedis(other), tmp_path / "log"
+        arguments = stream.url, f"sqlite:///{table.path}", "--table", "events", "--group", "workers"
+        stream.publish([b"first"])
+        with piping(*arguments, "--dead-letters", dead.url, log=log) as process:
+            wait_until(lambda: not stream.unacknowledged())
+            other.kill()
+            stream.publish([b"second", *numbered([1])])
+            wait_until(lambda: "trying again" in log.read_text() or process.poll() is not None)
+            assert process.poll() is None
+            assert stream.unacknowledged()
+            other.start()
+            wait_until(lambda: not stream.unacknowledged())
+            assert finish(process)[0] == 3
+        assert json.loads(dead.payloads()[-1])["data"] == b64encode(b"second").decode()
+    assert table.numbers() == [1]
 
 
 @pytest.mark.parametrize(("mistake", "status", "said"), [("loop", 1, "both read"), ("no name", 2, "STREAM")])

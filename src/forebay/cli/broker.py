@@ -9,9 +9,12 @@ from typing import Any
 
 import click
 
-from forebay import Batcher
+from forebay import Batcher, DeadLetter, Unavailable
 from forebay.cli.output import Failure, safe
 from forebay.sources import BrokerLetters, consume, from_url
+from forebay.sources._pump import Outage
+
+_RETRY_SECONDS = 0.5
 
 
 def open_broker(url: str, group: str) -> Callable[[Batcher[Any], threading.Event], None]:
@@ -27,9 +30,23 @@ def open_broker(url: str, group: str) -> Callable[[Batcher[Any], threading.Event
     return read
 
 
-def open_dead_letters(url: str) -> BrokerLetters:
-    with _explained("--dead-letters"):
-        return BrokerLetters(url)
+class PatientLetters(BrokerLetters):
+    """Waits out the broker's faults until `stop` is set. To raise would break the batcher and end the run."""
+
+    def __init__(self, url: str, stop: threading.Event) -> None:
+        with _explained("--dead-letters"):
+            super().__init__(url)
+        self._stop, self._outage = stop, Outage()
+
+    def __call__(self, letter: DeadLetter) -> None:
+        while True:
+            try:
+                super().__call__(letter)
+            except Unavailable as error:
+                if not self._outage.bearable(error) or self._stop.wait(_RETRY_SECONDS):
+                    raise
+            else:
+                return self._outage.over()
 
 
 @contextmanager

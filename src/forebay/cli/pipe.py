@@ -6,7 +6,7 @@ import gc
 import os
 import re
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import click
@@ -92,10 +92,10 @@ def pipe(
         cleanup.enter_context(supervisor.handling_signals())
         cleanup.enter_context(output.showing_logs(without=_said_at_the_end(reader)))
         if dead_letters:
-            from forebay.cli.broker import open_dead_letters
+            from forebay.cli.broker import PatientLetters
 
-            options["dead_letters"] = open_dead_letters(dead_letters)
-            cleanup.callback(getattr(options["dead_letters"], "close", lambda: None))
+            letters = PatientLetters(dead_letters, supervisor.stop)
+            options["dead_letters"] = cleanup.enter_context(closing(letters))
         batcher = _batcher(sink, reader, options)
         began = time.monotonic()
         stats = _run(reader, batcher, supervisor, cleanup)
