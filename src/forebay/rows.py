@@ -135,6 +135,16 @@ def plain(value: Any) -> Any:
     raise BadItem(f"a value of type {type(value).__name__} cannot be stored; convert it before the put")
 
 
+def each_to_json(values: list[Any]) -> list[str]:
+    """`to_json` of each, at less cost: they are all read back at once."""
+    try:
+        encoded = [jiter.to_json(value, allow_inf_nan=False, fallback=plain) for value in values]
+        jiter.from_json(b"[%b]" % b",".join(encoded), catch_duplicate_keys=True, cache_mode="keys")
+    except (TypeError, ValueError, RuntimeError):
+        return list(map(to_json, values))  # which names the cause
+    return list(map(bytes.decode, encoded))
+
+
 def to_json(value: Any) -> str:
     """`value` as compact JSON, in which a Decimal is a number with all its digits.
 

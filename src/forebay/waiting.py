@@ -20,6 +20,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextvars import Context
+from operator import indexOf
 from typing import Any, TypeVar
 
 from forebay.options import check_seconds
@@ -246,7 +247,7 @@ class Line:
         if not self.waiters or waiter is None:
             return len(self.waiters)
         if waiter in self.waiters:
-            return next(place for place, other in enumerate(self.waiters) if other is waiter)
+            return indexOf(self.waiters, waiter)
         return len(self.waiters) if waiter.owner == self._last_served else FOREVER
 
     def join(self, waiter: Waiter) -> None:

@@ -52,7 +52,8 @@ class Fifo(Channel[T]):
             if plain := len(self.items) < self._plain_send_below and end in self.senders:
                 self.items.append(item)
             else:
-                full = len(self.items) >= self.capacity and end in self.senders and bool(self.receivers)
+                # Not `and`, here or in `poll`: Python 3.14 leaves its jumps outside the reach of `except`.
+                full = (len(self.items) >= self.capacity) & (end in self.senders) & bool(self.receivers)
             self._lock.release()
             if self.deferred:
                 self.catch_up()
@@ -173,7 +174,7 @@ class Fifo(Channel[T]):
             if self._plain_take_above < len(self.items) <= self._plain_take_up_to and end in self.receivers:
                 item = self.items.popleft()
             else:
-                empty = not self.items and end in self.receivers and bool(self.senders)
+                empty = (not self.items) & (end in self.receivers) & bool(self.senders)
             self._lock.release()
             if self.deferred:
                 self.catch_up()

@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import quote
 
 from forebay.errors import BadItem, Broken, ForebayError, Unavailable
-from forebay.rows import plain, to_json
+from forebay.rows import each_to_json, plain, to_json
 from forebay.sinks._sql.ledger import NAME, Dialect
 from forebay.sinks._sql.session import Refused, Session, Target
 from forebay.sinks._sql.standard import REPLACE_RANGES, conflict_clause
@@ -228,7 +228,8 @@ def _fold(name: str) -> str:
 def _bindable(column: Column, values: list[Any]) -> list[Any]:
     kinds = set(map(type, values))
     if kinds <= _NESTED:
-        return [_NULL if value is None else to_json(value) for value in values]
+        texts = iter(each_to_json([value for value in values if value is not None]))
+        return [_NULL if value is None else next(texts) for value in values]
     if not kinds <= _NATIVE:
         values = [value if type(value) in _NATIVE else _native(value) for value in values]
         kinds = set(map(type, values))
