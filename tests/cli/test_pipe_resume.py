@@ -224,6 +224,22 @@ def test_follow_misses_no_file_that_comes_and_goes_during_an_outage():
     assert noted() == [[1], [2], [3], [4], [5]]
 
 
+@pytest.mark.parametrize("truncated", [False, True])
+def test_follow_misses_no_file_that_it_never_saw_at_the_path(truncated):
+    write(lines([1, 2, 3]))
+    os.utime("in.jsonl", (1000, 1000))
+    dest = function("note(rows)\nwhile not os.path.exists('go'): time.sleep(0.01)")
+    with piping("in.jsonl", dest, "--follow", "--capacity", 1) as process:
+        until(noted)
+        (shutil.copy2 if truncated else os.rename)("in.jsonl", "in.jsonl.2")
+        write(lines([4]), "in.jsonl.1")
+        write(lines([5]))
+        Path("go").touch()
+        until(lambda: [5] in noted())
+        assert finish(process, signal.SIGTERM)[0] == 0
+    assert noted() == [[1], [2], [3], [4], [5]]
+
+
 def has_file(descriptor):
     try:
         return descriptor.samefile("in.jsonl")

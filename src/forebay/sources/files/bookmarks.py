@@ -34,7 +34,7 @@ class Bookmark:
         first_line: A hash, which tells most other files from this one without reading them.
         seen, digest: The length and hash of all that may have been put. They are saved before it is put:
             otherwise, after a kill, a new file's lines could pass for lines that the ledger already has.
-        modified: The file's own time of change, in nanoseconds, when `seen` last grew.
+        modified: The file's own time of change, in nanoseconds, when it was begun or `seen` last grew.
         torn_line: The number of a last line that became a dead letter, but may yet be finished.
         settled: Every line before this is written or a dead letter.
         saved: The last `settled` that reached the disk.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
 from io import FileIO
 
 from forebay.dead_letters import DeadLetters
@@ -14,7 +13,7 @@ from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats import HEAD_BYTES, InputError, check_format
 from forebay.sources.files.lines import Chunk, Place
 from forebay.sources.files.reading import Reading, first_line
-from forebay.sources.files.rotation import Successors, inode, rotated_files, rotated_since, size
+from forebay.sources.files.rotation import Successors, inode, modified, rotated_between, rotated_files, size
 
 log = logging.getLogger("forebay")
 
@@ -108,7 +107,7 @@ class FileSource:
         if reading is None:
             if earlier:
                 self._report_replaced(earlier[0], lost=earlier[0] not in finished)
-                self._read_missed(earlier[0].modified)
+                self._read_missed(earlier[0])
             return self._begin(self._file)
         reading.mark.path, reading.mark.inode = self._path, inode(self._file)
         self.start = self.place = reading.mark.settled
@@ -130,15 +129,25 @@ class FileSource:
                 self._finish(found[mark])
         return list(found)
 
-    def _read_missed(self, since: int) -> None:
-        """Read the files that both came and went at the path while nobody looked."""
-        with ExitStack() as opened:
-            for file in [opened.enter_context(each) for each in rotated_since(self._path, since)]:
-                # One that starts as a known file does is that file, or an edited copy of it.
-                known = {mark.first_line for mark in self._bookmarks.find(self._path, inode(file))}
-                if first_line(file) not in {first_line(self._file), *known}:
-                    log.warning("%s has been rotated since the last run, so it is read first", file.name)
-                    self._finish(self._begin(file))
+    def _read_missed(self, old: Bookmark) -> None:
+        """Read the files that came and went unseen, after `old` and before the one that is next."""
+        read: set[str] = set()
+        while file := self._next_missed(old, read):  # more may be rotated meanwhile
+            log.warning("%s was rotated before it could be read, so it comes first", file.name)
+            read.add(first_line(file))
+            self._finish(self._begin(file))
+
+    def _next_missed(self, old: Bookmark, read: set[str]) -> FileIO | None:
+        found = None
+        for file in rotated_between(self._path, old.modified, modified(self._file)):
+            # One that starts as a known file does is that file, or a copy of it.
+            known = {mark.first_line for mark in self._bookmarks.find(self._path, inode(file))}
+            coming = map(first_line, (self._file, *self._successors.files))
+            if found is None and first_line(file) not in {*read, *known, *coming}:
+                found = file
+            else:
+                file.close()
+        return found
 
     def _after_overwriting(self, old: Reading) -> Reading:
         if same := self._carry_on(old, old.file):  # only an unfinished line was taken back
@@ -152,6 +161,7 @@ class FileSource:
             file.close()
         else:
             self._put_last(old, may_grow=False)
+        self._read_missed(old.mark)
         log.warning("%s has been truncated, so it is read from its start", self.name)
         return self._begin(old.file)
 
@@ -166,11 +176,12 @@ class FileSource:
             self._put_new(old)
             self._pause(_GRACE_SECONDS)
         self._finish(old)
+        self._read_missed(old.mark)
         log.warning("%s has been replaced, so it is read from its start", self.name)
         return self._begin(self._file)
 
     def _begin(self, file: FileIO) -> Reading:
-        self._marks.append(mark := Bookmark(self._path, inode(file)))
+        self._marks.append(mark := Bookmark(self._path, inode(file), modified=modified(file)))
         self.start = self.place = Place()
         return self._reading(file, mark, Place())
 

@@ -22,12 +22,12 @@ def modified(file: FileIO) -> int:
     return os.fstat(file.fileno()).st_mtime_ns
 
 
-def rotated_since(path: str, time: int) -> list[FileIO]:
-    """The files such as `events.jsonl.1` or `events.jsonl-20260302` written after `time`, oldest first."""
+def rotated_between(path: str, after: int, until: int) -> list[FileIO]:
+    """The files such as `events.jsonl.1` or `events.jsonl-20260302` last changed then, oldest first."""
     found = []
     for file in rotated_files(path, ()):
         ending = str(file.name).removeprefix(path)
-        if re.fullmatch(r"[.-][\d_-]+", ending) and size(file) and modified(file) > time:
+        if re.fullmatch(r"[.-][\d_-]+", ending) and size(file) and after < modified(file) <= until:
             found.append(file)
         else:
             file.close()
