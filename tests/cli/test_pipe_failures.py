@@ -86,7 +86,7 @@ def test_with_a_dir_stdin_waits_in_the_spool_for_the_next_run(tmp_path, flags):
         send(process, lines(range(100)))
         status, figures, stderr = finish(process)
     assert (status, figures["pending"], figures["dead"]) == (1, 100, 0)
-    assert "forebay spool drain" in stderr
+    assert f"forebay spool drain {tmp_path / 'state'} --to DEST" in stderr
     (tmp_path / "mended").touch()
     write(lines([100]))
     assert "Read 1 and recovered 100" in pipe("in.jsonl", dest, "--dir", "state").stderr

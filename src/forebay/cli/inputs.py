@@ -142,7 +142,7 @@ class StreamInput(Input):
     def remarks(self, stats: Stats) -> list[str]:
         if not (stats.pending and (folder := self._batcher.options.dir)):
             return []
-        drain = command_line("spool", "drain", folder)
+        drain = command_line("spool", "drain", folder, "--to", "DEST")
         return [f"The spool holds {count(stats.pending, 'line')}, for the next run or {drain}."]
 
 
