@@ -112,7 +112,7 @@ class PostgresSession(Session):
 
     def _copy(self, table: Table, block: Block) -> None:
         names = ", ".join(quoted(column.name) for column in block.columns)
-        self._db.run([f"COPY {table.sql} ({names}) FROM STDIN"], copy_text(block))
+        self._db.run([f"COPY {table.sql} ({names}) FROM STDIN"], lambda: copy_text(block))
 
     def _inserts(self, table: Table, block: Block) -> Iterator[str]:
         names = [quoted(column.name) for column in block.columns]

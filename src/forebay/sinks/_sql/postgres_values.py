@@ -5,7 +5,7 @@ The work is done a column at a time, where one look shows that most columns need
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from types import NoneType
@@ -37,21 +37,17 @@ _READY = {
 }
 """The types whose `str` is right, by kind of column."""
 
-_ROWS_PER_PIECE = 100
 _COPY_ESCAPES = {"\\": r"\\", "\t": r"\t", "\n": r"\n", "\r": r"\r"}
 
 
-def copy_text(block: Block) -> Iterator[bytes]:
-    """The rows in COPY's text format, in pieces, so that the server parses one while the next is made."""
-    width, flat = len(block.columns), block.flat(_copy_fields)
-    line = "\t".join(["%s"] * width) + "\n"
-    for at in range(0, len(flat), _ROWS_PER_PIECE * width):
-        values = tuple(flat[at : at + _ROWS_PER_PIECE * width])
-        try:
-            text = line * (len(values) // width) % values
-        except ValueError:
-            raise BadItem("an integer has too many digits to be written out; put it as a Decimal") from None
-        yield text.encode()
+def copy_text(block: Block) -> bytes:
+    """The rows in COPY's text format."""
+    line, values = "\t".join(["%s"] * len(block.columns)) + "\n", tuple(block.flat(_copy_fields))
+    try:
+        text = line * block.size % values
+    except ValueError:
+        raise BadItem("an integer has too many digits to be written out; put it as a Decimal") from None
+    return text.encode()
 
 
 def _copy_fields(column: Column, values: list[Any]) -> list[Any]:

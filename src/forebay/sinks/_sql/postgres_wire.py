@@ -7,7 +7,7 @@ wait has a limit, where a cursor would wait for ever on a server that has stoppe
 from __future__ import annotations
 
 import select
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psycopg
@@ -26,16 +26,24 @@ class Wire:
         self.opening: Sequence[str] = ()
         """Statements that go ahead of the next ones."""
 
-    def run(self, statements: Sequence[str], copy: Iterable[bytes] = ()) -> list[PGresult]:
-        """Send `statements` in one message, and `copy` if one of them asks for it."""
+    def run(self, statements: Sequence[str], copy: Callable[[], bytes] | None = None) -> list[PGresult]:
+        """Send `statements` in one message, and what `copy` gives if one of them asks for it."""
         message = ";".join([*self.opening, *statements]).encode()
         self.opening = ()
         self._libpq.send_query(message)
         self._flush()
-        results, failure = [], None
+        # Made while the server gets ready. Then its answer needs no wait, and producers get the GIL later,
+        # when the server has the rows to work on.
+        results, data, failure = [], None, None
+        if copy is not None:
+            try:
+                data = copy()
+            except Exception as error:
+                failure = error  # raised once the server has had its say
+            self._libpq.consume_input()
         while (result := self._next_result()) is not None:
             if result.status == ExecStatus.COPY_IN:
-                failure = self._copy(copy)
+                self._copy(data)
             elif result.status == ExecStatus.FATAL_ERROR:
                 failure = failure or error_from_result(result)
             results.append(result)
@@ -56,22 +64,12 @@ class Wire:
     def close(self) -> None:
         self._connection.close()
 
-    def _copy(self, pieces: Iterable[bytes]) -> Exception | None:
-        """Gives what `pieces` raised, to be raised once the server has had its say."""
-        failure = None
-        try:
-            for piece in pieces:
-                while not self._libpq.put_copy_data(piece):
-                    self._flush()
-                self._flush()
-        except psycopg.Error:
-            raise
-        except Exception as error:
-            failure = error
-        while not self._libpq.put_copy_end(None if failure is None else b"a row cannot be sent"):
+    def _copy(self, data: bytes | None) -> None:
+        while data and not self._libpq.put_copy_data(data):
+            self._flush()
+        while not self._libpq.put_copy_end(b"a row cannot be sent" if data is None else None):
             self._flush()
         self._flush()
-        return failure
 
     def _next_result(self) -> PGresult | None:
         while self._libpq.is_busy():
