@@ -95,7 +95,8 @@ async def bare_future(sink: Counter, tasks: int, count: int) -> None:
     async def write(item: int) -> None:
         future = loop.create_future()
         loop.call_soon(future.set_result, item)
-        sink.count += await future
+        await future
+        sink.count += 1
 
     await produce(write, tasks, count)
 

@@ -16,8 +16,8 @@ from forebay.waiting import TaskWaiter, seconds_allowed
 
 T = TypeVar("T")
 
-PUTS_PER_TURN = 256
-"""How many items one task may put before it lets the loop run others."""
+PUTS_PER_TURN = 900
+"""The most that one task puts before it lets the loop run others, give or take a batch."""
 
 
 class AsyncBatcher(Face[T]):
@@ -135,7 +135,9 @@ class AsyncBatcher(Face[T]):
             puts += window.size
         if task != self._hog:
             self._hog, self._hog_mark = task, puts
-        elif puts - self._hog_mark >= PUTS_PER_TURN:
+        elif puts - self._hog_mark >= min(
+            PUTS_PER_TURN, 2 * self.options.batch_size, self.options.capacity // 4
+        ):
             self._hog_mark = puts
             await asyncio.sleep(0)
 

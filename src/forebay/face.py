@@ -130,10 +130,9 @@ class Face(Generic[T]):
     def _receipt(self, engine: Engine, item: T) -> Receipt[T]:
         return Receipt(item, engine.state.clock, engine.new_waiter)
 
-    async def _put(
-        self, engine: Engine, item: T, entry: Entry, waiter: Waiter, seconds: float, urgent: bool = False
-    ) -> None:
-        await engine.putter.put(item, entry, waiter, seconds, urgent)
+    async def _put(self, engine: Engine, item: T, entry: Entry, waiter: Waiter, seconds: float) -> None:
+        if not (self.options.fsync and engine.putter.try_put(entry, then_sync=False)):
+            await engine.putter.put(item, entry, waiter, seconds)
         await engine.putter.sync(waiter, seconds)
 
     def _put_nowait(self, item: T) -> None:

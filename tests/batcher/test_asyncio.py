@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import threading
+from itertools import pairwise
 
 import pytest
 
@@ -79,7 +80,8 @@ async def test_a_producer_that_never_waits_starves_nobody(overflow, many):
         for item in range(20_000):
             await batcher.put(item)
     ticker.cancel()
-    assert len(ticks) > 20 and len(written) > 18_000
+    assert max(later - earlier for earlier, later in pairwise([0, *ticks, 20_000])) <= 2 * 500
+    assert len(written) > 18_000
     assert (await batcher.close()).dropped == 0
 
 

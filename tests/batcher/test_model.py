@@ -135,11 +135,11 @@ class Batching(RuleBasedStateMachine):
 
         self.spawn(flush())
 
-    @precondition(lambda self: self.tasks)
     @rule(which=st.integers(0, 20))
     def cancel(self, which):
-        self.tasks[which % len(self.tasks)].cancel()
-        self.run()
+        if self.tasks:
+            self.tasks[which % len(self.tasks)].cancel()
+            self.run()
 
     @precondition(lambda self: self.offered > 60)
     @rule()
