@@ -1,12 +1,10 @@
 """`forebay pipe` beside `sqlite-utils insert --nl`, as whole commands."""
 
 import json
-import os
 import sqlite3
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -24,6 +22,14 @@ COMMANDS = {
     "sqlite-utils insert --nl": SQLITE_UTILS,
     "sqlite-utils insert --nl --batch-size 500": [*SQLITE_UTILS, "--batch-size", "500"],
 }
+
+# A child's peak memory starts at its parent's, so a small process stands between it and this large one.
+LAUNCHER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def event(number):
@@ -46,18 +52,14 @@ def write_events(file, lines, row=event):
 def execute(command, file):
     """Seconds taken, rows in the table, and the most memory held, in MB."""
     arguments = [sys.executable, "-m", *(word.format(file=file) for word in command)]
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
-        began = time.perf_counter()
-        process = subprocess.Popen(arguments, cwd=folder, stdout=output, stderr=output)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - began
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            output.seek(0)
-            raise RuntimeError(f"{command[0]} exited with {process.returncode}:\n{output.read()}")
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run([sys.executable, "-c", LAUNCHER, *arguments], cwd=folder, capture_output=True)
+        if done.returncode:
+            raise RuntimeError(f"{command[0]} failed:\n{done.stderr.decode()}")
+        seconds, peak = map(float, done.stdout.split())
         with closing(sqlite3.connect(Path(folder, "events.db"))) as connection:
             (rows,) = connection.execute("SELECT count(*) FROM events").fetchone()
-    return seconds, rows, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return seconds, rows, peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def timed(command, file):

@@ -8,10 +8,12 @@ import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import median
 from typing import Any
 
 from benchmarks.harness import Comparison, Figures, Run
 from forebay import Batcher
+from forebay.testing import ManualBatcher
 
 
 def throughput(count: int, **options: Any) -> Run:
@@ -57,6 +59,32 @@ def memory() -> dict[str, float]:
     }
 
 
+def profile() -> dict[str, float]:
+    """With no thread to wait for, so that only the code's own time is counted."""
+
+    class Nothing:
+        def put(self, item: int, *, timeout: float | None = None) -> None:
+            pass
+
+    def per_batch(work: Callable[[], object]) -> float:
+        began = time.perf_counter()
+        work()
+        return (time.perf_counter() - began) * 1e6 / 20
+
+    def fill(put: Callable[[int], None]) -> None:
+        for _ in range(10_000):
+            put(1)
+
+    batcher: ManualBatcher[int] = ManualBatcher(len)
+    steps = {
+        "500 calls to a put that does nothing": partial(fill, Nothing().put),
+        "500 puts": partial(fill, batcher.put),
+        "the worker's part": batcher.advance,
+    }
+    rounds = [{label: per_batch(step) for label, step in steps.items()} for _ in range(100)]
+    return {label: median(each[label] for each in rounds) for label in steps}
+
+
 def idle() -> dict[str, float]:
     def switches(seconds: float) -> int:
         before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
@@ -72,6 +100,7 @@ def idle() -> dict[str, float]:
 def comparisons() -> Iterator[Comparison | Figures]:
     yield Figures("time of one put, the clock's own included", put_times)
     yield Figures("memory per pending item, beside the item", memory)
+    yield Figures("where a batch's time goes, in microseconds", profile)
     yield Figures("an idle batcher", idle)
     yield Comparison(
         "put at a larger capacity, and with keys",
