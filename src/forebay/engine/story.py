@@ -52,11 +52,11 @@ class Story:
 
     def dead(self, total: int, where: str, *, last: bool = False) -> None:
         if count := self._untold("dead", total, last):
-            self.say(logging.ERROR, "%d more dead letters, %d in all; %s", count, total, where, topic="dead")
+            self.say(logging.ERROR, "dead letters: %d new, %d in all; %s", count, total, where, topic="dead")
 
     def dropped(self, total: int, *, last: bool = False) -> None:
         if count := self._untold("dropped", total, last):
-            self.say(logging.WARNING, "full, so %d more items were dropped, %d in all", count, total)
+            self.say(logging.WARNING, "items dropped for want of room: %d new, %d in all", count, total)
 
     def _untold(self, what: str, total: int, last: bool) -> int:
         now = self._clock()
