@@ -92,14 +92,21 @@ def _refuse_if_inherited(process: _Process, file: str) -> None:
 
 
 def _before_fork() -> None:
-    process, thread = _this_process(), threading.get_ident()
-    process.forking.add(thread)
+    process = _this_process()
+    process.forking.add(threading.get_ident())
     deadline = time.monotonic() + FORK_PATIENCE
+    _await_other_uses(process, deadline)
+    with no_fork():
+        for reference in process.holders.copy():
+            if (holder := reference()) is not None:
+                holder.close()
+    _await_other_uses(process, deadline)  # another thread that is forking may still be closing one
+
+
+def _await_other_uses(process: _Process, deadline: float) -> None:
+    thread = threading.get_ident()
     while any(user != thread for user, _ in process.uses.copy().values()) and time.monotonic() < deadline:
         time.sleep(_POLL)
-    for reference in process.holders.copy():
-        if (holder := reference()) is not None:
-            holder.close()
 
 
 def _after_fork_in_parent() -> None:

@@ -120,6 +120,28 @@ def test_a_child_forked_during_a_use_all_the_same_refuses_that_file_alone(sqlite
     assert sqlite.ids() == [2]
 
 
+def test_a_fork_waits_for_the_connections_that_another_fork_is_closing(sqlite):
+    script = """
+        closing, steps = threading.Event(), []
+
+        class Holder:
+            def close(self):
+                if not closing.is_set():
+                    closing.set()
+                    time.sleep(0.2)  # time for a fork that does not wait to go ahead
+                    steps.append("closed")
+
+        def check():
+            assert steps == ["closed"]
+
+        sqlite_fork.close_before_fork(holder := Holder())
+        threading.Thread(target=in_child, args=[lambda: None]).start()
+        closing.wait()
+        in_child(check)
+    """
+    run(sqlite, script)
+
+
 def test_under_uwsgi_nothing_stays_open_between_batches(sqlite):
     script = """
         sys.modules["uwsgi"] = sys
