@@ -113,4 +113,10 @@ def _after_fork_in_parent() -> None:
     _this_process().forking.discard(threading.get_ident())
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent)
+def _after_fork_in_child() -> None:
+    _processes.pop(os.getpid(), None)  # a dead ancestor's, in which a fork is for ever under way
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

@@ -142,6 +142,21 @@ def test_a_fork_waits_for_the_connections_that_another_fork_is_closing(sqlite):
     run(sqlite, script)
 
 
+def test_a_child_with_the_pid_of_a_dead_ancestor_starts_afresh(sqlite):
+    script = """
+        os.getpid = lambda: 77
+
+        def check():
+            writer = threading.Thread(target=sink, args=[[{"id": 1}]], daemon=True)
+            writer.start()
+            writer.join(20)
+
+        in_child(check)
+    """
+    run(sqlite, script)
+    assert sqlite.ids() == [1]
+
+
 def test_under_uwsgi_nothing_stays_open_between_batches(sqlite):
     script = """
         sys.modules["uwsgi"] = sys
