@@ -3,7 +3,7 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from threading import Barrier
+from threading import Barrier, Event
 
 import pytest
 from hypothesis import given
@@ -13,6 +13,7 @@ from forebay import BadItem, Batch, Batcher, Broken, Span, Unavailable
 from forebay.batch import spans_of
 from forebay.sinks._sql import ledger
 from forebay.sinks._sql.ranges import Ranges
+from forebay.sinks._sql.session import Session
 from tests.servers.process import wait_until
 from tests.sinks.sql.databases import numbered
 
@@ -67,6 +68,31 @@ def test_a_writer_that_has_been_alone_still_looks_at_later_pages(db, small_pages
     for number in 0, 1, 2, 3, 118:
         sink(numbered([number]))
     assert db.ids() == [0, 1, 2, 3, *range(100, 120, 2)]
+
+
+def test_a_writer_that_has_been_alone_notices_a_page_added_while_it_waited(
+    postgres, small_pages, monkeypatch
+):
+    postgres.create("id INT")
+    sink = postgres.sink()
+    for number in 0, 2:
+        sink(numbered([number]))
+    record, recorded = Session._record, Event()
+
+    def record_and_linger(*arguments):
+        done = record(*arguments)
+        if not recorded.is_set():
+            recorded.set()
+            wait_until(postgres.someone_is_inserting)
+        return done
+
+    monkeypatch.setattr(Session, "_record", record_and_linger)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(postgres.sink(), numbered([10, 12, 14]))  # the first page stays as it was
+        assert recorded.wait(60)
+        sink(numbered([12]))
+        other.result()
+    assert postgres.ids() == [0, 2, 10, 12, 14]
 
 
 def test_one_batch_can_hold_many_streams(db):

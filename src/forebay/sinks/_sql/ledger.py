@@ -149,6 +149,10 @@ class Ledger:
         if list(claim.extents) != [page.stream]:
             return None
         written = Ranges.loads([page.ranges])
+        # A page added while the statement waits for its lock is not seen by it. A split is sure to show in
+        # the first page only if that was less than half full.
+        if len(written) >= RANGES_PER_PAGE // 2:
+            return None
         if any(written.add(first, last) for _, first, last in claim.spans) or len(written) > RANGES_PER_PAGE:
             return None
         text = written.dumps()
