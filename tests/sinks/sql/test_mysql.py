@@ -72,6 +72,25 @@ def test_values_that_would_be_altered_are_bad_items_even_on_a_lax_server(mariadb
     assert mariadb.rows() == []
 
 
+@pytest.mark.parametrize("on_conflict", ["ignore", "update"])
+@pytest.mark.parametrize("columns", ["n INT NOT NULL, id INT UNIQUE", "n INT PRIMARY KEY, id INT UNIQUE"])
+@pytest.mark.parametrize("row", [{"id": 1}, {}])
+def test_an_upsert_makes_up_no_value_for_a_required_column(mariadb, on_conflict, columns, row):
+    mariadb.create(columns)
+    with pytest.raises(BadItem, match="default value"):
+        mariadb.sink(key="id", on_conflict=on_conflict)([row])
+    assert mariadb.rows() == []
+
+
+@pytest.mark.parametrize(
+    ("column", "values"), [("AUTO_INCREMENT PRIMARY KEY", [1, 2]), ("DEFAULT 7 UNIQUE", [7])]
+)
+def test_an_upsert_of_empty_rows_takes_the_defaults(mariadb, column, values):
+    mariadb.create(f"id INT {column}")
+    mariadb.sink(key="id", on_conflict="update")([{}, {}])
+    assert mariadb.ids() == values
+
+
 def test_a_key_that_the_collation_merges_is_a_bad_item_that_is_not_quoted(mariadb):
     mariadb.create("id VARCHAR(9) PRIMARY KEY")
     with pytest.raises(BadItem, match=r"Duplicate entry \.\.\. for key"):

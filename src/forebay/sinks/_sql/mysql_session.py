@@ -14,7 +14,7 @@ from forebay.sinks._sql.ledger import NAME, Dialect
 from forebay.sinks._sql.mysql_values import literal, text_literal
 from forebay.sinks._sql.server import literals
 from forebay.sinks._sql.session import Session, Target
-from forebay.sinks._sql.table import Block, Column, Layout, Table, quoted
+from forebay.sinks._sql.table import DEFAULT, Block, Column, Layout, Table, quoted
 
 _GRACE = 2.0  # lets the server's own timeout come first, since that leaves no doubt about the outcome
 _STATEMENT_BYTES = 2**20
@@ -149,9 +149,14 @@ class MySQLSession(Session):
         return frozenset({"other unique indexes"} if len(unique) > 1 else ())
 
     def _inserts(self, table: Table, block: Block) -> Iterator[bytes]:
+        # The anchor must be among the columns sent. MariaDB takes one that only the ending assigns for
+        # given, and fills it with 0 or '' if it has no default.
+        anchor = next(column for column in (*block.columns, *table.columns.values()) if not column.generated)
+        ending = self._on_duplicate(table, block, _name(anchor.name)).encode()
+        if not block.columns:
+            block = Block(block.size, [anchor], [[DEFAULT if anchor.has_default else None] * block.size])
         names = ", ".join(_name(column.name) for column in block.columns)
         start = f"INSERT INTO {table.sql} ({names}) VALUES ".encode()
-        ending = self._on_duplicate(table, block).encode()
         rows = [f"({','.join(row)})".encode() for row in literals(block, literal)]
         # Past the limit the server hangs up, often with no word of why, which would pass for an outage.
         room = self._packet_limit - len(start) - len(ending) - 16
@@ -168,12 +173,14 @@ class MySQLSession(Session):
             size += len(row) + 1
         yield start + b",".join(rows[first:]) + ending
 
-    def _on_duplicate(self, table: Table, block: Block) -> str:
-        """Never INSERT IGNORE, which would also cut text short and turn bad values into zeros."""
+    def _on_duplicate(self, table: Table, block: Block, anchor: str) -> str:
+        """The column `anchor` is set to itself, since the clause must set something.
+
+        Never INSERT IGNORE, which would also cut text short and turn bad values into zeros.
+        """
         if self.target.on_conflict == "error":
             return ""
         key = [_name(table.columns[name.lower()].name) for name in self.target.key]
-        anchor = next(_name(column.name) for column in table.columns.values() if not column.generated)
         changes = [f"{anchor} = {anchor}"]
         if table.traits:
             # A clash on another index must not pass for the same row. A subquery that gives two rows is
