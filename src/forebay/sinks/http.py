@@ -30,7 +30,8 @@ _CONTENT_TYPES = {"json": "application/json", "jsonl": "application/x-ndjson"}
 _HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _HEADER_VALUE = re.compile(r"[\t -~]*")
 _SET_PER_BATCH = {"idempotency-key", "content-length", "content-encoding", "transfer-encoding"}
-_TOKEN_LIKE = re.compile(r"[^/]{20,}")
+# What comes before an @ may be the rest of a password whose / was not percent-encoded.
+_TOKEN_LIKE = re.compile(r"[^/].*@[^/]*|[^/]{20,}")
 
 
 class HTTP:
