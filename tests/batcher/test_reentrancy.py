@@ -104,13 +104,15 @@ def test_an_intruder_at_every_bytecode_of_a_put(situation, intruder):
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-@pytest.mark.parametrize("situation", ["starts", "waits", "spools", "spills", "spools in a window"])
+@pytest.mark.parametrize(
+    "situation", ["starts", "starts on disk", "waits", "spools", "spills", "spools in a window"]
+)
 def test_ctrl_c_at_every_bytecode_with_real_workers(situation, tmp_path):
-    stride = 7 if situation == "starts" else 2
+    stride = {"starts": 7, "starts on disk": 23}.get(situation, 2)
     for number in count(0, stride):
         sink, before = (
             Sink(stalled=True),
-            {"starts": 0, "spools": 1, "spools in a window": 20}.get(situation, 2),
+            {"starts": 0, "starts on disk": 0, "spools": 1, "spools in a window": 20}.get(situation, 2),
         )
         options = {
             "capacity": 2 if before <= 2 else 40,
@@ -120,6 +122,8 @@ def test_ctrl_c_at_every_bytecode_with_real_workers(situation, tmp_path):
         }
         if situation.startswith("sp"):
             options |= {"dir": tmp_path / "spool", "overflow": "spill", "max_disk": 65536}
+        if situation == "starts on disk":
+            options |= {"dir": tmp_path / "spool", "fsync": True, "put_timeout": PATIENCE}
         batcher = Batcher(sink, **options)
         for item in (sure := list(range(before))):
             batcher.put(item)

@@ -59,11 +59,9 @@ class Engine:
             return  # the call that was interrupted, or the next, will
         if not self.started and self.state.accepting:
             try:
-                disk = self._starting.run(self._open)
+                self._starting.run(self._open)
             finally:
                 self._end_if_unused()  # a close may have come meanwhile, and left this to us
-            if disk is not None:
-                disk.start()
             self._tell_listeners()
             if self.started and uwsgi_master.is_here():
                 self.putter.after_each = self._come_to_rest
@@ -200,17 +198,15 @@ class Engine:
                 )
         self._tell_listeners()
 
-    def _open(self) -> Disk | None:
+    def _open(self) -> None:
         if self.started or not self.state.accepting:
-            return None
-        disk = None
+            return
         if self.state.options.dir is not None and self.closer.disk is None:
-            disk = self.putter.disk = self.closer.disk = Disk(
-                self.dispatch, self.work.graveyard, self.work.story
-            )
+            self.putter.disk = self.closer.disk = Disk(self.dispatch, self.work.graveyard, self.work.story)
+        if self.closer.disk is not None:
+            self.closer.disk.start()
         self._enrol()
         self.started = True
-        return disk
 
     def _end_if_unused(self) -> None:
         """Finish a close that finds nothing started. If a start is under way, that does it."""

@@ -79,7 +79,7 @@ class Crew:
             pass  # the loop closed just now
         finally:
             for member in members:
-                self.state.run(self._leave, member)
+                self.state.run(self._withdraw, member)
         if members and not self._members and self.loop is None and self.stand_in is None:
             self.stand_in = self.new_caller()
             self.work.story.say(logging.WARNING, "no thread can start; items leave only while someone waits")
@@ -147,7 +147,9 @@ class Crew:
         await self._serve(member, TaskCaller())
 
     async def _serve(self, member: Member, caller: Caller) -> None:
-        member.caller, state = caller, self.state
+        state = self.state
+        if state.is_here():
+            state.run(setattr, member, "caller", caller)
         # Under gevent a worker outlives a fork, and must leave the parent's items alone.
         while member in self._members and state.is_here():
             try:
@@ -172,6 +174,11 @@ class Crew:
             self._members.add(members[-1])
         self.state.workers = len(self._members)
         self.short = False
+
+    def _withdraw(self, member: Member) -> None:
+        """Its start failed or was interrupted. If it is at work all the same, it stays."""
+        if member.caller is None:
+            self._leave(member)
 
     def _leave(self, member: Member) -> None:
         if member in self._members:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import logging
-import threading
 from contextlib import suppress
 from dataclasses import replace
 
 from forebay.engine.dispatch import Dispatch
 from forebay.engine.failure import judge
 from forebay.engine.graveyard import Graveyard
+from forebay.engine.solo import Solo
 from forebay.engine.story import Story
 from forebay.engine.syncing import Syncer
 from forebay.errors import StorageError
 from forebay.stats import Stats
 from forebay.storage import status
 from forebay.storage.spool import Spool
-from forebay.waiting import ThreadWaiter, start_thread
+from forebay.waiting import ThreadWaiter
 
 TICK = 1.0
 RESTING_TICK = 5.0
@@ -45,7 +45,7 @@ class Disk:
         self.resting = False
         """Nothing has changed lately, so the keeper needs a `poke` to show the next change promptly."""
         self._waiter = ThreadWaiter()
-        self._keeper: threading.Thread | None = None
+        self._keeper = Solo("forebay-keeper")
         self._closed = False
         try:
             state.spool = self._spool
@@ -56,7 +56,7 @@ class Disk:
             raise
 
     def start(self) -> None:
-        self._keeper = start_thread(self._keep, "forebay-keeper")
+        self._keeper.start(self._keep)
         if self.syncer is not None:
             self.syncer.start()
 
@@ -72,8 +72,7 @@ class Disk:
         self.poke()
         if self.syncer is not None:
             self.syncer.close()
-        if self._keeper is not None:
-            self._keeper.join(TICK)
+        self._keeper.join(TICK)
         status.remove(self._dir, self.state.stream)
         return self._spool.close()
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from dataclasses import replace
 
 from forebay.engine.failure import judge
+from forebay.engine.solo import Solo
 from forebay.engine.state import State
 from forebay.engine.story import Story
 from forebay.errors import StillPending
 from forebay.storage.spool import Spool
-from forebay.waiting import FOREVER, ThreadWaiter, Waiter, start_thread, wake_all
+from forebay.waiting import FOREVER, ThreadWaiter, Waiter, wake_all
 
 LAST_SYNC_SECONDS = 1.0
 
@@ -26,19 +26,17 @@ class Syncer:
         self._failures = 0
         self._waiters: dict[Waiter, int] = {}
         self._waiter = ThreadWaiter()
-        self._thread: threading.Thread | None = None
+        self._thread = Solo("forebay-sync")
         self._threadless = self._closed = False
 
     def start(self) -> None:
-        self._thread = start_thread(self._serve, "forebay-sync")
-        self._threadless = self._thread is None
+        self._threadless = not self._thread.start(self._serve)
 
     def close(self) -> None:
         self._closed = True
         self._wanted = self._begun + 1  # for puts that have not asked yet
         self._waiter.wake()
-        if self._thread is not None:
-            self._thread.join(LAST_SYNC_SECONDS)
+        self._thread.join(LAST_SYNC_SECONDS)
 
     async def wait(self, waiter: Waiter | None, seconds: float) -> None:
         """Have all that was appended so far synced, and wait for that unless `waiter` is None."""
