@@ -50,7 +50,7 @@ class Engine:
         self.inherited = False
         """The sink was made in another process, so it is this one's to close only if it is used here."""
         self.listeners: list[Callable[[], object]] = []
-        self._starting = Guard()
+        self._starting = Guard(self._after_interrupted_start)
         self._want_sigterm()
 
     def start(self) -> None:
@@ -207,6 +207,10 @@ class Engine:
             self.closer.disk.start()
         self._enrol()
         self.started = True
+
+    def _after_interrupted_start(self) -> None:
+        if self.state.guard.held_here():  # the spool takes it with a plain `with`, which Ctrl-C can defeat
+            self.state.guard.break_open()
 
     def _end_if_unused(self) -> None:
         """Finish a close that finds nothing started. If a start is under way, that does it."""

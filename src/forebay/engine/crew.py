@@ -67,14 +67,7 @@ class Crew:
         members: list[Member] = []
         try:
             self.state.run(self._enlist, members)
-            if not self._async:
-                while members and self._start_thread(partial(self._serve_on_thread, members[-1])):
-                    members.pop()
-            elif members and self.loop is not None:
-                self.loop.call_soon_threadsafe(self._spawn, members[:], context=Context())
-                members.clear()
-            elif members and self._start_thread(partial(self._serve_on_private_loop, members[:])):
-                members.clear()
+            self._put_to_work(members)
         except RuntimeError:
             pass  # the loop closed just now
         finally:
@@ -107,6 +100,17 @@ class Crew:
     def _rest(self, caller: Caller) -> None:
         self.state.idle.pop(caller.waiter, None)
         self.work.dispatch.busy.pop(caller.waiter, None)
+
+    def _put_to_work(self, members: list[Member]) -> None:
+        """Start them, and leave in the list those that did not start."""
+        if not self._async:
+            while members and self._start_thread(partial(self._serve_on_thread, members[-1])):
+                members.pop()
+        elif members and self.loop is not None:
+            self.loop.call_soon_threadsafe(self._spawn, members[:], context=Context())
+            members.clear()
+        elif members and self._start_thread(partial(self._serve_on_private_loop, members[:])):
+            members.clear()
 
     def _start_thread(self, serve: Callable[[], None]) -> bool:
         if (thread := start_thread(serve, f"forebay-{self.state.options.name}")) is None:

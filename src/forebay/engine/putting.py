@@ -151,16 +151,20 @@ class Putter:
         if not seconds:
             return state.run(offer, None)
         began = state.clock()
-        try:
+
+        async def queue_up() -> Verdict:
             while (verdict := state.run(self._offer_or_join, offer, size, waiter, began)) is NO_ROOM:
                 if (left := began + seconds - state.clock()) <= 0:
                     state.run(self._leave, waiter, began, False)
                     break
                 await waiter.wait(min(left, DISK_POLL) if self.intake.disk_error else left)
+            return verdict
+
+        try:
+            return await queue_up()  # apart, since Python 3.14 leaves a loop's jumps outside this `try`
         except BaseException:
             state.run_soon(partial(self._leave, waiter, began, False))
             raise
-        return verdict
 
     async def _await_death(self, item: Any, waiter: Waiter | None) -> None:
         on_loop = asyncio._get_running_loop() is not None
