@@ -175,7 +175,7 @@ def test_after_many_real_interrupts_another_thread_can_put_and_close():
         for _ in range(300):
             with suppress(KeyboardInterrupt):
                 armed.append(interrupt)
-                while True:
+                while armed:  # one that lands in a finalizer is swallowed there
                     batcher.put(next(items))
     closer = threading.Thread(target=lambda: (batcher.put(-1), batcher.close()))
     closer.start()
