@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forebay.errors import StorageError
+from forebay.ranges import Ranges, runs
 from forebay.storage.layout import check_of
-from forebay.storage.ranges import Ranges, runs
 from forebay.storage.spool import SpoolFull
 from tests.storage.spools import fill, numbers, open_spool, payload, read_all, replay, replayed_numbers
 
@@ -45,7 +45,7 @@ def test_ranges_agree_with_a_set(additions):
     for number in range(50):
         assert (number in ranges) == (number in model)
         assert ranges.first_missing(number) == next(n for n in itertools.count(number) if n not in model)
-    assert ranges._edges == [edge for run in runs(sorted(model)) for edge in run]
+    assert ranges.edges == [edge for run in runs(sorted(model)) for edge in run]
 
 
 def test_what_was_not_settled_comes_back_in_order(folder):

@@ -23,6 +23,7 @@ from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter
 DISK_POLL = 0.25
 """Space can be freed by others, and nothing announces it."""
 DYING_SECONDS = 10
+INTERRUPTING = "a signal handler or destructor that interrupted it cannot wait"
 
 
 class Putter:
@@ -63,19 +64,14 @@ class Putter:
     ) -> None:
         """Accept `entry`, the prepared form of `item`. With no `waiter`, never wait for room."""
         if self.state.guard.held_here():
-            return self.put_nested(item, entry)
-        return await self._admit(
-            item, partial(self.intake.offer, entry, urgent=urgent), entry[2], waiter, seconds
-        )
-
-    def put_nested(self, item: Any, entry: Entry) -> None:
-        verdict = self.intake.offer_nested(entry)
-        if verdict is not ACCEPTED:
-            self.refuse(item, verdict, "a signal handler or destructor that interrupted it cannot wait")
+            if (verdict := self.intake.offer_nested(entry)) is not ACCEPTED:
+                self.refuse(item, verdict, INTERRUPTING)
+            return
+        await self._admit(item, partial(self.intake.offer, entry, urgent=urgent), entry[2], waiter, seconds)
 
     async def put_parcel(self, parcel: Parcel[Any], waiter: Waiter | None, seconds: float) -> None:
         if self.state.guard.held_here():
-            self.refuse(parcel, NO_ROOM, "a signal handler or destructor that interrupted it cannot wait")
+            self.refuse(parcel, NO_ROOM, INTERRUPTING)
         entries = None
         if self._measured or (self._spooled and not parcel.kept) or Unreadable in map(type, parcel.items):
             entries = [self._prepare_in(parcel, index) for index in range(parcel.accepted, len(parcel.items))]

@@ -10,10 +10,10 @@ from itertools import islice
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
+from forebay.ranges import runs
 from forebay.storage.disk import FileLock
 from forebay.storage.frames import Damage, Record, read_records, read_segment
 from forebay.storage.layout import NEW, Layout, PartName
-from forebay.storage.ranges import runs
 from forebay.storage.segment import Segment
 from forebay.waiting import Guard
 

@@ -7,10 +7,10 @@ import mmap
 from collections.abc import Sequence
 from contextlib import suppress
 
+from forebay.ranges import Ranges, runs
 from forebay.storage.disk import Disk
 from forebay.storage.frames import END, MAGIC, MARK, Record, Shape
 from forebay.storage.layout import NEW
-from forebay.storage.ranges import Ranges, runs
 
 
 class Segment:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from forebay import BadItem, Batch, Batcher, Broken, Span, Unavailable
 from forebay.batch import spans_of
 from forebay.sinks._sql import ledger
-from forebay.sinks._sql.ranges import Ranges
+from forebay.sinks._sql.ranges import Recorded
 from forebay.sinks._sql.session import Session
 from tests.servers.process import wait_until
 from tests.sinks.sql.databases import numbered
@@ -30,15 +30,15 @@ def records(db):
 
 @given(st.lists(st.tuples(st.integers(-40, 40), st.integers(0, 6))), st.integers(1, 5))
 def test_ranges_behave_as_a_set(additions, most):
-    ranges, model = Ranges(), set()
+    ranges, model = Recorded(), set()
     for first, more in additions:
         numbers = set(range(first, first + more + 1))
-        assert list(ranges.add(first, first + more)) == sorted(model & numbers)
+        assert list(ranges.record(first, first + more)) == sorted(model & numbers)
         model |= numbers
     assert ranges.edges == sorted(model ^ {n + 1 for n in model})
     parts = ranges.split(most)
     assert all(len(part.edges) <= 2 * most for part in parts)
-    assert Ranges.loads(part.dumps() for part in parts).edges == ranges.edges
+    assert Recorded.loads(part.dumps() for part in parts).edges == ranges.edges
 
 
 @pytest.mark.parametrize("columns", ["id BIGINT", "id BIGINT PRIMARY KEY"])

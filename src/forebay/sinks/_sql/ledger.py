@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from forebay.batch import Batch, Span
 from forebay.errors import BadItem, Broken
-from forebay.sinks._sql.ranges import Ranges
+from forebay.sinks._sql.ranges import Recorded
 
 NAME = "forebay_ledger"
 FORMAT = 1
@@ -117,7 +117,7 @@ class Ledger:
                 horizons[streams[index]] = pruned_below
 
         try:
-            written = {stream: Ranges.loads(texts.values()) for stream, texts in pages.items()}
+            written = {stream: Recorded.loads(texts.values()) for stream, texts in pages.items()}
         except (ValueError, TypeError):
             raise Broken(
                 f"{NAME} has a damaged record of {self.target}; restore or delete its rows"
@@ -130,7 +130,7 @@ class Ledger:
                 _check_pruned_is_settled(stream, claim)
                 skip += range(offset + first, min(offset + horizons[stream], place))
                 first = horizons[stream]
-            if first <= last and (there := written[stream].add(first, last)):
+            if first <= last and (there := written[stream].record(first, last)):
                 skip += (offset + number for number in there)
 
         new = {
@@ -148,12 +148,15 @@ class Ledger:
         """
         if list(claim.extents) != [page.stream]:
             return None
-        written = Ranges.loads([page.ranges])
+        written = Recorded.loads([page.ranges])
         # A page added while the statement waits for its lock is not seen by it. A split is sure to show in
         # the first page only if that was less than half full.
         if len(written) >= RANGES_PER_PAGE // 2:
             return None
-        if any(written.add(first, last) for _, first, last in claim.spans) or len(written) > RANGES_PER_PAGE:
+        if (
+            any(written.record(first, last) for _, first, last in claim.spans)
+            or len(written) > RANGES_PER_PAGE
+        ):
             return None
         text = written.dumps()
         others = (
@@ -206,7 +209,7 @@ class Ledger:
         return f"WHERE target = {self.literal(self.target)} AND stream = {self.literal(stream)}"
 
 
-def _paginate(written: Ranges, low: int) -> dict[int, str]:
+def _paginate(written: Recorded, low: int) -> dict[int, str]:
     head, *rest = written.split(RANGES_PER_PAGE)
     return {low: head.dumps()} | {part.edges[0]: part.dumps() for part in rest}
 

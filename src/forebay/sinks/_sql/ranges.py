@@ -1,25 +1,24 @@
-"""Sets of integers, kept as ranges."""
+"""The numbers that the ledger has recorded for a stream, and their stored form."""
 
 from __future__ import annotations
 
 import json
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from operator import sub
 
+from forebay.ranges import Ranges
 
-class Ranges:
-    """`edges` rises strictly: the first number of a range, the first one past it, and so on."""
 
-    def __init__(self, edges: Iterable[int] = ()) -> None:
-        self.edges = list(edges)
+class Recorded(Ranges):
+    __slots__ = ()
 
     def __len__(self) -> int:
         """The number of ranges."""
         return len(self.edges) // 2
 
-    def add(self, first: int, last: int) -> Sequence[int]:
+    def record(self, first: int, last: int) -> Sequence[int]:
         """Add `first` to `last`, inclusive, and give those of them that were there already."""
         edges = self.edges
         if not edges or first > edges[-1]:
@@ -28,24 +27,23 @@ class Ranges:
         # An odd place is inside a range.
         at = bisect_right(edges, first)
         overlaps = at % 2 or (at < len(edges) and edges[at] <= last)
-        there = [n for n in range(first, last + 1) if bisect_right(edges, n) % 2] if overlaps else ()
-        start, stop = bisect_left(edges, first), bisect_right(edges, last + 1)
-        edges[start:stop] = ([] if start % 2 else [first]) + ([] if stop % 2 else [last + 1])
+        there = [number for number in range(first, last + 1) if number in self] if overlaps else ()
+        self.add(first, last + 1)
         return there
 
-    def split(self, most: int) -> list[Ranges]:
+    def split(self, most: int) -> list[Recorded]:
         """Parts of up to `most` ranges. They are even, so that a full one does not keep shedding scraps."""
         count = len(self)
         parts = max(-(-count // most), 1)
         cuts = [2 * (count * part // parts) for part in range(parts + 1)]
-        return [Ranges(self.edges[cuts[part] : cuts[part + 1]]) for part in range(parts)]
+        return [Recorded(self.edges[cuts[part] : cuts[part + 1]]) for part in range(parts)]
 
     def dumps(self) -> str:
         """A JSON array: the first number, then by turns the length of a range and of the gap after it."""
         return json.dumps(list(map(sub, self.edges, [0, *self.edges])), separators=(",", ":"))
 
     @classmethod
-    def loads(cls, texts: Iterable[str | bytes]) -> Ranges:
+    def loads(cls, texts: Iterable[str | bytes]) -> Recorded:
         """Join what `dumps` gave for each part of a `split`."""
         joined = cls()
         for text in texts:

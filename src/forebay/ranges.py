@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 class Ranges:
     """A set whose size in memory follows its number of runs. Each change is one step, safe from Ctrl-C."""
 
-    __slots__ = ("_edges",)
+    __slots__ = ("edges",)
 
-    def __init__(self) -> None:
-        self._edges: list[int] = []  # start, stop, start, stop...
+    def __init__(self, edges: Iterable[int] = ()) -> None:
+        self.edges = list(edges)  # start, stop, start, stop...
 
     def __contains__(self, number: int) -> bool:
-        return bisect_right(self._edges, number) % 2 == 1
+        return bisect_right(self.edges, number) % 2 == 1
 
     def add(self, start: int, stop: int) -> None:
         if start < stop:
-            low, high = bisect_left(self._edges, start), bisect_right(self._edges, stop)
-            self._edges[low:high] = [start] * (1 - low % 2) + [stop] * (1 - high % 2)
+            low, high = bisect_left(self.edges, start), bisect_right(self.edges, stop)
+            self.edges[low:high] = [start] * (1 - low % 2) + [stop] * (1 - high % 2)
 
     def first_missing(self, start: int) -> int:
         """The lowest number from `start` up that is not in the set."""
-        index = bisect_right(self._edges, start)
-        return self._edges[index] if index % 2 else start
+        index = bisect_right(self.edges, start)
+        return self.edges[index] if index % 2 else start
 
 
 def runs(numbers: Sequence[int]) -> list[tuple[int, int]]:
