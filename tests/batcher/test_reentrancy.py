@@ -171,12 +171,16 @@ def test_after_many_real_interrupts_another_thread_can_put_and_close():
     sink, items, armed = Sink(), count(), []
     batcher = Batcher(sink, key=bool, capacity=2000)
     batcher.start()
+
+    def put_until_interrupted():  # apart, since Python 3.13 leaves the loop's jump outside a `with`
+        armed.append(interrupt)
+        while armed:  # one that lands in a finalizer is swallowed there
+            batcher.put(next(items))
+
     with every_millisecond(lambda: armed and armed.pop()()):
         for _ in range(300):
             with suppress(KeyboardInterrupt):
-                armed.append(interrupt)
-                while armed:  # one that lands in a finalizer is swallowed there
-                    batcher.put(next(items))
+                put_until_interrupted()
     closer = threading.Thread(target=lambda: (batcher.put(-1), batcher.close()))
     closer.start()
     closer.join(PATIENCE)
