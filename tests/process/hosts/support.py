@@ -1,11 +1,13 @@
 """Runs an application under a real server, and compares what it acknowledged with the rows in SQLite."""
 
 import http.client
+import math
 import os
 import signal
 import sqlite3
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -24,11 +26,13 @@ class Host:
         self.process = None
         self.acknowledged = []
         """Each id, with the process that accepted it."""
+        self._answers = []
         self._sql("CREATE TABLE events (id, pid)")
 
     def start(self, *command, **settings):
         """`settings` reach the application as environment variables."""
         env = os.environ | {"PYTHONPATH": str(APPS), "PYTHONDONTWRITEBYTECODE": ""} | settings
+        self._answers.clear()
         with open(self.folder / "log", "wb") as log:
             self.process = subprocess.Popen(
                 [str(word) for word in command],
@@ -51,13 +55,23 @@ class Host:
 
         return wait_until(met_or_exited, what)
 
+    def wait_for_workers(self, count, ready, max_requests=math.inf):
+        """Until each has logged `ready`, and so has the successor of each that is due to retire.
+
+        A worker that is still starting misses the signal to stop. uWSGI then waits for it for ever.
+        """
+        retired = sum(served >= max_requests for served in Counter(self._answers).values())
+        self.wait_until(lambda: self.log.count(ready) == count + retired, "the workers")
+
     def get(self, path):
         """The body of a good answer, or None."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)
         with suppress(OSError, http.client.HTTPException), closing(connection):
             connection.request("GET", path)
             answer = connection.getresponse()
-            return answer.read() if answer.status == 200 else None
+            if answer.status == 200:
+                self._answers.append(body := answer.read())
+                return body
         return None
 
     def send(self, numbers):
@@ -72,7 +86,12 @@ class Host:
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
-        return self.process.wait(60)
+        return self.wait()
+
+    def wait(self):
+        with suppress(subprocess.TimeoutExpired):
+            return self.process.wait(60)
+        raise TimeoutError(f"the server did not stop:\n{self.log}")
 
     def kill(self):
         if self.process is not None:

@@ -25,5 +25,6 @@ def test_prefork_children_deliver(host, options, count, number):
         results = [client.send_task("track", [each]) for each in range(count)]
         host.acknowledged = [(each, result.get(timeout=60)) for each, result in enumerate(results)]
         del results  # their destructors need Redis
-        host.stop(number)
+        client.control.broadcast("signal_between_events", {"number": number})
+        host.wait()
     host.assert_none_lost_or_doubled(count, *((each, host.process.pid) for each in range(-40, 0)))

@@ -15,9 +15,8 @@ def serve(host, worker, *options, **settings):
     host.serve(*module_command("gunicorn"), app, *place, "-w", 2, "-k", worker, *options, **settings)
 
 
-def stop(host, number=signal.SIGTERM):
-    # A worker that is still booting misses the signal, and gunicorn then waits 30 s for it.
-    host.wait_until(lambda: host.log.count("Booted") - host.log.count("Worker exiting") == 2, "the workers")
+def stop(host, number=signal.SIGTERM, **recycling):
+    host.wait_for_workers(2, "Booted", **recycling)
     assert host.stop(number) == 0
 
 
@@ -34,7 +33,7 @@ def test_preloaded_workers_deliver_and_leave_the_masters_items_alone(host, worke
 def test_recycled_workers_deliver(host):
     serve(host, "sync", "--preload", "--max-requests", 10)
     host.send(range(60))
-    stop(host)
+    stop(host, max_requests=10)
     host.assert_none_lost_or_doubled(60)
     assert len({pid for _, pid in host.acknowledged}) > 2
 

@@ -43,7 +43,7 @@ def test_a_put_in_the_lifespans_shutdown_is_delivered(host):
 def test_a_first_put_after_the_shutdown_has_begun_is_delivered(host, settings):
     serve(host, **settings)
     assert host.get("/7?during-shutdown")
-    host.process.wait(60)
+    host.wait()
     assert host.rows() == [(7, host.process.pid)], host.log
 
 
@@ -76,6 +76,6 @@ def test_it_delivers_as_process_1(host):
     serve(host, wrapper=as_process_1(), SINK="async")
     host.send(range(10))
     os.killpg(host.process.pid, signal.SIGTERM)
-    host.process.wait(60)
+    host.wait()
     host.assert_none_lost_or_doubled(10)
     assert {pid for _, pid in host.acknowledged} == {1}

@@ -6,14 +6,16 @@ import pytest
 
 from tests import needs
 
+READY = "(accepting)..."
+"""uWSGI logs this as it runs a worker's hook."""
+
 
 def serve(host, *options, **settings):
     place = "--http-socket", host.address, "--virtualenv", sys.prefix, "--module", "wsgi_app", "--need-app"
     graceful = "--hook-master-start", "unix_signal:15 gracefully_kill_them_all"
-    graceful += "--worker-reload-mercy", 10  # a worker that is still starting misses the signal
-    host.serve(needs.program("uwsgi"), *place, *graceful, "--master", "--processes", 2, *options, **settings)
-    if "--lazy-apps" in options:
-        host.wait_until(lambda: host.log.count("ready in") == 2, "both workers to load")
+    workers = "--master", "--processes", 2, "--hook-accepting", "print:"
+    host.serve(needs.program("uwsgi"), *place, *graceful, *workers, *options, **settings)
+    host.wait_for_workers(2, READY)
 
 
 @pytest.mark.parametrize("sink", ["function", "built-in"])
@@ -35,7 +37,7 @@ def test_workers_deliver_on_a_graceful_stop(host, options):
 def test_recycled_workers_deliver(host):
     serve(host, "--max-requests", 20, "--min-worker-lifetime", 0)
     host.send(range(60))
-    host.wait_until(lambda: host.log.count("Respawned") == host.log.count("Seeya"), "the workers")
+    host.wait_for_workers(2, READY, max_requests=20)
     assert host.stop() == 0
     host.assert_none_lost_or_doubled(60)
     assert len({pid for _, pid in host.acknowledged}) > 2

@@ -1,6 +1,7 @@
 import os
 
 from celery import Celery
+from celery.worker.control import control_command
 from shared import OPTIONS, plain_sink, put_at_import, row
 
 from forebay import Batcher
@@ -14,3 +15,9 @@ put_at_import(events)
 def track(number):
     events.put(row(number))
     return os.getpid()
+
+
+@control_command()
+def signal_between_events(state, number):
+    """Celery shuts down inside its handler, and deadlocks if the signal lands while it records a result."""
+    state.consumer.hub.call_soon(os.kill, os.getpid(), number)
