@@ -232,7 +232,8 @@ class Line:
     __slots__ = ("_last_served", "waiters")
 
     def __init__(self) -> None:
-        self.waiters: OrderedDict[Waiter, None] = OrderedDict()
+        self.waiters: OrderedDict[Waiter, int] = OrderedDict()
+        """With the bytes that each waits for, where that matters."""
         self._last_served: int | None = None
 
     def __len__(self) -> int:
@@ -250,8 +251,8 @@ class Line:
             return indexOf(self.waiters, waiter)
         return len(self.waiters) if waiter.owner == self._last_served else FOREVER
 
-    def join(self, waiter: Waiter) -> None:
-        self.waiters[waiter] = None
+    def join(self, waiter: Waiter, size: int = 0) -> None:
+        self.waiters[waiter] = size
 
     def leave(self, waiter: Waiter, *, served: bool = False) -> None:
         if served:

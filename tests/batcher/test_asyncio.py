@@ -3,12 +3,13 @@
 import asyncio
 import contextvars
 import threading
+from contextlib import closing
 from itertools import pairwise
 
 import pytest
 
 from forebay import AsyncBatcher, Batcher, Unwritten
-from tests.batcher.support import NEVER, PATIENCE, AsyncSink, Sink, VirtualBatcher, virtually
+from tests.batcher.support import NEVER, PATIENCE, AsyncSink, Sink, VirtualBatcher, until, virtually
 
 
 def collect_into(written, delay=0):
@@ -270,3 +271,32 @@ async def test_a_task_that_the_sink_starts_may_wait_once_the_call_is_over():
         await batcher.write("first")
         await tasks[0]
         assert batcher.stats().written == 2
+
+
+def test_a_put_that_waited_on_a_loop_now_closed_holds_no_bytes_back():
+    sink = Sink(stalled=True)
+    batcher = AsyncBatcher(sink, size=len, capacity=3, capacity_bytes=10, batch_size=1)
+
+    async def block(*items):
+        await batcher.put(items[0])
+        tasks = [asyncio.create_task(batcher.put(item)) for item in items[1:]]
+        await asyncio.sleep(0)
+        assert batcher.stats().blocked_producers == len(tasks)
+        return tasks
+
+    async def pass_a_waiter():
+        await batcher.flush()
+        sink.gate.clear()
+        tasks = await block("cc", "d" * 9)
+        sink.gate.set()
+        until(lambda: batcher.stats().pending == 0)  # without letting the waiter run
+        batcher.put_nowait("e")
+        await asyncio.gather(*tasks)
+        await batcher.close()
+
+    with closing(asyncio.new_event_loop()) as loop:
+        [abandoned] = loop.run_until_complete(block("a" * 10, "b" * 10))
+    abandoned._log_destroy_pending = False
+    sink.gate.set()
+    asyncio.run(pass_a_waiter())
+    assert sink.items == ["a" * 10, "cc", "e", "d" * 9]

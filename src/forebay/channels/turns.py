@@ -53,7 +53,7 @@ class Turns(Line):
                 self._loops.add(waiter.loop)
             turn.patience = PATIENCE if len(self._loops) > is_task else FOREVER  # a loop other than its own
             goes_first = self.waiters and self._holds_up_another(waiter)
-            self.waiters[waiter] = None
+            self.join(waiter)
             if goes_first:
                 self.waiters.move_to_end(waiter, last=False)
 

@@ -53,7 +53,6 @@ class Intake:
         self.shelved_tags = shelved_tags
         self.disk_error: str | None = None
         """Why the spool refused the last item, if it did."""
-        self.waiting_sizes: dict[Waiter, int] = {}
         self._capacity_bytes = options.capacity_bytes or math.inf
         plain = options.key is None and options.size is None
         # A child of uWSGI runs no fork hook, so nothing would shut a window that it inherits.
@@ -121,7 +120,7 @@ class Intake:
 
     def _bytes_fit(self, size: int, ahead: float) -> bool:
         if ahead:
-            size += sum(self.waiting_sizes.values())
+            size += sum(self.state.line.waiters.values())
         return self.state.held_bytes + size <= self._capacity_bytes
 
     def _place(self, entry: Entry, ahead: float, urgent: bool, may_open_window: bool) -> Verdict:

@@ -206,8 +206,7 @@ class Putter:
         if verdict is not NO_ROOM:
             self._leave(waiter, began, True)
             return verdict
-        state.line.join(waiter)
-        self.intake.waiting_sizes[waiter] = size
+        state.line.join(waiter, size)
         if not state.pressed and not state.line.ahead_of(waiter):
             state.pressed = True
             if not state.flights:
@@ -220,7 +219,6 @@ class Putter:
             waited = state.clock() - began
             state.books.put_wait_max = max(state.books.put_wait_max, waited)
             state.books.histograms.put_wait_seconds.observe(waited)
-            self.intake.waiting_sizes.pop(waiter, None)
             state.line.leave(waiter, served=served)
             state.pressed &= bool(state.line.waiters)
             state.line.wake_first()
