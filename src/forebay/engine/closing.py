@@ -57,7 +57,13 @@ class Closer:
         return await watch(self.state, waiter, barrier.passed, patience)
 
     async def close(
-        self, waiter: Waiter, deadline: float, *, unconditional: bool, last_moment: float
+        self,
+        waiter: Waiter,
+        deadline: float,
+        *,
+        unconditional: bool,
+        last_moment: float = math.inf,
+        unasked: bool = False,
     ) -> Stats:
         """Drain until `deadline`, or sooner if the sink fails and it is not `unconditional`."""
         state = self.state
@@ -74,7 +80,7 @@ class Closer:
             self.crew.join(0.1)
         stats, items, unsaved = state.run(self._account)
         if items:
-            raise Unwritten(self._explain(len(items), unsaved), items, stats)
+            raise Unwritten(self._explain(len(items), unsaved, unasked), items, stats)
         return stats
 
     async def stop_writing(self, waiter: Waiter, deadline: float, *, unconditional: bool) -> None:
@@ -253,9 +259,10 @@ class Closer:
         self._left = None
         return state.stats(), items, sum(len(doom.lot) for doom in state.doomed)
 
-    def _explain(self, count: int, unsaved: int) -> str:
+    def _explain(self, count: int, unsaved: int, unasked: bool) -> str:
         lead = f"batcher {self.state.options.name!r} closed with {count} items unwritten"
         if not unsaved:
             return f"{lead}, which are now dead letters; {self.work.graveyard.where}"
         why = self.state.last_error if self._saved else "storing them takes too long"
-        return f"{lead}, and {unsaved} could not be saved ({why}); they are on this error's items"
+        fate = "lost" if unasked else "on this error's items"
+        return f"{lead}, and {unsaved} could not be saved ({why}); they are {fate}"

@@ -116,9 +116,7 @@ class Engine:
         if self.putter.cannot_wait():
             return self.stats()  # the drain goes on as soon as the caller has returned
         try:
-            return await self.closer.close(
-                waiter, deadline, unconditional=timeout is not None, last_moment=math.inf
-            )
+            return await self.closer.close(waiter, deadline, unconditional=timeout is not None)
         finally:
             if self.state.phase == "ended":
                 sigterm.unwant(self)
@@ -184,12 +182,12 @@ class Engine:
         if self.state.guard.held_here():
             return
         closing = self.closer.close(
-            self.new_waiter(), -math.inf, unconditional=False, last_moment=last_moment
+            self.new_waiter(), -math.inf, unconditional=False, last_moment=last_moment, unasked=True
         )
         try:
             stats = run_blocking(closing)
         except Unwritten as error:
-            _report(str(error).replace("they are on this error's items", "they are lost"))
+            _report(str(error))
         else:
             if stats.on_disk:
                 options = self.state.options
