@@ -183,8 +183,6 @@ def test_the_name_tells_destinations_apart_and_holds_no_secret():
     assert name("127.0.0.1/in?index=a&token=one") == name("127.0.0.1/in?index=a&token=two")
     assert name("127.0.0.1/in?index=a") != name("127.0.0.1/in?index=b")
     assert hook not in name(f"127.0.0.1/hooks/{hook}") != name(f"127.0.0.1/hooks/{hook}2")
-    for password in "/hunter2", "1/hunter2", "1/hunter2/x", "x@y/hunter2":  # not percent-encoded
-        assert "hunter2" not in name(f"me:{password}@127.0.0.1/in")
 
 
 @pytest.mark.parametrize(

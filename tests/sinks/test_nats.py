@@ -192,3 +192,18 @@ def test_a_bad_subject_is_refused_at_once(subject):
     needs.module("nats")
     with pytest.raises(ValueError, match="subject"):
         NATS("nats://127.0.0.1:1", subject)
+
+
+@pytest.mark.parametrize(
+    ("options", "login"),
+    [
+        (["--user", "me@home", "--pass", "a/b?c#d@e%41"], "me%40home:a%2Fb%3Fc%23d%40e%2541"),
+        (["--auth", "a/b"], "a%2Fb"),
+    ],
+)
+def test_a_percent_encoded_login_is_decoded(options, login):
+    with NATSServer(*options, login=login) as server:
+        sink = NATS(server.url, "events")
+        with pytest.raises(Broken, match="no JetStream stream"):  # which only a user who is let in can learn
+            sink(rows(1))
+        sink.close()

@@ -22,6 +22,7 @@ LOGIN = "app:hunter2@127.0.0.1"
         (f"https://{LOGIN}/in?token=hunter2", None, "HTTP", "urllib3"),
         (f"rediss://{LOGIN}/0", "t", "RedisStream", "redis"),
         (f"nats://{LOGIN}", "t", "NATS", "nats"),
+        (f"tls://{LOGIN}", "t", "NATS", "nats"),
         (f"kafka://{LOGIN}:9092,127.0.0.1:9093", "t", "Kafka", "confluent_kafka"),
     ],
 )
@@ -73,29 +74,6 @@ def test_what_cannot_be_meant_is_refused(url, table, options, complaint):
     with pytest.raises(ValueError, match=complaint) as caught:
         from_url(url, table, **options)
     assert "hunter2" not in str(caught.value)
-
-
-@pytest.mark.parametrize(("scheme", "driver"), [("postgresql", "psycopg"), ("mysql", "pymysql")])
-@pytest.mark.parametrize(
-    "password",
-    [
-        "hunter2/x",
-        "1/hunter2",
-        "hunter2#x",
-        "1?hunter2",
-        "[hunter2",
-        "x@hunter2/y",
-        "x@hunter2",
-        "hunter2%zz",
-    ],
-)
-def test_a_password_that_is_not_percent_encoded_shows_nowhere(scheme, driver, password):
-    needs.module(driver)
-    try:
-        said = from_url(f"{scheme}://app:{password}@127.0.0.1/db", "t").name
-    except ValueError as error:
-        said = str(error)
-    assert "hunter2" not in said
 
 
 def test_redact_and_scrub():

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import click
 
-from forebay.cli.output import Failure
+from forebay.cli.output import Failure, safe
 from forebay.errors import ForebayError
 
 COMMANDS = ("pipe", "dead", "spool", "top", "demo")
 
+_MAY_HOLD_A_LOGIN = re.compile(r":.*@|:/.*\?", re.DOTALL)
+
 
 class _Commands(click.Group):
-    """Imports only the subcommand that runs, and shows forebay's own errors without a traceback."""
+    """Imports only the subcommand that runs, and shows errors with no traceback and no password."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [name for name in COMMANDS if find_spec(f"{__name__}.{name}")]
@@ -26,11 +29,28 @@ class _Commands(click.Group):
         command: click.Command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["forebay.arguments"] = list(args)
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            error.message = _without_logins(error.message, ctx.meta["forebay.arguments"])
+            raise
         except ForebayError as error:
             raise Failure(str(error)) from error
+
+
+def _without_logins(message: str, arguments: list[str]) -> str:
+    """A usage error quotes the argument at fault, which may be a mistyped or misplaced URL."""
+    for argument in sorted(arguments, key=len, reverse=True):
+        value = argument.partition("=")[2] if argument.startswith("--") else argument
+        if _MAY_HOLD_A_LOGIN.search(value):
+            for spelling in repr(value)[1:-1], safe(value), value:
+                message = message.replace(spelling, "<URL>")
+    return message
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

@@ -12,9 +12,16 @@ from forebay.options import Options, Overflow
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+
+def _not_a_url(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
+    if text and "://" in text:  # its password would become the name of a folder
+        raise click.BadParameter("this is a URL; give the path of a folder")
+    return text
+
+
 # The other options are functions, or are about a caller that cannot wait, and a command always can.
 _FLAGS: dict[str, dict[str, Any]] = {
-    "dir": {"type": click.Path(file_okay=False), "metavar": "DIR"},
+    "dir": {"type": click.Path(file_okay=False), "metavar": "DIR", "callback": _not_a_url},
     "batch_size": {"type": int, "metavar": "N"},
     "max_wait": {"type": float, "metavar": "SECONDS"},
     "capacity": {"type": int, "metavar": "N"},

@@ -15,6 +15,11 @@ from urllib.parse import SplitResult, unquote, unquote_plus, urlsplit
 
 C = TypeVar("C")
 
+URL_REMEDY = (
+    "write scheme://user:password@host:port/path, and percent-encode the user, the password and any other @ "
+    "or #: / is %2F, ? is %3F, # is %23, @ is %40, & is %26 and % is %25"
+)
+
 _HOSTS = re.compile(r"(?:(?:\[[^\]]*\]|[^:,\[\]]*)(?::\d*)?(?:,|$))*")
 _SECRET_PARAMETER = re.compile(r"pass|pwd|secret|token|key|auth|credential|sig", re.IGNORECASE)
 
@@ -31,17 +36,23 @@ def driver(module: str, extra: str) -> Any:
 
 
 def split_url(url: str) -> SplitResult:
-    """Like `urlsplit`, but refuses a URL in which part of a password could pass for a host or a path."""
+    """Like `urlsplit`, but refuses a URL in which part of a password could pass for something else.
+
+    Every sink and source reads its URL here first, so the login is all that a name or message must leave out.
+    """
+    if not isinstance(url, str):
+        raise ValueError(f"the URL is a {type(url).__name__}; give it as text")
     with suppress(ValueError):  # its message would quote the URL
         parts = urlsplit(url)
-        after_hosts = parts.path + parts.fragment + re.sub("=[^&]*", "", parts.query)
-        stray = "@" in after_hosts and not parts.scheme.startswith("http")
+        # A / ? or # in a password ends the login early, and the @ then turns up further on. In a query, a #
+        # or & cuts a password short. Only HTTP has a use for a parameter with no value.
+        bare = any("=" not in pair for pair in parts.query.split("&") if pair)
+        stray = (
+            "@" in parts.path + parts.query or "#" in url or (bare and not parts.scheme.startswith("http"))
+        )
         if "://" in url and not stray and _HOSTS.fullmatch(parts.netloc.rpartition("@")[2]):
             return parts
-    raise ValueError(
-        "the URL is malformed; write scheme://user:password@host:port/path, "
-        "and percent-encode any of @ / ? # [ ] in the user or password"
-    )
+    raise ValueError(f"the URL is malformed or ambiguous; {URL_REMEDY}")
 
 
 def redact(url: str) -> str:

@@ -23,6 +23,7 @@ _SCHEMES = {
     "redis": "RedisStream",
     "rediss": "RedisStream",
     "nats": "NATS",
+    "tls": "NATS",
     "kafka": "Kafka",
     "jsonl": "JSONLines",
     "file": "JSONLines",

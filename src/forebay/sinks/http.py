@@ -30,8 +30,7 @@ _CONTENT_TYPES = {"json": "application/json", "jsonl": "application/x-ndjson"}
 _HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _HEADER_VALUE = re.compile(r"[\t -~]*")
 _SET_PER_BATCH = {"idempotency-key", "content-length", "content-encoding", "transfer-encoding"}
-# What comes before an @ may be the rest of a password whose / was not percent-encoded.
-_TOKEN_LIKE = re.compile(r"[^/].*@[^/]*|[^/]{20,}")
+_TOKEN_LIKE = re.compile(r"[^/]{20,}")
 
 
 class HTTP:
@@ -77,7 +76,7 @@ class HTTP:
         if not set(self._statuses.values()) <= {Unavailable, BadItem, TooLarge, Broken}:
             raise ValueError("statuses must map each status to Unavailable, BadItem, TooLarge or Broken")
         self.name = _name(url)
-        self._url = parts._replace(netloc=parts.netloc.rpartition("@")[2], fragment="").geturl()
+        self._url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
         self._format, self._gzip, self._id_field, self._results = format, gzip, id_field, results
         self._headers = urllib3.HTTPHeaderDict({"Content-Type": _CONTENT_TYPES[format]})
         if gzip:

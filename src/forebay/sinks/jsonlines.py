@@ -42,6 +42,8 @@ class JSONLines:
     def __init__(
         self, path: str | os.PathLike[str], *, fsync: bool = True, timeout: float = _messages.TIMEOUT
     ) -> None:
+        if "://" in os.fspath(path):
+            raise ValueError("path is a URL; give the path of a file, or use from_url")
         self.path = Path(path).expanduser().absolute()
         self.name = f"jsonl:///{self.path}"
         self._fsync = fsync

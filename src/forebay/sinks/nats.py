@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
 from forebay.batch import Results
 from forebay.errors import BadItem, Broken, SinkError, Unavailable
@@ -57,7 +58,8 @@ class NATS:
         self.name = f"{redact(url).rstrip('/')}/{subject}"
         self._subject = subject
         timeout = _messages.check_seconds("timeout", timeout)
-        self._sessions = Connections(partial(_Session, self.name, servers, subject, timeout, options or {}))
+        options = login_in(url) | (options or {})
+        self._sessions = Connections(partial(_Session, self.name, servers, subject, timeout, options))
 
     def __repr__(self) -> str:
         return f"<NATS {self.name}>"
@@ -85,6 +87,14 @@ def servers_in(url: str) -> list[str]:
     if parts.scheme not in ("nats", "tls") or not hosts or parts.path.strip("/") or parts.query:
         raise ValueError("the URL must be nats://host:port, with the subject given apart")
     return [f"{parts.scheme}://{login}{at}{host}" for host in hosts.split(",")]
+
+
+def login_in(url: str) -> dict[str, Any]:
+    """The URL's login as arguments for `nats.connect`, which would not undo its percent-encoding."""
+    parts = split_url(url)
+    if parts.password is None:
+        return {"token": unquote(parts.username)} if parts.username else {}
+    return {"user": unquote(parts.username or ""), "password": unquote(parts.password)}
 
 
 class _Loop(asyncio.SelectorEventLoop):

@@ -6,9 +6,10 @@ import math
 import os
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from forebay.sinks import _messages
-from forebay.sinks._connections import driver, scrub, split_url
+from forebay.sinks._connections import URL_REMEDY, driver, scrub, split_url
 from forebay.sinks._sql.server import split_name
 from forebay.sinks._sql.session import OnConflict
 from forebay.sinks._sql.sink import SQLSink, check_target
@@ -40,16 +41,13 @@ class Postgres(SQLSink):
         ledger: bool = True,
         timeout: float = _messages.TIMEOUT,
     ) -> None:
-        psycopg = driver("psycopg", "postgres")
+        driver("psycopg", "postgres")
         from forebay.sinks._sql.postgres_session import PostgresSession
 
         schema, table = split_name(check_target(table, key, on_conflict).table, schema)
         timeout = _messages.check_seconds("timeout", timeout)
         url = _for_libpq(url)
-        try:
-            given = psycopg.conninfo.conninfo_to_dict(url)
-        except (psycopg.Error, UnicodeError) as error:
-            raise ValueError(f"the URL is malformed: {scrub(error, url)}") from None
+        given = _settings(url)
 
         # These notice a server that has vanished. The URL may overrule them.
         defaults = {
@@ -72,7 +70,19 @@ def _for_libpq(url: str) -> str:
     # libpq ends the login at the first @, and would take the rest of such a password for the host.
     login, at, _ = parts.netloc.rpartition("@")
     rest = url.partition("://")[2].removeprefix(login + at)
-    return f"postgresql://{login.replace('@', '%40')}{at}{rest.replace('@', '%40')}"
+    return f"postgresql://{login.replace('@', '%40')}{at}{rest}"
+
+
+def _settings(url: str) -> dict[str, Any]:
+    psycopg = driver("psycopg", "postgres")
+    try:
+        return dict(psycopg.conninfo.conninfo_to_dict(url))
+    except UnicodeError:
+        problem = "it is not UTF-8 once decoded"
+    except psycopg.Error as error:
+        problem = str(error).partition('"')[0].strip(": \n")  # libpq goes on to quote the part at fault
+    # Raised out here, so that the driver's error is not its context.
+    raise ValueError(f"the URL is malformed ({problem}); {URL_REMEDY}")
 
 
 def _place(given: dict[str, str]) -> str:

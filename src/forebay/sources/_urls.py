@@ -59,8 +59,8 @@ def parse(url: str) -> Address:
     name, database = parts.path.removeprefix("/"), ""
     if parts.scheme.startswith("redis") and name.partition("/")[0].isdecimal():
         database, _, name = name.partition("/")
-    if not name or parts.fragment:
-        raise ValueError(f"the URL must end in a name, with any # as %23; write {_KINDS[parts.scheme][1]}")
+    if not name:
+        raise ValueError(f"the URL must end in a name; write {_KINDS[parts.scheme][1]}")
     pairs = parts.query.split("&")
     query = "&".join(pair for pair in pairs if not pair.startswith("lease="))
     lease = next((pair.removeprefix("lease=") for pair in pairs if pair.startswith("lease=")), None)
