@@ -19,6 +19,7 @@ class DeadLetter:
         maybe_written: A call that carried it may have gone through.
         origin: Where it was read, such as `events.jsonl:350`.
         stream, number: Its identity, as in `Span`.
+        numbered: Its identity comes from its source, such as a file or a partition, which may send it again.
         replayable: False if `item` is only a record of what came: the text or bytes that could not be
             read, or the `repr` of an item that could not be encoded.
         id: Its number in the store that holds it.
@@ -33,5 +34,6 @@ class DeadLetter:
     origin: str | None = None
     stream: str | None = None
     number: int | None = None
+    numbered: bool = False
     replayable: bool = True
     id: int | None = None

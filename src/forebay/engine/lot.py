@@ -149,6 +149,7 @@ class Doom(NamedTuple):
                 origin=tag[0].origin(tag[1]) if type(tag) is tuple else None,
                 stream=stream,
                 number=number,
+                numbered=type(tag) is tuple and tag[0].stream is not None,
             )
             for item, tag, (stream, number) in zip(lot.items, lot.each_tag(), lot.identities(), strict=True)
         ]
