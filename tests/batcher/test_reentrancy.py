@@ -2,9 +2,9 @@
 
 import gc
 import signal
-import sys
 import threading
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 
 import pytest
@@ -12,35 +12,7 @@ import pytest
 from forebay import BadItem, Batcher, Full, StillPending
 from forebay.testing.manual import ManualBatcher
 from tests.batcher.support import NEVER, PATIENCE, Sink, assert_balanced, until
-
-
-@contextmanager
-def at_bytecode(number, intrusion):
-    """Run `intrusion` before that bytecode of forebay's, as a signal would. Gives whether it was reached."""
-    steps, reached = count(), []
-
-    def trace(frame, event, argument):
-        if "/forebay/" not in frame.f_code.co_filename or reached:
-            return None
-        frame.f_trace_opcodes = True
-        if event == "opcode" and next(steps) == number:
-            reached.append(True)
-            intrusion()
-        return trace
-
-    sys._getframe().f_trace_opcodes = True  # Python 3.12 and later want this before settrace
-    gc.disable()  # or the intrusion could land in an earlier batcher's finalizer
-    sys.settrace(trace)
-    try:
-        yield reached
-    finally:
-        sys.settrace(None)
-        gc.enable()
-
-
-def interrupt():
-    raise KeyboardInterrupt
-
+from tests.bytecodes import ctrl_c_at, interrupt_at
 
 # Options, and how many items are there before the put that is disturbed.
 SITUATIONS = {
@@ -53,6 +25,12 @@ SITUATIONS = {
     "is dropped": ({"capacity": 4, "overflow": "drop_newest"}, 4),
     "last slot": ({"capacity": 4, "overflow": "reject"}, 3),
 }
+
+
+def try_put(batcher, item, sure):
+    with suppress(Full):
+        batcher.put(item)
+        sure.append(item)
 
 
 def check_outcome(batcher, sink, sure, unsure):
@@ -88,15 +66,13 @@ def test_an_intruder_at_every_bytecode_of_a_put(situation, intruder):
                 stats = batcher.stats()
                 assert stats.accepted == stats.dropped + stats.queued <= before + 1
             if "put" in intruder:
-                with suppress(Full):
-                    batcher.put(500)
-                    sure.append(500)
-            if "Ctrl-C" in intruder:
-                interrupt()
+                try_put(batcher, 500, sure)
 
-        with suppress(KeyboardInterrupt, Full), at_bytecode(number, intrude) as reached:
-            batcher.put(before)
-            sure.append(before)
+        put = partial(try_put, batcher, before, sure)
+        if "Ctrl-C" in intruder:
+            reached = ctrl_c_at(number, put, first=intrude)
+        else:
+            reached = interrupt_at(number, intrude, put)
         check_outcome(batcher, sink, sure, unsure=[] if before in sure else [before])
         if not reached:
             break
@@ -127,9 +103,7 @@ def test_ctrl_c_at_every_bytecode_with_real_workers(situation, tmp_path):
         batcher = Batcher(sink, **options)
         for item in (sure := list(range(before))):
             batcher.put(item)
-        with suppress(KeyboardInterrupt, Full), at_bytecode(number, interrupt) as reached:
-            batcher.put(before)
-            sure.append(before)
+        reached = ctrl_c_at(number, partial(try_put, batcher, before, sure))
         sink.gate.set()
         check_outcome(batcher, sink, sure, unsure=[] if before in sure else [before])
         if not reached:
@@ -166,11 +140,23 @@ def test_a_timer_handler_puts_while_the_main_thread_does(options):
     assert sorted(item for item in sink.items if item < 0) == sorted(from_handler)
 
 
+@pytest.fixture
+def no_collections():
+    """An interrupt that lands in a collection's callbacks, such as Hypothesis's, is reported and lost."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.usefixtures("no_collections")
 def test_after_many_real_interrupts_another_thread_can_put_and_close():
     sink, items, armed = Sink(), count(), []
     batcher = Batcher(sink, key=bool, capacity=2000)
     batcher.start()
+
+    def interrupt():
+        raise KeyboardInterrupt
 
     def put_until_interrupted():  # apart, since Python 3.13 leaves the loop's jump outside a `with`
         armed.append(interrupt)

@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import itertools
-import os
 import signal
 import subprocess
 import sys
@@ -11,42 +9,12 @@ import threading
 
 import pytest
 
-import forebay
 from forebay.channels import Closed, Empty, Full, bounded, broadcast, oneshot, unbounded, watch
+from tests.bytecodes import ctrl_c_at, interrupt_at
 from tests.channels.support import LONG, blocked, in_thread, until
-
-SOURCE = os.path.dirname(forebay.__file__)
 
 # Ctrl-C can land between the making of a coroutine and its start.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-
-
-def in_destructor(frame):
-    return frame is not None and (frame.f_code.co_name == "__del__" or in_destructor(frame.f_back))
-
-
-def interrupt_at(position, interruption, call):
-    """Run `call`, and `interruption` before its nth bytecode in forebay. False if it has fewer."""
-    count = itertools.count()
-
-    def trace(frame, event, arg):
-        if not frame.f_code.co_filename.startswith(SOURCE):
-            return None
-        if event == "call" and in_destructor(frame):
-            return None  # garbage from an earlier round
-        frame.f_trace_opcodes = True
-        if event == "opcode" and next(count) == position:
-            interruption()
-        return trace
-
-    earlier = sys.gettrace()
-    sys._getframe().f_trace_opcodes = True  # 3.12 makes no opcode events unless asked before settrace
-    sys.settrace(trace)
-    try:
-        call()
-    finally:
-        sys.settrace(earlier)
-    return next(count) > position
 
 
 def at_every_bytecode(scenario):
@@ -54,16 +22,6 @@ def at_every_bytecode(scenario):
     while scenario(position):
         position += 1
     assert position > 10
-
-
-def ctrl_c_at(position, call):
-    def press():
-        raise KeyboardInterrupt
-
-    try:
-        return interrupt_at(position, press, call)
-    except KeyboardInterrupt:
-        return True
 
 
 def used(capacity):

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import stat
-import sys
 import threading
 import tracemalloc
 
@@ -17,6 +16,7 @@ from forebay.errors import StorageError
 from forebay.ranges import Ranges, runs
 from forebay.storage.layout import check_of
 from forebay.storage.spool import SpoolFull
+from tests.bytecodes import ctrl_c_at
 from tests.storage.spools import fill, numbers, open_spool, payload, read_all, replay, replayed_numbers
 
 
@@ -215,30 +215,6 @@ def test_threads_append_read_settle_and_sync_at_once(folder):
     spool.close()
 
 
-def interrupted(step, call):
-    """Raise KeyboardInterrupt at that bytecode of `call`. False if it has fewer."""
-    steps = itertools.count()
-
-    def trace(frame, event, argument):
-        if "forebay" not in frame.f_globals.get("__name__", ""):
-            return None
-        frame.f_trace_opcodes = True
-        if event == "opcode" and next(steps) == step:
-            raise KeyboardInterrupt
-        return trace
-
-    sys._getframe().f_trace_opcodes = True  # 3.12 traces opcodes only if some frame asked beforehand
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(previous)
-    return False
-
-
 @pytest.mark.parametrize("before", [0, 3, 7], ids=["first record", "inside a segment", "at a roll"])
 @pytest.mark.parametrize("discard", [False, True])
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -249,7 +225,7 @@ def test_ctrl_c_at_any_bytecode_of_append_leaves_the_record_wholly_in_or_out(
         folder = tmp_path / str(step)
         spool = open_spool(folder, max_disk=4096)
         fill(spool, range(before))
-        if not interrupted(step, lambda: spool.append(10, payload(10))):  # noqa: B023
+        if not ctrl_c_at(step, lambda: spool.append(10, payload(10))):  # noqa: B023
             break
         if discard:
             spool.discard(10)
