@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 from collections import OrderedDict, deque
@@ -34,8 +35,82 @@ class _Task(NamedTuple):
     place: Permit[None]
 
 
+class _Pool:
+    """The workers and tasks of one process."""
+
+    def __init__(self, workers: int, capacity: int, overflow: Literal["block", "reject"], name: str) -> None:
+        # Importing it registers an exit hook, which would fail an `import forebay` made during exit.
+        from concurrent.futures import ThreadPoolExecutor
+
+        self._pid = os.getpid()
+        # A task holds its place until it ends, so one that an idle worker is about to take is not "waiting".
+        self.places, self._intake = bounded(workers + capacity, overflow)
+        self._threads = ThreadPoolExecutor(workers, name)
+        # Tasks wait here, not in the threads' queue, from which a cancelled one could not be removed.
+        self._waiting: OrderedDict[Future[Any], _Task] = OrderedDict()
+        self._calls_queued = 0
+        self._lock = threading.RLock()
+
+    def interrupted(self) -> bool:
+        return self._lock._is_owned()  # type: ignore[attr-defined, no-any-return]
+
+    def shutdown(self, wait: bool, cancel_futures: bool) -> None:
+        with self._lock:
+            self._intake.close()
+            unwanted = list(self._waiting) if cancel_futures else []
+        for future in unwanted:
+            future.cancel()
+        self._threads.shutdown(wait)
+
+    def enqueue(self, future: Future[Any], task: _Task) -> None:
+        future.add_done_callback(self._forget)
+        with self._lock:
+            try:
+                if self.places.is_closed():
+                    raise Closed
+                self._waiting[future] = task
+                if self._calls_queued < len(self._waiting):  # else a cancelled task has left one spare
+                    self._threads.submit(self._run_next)
+                    self._calls_queued += 1
+            except BaseException:
+                self._waiting.pop(future, None)
+                task.place.close()
+                raise
+
+    def _forget(self, future: Future[Any]) -> None:
+        if future.cancelled() and self._pid == os.getpid():
+            with self._lock:
+                task = self._waiting.pop(future, None)
+            if task is not None:
+                task.place.close()
+                future.set_running_or_notify_cancel()  # tells `wait` and `as_completed`
+
+    def _run_next(self) -> None:
+        if self._pid != os.getpid():
+            return  # a task forked, and this is the child's copy of its worker
+        with self._lock:
+            self._calls_queued -= 1
+            try:
+                future, task = self._waiting.popitem(last=False)
+            except KeyError:
+                return  # its task was cancelled
+        try:
+            # The place is freed first, so that whoever sees the result can count on it.
+            with task.place:
+                if not future.set_running_or_notify_cancel():
+                    return
+                result = task.call()
+        except BaseException as error:
+            future.set_exception(error)
+            del future, task  # the traceback holds this frame
+        else:
+            future.set_result(result)
+
+
 class BoundedExecutor(Executor):
     """Runs tasks on `max_workers` threads, with at most `capacity` more waiting.
+
+    After a fork the child starts empty with its own workers, and the parent keeps its tasks.
 
     Args:
         overflow: What `submit` does when it is full: "block" waits its turn, "reject" raises `Full`, and
@@ -52,9 +127,6 @@ class BoundedExecutor(Executor):
         put_timeout: float | None = DEFAULT_TIMEOUT,
         thread_name_prefix: str = "forebay-executor",
     ) -> None:
-        # Importing it registers an exit hook, which would fail an `import forebay` made during exit.
-        from concurrent.futures import ThreadPoolExecutor
-
         check_count("max_workers", max_workers)
         check_count("capacity", capacity)
         check_choice("overflow", overflow, get_args(Overflow))
@@ -64,15 +136,11 @@ class BoundedExecutor(Executor):
         self._capacity = capacity
         self._overflow = overflow
         self._put_timeout = seconds_allowed(put_timeout)
-        # A task holds its place until it ends, so one that an idle worker is about to take is not "waiting".
-        self._places, self._intake = bounded(
-            max_workers + capacity, "block" if overflow == "block" else "reject"
-        )
-        self._pool = ThreadPoolExecutor(max_workers, thread_name_prefix)
-        # Tasks wait here, not in the pool's queue, from which a cancelled one could not be removed.
-        self._waiting: OrderedDict[Future[Any], _Task] = OrderedDict()
-        self._calls_in_pool = 0
-        self._lock = threading.RLock()
+        policy: Literal["block", "reject"] = "block" if overflow == "block" else "reject"
+        self._new_pool = partial(_Pool, max_workers, capacity, policy, thread_name_prefix)
+        # A parent's stays here in a child, where collecting its tasks could remove files that they need.
+        self._pools = {os.getpid(): self._new_pool()}
+        self._shut_down = False
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Schedule `fn(*args, **kwargs)`. A task that the caller ran comes back as a finished future.
@@ -100,7 +168,7 @@ class BoundedExecutor(Executor):
         """
         if buffersize is not None:
             check_count("buffersize", buffersize)
-        if self._places.is_closed():
+        if self._shut_down:
             raise ShutDown(_SHUT_DOWN)
         deadline = monotonic() + seconds_allowed(timeout)
         futures = self._submit_each((partial(fn, *args) for args in zip(*iterables, strict=False)), deadline)
@@ -110,16 +178,12 @@ class BoundedExecutor(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse further tasks, blocked submitters' too. Accepted ones still run, unless `cancel_futures`."""
-        with self._lock:
-            self._intake.close()
-            unwanted = list(self._waiting) if cancel_futures else []
-        for future in unwanted:
-            future.cancel()
-        self._pool.shutdown(wait)
+        self._shut_down = True
+        self._here().shutdown(wait, cancel_futures)
 
     def stats(self) -> ExecutorStats:
         """The figures now, from any thread."""
-        places = self._places.stats()
+        places = self._here().places.stats()
         ran_here = places.rejected if self._overflow == "caller_runs" else 0
         return ExecutorStats(
             rejected=places.rejected - ran_here,
@@ -132,12 +196,19 @@ class BoundedExecutor(Executor):
             blocked_senders=places.blocked_senders,
         )
 
+    def _here(self) -> _Pool:
+        pid = os.getpid()
+        return self._pools.get(pid) or self._pools.setdefault(pid, self._new_pool())
+
     def _submit(self, call: Callable[[], R], seconds: float) -> Future[R]:
-        if self._lock._is_owned():  # type: ignore[attr-defined]
+        if self._shut_down:
+            raise ShutDown(_SHUT_DOWN, call)
+        pool = self._here()
+        if pool.interrupted():
             raise Full("a signal handler or destructor interrupted this executor; submit later", call)
         future: Future[R] = Future()
         try:
-            self._enqueue(future, _Task(call, self._places.reserve(seconds)))
+            pool.enqueue(future, _Task(call, pool.places.reserve(seconds)))
         except Closed:
             raise ShutDown(_SHUT_DOWN, call) from None
         except PutTimeout:
@@ -153,48 +224,6 @@ class BoundedExecutor(Executor):
         except Exception as error:  # Ctrl-C is for the caller, not for the future
             future.set_exception(error)
         return future
-
-    def _enqueue(self, future: Future[Any], task: _Task) -> None:
-        future.add_done_callback(self._forget)
-        with self._lock:
-            try:
-                if self._places.is_closed():
-                    raise Closed
-                self._waiting[future] = task
-                if self._calls_in_pool < len(self._waiting):  # else a cancelled task has left one spare
-                    self._pool.submit(self._run_next)
-                    self._calls_in_pool += 1
-            except BaseException:
-                self._waiting.pop(future, None)
-                task.place.close()
-                raise
-
-    def _forget(self, future: Future[Any]) -> None:
-        if future.cancelled():
-            with self._lock:
-                task = self._waiting.pop(future, None)
-            if task is not None:
-                task.place.close()
-                future.set_running_or_notify_cancel()  # tells `wait` and `as_completed`
-
-    def _run_next(self) -> None:
-        with self._lock:
-            self._calls_in_pool -= 1
-            try:
-                future, task = self._waiting.popitem(last=False)
-            except KeyError:
-                return  # its task was cancelled
-        try:
-            # The place is freed first, so that whoever sees the result can count on it.
-            with task.place:
-                if not future.set_running_or_notify_cancel():
-                    return
-                result = task.call()
-        except BaseException as error:
-            future.set_exception(error)
-            del future, task  # the traceback holds this frame
-        else:
-            future.set_result(result)
 
     def _submit_each(self, calls: Iterator[Callable[[], R]], deadline: float) -> Iterator[Future[R]]:
         try:

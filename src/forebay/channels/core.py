@@ -6,12 +6,15 @@ the step that takes them, so a call that is cancelled or times out has sent and 
 
 A signal handler or destructor can call in while its own thread is in the middle of a step. What it asks
 for is then `deferred` until that step ends.
+
+A fork can land in the middle of another thread's step, so a child renews the lock and empties the channel.
 """
 
 from __future__ import annotations
 
 import os
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable
 from enum import Enum
@@ -58,6 +61,7 @@ class Channel(Generic[T]):
         self.receiving = Turns()
         self.watching = Turns()
         """Senders in `wait_closed`."""
+        _channels.add(weakref.ref(self, _channels.discard))
 
     # Each kind has its own form of these steps.
 
@@ -68,6 +72,10 @@ class Channel(Generic[T]):
         """Wake whoever can now go on, after any change."""
 
     def snapshot(self) -> ChannelStats:
+        raise NotImplementedError
+
+    def empty(self) -> object:
+        """Forget the backlog and the figures, and give what held the items."""
         raise NotImplementedError
 
     # Ways to run a step.
@@ -194,6 +202,24 @@ class Channel(Generic[T]):
     def unwatched(self, turn: Turn | None, end: End) -> Maybe[None]:
         return NOTHING if self.receivers else None
 
+    def start_in_child(self) -> None:
+        if not self.interrupted():
+            self.guard.lock._at_fork_reinit()  # type: ignore[attr-defined]
+        self.pid = os.getpid()
+        # Two steps, since what the parent deferred runs in between and may add items.
+        self.run_soon(self._dismiss_everyone)
+        self.run_soon(self._disown)
+
+    def _dismiss_everyone(self) -> None:
+        """Their threads are gone, and each would keep its claim on an item or a place."""
+        for line in (self.sending, self.receiving, self.watching):
+            line.dismiss()
+
+    def _disown(self) -> None:
+        if items := self.empty():
+            _inherited.append(items)
+        self.notify()
+
     def common_figures(self) -> dict[str, Any]:
         return {
             "blocked_senders": len(self.sending),
@@ -201,3 +227,17 @@ class Channel(Generic[T]):
             "senders": len(self.senders),
             "receivers": len(self.receivers),
         }
+
+
+_channels: set[weakref.ref[Channel[Any]]] = set()
+_inherited: list[object] = []
+"""A parent's items. Collecting them could remove its files or close its connections."""
+
+
+def _after_fork() -> None:
+    for reference in _channels.copy():
+        if (channel := reference()) is not None:
+            channel.start_in_child()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -111,6 +111,13 @@ class Feed(Ring[T]):
         end.cursor += 1
         return self.values[end.cursor - 1]
 
+    def empty(self) -> object:
+        backlog, self.values = self.values, {}
+        for end in list(self.receivers):
+            end.cursor = self.sent
+        self.dropped = self.high_watermark = self.lag_events = self.missed = 0
+        return backlog
+
     def snapshot(self) -> BroadcastStats:
         return BroadcastStats(lag_events=self.lag_events, missed=self.missed, **self.common_figures())
 

@@ -259,6 +259,13 @@ class Fifo(Channel[T]):
         self._plain_send_below = send_below
         self._plain_take_above, self._plain_take_up_to = len(self.receiving.waiters), take_up_to
 
+    def empty(self) -> object:
+        backlog, self.items = self.items, deque()
+        self.permits.clear()
+        self.rejected = self.timed_out = self.dropped = self.high_watermark = 0
+        self.send_wait_max = 0.0
+        return backlog
+
     def snapshot(self) -> ChannelStats:
         self._note_peak()
         return ChannelStats(

@@ -47,7 +47,7 @@ class Closing:
         self.close()
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # At exit and after a fork, the lock may belong to a thread that will never run again.
+        # At exit, and in a child until `start_in_child`, the lock may belong to a thread that is gone.
         if not finalizing() and self._channel.pid == os.getpid():
             self._drop()
 

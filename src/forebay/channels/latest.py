@@ -40,6 +40,11 @@ class Latest(Ring[T]):
         end.cursor = self.sent
         return self.current()
 
+    def empty(self) -> object:
+        """The value is state and not work, so a child keeps it."""
+        self.dropped = self.high_watermark = 0
+        return dict(self.values)
+
     def modify(self, end: End, change: Callable[[T], T | None]) -> T | None:
         if end not in self.senders:
             raise Closed("this sender is closed")
