@@ -82,8 +82,7 @@ class AsyncBatcher(Face[T]):
         await self._take_turn()
         engine = self._ready()
         receipt = self._receipt(engine, item)
-        entry = engine.putter.prepare(copy, receipt)
-        if not engine.putter.try_put(entry):
+        if entry := self._try_submit(engine, copy, receipt, urgent=False):
             await self._put(engine, item, entry, TaskWaiter(), self._seconds(timeout))
         return receipt
 

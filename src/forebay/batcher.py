@@ -74,8 +74,7 @@ class Batcher(Face[T]):
         """As `put`, and gives a receipt for the item's outcome."""
         engine = self._ready()
         receipt = self._receipt(engine, item)
-        entry = engine.putter.prepare(self._copy(item), receipt)
-        if not engine.putter.try_put(entry):
+        if entry := self._try_submit(engine, self._copy(item), receipt, urgent=False):
             run_blocking(self._put(engine, item, entry, engine.new_waiter(), self._seconds(timeout)))
         return receipt
 

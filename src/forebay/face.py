@@ -155,14 +155,22 @@ class Face(Generic[T]):
                 return False
         return window is not None
 
+    def _try_submit(self, engine: Engine, copy: Any, receipt: Receipt[T], urgent: bool) -> Entry | None:
+        """Accept an item with its receipt if that takes no waiting. Otherwise give its entry, to be put."""
+        window = engine.state.window
+        # Only the intake can hurry a lot.
+        if window is not None and (window.lot.trigger or not urgent) and window.store_with(copy, receipt):
+            return None
+        entry = engine.putter.prepare(copy, receipt)
+        return None if engine.putter.try_put(entry, urgent, then_sync=not urgent) else entry
+
     async def _write(self, engine: Engine, item: T, waiter: Waiter, timeout: float | None) -> Any:
         putter, seconds = engine.putter, seconds_allowed(timeout)
         deadline = engine.state.clock() + seconds
         if putter.cannot_wait():
             putter.refuse(item, NO_ROOM, "write cannot wait inside the batcher's own sink or calls; use put")
         receipt = self._receipt(engine, item)
-        entry = putter.prepare(self._copy(item), receipt)
-        if not putter.try_put(entry, urgent=True, then_sync=False):
+        if entry := self._try_submit(engine, self._copy(item), receipt, urgent=True):
             await putter.put(item, entry, waiter, seconds, urgent=True)
         result = await receipt._wait(waiter, deadline)
         putter.see_out()

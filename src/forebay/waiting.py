@@ -16,7 +16,7 @@ import os
 import sys
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextvars import Context
@@ -202,10 +202,10 @@ def _ring_on(loop: asyncio.AbstractEventLoop, waiters: list[TaskWaiter]) -> bool
 
 def wake_all(waiters: Iterable[Waiter]) -> None:
     """Wake many, at the price of one system call for each event loop."""
-    by_loop: dict[asyncio.AbstractEventLoop, list[TaskWaiter]] = {}
+    by_loop: defaultdict[asyncio.AbstractEventLoop, list[TaskWaiter]] = defaultdict(list)
     for waiter in waiters:
         if isinstance(waiter, TaskWaiter):
-            by_loop.setdefault(waiter.loop, []).append(waiter)
+            by_loop[waiter.loop].append(waiter)
         else:
             waiter.wake()
     for loop, group in by_loop.items():
@@ -250,6 +250,10 @@ class Line:
         if waiter in self.waiters:
             return indexOf(self.waiters, waiter)
         return len(self.waiters) if waiter.owner == self._last_served else FOREVER
+
+    def served_caller_last(self) -> bool:
+        loop = asyncio._get_running_loop()
+        return self._last_served == (id(asyncio.current_task(loop)) if loop else threading.get_ident())
 
     def join(self, waiter: Waiter, size: int = 0) -> None:
         self.waiters[waiter] = size

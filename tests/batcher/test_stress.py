@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from forebay import Batcher, Retry
+from forebay import Batcher, Results, Retry
 from tests.batcher.support import PATIENCE, assert_balanced
 
 PRODUCERS = 12
@@ -65,3 +65,17 @@ def test_the_books_balance_and_each_producer_keeps_its_order(options, each, back
     for producer, number in written:
         assert number > last[producer]
         last[producer] = number
+
+
+@pytest.mark.parametrize("options", [{}, {"capacity": 97, "batch_size": 40, "max_wait": 0}])
+def test_each_receipt_gets_its_own_result(options, background):
+    def produce(producer):
+        for turn in range(30):
+            receipts = [batcher.submit((producer, turn, number)) for number in range(50)]
+            assert batcher.write(producer) == producer
+            assert [each.result(0) for each in receipts] == [each.item for each in receipts]
+
+    with Batcher(Results, name="echo", **options) as batcher:
+        for producer in [background(produce, producer) for producer in range(PRODUCERS)]:
+            producer.result(6 * PATIENCE)
+    assert batcher.stats().written == PRODUCERS * 30 * 51

@@ -27,7 +27,7 @@ class _WorkingFor:
         self._shift: ContextVar[list[object] | None] = ContextVar("forebay_working_for", default=None)
 
     def get(self) -> object | None:
-        return next(iter(self._shift.get() or ()), None)
+        return next(iter(shift), None) if (shift := self._shift.get()) else None
 
     def begin(self, state: object) -> list[object]:
         """Clear what this gives when the job ends."""

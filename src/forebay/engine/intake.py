@@ -58,7 +58,9 @@ class Intake:
         # A child of uWSGI runs no fork hook, so nothing would shut a window that it inherits.
         self.windows_allowed = plain and not options.fsync and "uwsgi" not in sys.modules
         self.encode = partial(encode, options.codec)
-        self._busy_lot = -1
+        self._latest_floor = 0
+        self._busy = False
+        """The lot before the latest had enough items for a window."""
         self._oldest = Oldest(state.queue, state.stream)
 
     def offer(self, entry: Entry, waiter: Waiter | None = None, urgent: bool = False) -> Verdict:
@@ -157,7 +159,7 @@ class Intake:
             state.hold(lot, item, number, size, tag)
             if urgent and lot.trigger is None:
                 state.queue.ripen(lot, "flush")
-            if may_open_window and tag is None and self.windows_allowed:
+            if may_open_window and self.windows_allowed and (tag is None or payload is None):
                 state.books.accepted += 1
                 state.redo = None
                 self._open_window(lot, ahead)
@@ -206,11 +208,12 @@ class Intake:
 
     def _open_window(self, lot: Lot, ahead: float) -> None:
         state = self.state
-        if lot.sealed:
-            self._busy_lot = lot.serial + 1
-        elif state.line.waiters and not ahead:
-            pass  # newcomers would use it to pass those who wait
-        elif len(lot.items) >= BUSY_AFTER or lot.serial == self._busy_lot:
+        if lot.floor != self._latest_floor:
+            self._busy = lot.floor - self._latest_floor >= min(BUSY_AFTER, self.options.batch_size)
+            self._latest_floor = lot.floor
+        if lot.sealed or (state.line.waiters and not ahead):
+            return  # in the second case, newcomers would use it to pass those who wait
+        if self._busy or len(lot.items) >= BUSY_AFTER:
             # The lot's last item takes the locked path, so that it is cut without delay.
             state.claimed = wanted = min(self.options.batch_size - len(lot.items) - 1, LARGEST)
             if (size := min(wanted, self._room(len(state.line)))) > 1:

@@ -49,9 +49,9 @@ class Putter:
     def try_put(self, entry: Entry, urgent: bool = False, then_sync: bool = True) -> bool:
         """Accept an item if that takes no waiting of any kind. Otherwise nothing is done: call `put`."""
         state = self.state
-        if state.line.waiters or self.dying or self.after_each or (then_sync and self.options.fsync):
+        if self.dying or self.after_each or (then_sync and self.options.fsync) or state.guard.held_here():
             return False
-        if state.guard.held_here():
+        if state.line.waiters and not state.line.served_caller_last():
             return False
         verdict = state.run(self.intake.offer, entry, None, urgent)
         if verdict is ACCEPTED and not self._spooled:

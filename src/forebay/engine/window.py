@@ -14,6 +14,7 @@ from itertools import repeat
 from typing import Any, Protocol
 
 from forebay.engine.lot import Lot
+from forebay.receipt import Receipt
 from forebay.storage.spool import Spool, SpoolFull
 from forebay.waiting import Guard
 
@@ -35,6 +36,7 @@ class Window:
     __slots__ = (
         "_blank",
         "_popped",
+        "_receipts",
         "_row",
         "accepted_before",
         "first",
@@ -50,6 +52,7 @@ class Window:
         self._row: list[Any] = [_Blank()] * size
         self._blank = weakref.ref(self._row[0])
         self._popped: list[Any] = []
+        self._receipts: dict[int, Receipt[Any]] = {}
         self.slots: Slots = self._row
         self.tickets = _TICKETS[-size:]
         self.lot = lot
@@ -58,13 +61,30 @@ class Window:
         self.first = first
         self.accepted_before = accepted_before
 
+    def store_with(self, item: Any, receipt: Receipt[Any]) -> bool:
+        """Take an item that has a receipt, if there is a slot for it."""
+        try:
+            ticket = self.tickets.pop()
+            self._receipts[ticket] = receipt  # it counts only if the store lands
+            self._row[ticket] = item
+        except IndexError:
+            return False
+        return True
+
     def close(self) -> int:
         """Move what was stored into the lot, and say how many numbers that took. Twice is harmless."""
-        blank = self._blank()
-        if blank is None and not self._popped:
-            return self._hand_over(self._row)  # only unfilled slots keep the blank alive, so none is left
-        self._popped.extend(map(list.pop, repeat(self._row, len(self._row))))
-        return self._hand_over([item for item in reversed(self._popped) if item is not blank])
+        items = row = self._row
+        if (blank := self._blank()) is not None:  # only unfilled slots keep it alive
+            self._popped.extend(map(list.pop, repeat(row, len(row))))
+        if self._popped:
+            row = self._popped[::-1][: self.size - len(self.tickets)]
+            items = row if blank is None else [item for item in row if item is not blank]
+        if self._receipts:
+            whole = len(items) == len(row)
+            filled = range(len(row)) if whole else [at for at, item in enumerate(row) if item is not blank]
+            found = enumerate(map(self._receipts.get, filled), self.first)
+            self.lot.tags.update({number: receipt for number, receipt in found if receipt is not None})
+        return self._hand_over(items)
 
     def _hand_over(self, items: list[Any]) -> int:
         self.lot.number_from(self.start, self.first, len(items))
@@ -99,6 +119,9 @@ class SpooledWindow(Window):
     def __setitem__(self, ticket: int, item: Any) -> None:
         if self._guard.held_here() or not self._guard.run(self._store, item, self._encode(item)):
             raise IndexError
+
+    def store_with(self, item: Any, receipt: Receipt[Any]) -> bool:
+        return False
 
     def close(self) -> int:
         self._open = False
