@@ -5,11 +5,14 @@ import os
 import shutil
 import socket
 import sys
+from contextlib import suppress
 from glob import glob
 
 import pytest
 
 SERVER_FOLDERS = ["/usr/sbin", *sorted(glob("/usr/lib/postgresql/*/bin"), reverse=True)]
+
+_ports = iter(range(20_000, 32_768))
 
 
 def missing(what):
@@ -32,6 +35,15 @@ def module(name):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays this process's own, before a server takes it and while that server is down.
+
+    The system gives none so low to outgoing connections. Other test processes pass it over because its UDP
+    twin is taken, until this process ends.
+    """
+    for port in _ports:
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as claim, socket.socket() as probe:
+            claim.bind(("127.0.0.1", port))
+            probe.bind(("127.0.0.1", port))
+            claim.detach()
+            return port
+    raise RuntimeError("no port is free")
