@@ -137,6 +137,7 @@ def test_text_from_the_user_never_acts_on_the_terminal():
         (("in.jsonl", "jsonl:///in.jsonl"), "same file"),
         (("in.jsonl", *DB, "--on-conflict", "update"), "key"),
         (("in.jsonl", *DB, "--batch-size", 0), "--batch-size is 0"),
+        (("in.jsonl", *DB, "--put-timeout", -1), "--put-timeout is -1"),
         (("in.jsonl", *DB, "--fsync"), "pass --dir"),
         (("in.jsonl", *DB, "--group", "g"), "--group is for a broker"),
         (("-", *DB, "--follow"), "--follow is for a file"),

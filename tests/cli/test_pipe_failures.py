@@ -133,3 +133,12 @@ def test_idleness_progress_and_endless_input_never_run_out_of_patience():
         assert idle.verdict(Stats(pending=1, queued=1), hour * 3600, stopping=False) is None
         assert moving.verdict(replace(DOWN, written=hour), hour * 3600, stopping=False) is None
         assert endless.verdict(DOWN, hour * 3600, stopping=False) is None
+
+
+def test_put_timeout_is_for_one_line_and_not_for_the_whole_run():
+    patience = Patience(put_timeout=2)
+    for second in range(10):
+        assert patience.out_of_room(Stats(accepted=second, blocked_producers=1), second) is None
+    assert patience.out_of_room(Stats(accepted=9), 100) is None
+    assert patience.out_of_room(Stats(accepted=9, blocked_producers=1), 200) is None
+    assert "--put-timeout" in patience.out_of_room(Stats(accepted=9, blocked_producers=1), 202)

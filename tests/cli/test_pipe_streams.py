@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from forebay import DeadLetters
-from tests.cli.piping import DB, finish, function, ids, lines, noted, piping, send, until, write
+from tests.cli.piping import DB, finish, function, ids, lines, noted, pipe, piping, send, until, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -72,6 +72,37 @@ def test_a_file_that_is_stopped_short_is_not_a_success():
         status, figures, stderr = finish(process)
     assert status == 1
     assert figures["read"] == figures["written"] == sum(map(len, noted())) < 1000
+    assert "stay in in.jsonl" in stderr
+
+
+@pytest.mark.parametrize("keep", [(), ("--dir", "state")])
+@pytest.mark.parametrize("flags", [("--overflow", "reject"), ("--put-timeout", 0.2)])
+def test_a_stream_that_may_not_wait_fails_and_keeps_each_line_that_it_read(flags, keep, forebay_home):
+    dest = function(HELD)
+    with piping("-", dest, "--json", "--capacity", 10, *flags, *keep) as process:
+        send(process, lines(range(100)))
+        assert "no room" in process.stderr.readline()
+        Path("go").touch()
+        status, figures, stderr = finish(process)
+    assert (status, figures["read"]) == (1, 100)
+    assert flags[0] in stderr.splitlines()[-1]
+    if keep:
+        write("")
+        assert pipe("in.jsonl", dest, *keep).exit_code == 0
+    dead = [letter.item["id"] for letter in DeadLetters(forebay_home / "save")]
+    assert [id for batch in noted() for id in batch] + dead == list(range(100))
+    assert not (keep and dead)
+
+
+def test_a_file_heeds_put_timeout_and_says_that_it_ignores_overflow():
+    write(lines(range(1000)))
+    flags = "--json", "--capacity", 10, "--overflow", "reject", "--put-timeout", 0.2
+    with piping("in.jsonl", function(HELD), *flags) as process:
+        assert "--overflow is for stdin" in process.stderr.readline()
+        assert "no room" in process.stderr.readline()
+        Path("go").touch()
+        status, figures, stderr = finish(process)
+    assert (status, figures["rejected"], figures["dead"]) == (1, 0, 0)
     assert "stay in in.jsonl" in stderr
 
 

@@ -37,8 +37,10 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
-            error.message = _without_logins(error.message, ctx.meta["forebay.arguments"])
-            raise
+            message = _without_logins(error.format_message(), ctx.meta["forebay.arguments"])
+            if message == error.format_message():
+                raise
+            raise click.UsageError(message, error.ctx) from None
         except ForebayError as error:
             raise Failure(str(error)) from error
 

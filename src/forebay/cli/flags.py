@@ -19,7 +19,7 @@ def _not_a_url(_context: click.Context, _option: click.Parameter, text: str | No
     return text
 
 
-# The other options are functions, or are about a caller that cannot wait, and a command always can.
+# The other options take functions or objects, or are the command's own business.
 _FLAGS: dict[str, dict[str, Any]] = {
     "dir": {"type": click.Path(file_okay=False), "metavar": "DIR", "callback": _not_a_url},
     "batch_size": {"type": int, "metavar": "N"},
@@ -28,7 +28,16 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "batch_bytes": {"type": int, "metavar": "BYTES"},
     "capacity_bytes": {"type": int, "metavar": "BYTES"},
     "concurrency": {"type": int, "metavar": "N"},
-    "overflow": {"type": click.Choice([policy for policy in get_args(Overflow) if policy != "reject"])},
+    "overflow": {
+        "type": click.Choice(get_args(Overflow)),
+        "help": "What a line from stdin or a FIFO does with no room; reject stops reading and fails. "
+        "A file or broker just waits.  [default: block]",
+    },
+    "put_timeout": {
+        "type": float,
+        "metavar": "SECONDS",
+        "help": "Stop reading and fail once a line has waited this long for room.  [default: no limit]",
+    },
     "fsync": {"is_flag": True},
     "max_disk": {"type": int, "metavar": "BYTES"},
     "max_dead": {"type": int, "metavar": "BYTES"},
@@ -42,5 +51,6 @@ def batcher_flags(command: F) -> F:
     for name, settings in reversed(_FLAGS.items()):
         default = "from DEST" if name == "name" else declared[name].default
         text = declared[name].metadata["help"] + (f"  [default: {default}]" if default else "")
-        command = click.option(f"--{name.replace('_', '-')}", default=None, help=text, **settings)(command)
+        flag = click.option(f"--{name.replace('_', '-')}", default=None, **{"help": text} | settings)
+        command = flag(command)
     return command

@@ -16,7 +16,7 @@ from forebay import Batcher, ForebayError, Retry, Sink, Stats, Unreadable
 from forebay.cli import output
 from forebay.cli.destination import open_sink
 from forebay.cli.flags import batcher_flags
-from forebay.cli.inputs import Input, choose_input, letter_folder
+from forebay.cli.inputs import BrokerInput, Input, choose_input, letter_folder
 from forebay.cli.output import Exit, Failure, say
 from forebay.cli.progress import progress_bar
 from forebay.cli.supervisor import Patience, Supervisor
@@ -87,7 +87,8 @@ def pipe(
     sink = open_sink(dest, table, key=columns, on_conflict=on_conflict)
     _refuse_loop(source, sink)
     options = {name: value for name, value in flags.items() if value is not None}
-    supervisor = Supervisor(Patience(max_outage, reader.endless))
+    _fit_to_source(options, reader)
+    supervisor = Supervisor(Patience(max_outage, reader.endless, options.get("put_timeout")))
     with ExitStack() as cleanup:
         cleanup.enter_context(supervisor.handling_signals())
         cleanup.enter_context(output.showing_logs(without=_said_at_the_end(reader)))
@@ -96,7 +97,7 @@ def pipe(
 
             letters = PatientLetters(dead_letters, supervisor.stop)
             options["dead_letters"] = cleanup.enter_context(closing(letters))
-        batcher = _batcher(sink, reader, options)
+        batcher = _batcher(sink, options)
         began = time.monotonic()
         stats = _run(reader, batcher, supervisor, cleanup)
         if stats.accepted or stats.recovered or not supervisor.bad_input:
@@ -119,11 +120,19 @@ def _refuse_loop(source: str, sink: Sink[Any]) -> None:
             raise click.UsageError("SOURCE and DEST are the same file; write to another")
 
 
-def _batcher(sink: Sink[Any], reader: Input, options: dict[str, Any]) -> Batcher[Any]:
+def _fit_to_source(options: dict[str, Any], reader: Input) -> None:
+    if "put_timeout" in options and isinstance(reader, BrokerInput):
+        raise click.UsageError(
+            "a broker is read only as room comes, so --put-timeout cannot apply; use --max-outage"
+        )
+    if reader.kept and options.pop("overflow", "block") != "block":
+        say("--overflow is for stdin and FIFOs. This SOURCE keeps its lines, so it waits for room.", "yellow")
+
+
+def _batcher(sink: Sink[Any], options: dict[str, Any]) -> Batcher[Any]:
     options.setdefault("capacity", max(Options().capacity, 2 * options.get("batch_size", 0)))
-    if reader.kept:
-        options.pop("overflow", None)
-    if options.get("overflow", "block") != "block":  # then only the batcher knows what is still in memory
+    if options.get("overflow", "block") != "block" or "put_timeout" in options:
+        # Then the batcher must be the one to find that memory is full, and not the reader before it.
         options.setdefault("capacity_bytes", max(_CAPACITY_BYTES, options.get("batch_bytes", 0)))
     if options.keys() & {"batch_bytes", "capacity_bytes"}:
         options["size"] = _size
@@ -139,7 +148,7 @@ def _size(item: Any) -> int:
 
 def _as_flags(message: str) -> str:
     """Respell the options in a message: `max_wait` and `dir=` become `--max-wait` and `--dir`."""
-    names = r"^(?:capacity|concurrency|overflow|fsync|dir|name)\b|\b(?:batch|max|capacity)_\w+|\b\w+="
+    names = r"^(?:capacity|concurrency|overflow|fsync|dir|name)\b|\b(?:batch|max|capacity|put)_\w+|\b\w+="
     return re.sub(names, lambda name: "--" + name[0].rstrip("=").replace("_", "-"), message)
 
 

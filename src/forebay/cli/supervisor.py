@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from forebay import Batcher, Closed, ForebayError, Stats, Unwritten
+from forebay import Batcher, Closed, ForebayError, Full, Stats, Unwritten
 from forebay.cli.output import say
 
 OUTAGE_SECONDS = 900.0
@@ -25,6 +25,7 @@ _FAILING_DRAIN_SECONDS = 5.0
 _SILENT_DRAIN_SECONDS = 30.0
 _LAST_CALL_SECONDS = 0.3
 _READER_SECONDS = 5.0
+_UNREAD = "so the rest of SOURCE was not read"
 
 
 @dataclass
@@ -34,12 +35,27 @@ class Patience:
     Attributes:
         max_outage: The user's limit, in place of the defaults.
         endless: The input has no end and keeps its items, so by default any outage is waited out.
+        put_timeout: How long the reader may wait for room, even if the destination is only slow.
     """
 
     max_outage: float | None = None
     endless: bool = False
+    put_timeout: float | None = None
     _settled: int = 0
     _stalled_at: float | None = None
+    _accepted: int = 0
+    _blocked_at: float | None = None
+
+    def out_of_room(self, stats: Stats, now: float) -> str | None:
+        """Why reading must stop, or None to carry on."""
+        if self.put_timeout is None or not stats.blocked_producers:
+            self._blocked_at = None
+            return None
+        if self._blocked_at is None or stats.accepted != self._accepted:
+            self._accepted, self._blocked_at = stats.accepted, now
+        if now - self._blocked_at < self.put_timeout:
+            return None
+        return f"no room came for {self.put_timeout:g} s, {_UNREAD}; raise --put-timeout or --capacity"
 
     def verdict(self, stats: Stats, now: float, *, stopping: bool) -> str | None:
         """Why the run must fail, or None to carry on."""
@@ -136,6 +152,8 @@ class Supervisor:
             if self._signals and not self.stop.is_set():
                 say("Stopping: writing what has been read. Interrupt again not to wait.")
                 self.stop.set()
+            if not self.stop.is_set() and (why := self._patience.out_of_room(stats, time.monotonic())):
+                self._stop_reading(why)
             verdict = self._patience.verdict(stats, time.monotonic(), stopping=self.stop.is_set())
             if verdict or self._signals > 1:
                 self.errors.append(verdict or "interrupted again before everything was written")
@@ -145,11 +163,20 @@ class Supervisor:
             else:
                 time.sleep(_TICK_SECONDS)
 
+    def _stop_reading(self, why: str) -> None:
+        say("Stopping: there is no room. Writing what has been read.")
+        self.errors.append(why)
+        self.stop.set()
+
     def _read(self, batcher: Batcher[Any], read: Callable[[], object]) -> None:
         try:
             read()
         except Closed:
             return
+        except Full:
+            self._stop_reading(
+                f"there was no room, {_UNREAD}; raise --capacity, or choose another --overflow"
+            )
         except (ForebayError, click.ClickException, OSError, ValueError) as error:
             self.bad_input = True
             self.errors.append(str(error))
