@@ -165,3 +165,10 @@ def test_a_wrong_password_is_refused_and_not_shown():
         message = refusal(source)
     assert "credentials" in message
     assert "hunter2" not in f"{message} {source!r}"
+
+
+def test_a_password_in_the_url_may_be_percent_encoded():
+    with NATSServer("--user", "me", "--pass", "a/b", login="me:a%2Fb") as server:
+        source = NATSSource(server.url, "missing", "workers")
+        assert "stream" in refusal(source)
+        assert "authoriz" not in refusal(source).lower()

@@ -30,11 +30,7 @@ class BrokerLetters:
     def __init__(self, to: Any) -> None:
         if isinstance(to, str):
             address = parse(to)
-            to = (
-                sinks.NATS(address.server, address.name)
-                if address.scheme == "tls"
-                else sinks.from_url(address.server, address.name)
-            )
+            to = sinks.from_url(address.server, address.name)
         if not isinstance(to, sinks.NATS | sinks.RedisStream | sinks.Kafka):
             raise TypeError("give a broker's URL, or a NATS, RedisStream or Kafka sink")
         self._sink = to

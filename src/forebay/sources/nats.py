@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from forebay.errors import Broken, SinkError, Unavailable
 from forebay.sinks._connections import driver, redact
-from forebay.sinks.nats import servers_in
+from forebay.sinks.nats import login_in, servers_in
 from forebay.sources._jetstream import NAME, Connection, Consumer
 from forebay.sources._source import FETCH_BYTES, LEASE, TIMEOUT, Drain, Every, Fetched, Reader, Source
 
@@ -58,7 +58,7 @@ class NATSSource(Source):
         super().__init__(f"{redact(url).rstrip('/')}/{subject}", group, lease)
         if not NAME.fullmatch(group):
             raise ValueError(f"group is {group!r}; NATS allows no space, slash, dot, * or > in it")
-        self._subject, self._options = subject, options or {}
+        self._subject, self._options = subject, login_in(url) | dict(options or {})
 
     def reader(self, drain: Drain) -> Reader:
         return _Reader(self)
