@@ -10,12 +10,18 @@ T = TypeVar("T")
 
 Trigger: TypeAlias = Literal["size", "bytes", "time", "flush", "close"]
 
+DEAD = "forebay.dead:"
+"""Put before a stream's name, it names the stream of that one's retried dead letters."""
+SHARED = "forebay.dead+:"
+"""As `DEAD`, for letters whose items a source or a spool may also send under their first identities."""
+
 
 class Span(NamedTuple):
     """The identities of consecutive items: numbers `first` to `last`, inclusive, of one stream.
 
     A stream is one run of one batcher in one process, or a numbered source such as a file or a partition.
-    Its name is at most 200 ASCII characters, and its numbers fit a signed 64-bit integer.
+    Its name is at most 200 ASCII characters, and its numbers fit a signed 64-bit integer. A retry of dead
+    letters puts a prefix before the name, so names that begin with `forebay.` are reserved.
     """
 
     stream: str

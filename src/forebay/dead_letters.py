@@ -1,17 +1,12 @@
-"""Dead letters as users see them: the store, and a way to send its letters again.
-
-A letter always goes under the same identity, so a ledger knows it even if the last retry was killed between
-the write and the removal. That is its first identity if its first write may have gone through. Otherwise the
-ledger may have pruned that one as settled, so it goes under another made from it. Its id serves only if it
-has no identity, since a store restored from a backup gives out ids a second time.
-"""
+"""Dead letters as users see them: the store, and a way to send its letters again."""
 
 from __future__ import annotations
 
 import fcntl
-import hashlib
+import inspect
 import json
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import groupby, islice
@@ -22,8 +17,10 @@ from forebay.batcher import Batcher
 from forebay.errors import PutTimeout, StorageError
 from forebay.letter import Cause, DeadLetter
 from forebay.parcel import Parcel
+from forebay.stats import Stats
 from forebay.storage.letter_rows import LONGEST_ERROR, Row, storable
-from forebay.storage.letter_store import LetterStore
+from forebay.storage.letter_store import LetterStore, matching
+from forebay.storage.letter_streams import RetriedStreams, Way
 from forebay.storage.letter_table import LetterTable
 
 _PARCEL_SIZE = 500
@@ -72,15 +69,14 @@ class DeadLetters(LetterStore):
         total = self.count(ids=ids, cause=cause)
         if not total:
             return Retried()
-        run = _Run(self._table)
-        batcher: Batcher[Any] = Batcher(sink, dead_letters=run.keep_in_store, **options)
         with _alone(self._table):
+            run = _Run(self._table, RetriedStreams(self._table, *matching(ids, cause)), sink, options)
             try:
                 for parcel in run.parcels(self._decoded(ids, cause, revive=True)):
-                    if not _put(batcher, parcel):
+                    if not _put(run.batcher, parcel):
                         break  # the sink is down, and the rest stay where they are
             finally:
-                stats = batcher.close()
+                stats = run.close()
         if run.store_error is not None:
             raise run.store_error
         left = max(total - stats.written - stats.dead - run.unreplayable, 0)
@@ -100,56 +96,78 @@ def _put(batcher: Batcher[Any], parcel: Parcel[Any]) -> bool:
 
 
 class _Run:
-    def __init__(self, table: LetterTable) -> None:
-        self.table = table
+    def __init__(
+        self, table: LetterTable, streams: RetriedStreams, sink: Sink[Any], options: dict[str, Any]
+    ) -> None:
+        self.batcher: Batcher[Any] = Batcher(sink, dead_letters=self._keep_in_store, **options)
         self.unreplayable = 0
         self.error: str | None = None
         self.store_error: Exception | None = None
-        self._own_stream = "dead:" + table.query("SELECT id FROM store")[0][0]
+        self._table, self._streams, self._sink = table, streams, sink
         self._failures: dict[int, DeadLetter] = {}
+        self._lock = threading.Lock()
+        self._settled: list[int] = []
+        self._booked = self._due = 0
 
     def parcels(self, letters: Iterable[tuple[Row, DeadLetter]]) -> Iterator[Parcel[Any]]:
-        for stream, run in groupby(self._replayable(letters), key=lambda each: each[0]):
+        for way, run in groupby(self._replayable(letters), key=lambda each: each[0]):
             while self.store_error is None and (some := list(islice(run, _PARCEL_SIZE))):
-                yield self._parcel(stream, some)
+                yield self._parcel(way, some)
 
-    def keep_in_store(self, letter: DeadLetter) -> None:
+    def close(self) -> Stats:
+        try:
+            return self.batcher.close()
+        finally:
+            with self._lock:
+                self._book()
+
+    def _keep_in_store(self, letter: DeadLetter) -> None:
         self._failures[int(letter.origin or "")] = letter
         self.error = letter.error
 
-    def _replayable(self, letters: Iterable[tuple[Row, DeadLetter]]) -> Iterator[tuple[str, Any, DeadLetter]]:
+    def _replayable(self, letters: Iterable[tuple[Row, DeadLetter]]) -> Iterator[tuple[Way, int, DeadLetter]]:
         for row, letter in letters:
-            if not letter.replayable:
+            if letter.replayable:
+                yield *self._streams.identity(row), letter
+            else:
                 self.unreplayable += 1
                 if row.codec is not None:  # most likely its class cannot be imported here
                     self.error = f"letter {row.id}: {letter.error}"
-            elif row.stream is None or row.number is None:
-                yield self._own_stream, row.id, letter
-            elif row.pinned:
-                yield row.stream, row.number, letter
-            else:
-                yield "dead:" + hashlib.sha256(row.stream.encode()).hexdigest()[:32], row.number, letter
 
-    def _parcel(self, stream: str, some: Sequence[tuple[str, int, DeadLetter]]) -> Parcel[Any]:
+    def _parcel(self, way: Way, some: Sequence[tuple[Way, int, DeadLetter]]) -> Parcel[Any]:
         ids = {position: letter.id or 0 for _, position, letter in some}
         return Parcel(
             [letter.item for _, _, letter in some],
             list(ids),
             origin=lambda position: str(ids[position]),
-            stream=stream,
+            stream=way.stream,
+            floor=way.floor,
             kept=True,
             on_settled=lambda positions: self._settle([ids[position] for position in positions]),
         )
 
     def _settle(self, ids: Sequence[int]) -> None:
+        """A batch can hold a parcel for every letter, so the store is changed once all have been heard of."""
+        with self._lock:
+            if not self._settled:
+                stats = self.batcher.stats()
+                self._due = stats.written + stats.dead
+            self._settled += ids
+            if self._booked + len(self._settled) >= self._due and self._book() and self._streams.obsolete:
+                self._forget()
+
+    def _book(self) -> bool:
+        """Remove the letters that are written, and note the errors of the rest. True if any was removed."""
+        ids, self._settled = self._settled, []
+        self._booked += len(ids)
         failed = {each: self._failures.pop(each) for each in ids if each in self._failures}
         written = [each for each in ids if each not in failed]
         try:
             if written:
                 sql = "DELETE FROM letters WHERE id IN (SELECT value FROM json_each(?))"
-                self.table.change(sql, [(json.dumps(written),)])
+                self._table.change(sql, [(json.dumps(written),)])
             if failed:
-                self.table.change(
+                self._table.change(
                     "UPDATE letters SET error = ?, attempts = attempts + ?, "
                     "maybe_written = maybe_written OR ? WHERE id = ?",
                     [
@@ -159,6 +177,16 @@ class _Run:
                 )
         except (StorageError, OSError) as error:
             self.store_error = error
+            return False
+        return bool(written)
+
+    def _forget(self) -> None:
+        """Called on a worker just after a write, so the sink is open and within reach."""
+        streams, self._streams.obsolete = self._streams.obsolete, []
+        forget = getattr(self._sink, "forget", None)
+        if callable(forget) and not inspect.iscoroutinefunction(forget):
+            forget(streams)
+        self._streams.forgotten()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from forebay import Unavailable
+from forebay import BadItem, DeadLetters, Unavailable
 from forebay.sources import BrokerLetters
 from forebay.testing import RecordingSink
 from tests.sources.brokers import InKafka, MockKafka, numbered
@@ -172,3 +172,22 @@ def test_a_group_that_is_rewound_writes_nothing_twice(stream, table):
     stream.publish(numbered([20]))
     table.fill(stream.source(), 21)
     assert table.numbers() == list(range(21))
+
+
+@pytest.mark.parametrize("refused", [{1}, {0, 1, 2}])
+def test_a_message_that_comes_again_after_it_became_a_letter_stays_one(stream, table, tmp_path, refused):
+    def strict(batch):
+        if any(row["n"] in refused for row in batch):
+            raise BadItem("not yet")
+
+    options = {"dir": tmp_path / "dir", "name": "events", "dead_letters": None}
+    stream.publish(numbered(range(3)))
+    with Worker(stream.source(), strict, **options) as worker:
+        worker.wait_for(dead=len(refused), written=3 - len(refused))
+    stream.rewind()
+    with Worker(stream.source(), table.sink(), **options) as worker:
+        stream.publish(numbered([3]))
+        worker.wait_for(lambda: not stream.unacknowledged(), written=4 - len(refused))
+    table.sql("DROP TABLE forebay_ledger")  # as good as pruned
+    assert DeadLetters(options["dir"]).retry(table.sink()).written == len(refused)
+    assert table.numbers() == [0, 1, 2, 3]

@@ -21,6 +21,7 @@ from forebay import (
 )
 from forebay.engine import closing
 from forebay.sinks import SQLite
+from forebay.storage.letter_table import LetterTable
 from tests.storage.items import RICH, Tripwire, leave_behind, letter, query
 
 
@@ -215,3 +216,22 @@ def test_a_store_restored_from_a_backup_repeats_no_old_letter_and_loses_no_new_o
     bury(3)  # it gets the id that 2 had
     store.retry(SQLite(database, "events"))
     assert query(database, "SELECT n FROM events") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+def test_letters_that_alternate_between_streams_are_removed_a_batch_at_a_time(
+    store, monkeypatch, concurrency
+):
+    store.add([letter(n, stream=f"s{n % 2}", number=n) for n in range(600)])
+    change, commits, batches = LetterTable.change, [], []
+    monkeypatch.setattr(LetterTable, "change", lambda *given: commits.append(1) or change(*given))
+    assert store.retry(batches.append, batch_size=100, concurrency=concurrency).written == 600
+    assert (sorted(n for batch in batches for n in batch), len(store)) == (list(range(600)), 0)
+    assert len(commits) <= len(batches) + 2
+
+
+def test_a_batch_s_letters_are_removed_before_the_next_is_sent(store):
+    store.add([letter(n, stream=f"s{n % 2}", number=n) for n in range(30)])
+    seen = []
+    store.retry(lambda batch: seen.append((batch[0], len(store))), batch_size=10)
+    assert [30 - first for first, _ in seen] == [left for _, left in seen]

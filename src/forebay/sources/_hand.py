@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from forebay.errors import Closed, Full, StillPending
 from forebay.options import check_count
 from forebay.parcel import Parcel
+from forebay.sources._buried import Buried
 from forebay.sources._decoding import decode_all
 from forebay.sources._source import Fetched
 
@@ -55,6 +56,7 @@ class Hand:
         self.count = 0
         self.refused = False
         self._call, self._decode, self._max_bytes = call, decode, max_bytes
+        self._buried = Buried(batcher.options)
         self._bytes = 0
         self._unput: deque[Parcel[Any]] = deque()
         self._reports: deque[tuple[_Account, Sequence[int]]] = deque()
@@ -73,10 +75,16 @@ class Hand:
         account = _Account(fetched.stream, len(fetched.positions), size)
         self.count += account.unsettled
         self._bytes += size
+        payloads, positions = fetched.payloads, fetched.positions
+        if dead := self._buried.among(fetched.stream, min(positions), max(positions)).intersection(positions):
+            self._buried.tell(len(dead))
+            self._report(account, sorted(dead))
+            payloads = [each for each, at in zip(payloads, positions, strict=True) if at not in dead]
+            positions = [at for at in positions if at not in dead]
         self._unput.append(
             Parcel(
-                decode_all(fetched.payloads, self._decode),
-                fetched.positions,
+                decode_all(payloads, self._decode),
+                positions,
                 origin=fetched.origin,
                 stream=fetched.stream,
                 floor=fetched.floor,

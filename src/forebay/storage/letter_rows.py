@@ -29,6 +29,7 @@ class Row(NamedTuple):
     origin: str | None
     stream: str | None
     number: int | None
+    numbered: bool
     pinned: bool
     form: str
     codec: str | None
@@ -49,6 +50,7 @@ class Row(NamedTuple):
             origin=letter.origin and storable(letter.origin),
             stream=letter.stream,
             number=letter.number,
+            numbered=letter.numbered,
             pinned=letter.maybe_written and letter.stream is not None and letter.number is not None,
             form=form,
             codec=codec_name(codec) if form == "item" else spooled_by,
@@ -94,6 +96,7 @@ class Row(NamedTuple):
             origin=self.origin,
             stream=self.stream,
             number=self.number,
+            numbered=bool(self.numbered),
             replayable=replayable,
             id=self.id,
         )

@@ -64,7 +64,7 @@ class LetterStore:
         return self.select()
 
     def count(self, *, ids: Iterable[int] | None = None, cause: Cause | None = None) -> int:
-        where, values = _matching(ids, cause)
+        where, values = matching(ids, cause)
         return sum(n for (n,) in self._table.query(f"SELECT count(*) FROM letters WHERE {where}", values))
 
     def select(self, *, ids: Iterable[int] | None = None, cause: Cause | None = None) -> Iterator[DeadLetter]:
@@ -79,20 +79,20 @@ class LetterStore:
         self, *, ids: Iterable[int] | None = None, cause: Cause | None = None, error: str | None = None
     ) -> Iterator[DeadLetter]:
         """As `select`, but nothing is decoded: a replayable letter's `item` is JSON text."""
-        where, values = _matching(ids, cause)
+        where, values = matching(ids, cause)
         rows = self._table.rows(f"{where} AND error = coalesce(?, error)", [*values, error])
         return map(Row.preview, rows)
 
     def groups(self, *, ids: Iterable[int] | None = None, cause: Cause | None = None) -> list[Group]:
         """The letters counted by cause and error, commonest first. Nothing is decoded."""
-        where, values = _matching(ids, cause)
+        where, values = matching(ids, cause)
         sql = f"""SELECT cause, error, count(*), min(time), max(time) FROM letters WHERE {where}
             GROUP BY cause, error ORDER BY count(*) DESC, min(id)"""
         return [Group(*found) for found in self._table.query(sql, values)]
 
     def purge(self, *, ids: Iterable[int] | None = None, cause: Cause | None = None) -> int:
         """Delete the letters for good, and say how many there were."""
-        where, values = _matching(ids, cause)
+        where, values = matching(ids, cause)
         return self._table.change(f"DELETE FROM letters WHERE {where}", [values])
 
     def add(self, letters: Sequence[DeadLetter]) -> int:
@@ -117,10 +117,10 @@ class LetterStore:
         """For each stream, the lowest number that a retry may send again, which a ledger must remember."""
         return dict(self._table.query("SELECT stream, min(number) FROM letters WHERE pinned GROUP BY stream"))
 
-    def numbers(self, stream: str) -> set[int]:
-        """The numbers of the letters that came from `stream`."""
-        sql = "SELECT number FROM letters WHERE stream = ? AND number IS NOT NULL"
-        return {number for (number,) in self._table.query(sql, (stream,))}
+    def numbers(self, stream: str, first: int = -(2**63), last: int = 2**63 - 1) -> set[int]:
+        """The numbers, from `first` to `last`, of the letters that came from `stream`."""
+        sql = "SELECT number FROM letters WHERE stream = ? AND number BETWEEN ? AND ?"
+        return {number for (number,) in self._table.query(sql, (stream, first, last))}
 
     @property
     def _table(self) -> LetterTable:
@@ -143,10 +143,10 @@ class LetterStore:
                     raise
                 return self.codec
 
-        return ((row, row.letter(codec_for, revive=revive)) for row in table.rows(*_matching(ids, cause)))
+        return ((row, row.letter(codec_for, revive=revive)) for row in table.rows(*matching(ids, cause)))
 
 
-def _matching(ids: Iterable[int] | None, cause: Cause | None) -> tuple[str, list[object]]:
+def matching(ids: Iterable[int] | None, cause: Cause | None) -> tuple[str, list[object]]:
     tests, values = ["1"], list[object]()
     if ids is not None:
         ids = list(ids)

@@ -26,11 +26,12 @@ _ROWS_PER_INSERT = 200  # one statement for many rows, since each gives up the G
 _PAGE_BYTES = 2**20
 _EMPTY_PAGES = 7
 _SCHEMA = (
-    "CREATE TABLE store (id TEXT NOT NULL)",
+    "CREATE TABLE store (id TEXT NOT NULL, retried TEXT NOT NULL)",
     """CREATE TABLE letters (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         cause TEXT NOT NULL, error TEXT NOT NULL, time REAL NOT NULL, attempts INTEGER NOT NULL,
-        maybe_written INTEGER NOT NULL, origin TEXT, stream TEXT, number INTEGER, pinned INTEGER NOT NULL,
+        maybe_written INTEGER NOT NULL, origin TEXT, stream TEXT, number INTEGER,
+        numbered INTEGER NOT NULL, pinned INTEGER NOT NULL,
         form TEXT NOT NULL, codec TEXT, data BLOB NOT NULL, json TEXT,
         UNIQUE (stream, number)
     )""",
@@ -71,7 +72,7 @@ class LetterTable:
             if not self._is_made(connection):
                 for statement in _SCHEMA:
                     connection.execute(statement)
-                connection.execute("INSERT INTO store VALUES (?)", (uuid.uuid4().hex,))
+                connection.execute("INSERT INTO store VALUES (?, '{}')", (uuid.uuid4().hex,))
             stored, step = 0, _ROWS_PER_INSERT
             while some := _fitting(connection, rows[stored : stored + step], max_bytes):
                 connection.execute("SAVEPOINT some")

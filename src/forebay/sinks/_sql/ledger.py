@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from forebay.batch import Batch, Span
+from forebay.batch import DEAD, SHARED, Batch, Span
 from forebay.errors import BadItem, Broken
 from forebay.sinks._sql.ranges import Recorded
 
@@ -52,9 +52,11 @@ class Claim:
         count, extents = 0, dict[str, tuple[int, int]]()
         for stream, first, last in batch.spans:
             count += last - first + 1
-            low, high = extents.get(stream, (first, last))
-            extents[stream] = first if first < low else low, last if last > high else high
-        return cls(batch.spans, batch.floors, dict(sorted(extents.items()))) if count == len(batch) else None
+            for name in _recorded_in(stream):
+                low, high = extents.get(name, (first, last))
+                extents[name] = first if first < low else low, last if last > high else high
+        floors = {_recorded_in(stream)[0]: floor for stream, floor in batch.floors.items()}
+        return cls(batch.spans, floors, dict(sorted(extents.items()))) if count == len(batch) else None
 
 
 class Page(NamedTuple):
@@ -113,7 +115,8 @@ class Ledger:
             if version != FORMAT:
                 raise Broken(f"{NAME} has records of format {version}, not {FORMAT}; upgrade forebay")
             pages[streams[index]][low] = text
-            if pruned_below is not None:
+            # A retried letter whose record is gone is written: to skip it might lose it.
+            if pruned_below is not None and not streams[index].startswith(DEAD):
                 horizons[streams[index]] = pruned_below
 
         try:
@@ -126,12 +129,13 @@ class Ledger:
         place = 0
         for stream, first, last in claim.spans:
             offset, place = place - first, place + last - first + 1
-            if first < horizons[stream]:
-                _check_pruned_is_settled(stream, claim)
-                skip += range(offset + first, min(offset + horizons[stream], place))
-                first = horizons[stream]
-            if first <= last and (there := written[stream].record(first, last)):
-                skip += (offset + number for number in there)
+            for name in _recorded_in(stream):
+                start = max(first, horizons[name])
+                if start > first and name == stream:
+                    _check_pruned_is_settled(stream, claim)
+                    skip += range(offset + first, min(offset + start, place))
+                if start <= last and (there := written[name].record(start, last)):
+                    skip += (offset + number for number in there)
 
         new = {
             stream: _paginate(written[stream], min(pages[stream], default=FIRST_PAGE)) for stream in streams
@@ -209,6 +213,14 @@ class Ledger:
         return f"WHERE target = {self.literal(self.target)} AND stream = {self.literal(stream)}"
 
 
+def _recorded_in(stream: str) -> tuple[str, ...]:
+    """A letter that another may send too goes in its first stream as well, unless it is pruned there."""
+    if not stream.startswith(SHARED):
+        return (stream,)
+    origin = stream.removeprefix(SHARED)
+    return DEAD + origin, origin
+
+
 def _paginate(written: Recorded, low: int) -> dict[int, str]:
     head, *rest = written.split(RANGES_PER_PAGE)
     return {low: head.dumps()} | {part.edges[0]: part.dumps() for part in rest}
@@ -222,7 +234,7 @@ def _sole_page(pages: dict[str, dict[int, str]]) -> Page | None:
 def _check_pruned_is_settled(stream: str, claim: Claim) -> None:
     """A reader of the stream, which gives floors, has only been overtaken: another settled its item.
 
-    Anyone else is retrying a dead letter. That is settled too, but whether it was written is now unknown.
+    Anyone else is retrying a `maybe_written` letter, and whether that was written is now unknown.
     """
     if stream not in claim.floors:
         raise BadItem(

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from io import FileIO
 
 from forebay.dead_letters import DeadLetters
+from forebay.sources._buried import Buried
 from forebay.sources.files.bookmarks import Bookmark, Bookmarks
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats import HEAD_BYTES, InputError, check_format
@@ -50,6 +51,7 @@ class FileSource:
         self._successors = Successors(self._path, self._file)
         self._bookmarks = Bookmarks(self._dir, self._path)
         self._marks: list[Bookmark] = []
+        self._dead: dict[Bookmark, set[int]] = {}
 
     def read(self) -> None:
         """Read to the end, or until the feed is stopped."""
@@ -192,6 +194,9 @@ class FileSource:
             store, torn = DeadLetters(self._dir), (mark.stream, mark.torn_line)
             store.purge(ids=[x.id for x in store.previews() if x.id and (x.stream, x.number) == torn])
             mark.torn_line = None
+        buried = Buried(self._feed.batcher.options)
+        self._dead[mark] = buried.among(mark.stream, mark.settled.line + 1)
+        buried.tell(len(self._dead[mark]))
 
     def _recognise(self, file: FileIO, marks: Sequence[Bookmark]) -> Reading | None:
         readings = (self._reading(file, mark, mark.settled) for mark in marks)
@@ -226,6 +231,8 @@ class FileSource:
     def _put(self, chunk: Chunk, mark: Bookmark, *, final: bool) -> None:
         # Without a dir no later run can know this stream, so the batcher's own identities serve better.
         identity = {"stream": mark.stream, "floor": mark.saved.line + 1} if self._dir else {}
+        if dead := self._dead.get(mark):
+            chunk = chunk.without(dead)
         self._feed.put(chunk, self.name, mark.advance if final else None, kept=True, **identity)
         self.place = chunk.end
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from codecs import BOM_UTF8
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from forebay.parcel import Unreadable
@@ -26,6 +26,10 @@ class Chunk(NamedTuple):
     numbers: Sequence[int]
     size: int
     end: Place
+
+    def without(self, lines: Container[int]) -> Chunk:
+        rest = [place for place, number in enumerate(self.numbers) if number not in lines]
+        return self._replace(rows=[self.rows[x] for x in rest], numbers=[self.numbers[x] for x in rest])
 
 
 class Cutter:

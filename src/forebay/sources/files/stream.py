@@ -6,6 +6,7 @@ import os
 import select
 import time
 from collections.abc import Iterator
+from uuid import uuid4
 
 from forebay.letter import DeadLetter
 from forebay.parcel import Unreadable
@@ -33,6 +34,7 @@ class StreamSource:
 
     def leftovers(self) -> list[DeadLetter]:
         """The lines for which the batcher had no room before it closed. The feed must have been stopped."""
+        stream = uuid4().hex
         return [
             DeadLetter(
                 item=row.data if isinstance(row, Unreadable) else row,
@@ -41,6 +43,8 @@ class StreamSource:
                 replayable=not isinstance(row, Unreadable),
                 time=time.time(),
                 origin=f"{self.name}:{number}",
+                stream=stream,
+                number=number,
             )
             for number, row in self._feed.left_in_hand(self._chunks)
         ]

@@ -1,0 +1,73 @@
+"""The identity under which each dead letter is retried, and when a ledger may forget it.
+
+docs/ledger.md gives the reasons.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from forebay.batch import DEAD, SHARED
+from forebay.storage.disk import Disk
+from forebay.storage.layout import Layout
+from forebay.storage.letter_rows import Row
+from forebay.storage.letter_table import LetterTable
+
+STREAMS_REMEMBERED = 16
+"""The latest streams to be retried stay in the ledger, in case an older copy of the store is put back."""
+
+
+class Way(NamedTuple):
+    """The `stream` and `floor` of a parcel of letters."""
+
+    stream: str
+    floor: int | None = None
+
+
+class RetriedStreams:
+    """One retry's view of a store, which it must have to itself.
+
+    Args:
+        where, values: Select the letters that it will send.
+
+    Attributes:
+        obsolete: The streams of earlier retries that nothing can send again.
+    """
+
+    def __init__(self, table: LetterTable, where: str, values: Sequence[object]) -> None:
+        self._table = table
+        layout = Layout(Disk(), str(table.file.parent))
+        self._beside_spool = "spool" in layout.names(layout.folder)
+        [(self._store, earlier)] = table.query("SELECT id, retried FROM store")
+        sendable = "FROM letters WHERE codec IS NOT NULL AND stream IS NOT NULL AND number IS NOT NULL"
+        self._floors: dict[str, int] = dict(table.query(f"SELECT stream, min(number) {sendable} GROUP BY 1"))
+        chosen = table.query(f"SELECT stream, max(numbered) {sendable} AND {where} GROUP BY 1", values)
+        numbered: dict[str, int] = json.loads(earlier)
+        live = self._floors.keys() | {part.stream for part in layout.parts()}
+        spent = [stream for stream in numbered if stream not in live][:-STREAMS_REMEMBERED]
+        # A source can always read its stream again. A run with no spool to show for it may still be going.
+        ended = [stream for stream in spent if self._beside_spool and not numbered[stream]]
+        self.obsolete = [*(DEAD + stream for stream in spent), *ended]
+        for stream, flag in chosen:
+            numbered[stream] = numbered.pop(stream, 0) or flag
+        self._numbered, self._spent = numbered, spent
+        self._save()
+
+    def identity(self, row: Row) -> tuple[Way, int]:
+        if row.stream is None or row.number is None:
+            return Way(DEAD + self._store), row.id or 0
+        if row.pinned:
+            return Way(row.stream), row.number
+        prefix = SHARED if row.numbered or self._beside_spool else DEAD
+        return Way(prefix + row.stream, self._floors.get(row.stream)), row.number
+
+    def forgotten(self) -> None:
+        """The sink has been told of the `obsolete` streams."""
+        for stream in self._spent:
+            del self._numbered[stream]
+        self._save()
+
+    def _save(self) -> None:
+        self._table.change("UPDATE store SET retried = ?", [(json.dumps(self._numbered),)])
