@@ -23,7 +23,9 @@ class MariaDBServer(Server):
         return f"mysql://{user}@{self.host}:{port or self.port}/test"
 
     def _settings(self):
-        return ["--no-defaults", f"--datadir={self.folder}/data", "--innodb-log-file-size=16M"]
+        # As it starts, it deletes every temporary table in its tmpdir, even another server's.
+        place = f"--datadir={self.folder}/data", f"--tmpdir={self.folder}"
+        return ["--no-defaults", *place, "--innodb-log-file-size=16M"]
 
     def prepare(self):
         self.run(
