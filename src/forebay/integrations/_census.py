@@ -8,7 +8,7 @@ import weakref
 from dataclasses import dataclass, field
 
 from forebay.face import Face
-from forebay.integrations._figures import Figures, Source, combine, lasting, read, since
+from forebay.integrations._figures import Figures, Source, combine, lasting, read
 
 
 @dataclass(slots=True, eq=False)
@@ -16,8 +16,6 @@ class _Followed:
     name: str
     source: weakref.ref[Source]
     last: Figures = field(default_factory=dict)
-    inherited: Figures = field(default_factory=dict)
-    """What a channel had counted before a fork, which is the parent's to report."""
 
 
 @dataclass(slots=True)
@@ -59,7 +57,7 @@ class Census:
         with process.lock:
             for each in self._followed[:]:
                 if (source := each.source()) is not None:
-                    each.last = since(read(source, each.name), each.inherited)
+                    each.last = read(source, each.name)
                 else:
                     process.gone = combine([process.gone, lasting(each.last)])
                     self._followed.remove(each)
@@ -72,7 +70,5 @@ class Census:
         with fresh.lock:
             if (process := self._processes.setdefault(os.getpid(), fresh)) is fresh:
                 for each in self._followed:
-                    if not isinstance(each.source(), Face):  # a batcher starts from zero by itself
-                        each.inherited = combine([each.inherited, lasting(each.last)])
-                    each.last = {}
+                    each.last = {}  # the parent reports those, and a source starts from zero in a child
         return process
