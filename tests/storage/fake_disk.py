@@ -137,6 +137,9 @@ class FakeDisk:
     def names(self, folder):
         return sorted(self.node(folder).entries)
 
+    def time_and_size(self, path):
+        return 0, len(self.node(path).data)
+
     def read(self, path, start=0, stop=None):
         return bytes(self.node(path).data[start:stop])
 

@@ -1,9 +1,13 @@
 """Damage at every offset of a segment costs the records it touches, and is reported once."""
 
+import os
+
 import pytest
 
 from forebay.errors import StorageError
-from forebay.storage.frames import END, FRAME, Shape
+from forebay.storage import layout
+from forebay.storage.disk import Disk
+from forebay.storage.frames import END, FRAME, Damage, Shape
 from tests.storage.fake_disk import FakeDisk
 from tests.storage.spools import fill, numbers, open_spool, payload, replay, replayed_numbers
 
@@ -145,3 +149,28 @@ def test_damage_anywhere_in_the_name_file_stops_no_start_and_lets_no_stranger_in
             with pytest.raises(StorageError):
                 open_spool(disk=disk, name="other")
             assert len(replay(disk=disk)) == RECORDS
+
+
+@pytest.mark.parametrize(("bound", "value"), [("MOST_DAMAGED_FILES", 3), ("MOST_DAMAGED_BYTES", 350)])
+def test_the_oldest_copies_of_damage_make_way_for_new_ones(tmp_path, monkeypatch, bound, value):
+    monkeypatch.setattr(layout, bound, value)
+    place = layout.Layout(Disk(), str(tmp_path))
+    (tmp_path / "damaged").mkdir(0o700)
+    (notes := tmp_path / "damaged" / "notes.txt").write_text("the user's own" * 100)
+    os.utime(notes, (0, 0))
+    for n in range(1, 7):
+        part = layout.PartName(0, f"{9 - n:032}", "0" * 16)
+        place.keep_aside(part, Shape.new(0, 512), Damage(0, "damage", bytes([n]) * 100))
+        (copy,) = (tmp_path / "damaged").glob(f"{part.stream}-*")
+        os.utime(copy, (n, n))
+    assert sorted(file.read_bytes()[0] for file in (tmp_path / "damaged").glob("*.bin")) == [4, 5, 6]
+    assert notes.exists()
+
+
+def test_damage_larger_than_the_bound_is_kept_in_part(monkeypatch, caplog):
+    monkeypatch.setattr(layout, "MOST_DAMAGED_BYTES", 10)
+    layout.Layout(disk := FakeDisk(), "").keep_aside(
+        layout.PartName(0, "0" * 32, "0" * 16), Shape.new(0, 512), Damage(0, "damage", b"x" * 11)
+    )
+    assert aside(disk) == [b"x" * 10]
+    assert "its first 10 bytes" in caplog.text

@@ -42,6 +42,10 @@ class Disk:
     def names(self, folder: str) -> list[str]:
         return sorted(os.listdir(folder))
 
+    def time_and_size(self, path: str) -> tuple[int, int]:
+        status = os.stat(path)
+        return status.st_mtime_ns, status.st_size
+
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
         # Not `open`, which makes twice the system calls, and each waits its turn for the GIL.
         with _opened(path, os.O_RDONLY) as descriptor:

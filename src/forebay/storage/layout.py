@@ -13,11 +13,15 @@ from typing import NamedTuple
 from forebay.errors import StorageError
 from forebay.storage.disk import Disk
 from forebay.storage.frames import Damage, Shape
+from forebay.storage.moves import moved_together
 
 VERSION = 1
 NEW = ".new"
+MOST_DAMAGED_FILES = 1000
+MOST_DAMAGED_BYTES = 64 * 2**20
 
 _PART = re.compile(r"([0-9]{20})-([0-9a-f]{32})-([0-9a-f]{16})")
+_DAMAGED = re.compile(r"[0-9a-f]{32}-[0-9]{20}-[0-9]+\.bin")
 
 log = logging.getLogger("forebay")
 
@@ -86,6 +90,13 @@ class Layout:
             raise StorageError(f"{self.folder} has format {version}, from a newer release; upgrade forebay")
         return name if found.get("check") == check_of(name) else None
 
+    def signed_as(self, name: str) -> str:
+        """The name by which this folder knows the batcher `name`: its old one, if they have been moved."""
+        if (owner := self.owner()) is None or owner == name:
+            return name
+        signed_in = str(json.loads(self.disk.read(self.manifest)).get("folder"))
+        return owner if moved_together(owner, signed_in, name, self.folder) else name
+
     def check_owner(self, name: str) -> bool:
         """Refuse the folder of another batcher. False if it has yet to be signed."""
         owner = self.owner()
@@ -97,7 +108,7 @@ class Layout:
         if owner not in (None, name):
             raise StorageError(
                 f"{self.folder} belongs to the batcher named {owner!r}, not {name!r}; give each batcher a "
-                f"dir of its own or, if the destination is the same, pass name={owner!r}"
+                f"dir of its own or, if the destination is the same or has moved, pass name={owner!r}"
             )
         return owner is not None
 
@@ -106,7 +117,7 @@ class Layout:
         if self.check_owner(name):
             return
         draft = f"{scratch}/forebay.json{NEW}"
-        text = json.dumps({"format": VERSION, "name": name, "check": check_of(name)})
+        text = json.dumps({"format": VERSION, "name": name, "check": check_of(name), "folder": self.folder})
         self.disk.create(draft, f"{text}\n".encode())
         try:
             self.disk.link(draft, self.manifest)
@@ -141,8 +152,12 @@ class Layout:
             self.disk.make_private(self.damaged)
             if name in self.disk.names(self.damaged):
                 return
-            self.disk.create(path, damage.data.rstrip(b"\0"))
-            kept = f"its bytes are kept in {path}"
+            data = damage.data.rstrip(b"\0")
+            which = "bytes" if len(data) <= MOST_DAMAGED_BYTES else f"first {MOST_DAMAGED_BYTES:,} bytes"
+            data = data[:MOST_DAMAGED_BYTES]
+            self._make_way(len(data))
+            self.disk.create(path, data)
+            kept = f"its {which} are kept in {path}"
         except (OSError, StorageError) as error:
             kept = f"its bytes could not be kept aside ({error})"
         where = f"{self.path(part)}/{shape.name}"
@@ -153,3 +168,14 @@ class Layout:
             damage.offset,
             kept,
         )
+
+    def _make_way(self, size: int) -> None:
+        """Delete the oldest copies of damage, until the bounds allow another of `size` bytes."""
+        copies = []
+        for name in filter(_DAMAGED.fullmatch, self.disk.names(self.damaged)):
+            with suppress(FileNotFoundError):  # another process makes way too
+                copies.append((*self.disk.time_and_size(path := f"{self.damaged}/{name}"), path))
+        for count, (_, length, path) in enumerate(sorted(copies, reverse=True), 2):
+            size += length
+            if count > MOST_DAMAGED_FILES or size > MOST_DAMAGED_BYTES:
+                self.disk.remove(path)

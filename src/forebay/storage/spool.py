@@ -66,6 +66,7 @@ class Spool:
         self._spent: set[str] = set()  # finished, though a stray file may keep the folder there
         try:
             layout.disk.make_private(layout.folder)
+            name = layout.signed_as(name)
             layout.check_owner(name)
             self._own = Writer(
                 layout,

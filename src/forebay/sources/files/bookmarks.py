@@ -20,9 +20,10 @@ from forebay.storage.private import make_private
 
 VERSION = 1
 
-_SCHEMA = "CREATE TABLE IF NOT EXISTS bookmarks (stream TEXT PRIMARY KEY, path BLOB, inode TEXT, state TEXT)"
-_SAVE = """INSERT INTO bookmarks VALUES (?, ?, ?, ?) ON CONFLICT (stream)
-    DO UPDATE SET path = excluded.path, inode = excluded.inode, state = excluded.state"""
+_SCHEMA = """CREATE TABLE IF NOT EXISTS bookmarks
+    (stream TEXT PRIMARY KEY, path BLOB, from_dir BLOB, inode TEXT, state TEXT)"""
+_SAVE = """INSERT INTO bookmarks VALUES (?, ?, ?, ?, ?) ON CONFLICT (stream) DO UPDATE
+    SET path = excluded.path, from_dir = excluded.from_dir, inode = excluded.inode, state = excluded.state"""
 
 
 @dataclass(eq=False)
@@ -65,6 +66,7 @@ class Bookmarks:
         self.lock = threading.RLock()
         """Held to change fields of a bookmark that must be saved together."""
         self._file: str | Path = ":memory:"
+        self._dir = os.path.realpath(directory or "/")
         self._lock_file: int | None = None
         self._connection: sqlite3.Connection | None = None
         if directory is not None:
@@ -77,11 +79,13 @@ class Bookmarks:
             raise StorageError(f"{self._file} is from a newer release; upgrade forebay")
         for statement in ("PRAGMA synchronous = EXTRA", f"PRAGMA user_version = {VERSION}", _SCHEMA):
             self._run(statement)
+        self._follow_move(path)
 
     def find(self, path: str, inode: int) -> list[Bookmark]:
         """Those of files that had this path or this inode, newest first."""
-        sql = "SELECT state FROM bookmarks WHERE path = ? OR inode = ? ORDER BY rowid DESC"
-        marks = [Bookmark(**json.loads(state)) for (state,) in self._run(sql, os.fsencode(path), str(inode))]
+        sql = "SELECT path, state FROM bookmarks WHERE path = ? OR inode = ? ORDER BY rowid DESC"
+        found = self._run(sql, os.fsencode(path), str(inode))
+        marks = [Bookmark(os.fsdecode(place), **json.loads(state)) for place, state in found]
         for mark in marks:
             mark.settled = mark.saved = Place(*mark.settled)
         return marks
@@ -89,8 +93,8 @@ class Bookmarks:
     def save(self, mark: Bookmark) -> None:
         with self.lock:
             state = vars(mark).copy()
-            del state["saved"]
-            self._run(_SAVE, mark.stream, os.fsencode(mark.path), str(mark.inode), json.dumps(state))
+            del state["path"], state["saved"]
+            self._run(_SAVE, mark.stream, *self._spellings(mark.path), str(mark.inode), json.dumps(state))
             mark.saved = state["settled"]
 
     def forget(self, mark: Bookmark) -> None:
@@ -103,6 +107,18 @@ class Bookmarks:
             if self._lock_file is not None:
                 os.close(self._lock_file)
                 self._lock_file = None
+
+    def _follow_move(self, path: str) -> None:
+        """A file that has moved along with the dir, even to another disk, is as far from it as it was."""
+        whole, from_dir = self._spellings(path)
+        if self._run("SELECT 1 FROM bookmarks WHERE path = ? LIMIT 1", whole):
+            sql = "UPDATE bookmarks SET from_dir = ? WHERE path = ? AND from_dir != ?"
+            self._run(sql, from_dir, whole, from_dir)
+        else:
+            self._run("UPDATE bookmarks SET path = ? WHERE from_dir = ?", whole, from_dir)
+
+    def _spellings(self, path: str) -> tuple[bytes, bytes]:
+        return os.fsencode(path), os.fsencode(os.path.relpath(path, self._dir))
 
     def _keep_others_out(self, folder: Path, path: str) -> None:
         name = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32]
