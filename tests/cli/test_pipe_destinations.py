@@ -29,6 +29,7 @@ def deliver(*dest):
 
 
 def fails(*dest):
+    """`dest` must stay broken: a retry that was under way as the run gave up may arrive later."""
     write(lines([0]))
     result = pipe("in.jsonl", *dest, "--json", "--max-outage", 3600)
     assert (result.exit_code, json.loads(result.stdout)["dead"]) == (1, 0)
@@ -39,7 +40,7 @@ def fails(*dest):
 @pytest.mark.parametrize("kind", [PostgresServer, MariaDBServer])
 def test_a_sql_server(kind):
     with kind() as server:
-        assert "events" in fails(server.url, "--table", "events")
+        assert "nowhere" in fails(server.url, "--table", "nowhere")
         assert "stranger" in fails(server.url_for("stranger:hunter2"), "--table", "events")
         server.sql("CREATE TABLE events (id INT)")
         deliver(server.url, "--table", "events")
@@ -48,7 +49,7 @@ def test_a_sql_server(kind):
 
 def test_clickhouse():
     with ClickHouseServer() as server:
-        assert "events" in fails(server.url, "--table", "events")
+        assert "nowhere" in fails(server.url, "--table", "nowhere")
         server.sql("CREATE TABLE events (id Int32) ENGINE = MergeTree ORDER BY id")
         deliver(server.url, "--table", "events")
         assert server.sql("SELECT id FROM events ORDER BY id") == ROWS
@@ -56,9 +57,8 @@ def test_clickhouse():
 
 def test_http():
     with HTTPServer() as server:
-        server.answer = lambda request: Reply(401)
+        server.answer = lambda request: Reply(401 if "token" in request.path else 200)
         assert "401" in fails(f"{server.url}?token=hunter2")
-        server.answer = lambda request: Reply()
         deliver(server.url)
         assert server.rows == ROWS
 

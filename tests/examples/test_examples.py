@@ -72,16 +72,19 @@ def test_the_audit_log_has_each_request_once_though_workers_are_killed():
         assert server.request(f"/orders/{order}/refund", {})[0] == 200
 
     with gunicorn("audit_log:app", "--pythonpath", EXAMPLES, "--workers", "2") as server:
-        database = server.folder / "audit.db"
+        database, spool = server.folder / "audit.db", server.folder / "audit-spool"
         refund(0)
         wait_until(lambda: parse(server.get("/metrics"))["written_total"] == 1)
-        wait_until(lambda: len(status.read_all(server.folder / "audit-spool")) == 2)
+        wait_until(lambda: len(status.read_all(spool)) == 2)
         with locked(database), ThreadPoolExecutor(4) as pool:
             list(pool.map(refund, range(1, 100)))
-            for pid in re.findall(r"Booting worker with pid: (\d+)", server.log()):
-                os.kill(int(pid), signal.SIGKILL)
+            killed = set(map(int, re.findall(r"Booting worker with pid: (\d+)", server.log())))
+            for pid in killed:
+                os.kill(pid, signal.SIGKILL)
         wait_until(lambda: query(database, "SELECT count(*) FROM audit")[0][0] >= 100)
         refund(100)
+        # A worker that is still starting would miss the signal to stop.
+        wait_until(lambda: len({each.pid for each in status.read_all(spool)} - killed) == 2)
         server.stop()
         paths = [path for (path,) in query(database, "SELECT path FROM audit")]
     assert sorted(paths) == sorted(f"/orders/{order}/refund" for order in range(101))
