@@ -130,12 +130,18 @@ def test_text_from_the_user_never_acts_on_the_terminal():
         (("in.jsonl", "events.db"), "neither a URL nor module:function"),
         (("in.jsonl", "user:hunter2@localhost/db"), "neither a URL"),
         (("in.jsonl", "oracle://user:hunter2@localhost/db"), "no known kind"),
-        (("in.jsonl", "sqlite:///events.db"), "table"),
+        (("in.jsonl", "sqlite:///events.db"), "pass --table"),
         (("in.jsonl", "nowhere:save"), "No module named 'nowhere'"),
         (("in.jsonl", "os:sep"), "not a sink"),
         (("in.jsonl", "json:dumps", "--table", "t"), "--table means nothing"),
         (("in.jsonl", "jsonl:///in.jsonl"), "same file"),
-        (("in.jsonl", *DB, "--on-conflict", "update"), "key"),
+        (("in.jsonl", *DB, "--on-conflict", "update"), 'pass --key, such as --key "id"'),
+        (("in.jsonl", "jsonl:///out", "--key", "id"), "--key does not apply"),
+        (("in.jsonl", "sqlite:events.db", "--table", "t"), "such as sqlite:///events.db"),
+        (("in.jsonl", "json.py:dumps"), "write json:dumps"),
+        (("in.jsonl", "os:getcwd"), "not a sink"),
+        (("in.jsonl", "ast:walk"), "remove the yield"),
+        (("sqlite:///events.db", "in.jsonl"), "first, and then DEST"),
         (("in.jsonl", *DB, "--batch-size", 0), "--batch-size is 0"),
         (("in.jsonl", *DB, "--put-timeout", -1), "--put-timeout is -1"),
         (("in.jsonl", *DB, "--fsync"), "pass --dir"),
@@ -150,3 +156,11 @@ def test_a_usage_error_names_its_cause(arguments, message):
     assert result.exit_code == 2
     assert message in result.stderr
     assert "hunter2" not in result.stderr
+
+
+def test_a_script_that_exits_when_imported_is_no_success():
+    write(lines([1]))
+    write("import sys\nsys.exit(0)\n", "exits_at_once.py")
+    result = pipe("in.jsonl", "exits_at_once:save")
+    assert result.exit_code == 2
+    assert "__main__" in result.stderr

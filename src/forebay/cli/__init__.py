@@ -41,7 +41,9 @@ class _Commands(click.Group):
             if message == error.format_message():
                 raise
             raise click.UsageError(message, error.ctx) from None
-        except ForebayError as error:
+        except BrokenPipeError:
+            raise  # the reader of our output has left, which click ends quietly
+        except (ForebayError, OSError) as error:
             raise Failure(str(error)) from error
 
 

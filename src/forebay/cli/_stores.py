@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
 import sys
@@ -62,9 +63,9 @@ def _codec(name: str) -> Codec:
 def file_errors() -> Iterator[None]:
     try:
         yield
-    except BrokenPipeError:
-        raise  # the reader of our output has left, which click ends quietly
     except OSError as error:
+        if error.errno in (errno.EPIPE, errno.ENOSPC):
+            raise  # no fault of the path or the user
         raise Failure(f"{error}; check the path, and run as the user that the batcher runs as") from error
 
 

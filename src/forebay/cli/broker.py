@@ -13,12 +13,19 @@ from forebay import Batcher, DeadLetter, Unavailable
 from forebay.cli.output import Failure, safe
 from forebay.sources import BrokerLetters, consume, from_url
 from forebay.sources._pump import Outage
+from forebay.sources._urls import is_broker
 
 _RETRY_SECONDS = 0.5
 
 
-def open_broker(url: str, group: str) -> Callable[[Batcher[Any], threading.Event], None]:
+def open_broker(url: str, group: str | None) -> Callable[[Batcher[Any], threading.Event], None]:
     """Check the URL, and give a function that reads from it until the event is set."""
+    if not is_broker(url):
+        raise click.UsageError(
+            "SOURCE is a URL, but not of NATS, Redis or Kafka; give a file's path or - first, and then DEST"
+        )
+    if not group:
+        raise click.UsageError("SOURCE is a broker, so it needs --group, the name of a consumer group")
     with _explained("SOURCE"):
         source = from_url(url, group)
 

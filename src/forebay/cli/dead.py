@@ -6,6 +6,7 @@ import base64
 import functools
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
@@ -22,7 +23,7 @@ from forebay.cli.output import Exit, Failure, command_line, count, json_option, 
 from forebay.dead_letters import DeadLetters
 from forebay.letter import Cause, DeadLetter
 from forebay.options import Codec
-from forebay.storage.letter_store import Group
+from forebay.storage.letter_store import Group, home
 from forebay.storage.letter_table import FILE_NAME
 
 _GROUPS_SHOWN = 20
@@ -45,10 +46,30 @@ class _Chosen:
         return self.store.previews(**self.filter)
 
 
+class _Id(click.IntRange):
+    name = "letter number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        value = str(value).removeprefix("#")  # as `list` shows it
+        return super().convert(value, param, ctx)
+
+
+def _existing(_context: click.Context, _argument: click.Parameter, given: str | None) -> Path:
+    if given is not None and os.path.exists(given):
+        return Path(given)
+    problem = "DIR is missing" if given is None else f"{given} does not exist"
+    way_out = "give the batcher's dir, or the folder that its log message names"
+    if (root := home("any").parent).is_dir():
+        way_out += f". For batchers with no dir: {command_line('dead', 'list', root)}"
+    raise click.UsageError(safe(f"{problem}; {way_out}"))
+
+
 def _choosing_letters(command: Callable[..., None]) -> Callable[..., None]:
-    @click.argument("folder", metavar="DIR", type=click.Path(exists=True, path_type=Path))
-    @click.argument("listed", metavar="[ID]...", nargs=-1, type=click.IntRange(1))
-    @click.option("--id", "ids", multiple=True, type=click.IntRange(1), help="Only this letter. Repeatable.")
+    @click.argument("folder", metavar="DIR", required=False, callback=_existing)
+    @click.argument("listed", metavar="[ID]...", nargs=-1, type=_Id(1))
+    @click.option(
+        "--id", "ids", multiple=True, type=_Id(1), metavar="N", help="Only this letter. Repeatable."
+    )
     @click.option("--cause", type=click.Choice(get_args(Cause)), help="Only letters with this cause.")
     @json_option
     @functools.wraps(command)
@@ -60,6 +81,9 @@ def _choosing_letters(command: Callable[..., None]) -> Callable[..., None]:
             if missing := sorted(set(wanted) - {letter.id for letter in store.previews(ids=wanted)}):
                 listing = command_line("dead", "list", folder)
                 raise Failure(f"there is no dead letter {missing[0]}; {listing} shows those there are")
+            if not store.count():
+                for file in sorted(folder.glob(f"*/{FILE_NAME}")):
+                    say(f"A folder inside has its own: {command_line('dead', 'list', file.parent)}")
             command(_Chosen(folder, store, {"ids": wanted or None, "cause": cause}), **rest)
 
     return choose
@@ -93,9 +117,6 @@ def list_(chosen: _Chosen, as_json: bool) -> None:
     total = sum(group.letters for group in groups)
     more = f" In full: {command_line('dead', 'show', chosen.folder)} [ID]" if total else ""
     _line(f"{count(total, 'dead letter')}.{more}")
-    if not total:
-        for file in sorted(chosen.folder.glob(f"*/{FILE_NAME}")):
-            say(f"A folder inside has its own: {command_line('dead', 'list', file.parent)}")
 
 
 @dead.command()
@@ -110,6 +131,7 @@ def show(chosen: _Chosen, as_json: bool) -> None:
     if as_json:
         _print_array(chosen.previews())
         return
+    _say_if_none(chosen)
     for letter in chosen.previews():
         _line(f"#{letter.id}", "bold")
         details = {
@@ -139,6 +161,7 @@ def export(chosen: _Chosen, as_json: bool) -> None:
     Example:
       forebay dead export ./spool > repair.jsonl
     """
+    _say_if_none(chosen)
     stdout = sys.stdout.buffer
     for letter in chosen.previews():
         line = _record(letter).encode() if as_json else _one_line(letter)
@@ -163,7 +186,11 @@ def retry(
     sink = open_sink(dest, table, **sink_options)
     import_from_here()
     logging.getLogger("forebay").addHandler(logging.NullHandler())  # the lines below say it better
-    done = DeadLetters(chosen.folder, codec=codec).retry(sink, **chosen.filter)
+    try:
+        done = DeadLetters(chosen.folder, codec=codec).retry(sink, **chosen.filter)
+    except KeyboardInterrupt:
+        left = count(chosen.store.count(**chosen.filter), "dead letter")
+        raise Failure(f"interrupted, with {left} still in the store; run this again to carry on") from None
     if as_json:
         print_json(done._asdict())
     kept = {"failed again": done.failed, "not replayable": done.unreplayable, "not sent": done.left}
@@ -185,12 +212,17 @@ def purge(chosen: _Chosen, as_json: bool, yes: bool) -> None:
     Example:
       forebay dead purge ./spool --cause gave_up
     """
-    if not yes and sys.stdin.isatty() and (found := chosen.store.count(**chosen.filter)):
+    if not yes and sys.stdin and sys.stdin.isatty() and (found := chosen.store.count(**chosen.filter)):
         click.confirm(f"Delete {count(found, 'dead letter')} for good?", abort=True, err=True)
     purged = chosen.store.purge(**chosen.filter)
     if as_json:
         print_json({"purged": purged})
     say(f"Purged {count(purged, 'dead letter')}.")
+
+
+def _say_if_none(chosen: _Chosen) -> None:
+    if not chosen.store.count(**chosen.filter):
+        say("0 dead letters.")
 
 
 def _line(text: str, style: str | None = None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import pkgutil
 import re
@@ -10,7 +11,8 @@ from typing import Any
 
 import click
 
-from forebay.batch import Sink
+from forebay import Batcher, Sink
+from forebay.cli.flags import as_flags
 from forebay.cli.output import Failure, safe
 
 _FUNCTION = re.compile(r"[\w.]+:[\w.]+")
@@ -25,10 +27,11 @@ def open_sink(dest: str, table: str | None = None, **options: Any) -> Sink[Any]:
     options = {name: value for name, value in options.items() if value not in (None, ())}
     if "://" in dest:
         return _from_url(dest, table, options)
-    if not _FUNCTION.fullmatch(dest):
+    if not _FUNCTION.fullmatch(dest) or dest.startswith(("sqlite:", "jsonl:")):
         # DEST is not repeated: a mistyped URL may hold a password.
         raise click.UsageError(
-            "DEST is neither a URL nor module:function; give one such as sqlite:///events.db or myapp:save"
+            "DEST is neither a URL nor module:function; "
+            "give one such as sqlite:///events.db, jsonl:///out.jsonl or myapp:save"
         )
     if given := [*options, *(["table"] if table else [])]:
         raise click.UsageError(f"--{given[0].replace('_', '-')} means nothing to a function; leave it out")
@@ -43,7 +46,7 @@ def _from_url(url: str, table: str | None, options: dict[str, Any]) -> Sink[Any]
     try:
         return from_url(url, table, **options)
     except (ValueError, TypeError) as error:
-        raise click.UsageError(safe(error)) from None
+        raise click.UsageError(as_flags(error)) from None
     except ImportError as error:
         raise Failure(str(error)) from None
 
@@ -54,9 +57,30 @@ def _from_module(dest: str) -> Sink[Any]:
         sys.path.insert(0, os.getcwd())
     try:
         sink: Sink[Any] = pkgutil.resolve_name(dest)
+    except SystemExit:
+        raise click.UsageError(
+            f'importing {dest} ends the program; put what runs it under if __name__ == "__main__"'
+        ) from None
     except Exception as error:
         cause = safe(f"{type(error).__name__}: {error}")
+        if ".py:" in dest:
+            cause += f"; write {dest.replace('.py:', ':')}"
         raise click.UsageError(f"cannot load {dest} from this folder or the Python path: {cause}") from None
-    if isinstance(sink, type) or not callable(sink):
+    if isinstance(sink, type) or not _takes_a_batch(sink):
         raise click.UsageError(f"{dest} is not a sink; name a function or object that takes a list of rows")
+    try:
+        Batcher(sink, handle_sigterm=False)  # which checks it, and starts nothing
+    except ValueError as error:
+        raise click.UsageError(safe(error)) from None
     return sink
+
+
+def _takes_a_batch(sink: Sink[Any]) -> bool:
+    """Otherwise each call would raise a `TypeError`, and the rows would get the blame."""
+    try:
+        inspect.signature(sink, follow_wrapped=False).bind([])
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # some built-in functions have no signature
+    return True

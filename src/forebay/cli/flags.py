@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, TypeVar, get_args
 
 import click
 
+from forebay.cli.output import safe
 from forebay.options import Options, Overflow
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,6 +46,10 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "name": {"metavar": "NAME"},
 }
 
+_NAME = "|".join([*_FLAGS, "key", "on_conflict", "table"])
+# A name is taken for an option if it starts the message, has an underscore or comes before an equals sign.
+_OPTION = re.compile(rf'(?:^|\b(?=\w+[_=]))({_NAME})\b(="|=|)')
+
 
 def batcher_flags(command: F) -> F:
     """Add the flags. One that is left out is None, so that the batcher picks the default."""
@@ -54,3 +60,12 @@ def batcher_flags(command: F) -> F:
         flag = click.option(f"--{name.replace('_', '-')}", default=None, **{"help": text} | settings)
         command = flag(command)
     return command
+
+
+def as_flags(error: Exception) -> str:
+    """Respell the options in an error: `max_wait` and `key="id"` become `--max-wait` and `--key "id"`."""
+
+    def flag(name: re.Match[str]) -> str:
+        return "--" + name[1].replace("_", "-") + (" " if name[2] == '="' else "") + name[2].lstrip("=")
+
+    return safe(_OPTION.sub(flag, str(error)))

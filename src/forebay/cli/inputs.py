@@ -173,7 +173,7 @@ def _spool(left: list[DeadLetter], options: Options, used: int) -> list[DeadLett
 class BrokerInput(Input):
     endless = True
 
-    def __init__(self, url: str, group: str) -> None:
+    def __init__(self, url: str, group: str | None) -> None:
         from forebay.cli.broker import open_broker
 
         self.name = url.partition("://")[0]
@@ -188,8 +188,6 @@ class BrokerInput(Input):
 
 def choose_input(source: str, *, follow: bool, from_start: bool, group: str | None) -> Input:
     if "://" in source:
-        if not group:
-            raise click.UsageError("SOURCE is a URL, so it is read as a broker and needs --group")
         found: Input = BrokerInput(source, group)
     elif group:
         raise click.UsageError("--group is for a broker's URL; leave it out")

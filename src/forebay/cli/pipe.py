@@ -15,7 +15,7 @@ from jiter import to_json
 from forebay import Batcher, ForebayError, Retry, Sink, Stats, Unreadable
 from forebay.cli import output
 from forebay.cli.destination import open_sink
-from forebay.cli.flags import batcher_flags
+from forebay.cli.flags import as_flags, batcher_flags
 from forebay.cli.inputs import BrokerInput, Input, choose_input, letter_folder
 from forebay.cli.output import Exit, Failure, say
 from forebay.cli.progress import progress_bar
@@ -31,7 +31,9 @@ _CAPACITY_BYTES = 32 * 2**20
 @click.argument("source")
 @click.argument("dest")
 @click.option(
-    "--table", metavar="NAME", help="The table to write. In SQLite it is made and widened as needed."
+    "--table",
+    metavar="NAME",
+    help="The table, stream, subject or topic to write. In SQLite it is made and widened as needed.",
 )
 @click.option(
     "--key", metavar="COLUMN", multiple=True, help="The key for --on-conflict. Repeat it for several."
@@ -139,17 +141,11 @@ def _batcher(sink: Sink[Any], options: dict[str, Any]) -> Batcher[Any]:
     try:
         return Batcher(sink, retry=_RETRY, handle_sigterm=False, **options)
     except ValueError as error:
-        raise click.UsageError(output.safe(_as_flags(str(error)))) from None
+        raise click.UsageError(as_flags(error)) from None
 
 
 def _size(item: Any) -> int:
     return len(item.data if isinstance(item, Unreadable) else to_json(item, fallback=str))
-
-
-def _as_flags(message: str) -> str:
-    """Respell the options in a message: `max_wait` and `dir=` become `--max-wait` and `--dir`."""
-    names = r"^(?:capacity|concurrency|overflow|fsync|dir|name)\b|\b(?:batch|max|capacity|put)_\w+|\b\w+="
-    return re.sub(names, lambda name: "--" + name[0].rstrip("=").replace("_", "-"), message)
 
 
 def _run(reader: Input, batcher: Batcher[Any], supervisor: Supervisor, cleanup: ExitStack) -> Stats:

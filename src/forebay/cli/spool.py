@@ -126,13 +126,17 @@ def drain(
         batcher: Batcher[Any] = Batcher(sink, dir=folder, name=survey.name, codec=codec)
         try:
             batcher.start()
+            batcher.close()
+        except KeyboardInterrupt:
+            say("Stopping.")
         finally:
-            stats = batcher.close()
+            stats = batcher.close(timeout=0)  # what is left is safe in the spool
     if as_json:
         print_json(figures(stats))
     say(closing_line(stats, time.monotonic() - started) if stats.recovered else "Nothing was recovered.")
     if stats.pending:
-        say(f"The rest stay in the spool. Last error: {stats.last_error}", "red")
+        cause = f" Last error: {stats.last_error}" if stats.last_error else ""
+        say(f"The rest stay in the spool.{cause}", "red")
     with file_errors():
         stranded = 0 if stats.pending else sum(part.pending for part in survey.parts() if not part.live)
     if stranded:

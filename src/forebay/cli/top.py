@@ -31,7 +31,9 @@ _FIGURES = ("queued", "in\nflight", "on\ndisk", "in/s", "out/s", "oldest", "bloc
 @click.option("--once", is_flag=True, help="Print one view and end, as when the output is not a terminal.")
 @json_option
 def top(folder: Path, once: bool, as_json: bool) -> None:
-    """Watch where the items of every process on DIR are, and what holds them up. Ctrl-C ends it.
+    """Watch where the items in DIR are, and what holds them up.
+
+    It shows every process whose batcher has DIR as its dir, until Ctrl-C.
 
     \b
     Examples:

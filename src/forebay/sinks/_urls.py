@@ -59,7 +59,7 @@ def from_url(url: str, table: str | None = None, **options: Any) -> Sink[Any]:
     name = _SCHEMES[scheme]
     what = _WHAT_TABLE_NAMES.get(name, "table")
     if what and not table:
-        raise ValueError(f"a {scheme}:// URL needs the name of a {what}; give it as table (--table)")
+        raise ValueError(f"a {scheme}:// URL needs the name of a {what}; pass table=")
     if table and not what:
         raise ValueError(f"a {scheme}:// URL has no table; leave it out")
 

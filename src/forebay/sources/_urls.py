@@ -51,9 +51,13 @@ def from_url(url: str, group: str, **options: Any) -> Source:
     return source
 
 
+def is_broker(url: str) -> bool:
+    return isinstance(url, str) and url.partition("://")[0].lower() in _KINDS
+
+
 def parse(url: str) -> Address:
     # The URL is never repeated, since it may hold a password.
-    if not isinstance(url, str) or url.partition("://")[0].lower() not in _KINDS:
+    if not is_broker(url):
         raise ValueError(f"the URL is not a broker's; begin it with one of {'://, '.join(_KINDS)}://")
     parts = split_url(url)
     name, database = parts.path.removeprefix("/"), ""

@@ -38,7 +38,7 @@ _SECONDS = ("longest_wait", "producer_seconds")
 )
 @json_option
 def demo(names: tuple[str, ...], plot: Path | None, as_json: bool) -> None:
-    """Run the classic failures, with the usual hand-rolled loop beside forebay.
+    """Run the classic failures, with a hand-rolled loop beside forebay.
 
     Every figure is measured as it runs. It needs no server, and keeps its files in a temporary folder.
 
