@@ -10,18 +10,21 @@ import forebay
 SOURCE = os.path.dirname(forebay.__file__)
 
 
-def interrupt_at(position, interruption, call):
-    """Run `call`, and `interruption` before its nth bytecode in forebay. False if it has fewer."""
-    steps, reached = count(), []
+def interrupt_at(position, interruption, call, *later):
+    """Run `call`, and `interruption` before its nth bytecode in forebay. False if it has fewer.
+
+    It comes again at each of the `later` positions.
+    """
+    steps, ahead = count(), [position, *later]
 
     def trace(frame, event, argument):
-        if reached or not frame.f_code.co_filename.startswith(SOURCE):
+        if not ahead or not frame.f_code.co_filename.startswith(SOURCE):
             return None
         if event == "call" and _in_destructor(frame):
             return None  # what is raised there is swallowed
         frame.f_trace_opcodes = True
-        if event == "opcode" and next(steps) == position:
-            reached.append(True)
+        if event == "opcode" and next(steps) == ahead[0]:
+            del ahead[0]
             interruption()
         return trace
 
@@ -39,7 +42,7 @@ def interrupt_at(position, interruption, call):
     finally:
         sys.settrace(earlier)
         gc.enable()
-    return bool(reached)
+    return not ahead
 
 
 def ctrl_c_at(position, call, first=lambda: None):

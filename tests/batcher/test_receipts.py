@@ -2,13 +2,14 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 import pytest
 
 from forebay import Full, Rejected, Results
 from forebay.testing.manual import ManualBatcher
-from tests.batcher.support import NEVER, VirtualBatcher, assert_balanced, virtually
+from tests.batcher.support import NEVER, Sink, VirtualBatcher, assert_balanced, virtually
 from tests.bytecodes import ctrl_c_at, interrupt_at
 
 
@@ -95,3 +96,18 @@ def test_an_intruder_at_every_bytecode_mixes_up_no_receipts(call, intruder):
         if not reached:
             break
     assert number > 10
+
+
+@pytest.mark.parametrize("call", ["put", "submit"])
+@pytest.mark.parametrize("gap", [1, 30, 200])
+def test_a_handlers_puts_keep_their_order_while_a_window_opens(call, gap):
+    def both_came(position):
+        sink, turns = Sink(), iter(["first", "second"])
+        with ManualBatcher(sink, max_wait=NEVER) as batcher:
+            batcher.put_many(range(15))
+            put = getattr(batcher, call)
+            came = interrupt_at(position, lambda: put(next(turns)), partial(put, 15), position + gap)
+        assert not came or [item for item in sink.items if isinstance(item, str)] == ["first", "second"]
+        return came
+
+    assert sum(map(both_came, range(1000))) > 100

@@ -61,6 +61,8 @@ class Intake:
         self._latest_floor = 0
         self._busy = False
         """The lot before the latest had enough items for a window."""
+        self._tickets: list[int] = []
+        """Those of the latest window."""
         self._oldest = Oldest(state.queue, state.stream)
 
     def offer(self, entry: Entry, waiter: Waiter | None = None, urgent: bool = False) -> Verdict:
@@ -113,6 +115,7 @@ class Intake:
         if taken + len(state.line) >= self.options.capacity:
             return NO_ROOM
         item, key, size, _, tag = entry
+        self._tickets.clear()  # a window is gathered first, so a later item in it would pass this one
         state.nested.append(NestedPut(item, key, size, tag))
         return ACCEPTED
 
@@ -218,10 +221,14 @@ class Intake:
             state.claimed = wanted = min(self.options.batch_size - len(lot.items) - 1, LARGEST)
             if (size := min(wanted, self._room(len(state.line)))) > 1:
                 place = (lot, int(size), state.next_number, state.books.accepted)
-                if state.spool is None:
-                    state.window = Window(*place)
-                else:
-                    state.window = SpooledWindow(*place, state.guard, state.spool, self.encode)
+                window = (
+                    Window(*place)
+                    if state.spool is None
+                    else SpooledWindow(*place, state.guard, state.spool, self.encode)
+                )
+                self._tickets = window.tickets
+                if not state.nested:
+                    state.window = window
 
     def _drop(self, item: Any, tag: Tag | None) -> Verdict:
         state = self.state
