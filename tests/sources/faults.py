@@ -6,7 +6,7 @@ from uuid import uuid4
 from tests.servers.postgres import PostgresServer
 from tests.servers.process import wait_until
 from tests.sources.brokers import numbered
-from tests.sources.workers import finish, piping
+from tests.sources.workers import finish, handles_sigterm, piping
 
 MESSAGES = 100_000
 
@@ -60,6 +60,7 @@ def survive(stream, log, broker_fault):
         postgres.sql("UPDATE gate SET below = %s", [MESSAGES])
         wait_for(f"SELECT 1 FROM events HAVING count(*) >= {MESSAGES}")
         wait_until(lambda: not stream.unacknowledged(), "the last acknowledgement")
+        wait_until(lambda: all(map(handles_sigterm, workers.values())), "the last worker to start")
         assert [finish(worker)[0] for worker in workers.values()] == [0, 0], log.read_text()
         found = postgres.sql("SELECT count(*), count(DISTINCT n), min(n), max(n) FROM events")
         assert found == [(MESSAGES, MESSAGES, 0, MESSAGES - 1)]

@@ -1,5 +1,6 @@
 """Workers for tests: on a thread, or as a `forebay pipe` process."""
 
+import re
 import signal
 import sqlite3
 import subprocess
@@ -8,10 +9,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 from forebay import Batcher, Retry
 from forebay.sinks import SQLite
 from forebay.sources import consume
+from tests import needs
 from tests.servers.process import wait_until
 
 
@@ -95,6 +98,14 @@ def piping(*arguments, log):
             yield process
         finally:
             process.kill()
+
+
+def handles_sigterm(process):
+    """Until then it is still starting, and the signal would kill it."""
+    if not Path("/proc/self").exists():
+        needs.missing("/proc")
+    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    return int(caught, 16) >> (signal.SIGTERM - 1) & 1
 
 
 def finish(process):
