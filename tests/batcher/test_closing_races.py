@@ -4,8 +4,12 @@ import threading
 
 import pytest
 
-from forebay import BadItem, Batcher, Parcel, Unwritten
+from forebay import BadItem, Batcher, Closed, DeadLetters, Parcel, Unavailable, Unwritten
+from forebay.engine import sigterm
+from forebay.storage.letter_store import LetterStore
 from forebay.storage.spool import Spool
+from forebay.testing.manual import ManualBatcher
+from forebay.waiting import ThreadWaiter
 from tests.batcher.support import NEVER, PATIENCE, Sink, until
 
 
@@ -79,3 +83,49 @@ def test_first_puts_from_many_threads_share_the_start_and_its_syncs(tmp_path, ba
             assert [put.result() for put in [background(batcher.put, item) for item in range(8)]] == [
                 None
             ] * 8
+
+
+def test_a_large_backlog_is_saved_in_several_commits(monkeypatch, forebay_home):
+    def add_until_killed(store, letters):
+        if len(store):
+            raise OSError("no time is left")
+        return add(store, letters)
+
+    add = LetterStore.add
+    monkeypatch.setattr(LetterStore, "add", add_until_killed)
+    monkeypatch.setattr("forebay.engine.closing.FAILING_SECONDS", 0.01)
+    batcher = Batcher(Sink(lambda batch: Unavailable()), capacity=12_000, max_wait=NEVER, name="rows")
+    batcher.put_many(range(12_000))
+    with pytest.raises(Unwritten, match="7000 could not be saved"):
+        batcher.close()
+    assert [letter.item for letter in DeadLetters(forebay_home / "rows")] == list(range(5000))
+
+
+@pytest.mark.parametrize(("count", "seconds"), [(10_000, 5), (60_000, 3), (200_000, 1)])
+def test_after_sigterm_a_failing_sink_leaves_time_to_save_the_backlog(count, seconds):
+    batcher = ManualBatcher(Sink(lambda batch: Unavailable()), capacity=count)
+    batcher.put_many(range(count))
+    batcher._engine.hold_producers()
+    assert not batcher._engine.drain_unasked(deadline=6)
+    assert batcher.now == pytest.approx(seconds)
+
+
+def test_after_sigterm_a_working_sink_gets_the_whole_backlog():
+    batcher = ManualBatcher(Sink(lambda batch: batcher._time.sleep(0.01)), capacity=200_000)
+    batcher.put_many(range(200_000))
+    batcher._engine.hold_producers()
+    assert batcher._engine.drain_unasked(deadline=6)
+    assert batcher.now == pytest.approx(4)
+
+
+def test_after_sigterm_a_stray_wake_up_does_not_let_a_put_return():
+    class Restless(ThreadWaiter):
+        def block(self, seconds):
+            batcher._time.sleep(min(seconds, 1))
+
+    batcher = ManualBatcher(Sink())
+    batcher._engine.new_waiter = Restless
+    batcher._engine.hold_producers()
+    with pytest.raises(Closed):
+        batcher.put("late")
+    assert batcher.now > sigterm.SECONDS

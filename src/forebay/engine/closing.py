@@ -6,7 +6,7 @@ A caller of `close` only starts these steps and watches them, so cancelling it h
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from forebay.engine.calling import Caller, working_for
@@ -29,6 +29,11 @@ LOOP_POLL = 0.05
 SINK_CLOSE_SECONDS = 0.2
 SAVING_SECONDS = {"store": 2.0, "function": 0.5}
 """How far past a hard deadline `close` waits for what is left to be saved. Saving then goes on unwatched."""
+SAVING_CHUNK = 5000
+"""Items to a commit, so that a process which is killed while it saves keeps most of its work."""
+SAVING_RATE = 15_000
+"""Items a second, on a slow machine. A large backlog must start to be saved that much before a kill."""
+STALL_SECONDS = 1.0
 
 
 class Closer:
@@ -38,10 +43,13 @@ class Closer:
         self.dispatch = work.dispatch
         self.crew = Crew(work, self._finish)
         self.disk: Disk | None = None
+        self.dying = False
+        """The process is about to be killed."""
         self._when_done = when_done
         self._draining_since = math.inf
         self._gave_up = False
         self._saved = True
+        self._saved_some_at = -math.inf
         self._sink_closed = False
         self._left: list[Lot] | None = None
 
@@ -73,7 +81,12 @@ class Closer:
         else:
             grace = CALL_SECONDS
         until = min(state.clock() + grace, last_moment)
-        await watch(state, waiter, lambda: self._saved, lambda: until - state.clock())
+        overtime = -math.inf if unconditional or self.dying else FAILING_SECONDS
+
+        def time_to_save() -> float:
+            return max(until, self._saved_some_at + overtime) - state.clock()
+
+        await watch(state, waiter, lambda: self._saved, time_to_save)
         until = min(state.clock() + (SINK_CLOSE_SECONDS if unconditional else FAILING_SECONDS), until)
         await watch(state, waiter, self._sink_dealt_with, lambda: until - state.clock())
         if self._sink_closed:
@@ -129,6 +142,9 @@ class Closer:
                     limits.append(max(dispatch.failing_since, self._draining_since) + FAILING_SECONDS)
                 for began, _ in dispatch.busy.values():
                     limits.append(max(began + CALL_SECONDS, dispatch.last_success + FAILING_SECONDS))
+            if self.dying and self.state.spool is None:
+                stalled = max(dispatch.last_success, self._draining_since) + STALL_SECONDS
+                limits.append(max(deadline + STALL_SECONDS - self.state.held / SAVING_RATE, stalled))
             if self.crew.short and self.crew.loop is not None:
                 limits.append(now + LOOP_POLL)
             return min(min(limits) - now, FAILING_SECONDS)  # no limit that arises meanwhile is nearer
@@ -219,10 +235,13 @@ class Closer:
         caller = Caller(lambda: loop if (loop := self.crew.loop) and loop.is_running() else None)
         shift = working_for.begin(state)
         try:
-            count, failure = await self.work.graveyard.bury(dooms, caller)
-            if failure is not None:
-                state.last_error = failure.text
-            self.work.report(state.run(self.dispatch.settle_dead, count))
+            for chunk in _in_chunks(dooms):
+                count, failure = await self.work.graveyard.bury(chunk, caller)
+                self.work.report(state.run(self.dispatch.settle_dead, count))
+                if failure is not None:
+                    state.last_error = failure.text
+                    break
+                self._saved_some_at = state.clock()
             if self.disk is not None:
                 self.disk.close()
         finally:
@@ -263,6 +282,19 @@ class Closer:
         lead = f"batcher {self.state.options.name!r} closed with {count} items unwritten"
         if not unsaved:
             return f"{lead}, which are now dead letters; {self.work.graveyard.where}"
+        if not self._saved and not unasked:
+            return (
+                f"{lead}, and {unsaved} are still being saved as dead letters; they are on this error's items"
+            )
         why = self.state.last_error if self._saved else "storing them takes too long"
         fate = "lost" if unasked else "on this error's items"
         return f"{lead}, and {unsaved} could not be saved ({why}); they are {fate}"
+
+
+def _in_chunks(dooms: list[Doom]) -> Iterator[list[Doom]]:
+    start = size = 0
+    for stop, doom in enumerate(dooms, 1):
+        size += len(doom.lot)
+        if size >= SAVING_CHUNK or stop == len(dooms):
+            yield dooms[start:stop]
+            start, size = stop, 0

@@ -146,7 +146,7 @@ class Engine:
             self.state.spool.abandon()
 
     def hold_producers(self) -> None:
-        self.putter.dying = True
+        self.putter.dying = self.closer.dying = True
         self._shut_windows()
 
     def write_through(self) -> None:

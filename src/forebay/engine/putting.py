@@ -168,8 +168,9 @@ class Putter:
             return  # to block the loop, or to end it with an error, would strand the sinks that run on it
         if waiter is None and not on_loop:
             waiter = ThreadWaiter()
-        if waiter is not None:
-            await waiter.wait(DYING_SECONDS)
+        until = self.state.clock() + DYING_SECONDS
+        while waiter is not None and (left := until - self.state.clock()) > 0:
+            await waiter.wait(left)  # a wake-up may be left over from its wait for room
         self.refuse(item, CLOSED, "")
 
     def _interrupts_a_wait(self, waiter: Waiter) -> bool:
