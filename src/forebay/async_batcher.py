@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import AsyncIterable, Iterable
 from typing import Any, Self, TypeVar
 
 from forebay.engine.core import Engine
-from forebay.face import DEFAULT, Face
+from forebay.errors import StillPending
+from forebay.face import DEFAULT, Face, note_accepted
 from forebay.options import DEFAULT_TIMEOUT
 from forebay.parcel import Parcel
 from forebay.receipt import Receipt
@@ -67,9 +68,21 @@ class AsyncBatcher(Face[T]):
         """As `Batcher.put_nowait`. With `fsync`, on an event loop, it does not wait for the sync."""
         self._put_nowait(item)
 
-    async def put_many(self, items: Iterable[T], *, timeout: float | None = DEFAULT) -> None:
-        """As `Batcher.put_many`."""
-        await self._put_many(items, TaskWaiter(), timeout, between=self._take_turn)
+    async def put_many(
+        self, items: Iterable[T] | AsyncIterable[T], *, timeout: float | None = DEFAULT
+    ) -> None:
+        """As `Batcher.put_many`. It takes an async iterable too."""
+        if not isinstance(items, AsyncIterable):
+            await self._put_many(items, TaskWaiter(), timeout, between=self._take_turn)
+            return
+        count = 0
+        try:
+            async for item in items:
+                await self.put(item, timeout=timeout)
+                count += 1
+        except Exception as error:
+            note_accepted(error, count + isinstance(error, StillPending))  # which is a put that is not synced
+            raise
 
     async def put_parcel(self, parcel: Parcel[T], *, timeout: float | None = DEFAULT) -> None:
         """As `Batcher.put_parcel`."""
@@ -81,16 +94,17 @@ class AsyncBatcher(Face[T]):
         copy = self._copy(item)
         await self._take_turn()
         engine = self._ready()
-        receipt = self._receipt(engine, item)
-        if entry := self._try_submit(engine, copy, receipt, urgent=False):
+        receipt = self._receipt(engine, copy)
+        if entry := self._try_submit(engine, receipt, urgent=False):
             await self._put(engine, item, entry, TaskWaiter(), self._seconds(timeout))
         return receipt
 
     async def write(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
         """As `Batcher.write`."""
+        copy = self._copy(item)
         if self._must_open():
             await self._open()
-        return await self._write(self._ready(), item, TaskWaiter(), timeout)
+        return await self._write(self._ready(), item, copy, TaskWaiter(), timeout)
 
     async def flush(self, timeout: float | None = DEFAULT_TIMEOUT) -> Stats:
         """As `Batcher.flush`."""

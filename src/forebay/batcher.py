@@ -73,8 +73,8 @@ class Batcher(Face[T]):
     def submit(self, item: T, *, timeout: float | None = DEFAULT) -> Receipt[T]:
         """As `put`, and gives a receipt for the item's outcome."""
         engine = self._ready()
-        receipt = self._receipt(engine, item)
-        if entry := self._try_submit(engine, self._copy(item), receipt, urgent=False):
+        receipt = self._receipt(engine, self._copy(item))
+        if entry := self._try_submit(engine, receipt, urgent=False):
             run_blocking(self._put(engine, item, entry, engine.new_waiter(), self._seconds(timeout)))
         return receipt
 
@@ -87,7 +87,7 @@ class Batcher(Face[T]):
             Full, Closed: As for `put`. The item was not accepted.
         """
         engine = self._ready()
-        return run_blocking(self._write(engine, item, engine.new_waiter(), timeout))
+        return run_blocking(self._write(engine, item, self._copy(item), engine.new_waiter(), timeout))
 
     def flush(self, timeout: float | None = DEFAULT_TIMEOUT) -> Stats:
         """Wait until every item accepted before this call is written or dead.

@@ -39,6 +39,11 @@ def _abandon(reference: weakref.ref[Engine]) -> None:
         engine.abandon()
 
 
+def note_accepted(error: Exception, count: int) -> None:
+    with suppress(AttributeError):
+        error.accepted = count  # type: ignore[attr-defined]
+
+
 class Face(Generic[T]):
     """Holds one engine for each process that uses it.
 
@@ -127,8 +132,8 @@ class Face(Generic[T]):
     def _copy(self, item: T) -> Any:
         return item if self._snapshot is None else self._snapshot(item)
 
-    def _receipt(self, engine: Engine, item: T) -> Receipt[T]:
-        return Receipt(item, engine.state.clock, engine.new_waiter)
+    def _receipt(self, engine: Engine, copy: Any) -> Receipt[T]:
+        return Receipt(copy, engine.state.clock, engine.new_waiter)
 
     async def _put(self, engine: Engine, item: T, entry: Entry, waiter: Waiter, seconds: float) -> None:
         if not (self.options.fsync and engine.putter.try_put(entry, then_sync=False)):
@@ -155,22 +160,22 @@ class Face(Generic[T]):
                 return False
         return window is not None
 
-    def _try_submit(self, engine: Engine, copy: Any, receipt: Receipt[T], urgent: bool) -> Entry | None:
+    def _try_submit(self, engine: Engine, receipt: Receipt[T], urgent: bool) -> Entry | None:
         """Accept an item with its receipt if that takes no waiting. Otherwise give its entry, to be put."""
-        window = engine.state.window
+        window, copy = engine.state.window, receipt.item
         # Only the intake can hurry a lot.
         if window is not None and (window.lot.trigger or not urgent) and window.store_with(copy, receipt):
             return None
         entry = engine.putter.prepare(copy, receipt)
         return None if engine.putter.try_put(entry, urgent, then_sync=not urgent) else entry
 
-    async def _write(self, engine: Engine, item: T, waiter: Waiter, timeout: float | None) -> Any:
+    async def _write(self, engine: Engine, item: T, copy: Any, waiter: Waiter, timeout: float | None) -> Any:
         putter, seconds = engine.putter, seconds_allowed(timeout)
         deadline = engine.state.clock() + seconds
         if putter.cannot_wait():
             putter.refuse(item, NO_ROOM, "write cannot wait inside the batcher's own sink or calls; use put")
-        receipt = self._receipt(engine, item)
-        if entry := self._try_submit(engine, self._copy(item), receipt, urgent=True):
+        receipt = self._receipt(engine, copy)
+        if entry := self._try_submit(engine, receipt, urgent=True):
             await putter.put(item, entry, waiter, seconds, urgent=True)
         result = await receipt._wait(waiter, deadline)
         putter.see_out()
@@ -210,8 +215,7 @@ class Face(Generic[T]):
                         await putter.put(item, entry, waiter, seconds)
                 count += 1
         except Exception as error:
-            with suppress(AttributeError):
-                error.accepted = count  # type: ignore[attr-defined]
+            note_accepted(error, count)
             if count:
                 await self._engine.putter.sync(waiter, seconds)
             raise

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from forebay import AsyncBatcher, Batcher, Unwritten
+from forebay import AsyncBatcher, Batcher, Full, Unwritten
 from tests.batcher.support import NEVER, PATIENCE, AsyncSink, Sink, VirtualBatcher, until, virtually
 
 
@@ -300,3 +300,31 @@ def test_a_put_that_waited_on_a_loop_now_closed_holds_no_bytes_back():
     sink.gate.set()
     asyncio.run(pass_a_waiter())
     assert sink.items == ["a" * 10, "cc", "e", "d" * 9]
+
+
+@pytest.mark.parametrize("call", ["put", "submit", "write"])
+def test_the_snapshot_is_taken_before_the_wait_for_dir(call, tmp_path):
+    async def main():
+        batcher, row, tasks = AsyncBatcher(sink, dir=tmp_path / "spool", snapshot=dict), {}, []
+        for row["n"] in range(3):
+            tasks.append(asyncio.create_task(getattr(batcher, call)(row)))
+            await asyncio.sleep(0)
+        await asyncio.gather(*tasks)
+        await batcher.close()
+
+    sink = Sink()
+    asyncio.run(main())
+    assert sink.items == [{"n": 0}, {"n": 1}, {"n": 2}]
+
+
+@virtually
+async def test_put_many_takes_an_async_iterable_and_says_how_far_it_got():
+    async def numbers():
+        for number in range(10):
+            yield number
+
+    written = []
+    async with VirtualBatcher(collect_into(written, delay=1), capacity=4, overflow="reject") as batcher:
+        with pytest.raises(Full) as caught:
+            await batcher.put_many(numbers())
+    assert (caught.value.accepted, caught.value.item, written) == (4, 4, [0, 1, 2, 3])

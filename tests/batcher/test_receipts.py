@@ -9,7 +9,7 @@ import pytest
 
 from forebay import Full, Rejected, Results
 from forebay.testing.manual import ManualBatcher
-from tests.batcher.support import NEVER, Sink, VirtualBatcher, assert_balanced, virtually
+from tests.batcher.support import NEVER, Sink, VirtualBatcher, assert_balanced, poison, virtually
 from tests.bytecodes import ctrl_c_at, interrupt_at
 
 
@@ -111,3 +111,12 @@ def test_a_handlers_puts_keep_their_order_while_a_window_opens(call, gap):
         return came
 
     assert sum(map(both_came, range(1000))) > 100
+
+
+def test_a_receipt_holds_the_row_as_it_was_submitted():
+    batcher, row, receipts = ManualBatcher(Sink(poison({"n": 1})), snapshot=dict), {}, []
+    for row["n"] in range(3):
+        receipts.append(batcher.submit(row))
+    with pytest.raises(Rejected) as caught:
+        receipts[1].result()
+    assert caught.value.item == {"n": 1}
