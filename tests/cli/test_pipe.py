@@ -91,6 +91,14 @@ def test_a_function_gets_batches_as_the_flags_ask(flags):
     assert max(map(len, noted())) == 2
 
 
+def test_what_a_function_prints_stays_out_of_the_json():
+    write(lines(range(2)))
+    result = pipe("in.jsonl", function("print('saving')"), "--json")
+    assert json.loads(result.stdout)["written"] == 2
+    assert "saving" in result.stderr
+    assert "saving" in pipe("in.jsonl", function("print('saving')")).stdout
+
+
 def test_a_batch_size_over_the_usual_capacity_raises_it():
     write(lines(range(12_000)))
     assert pipe("in.jsonl", function("note(rows)"), "--batch-size", 11_000, "--max-wait", 3600).exit_code == 0

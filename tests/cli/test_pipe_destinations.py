@@ -63,23 +63,29 @@ def test_http():
         assert server.rows == ROWS
 
 
-def test_redis():
+BOTH_SPELLINGS = pytest.mark.parametrize("ending", [" --table events", "/events"])
+
+
+@BOTH_SPELLINGS
+def test_redis(ending):
     with RedisServer() as server, server.connect() as client:
-        deliver(server.url, "--table", "events")
+        deliver(*(server.url + ending).split())
         assert client.xlen("events") == len(ROWS)
 
 
-def test_nats():
+@BOTH_SPELLINGS
+def test_nats(ending):
     with NATSServer() as server:
         server.add_stream("EVENTS", "events")
-        deliver(server.url, "--table", "events")
+        deliver(*(server.url + ending).split())
         assert [json.loads(message.data) for message in server.messages("EVENTS")] == ROWS
 
 
-def test_kafka():
+@BOTH_SPELLINGS
+def test_kafka(ending):
     with KafkaCluster() as cluster:
         cluster.add_topic("events")
-        deliver(cluster.url, "--table", "events")
+        deliver(*(cluster.url + ending).split())
         assert [json.loads(message.value()) for message in cluster.messages("events")] == ROWS
 
 

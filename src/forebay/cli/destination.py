@@ -7,13 +7,14 @@ import os
 import pkgutil
 import re
 import sys
+from contextlib import suppress
 from typing import Any
 
 import click
 
 from forebay import Batcher, Sink
 from forebay.cli.flags import as_flags
-from forebay.cli.output import Failure, safe
+from forebay.cli.output import Failure, keep_stdout_for_json, safe
 
 _FUNCTION = re.compile(r"[\w.]+:[\w.]+")
 
@@ -43,6 +44,11 @@ def _from_url(url: str, table: str | None, options: dict[str, Any]) -> Sink[Any]
 
     if url.lower().startswith("sqlite"):
         options.setdefault("create", True)
+    if not table and url.lower().startswith(("redis", "nats", "tls", "kafka")):
+        from forebay.sources._urls import parse
+
+        with suppress(ValueError):  # it may be spelt as a SOURCE is, with the name at its end
+            _, url, table, _ = parse(url)
     try:
         return from_url(url, table, **options)
     except (ValueError, TypeError) as error:
@@ -52,6 +58,7 @@ def _from_url(url: str, table: str | None, options: dict[str, Any]) -> Sink[Any]
 
 
 def _from_module(dest: str) -> Sink[Any]:
+    keep_stdout_for_json()
     # A console script has its own folder on the path, where `python -m` has the current one.
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())

@@ -6,8 +6,9 @@ import json
 import logging
 import os
 import shlex
+import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from enum import IntEnum
 
@@ -66,9 +67,17 @@ def say(text: object, style: str | None = None) -> None:
     err.print(safe(text), style=style, soft_wrap=True)
 
 
+def keep_stdout_for_json() -> None:
+    """With --json, send what users' code prints to stderr until the command ends."""
+    context = click.get_current_context(silent=True)
+    if context is not None and context.params.get("as_json"):
+        context.meta["forebay.stdout"] = sys.stdout
+        context.with_resource(redirect_stdout(sys.stderr))
+
+
 def print_json(value: object) -> None:
     """Print `value` as one line of ASCII JSON on stdout."""
-    click.echo(json.dumps(value))
+    click.echo(json.dumps(value), click.get_current_context().meta.get("forebay.stdout"))
 
 
 def count(number: int, noun: str) -> str:
