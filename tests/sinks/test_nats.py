@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -102,6 +103,7 @@ def test_a_server_that_hangs_times_out(server, count, monkeypatch):
 
     def freeze_first(*arguments, **options):
         server.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, server.process.pid, os.WSTOPPED | os.WNOWAIT)  # its threads stop one by one
         return publish(*arguments, **options)
 
     monkeypatch.setattr(server.nats.NATS, "publish", freeze_first)
