@@ -9,6 +9,7 @@ from itertools import pairwise
 import pytest
 
 from forebay import AsyncBatcher, Batcher, Full, Unwritten
+from forebay.storage.spool import Spool
 from tests.batcher.support import NEVER, PATIENCE, AsyncSink, Sink, VirtualBatcher, until, virtually
 
 
@@ -303,16 +304,18 @@ def test_a_put_that_waited_on_a_loop_now_closed_holds_no_bytes_back():
 
 
 @pytest.mark.parametrize("call", ["put", "submit", "write"])
-def test_the_snapshot_is_taken_before_the_wait_for_dir(call, tmp_path):
+def test_the_snapshot_is_taken_before_the_wait_for_dir(call, tmp_path, monkeypatch):
     async def main():
         batcher, row, tasks = AsyncBatcher(sink, dir=tmp_path / "spool", snapshot=dict), {}, []
         for row["n"] in range(3):
             tasks.append(asyncio.create_task(getattr(batcher, call)(row)))
             await asyncio.sleep(0)
+        all_wait.set()
         await asyncio.gather(*tasks)
         await batcher.close()
 
-    sink = Sink()
+    sink, all_wait, adopt = Sink(), threading.Event(), Spool.adopt
+    monkeypatch.setattr(Spool, "adopt", lambda self: (all_wait.wait(PATIENCE), adopt(self))[1])
     asyncio.run(main())
     assert sink.items == [{"n": 0}, {"n": 1}, {"n": 2}]
 
