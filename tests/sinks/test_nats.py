@@ -209,3 +209,18 @@ def test_a_percent_encoded_login_is_decoded(options, login):
         with pytest.raises(Broken, match="no JetStream stream"):  # which only a user who is let in can learn
             sink(rows(1))
         sink.close()
+
+
+def test_a_sink_that_is_collected_during_anothers_call_disconnects_and_does_not_hang_it(server, monkeypatch):
+    dropped, publish = [NATS(server.url, "events")], server.nats.NATS.publish
+    dropped[0](rows(1))
+    with dropped[0]._sessions.borrow() as session:
+        client = session._client
+
+    def collect_first(*arguments, **options):
+        dropped.clear()
+        return publish(*arguments, **options)
+
+    monkeypatch.setattr(server.nats.NATS, "publish", collect_first)
+    assert NATS(server.url, "events")(rows(1)) == [2]
+    wait_until(lambda: client.is_closed)

@@ -7,6 +7,7 @@ import json
 import re
 import socket
 import ssl
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from forebay.errors import BadItem, Broken, SinkError, Unavailable
 from forebay.rows import snapshot
 from forebay.sinks import _messages
 from forebay.sinks._connections import Connections, driver, redact, split_url
+from forebay.waiting import start_thread
 
 _Message: TypeAlias = tuple[bytes, str]
 
@@ -129,6 +131,10 @@ class _Session:
         return self._runner.run(self._publish(messages))
 
     def close(self) -> None:
+        if getattr(asyncio._get_running_loop(), "_thread_id", None) == threading.get_ident():
+            # A dropped sink can be collected inside a loop, which cannot end while this waits for it.
+            start_thread(self.close, "forebay-close")
+            return
         _wait_for_thread()
         try:
             self._runner.run(self._disconnect())
