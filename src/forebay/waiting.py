@@ -13,6 +13,7 @@ import _thread
 import asyncio
 import math
 import os
+import signal
 import sys
 import threading
 import weakref
@@ -47,6 +48,9 @@ def start_thread(work: Callable[[], object], name: str) -> threading.Thread | No
     pid = os.getpid()
 
     def run() -> None:
+        if "uwsgi" in sys.modules and "gevent" not in sys.modules:
+            # Its handlers run the exit hooks on the thread that takes the signal, and wait for this one.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGINT, signal.SIGTERM])
         Context().run(work)
         if os.getpid() != pid and "gevent" in sys.modules:
             threading.Event().wait()  # a fork copied this greenlet, and `threading` would fail to end it

@@ -1,6 +1,9 @@
 """uWSGI forks without running Python's fork hooks, and handles signals in C."""
 
+import re
+import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -48,3 +51,18 @@ def test_a_worker_that_is_told_to_stop_while_it_drains_finishes_first(host):
     host.send(range(10))
     assert host.stop() == 0
     host.assert_none_lost_or_doubled(10)
+
+
+def test_only_the_main_thread_takes_the_signal_to_stop(host):
+    """Its handler drains on the thread that takes it, and the batcher's own cannot wait for itself."""
+
+    def takers():
+        blocked = (re.search(r"SigBlk:\s*(\w+)", path.read_text())[1] for path in threads.glob("*/status"))
+        return sorted(not int(mask, 16) >> (signal.SIGHUP - 1) & 1 for mask in blocked)
+
+    if not Path("/proc/self").exists():
+        needs.missing("/proc")
+    serve(host)
+    host.send([0])
+    threads = Path(f"/proc/{host.acknowledged[0][1]}/task")
+    host.wait_until(lambda: takers() == [False, True], "the batcher's thread to block it")
