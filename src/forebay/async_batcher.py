@@ -158,7 +158,7 @@ class AsyncBatcher(Face[T]):
         return self.options.dir is not None and (self._opening is not None or not self._here().started)
 
     async def _open(self) -> None:
-        """Open `dir` off the loop, since recovery reads it all. Those who wait go on in the order they came."""
+        """Open `dir` off the loop, since recovery reads it all. Those who wait keep their order."""
         engine, loop = self._here(), asyncio.get_running_loop()
         if self._opening is None or self._opening.get_loop() is not loop:
             engine.crew.use_loop(loop)
