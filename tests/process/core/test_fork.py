@@ -101,21 +101,30 @@ def test_fork_while_another_thread_holds_the_lock_or_is_in_the_sink(program, pla
 
 
 def test_a_fork_that_runs_no_hooks_is_noticed(program):
+    """The worker waits on a pipe, since Python 3.14 can crash in a child that inherits a wait for a lock."""
     program.run("""
         import ctypes
 
-        events = Batcher(record, max_wait=NEVER, key=len)
-        events.put("parent")
-        wait_for(lambda: events._state.idle)
+        def sink(batch):
+            if batch == ["in flight"]:
+                inside.set()
+                os.read(held, 1)
+            record(batch)
+
+        inside, (held, release) = threading.Event(), os.pipe()
+        events = Batcher(sink, batch_size=1, key=len)
+        events.put_many(["in flight", "queued"])
+        inside.wait()
         time.sleep(0.05)  # without Python's hooks, no other thread may be asking for the GIL
         if child := ctypes.PyDLL(None).fork():
             assert os.waitpid(child, 0)[1] == 0
+            os.write(release, b"!")
         else:
             events.put("child")
             events.close()
             os._exit(0)
     """)
-    assert program.written == ["child", "parent"]
+    assert program.written == ["child", "in flight", "queued"]
 
 
 @pytest.mark.parametrize("first_to_die", ["parent", "child"])
