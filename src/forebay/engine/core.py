@@ -64,8 +64,8 @@ class Engine:
                 self._end_if_unused()  # a close may have come meanwhile, and left this to us
             self._tell_listeners()
             if self.started and uwsgi_master.is_here():
-                self.putter.after_each = self._come_to_rest
-                self._come_to_rest()
+                self.putter.after_each, self.putter.call_workers = self._come_to_rest, self.crew.ensure
+                self.crew.lingers = False
         if self.started:
             self.crew.ensure()
 
@@ -201,7 +201,7 @@ class Engine:
             return
         if self.state.options.dir is not None and self.closer.disk is None:
             self.putter.disk = self.closer.disk = Disk(self.dispatch, self.work.graveyard, self.work.story)
-        if self.closer.disk is not None:
+        if self.closer.disk is not None and not uwsgi_master.is_here():
             self.closer.disk.start()
         self._enrol()
         self.started = True
@@ -234,12 +234,15 @@ class Engine:
             self.write_through()
 
     def _come_to_rest(self) -> None:
-        if not uwsgi_master.is_here():
-            self.putter.after_each = None  # it has become a worker
-        elif self.drain_unasked(time.monotonic() + uwsgi_master.PATIENCE):
-            uwsgi_master.await_sleeping_threads()
-        else:
-            self.putter.after_each = None  # a sink that is down must not cost every put that wait
+        if uwsgi_master.is_here() and self.drain_unasked(time.monotonic() + uwsgi_master.PATIENCE):
+            self.crew.join(uwsgi_master.PATIENCE)
+            return
+        # It has become a worker, or else the sink is down and must not cost every put that wait.
+        self.crew.lingers = True
+        self.putter.after_each = self.putter.call_workers = None
+        if self.closer.disk is not None:
+            self.closer.disk.start()
+        self.start()
 
     def _time_to_flush(self, deadline: float) -> float:
         return 0 if self.closer.finished else deadline - self.state.clock()

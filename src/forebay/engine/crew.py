@@ -40,6 +40,8 @@ class Crew:
         """Whether `ensure` may have something to do, a closed loop aside."""
         self.stand_in: Caller | None = None
         """Set when no thread can be started. Those who wait then do the work."""
+        self.lingers = True
+        """If not, threads end as soon as nothing is pending."""
         self._finish = finish
         self._async = is_async(work.sink)
         self._members: set[Member] = set()
@@ -115,7 +117,7 @@ class Crew:
     def _start_thread(self, serve: Callable[[], None]) -> bool:
         if (thread := start_thread(serve, f"forebay-{self.state.options.name}")) is None:
             return False
-        self._threads.append(thread)
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         self.stand_in = None
         return True
 
@@ -162,6 +164,8 @@ class Crew:
                     if state.run(self._retire, member):
                         await self._finish(caller)
                     break
+                if pause and not self.lingers and state.run(self._go_home, member):
+                    break
                 await (caller.waiter.wait(pause) if pause else caller.breathe())
             except GeneratorExit:
                 raise
@@ -194,6 +198,17 @@ class Crew:
                 self.work.dispatch.reclaim(member.caller.waiter, STOPPED)
             self.state.nudge()
             self.state.tell_watchers()
+
+    def _go_home(self, member: Member) -> bool:
+        state, dispatch = self.state, self.work.dispatch
+        if self.lingers or state.held or state.backlog.count or state.phase != "open":
+            return False
+        if self._async and self.loop is not None:
+            return False  # it is a task, on the user's loop
+        self._leave(member)
+        if self._async and dispatch.sink_opens:
+            dispatch.sink = "untried"  # what it opened belongs to the private loop, which now ends
+        return True
 
     def _retire(self, member: Member) -> bool:
         self._members.discard(member)

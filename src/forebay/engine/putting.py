@@ -35,6 +35,8 @@ class Putter:
         self.dying = False
         """SIGTERM has come. The program would be dead by now, so it is held at its next put."""
         self.after_each: Callable[[], None] | None = None
+        self.call_workers: Callable[[], None] | None = None
+        """Set while workers leave when idle, as they may have just before an item is accepted."""
         self._story = story
         self._measured = self.options.key is not None or self.options.size is not None
         self._spooled = self.options.dir is not None
@@ -187,6 +189,8 @@ class Putter:
         return full if health == "ok" else f"{full}, and its health is {health!r}"
 
     def _tidy(self) -> None:
+        if self.call_workers is not None:
+            self.call_workers()
         if self.disk is not None and self.disk.resting:
             self.disk.poke()
         while self.intake.dropped:

@@ -27,7 +27,7 @@ class Syncer:
         self._waiters: dict[Waiter, int] = {}
         self._waiter = ThreadWaiter()
         self._thread = Solo("forebay-sync")
-        self._threadless = self._closed = False
+        self._threadless, self._closed = True, False
 
     def start(self) -> None:
         self._threadless = not self._thread.start(self._serve)

@@ -29,6 +29,11 @@ def server_pid() -> int | None:
     return os.getpid() if modules.intersection(_MASTERS) else None
 
 
+def is_uwsgi_master() -> bool:
+    """It must have no other thread when it forks."""
+    return (uwsgi := sys.modules.get("uwsgi")) is not None and uwsgi.worker_id() == 0
+
+
 def root() -> Path:
     return Path(tempfile.gettempdir(), f"forebay-metrics-{os.geteuid()}")
 

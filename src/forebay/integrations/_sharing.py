@@ -110,7 +110,7 @@ class Sharing:
         process = self._processes.setdefault(os.getpid(), _Process())
         try:
             with process.lock:
-                if process.poster is None:
+                if process.poster is None and not _family.is_uwsgi_master():
                     process.poster = start_thread(
                         partial(_keep_posting, weakref.ref(self)), "forebay-metrics"
                     )

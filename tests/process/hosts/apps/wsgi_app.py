@@ -1,4 +1,5 @@
 import os
+import threading
 
 from shared import OPTIONS, plain_sink, put_at_import, row
 
@@ -6,11 +7,16 @@ from forebay import Batcher
 
 events = Batcher(plain_sink(), **OPTIONS)
 put_at_import(events)
+print("threads after import:", threading.active_count(), flush=True)
 
 
 def application(environ, start_response):
     if number := environ["PATH_INFO"].strip("/"):
         events.put(row(int(number)))
+    if environ["QUERY_STRING"] == "locks":
+        for lock in [threading.Lock() for _ in range(2000)]:
+            lock.acquire()
+            lock.acquire(timeout=1e-5)
     body = str(os.getpid()).encode()
     start_response("200 OK", [("Content-Length", str(len(body)))])
     return [body]
