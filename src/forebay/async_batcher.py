@@ -46,7 +46,7 @@ class AsyncBatcher(Face[T]):
         """Start the workers and take over what `dir` holds, without waiting for the first put."""
         if self._must_open():
             await self._open()
-        self._ready().putter.see_out()
+        self._ready()
 
     async def put(self, item: T, *, timeout: float | None = DEFAULT) -> None:
         """As `Batcher.put`."""

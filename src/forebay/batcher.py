@@ -31,7 +31,7 @@ class Batcher(Face[T]):
 
     def start(self) -> None:
         """Start the workers and take over what `dir` holds, without waiting for the first put."""
-        self._ready().putter.see_out()
+        self._ready()
 
     def put(self, item: T, *, timeout: float | None = DEFAULT) -> None:
         """Accept `item`, or drop it under a drop policy. When it is full, `overflow` says what happens.

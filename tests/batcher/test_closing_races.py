@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from forebay import BadItem, Batcher, Closed, DeadLetters, Parcel, Unavailable, Unwritten
-from forebay.engine import sigterm
+from forebay.engine import lifecycle, sigterm
 from forebay.storage.letter_store import LetterStore
 from forebay.storage.spool import Spool
 from forebay.testing.manual import ManualBatcher
@@ -101,21 +101,26 @@ def test_a_large_backlog_is_saved_in_several_commits(monkeypatch, forebay_home):
     assert [letter.item for letter in DeadLetters(forebay_home / "rows")] == list(range(5000))
 
 
-@pytest.mark.parametrize(("count", "seconds"), [(10_000, 5), (60_000, 3), (200_000, 1)])
-def test_after_sigterm_a_failing_sink_leaves_time_to_save_the_backlog(count, seconds):
-    batcher = ManualBatcher(Sink(lambda batch: Unavailable()), capacity=count)
-    batcher.put_many(range(count))
-    batcher._engine.hold_producers()
-    assert not batcher._engine.drain_unasked(deadline=6)
-    assert batcher.now == pytest.approx(seconds)
+@pytest.mark.parametrize(
+    ("counts", "seconds"), [([10_000], 5), ([60_000], 3), ([200_000], 1), ([1, 59_999], 3)]
+)
+def test_a_failing_sink_leaves_time_to_save_every_backlog(counts, seconds, monkeypatch):
+    batchers = [ManualBatcher(Sink(lambda batch: Unavailable()), capacity=count) for count in counts]
+    for batcher in batchers:
+        batcher.put_many(range(batcher.options.capacity))
+        assert batcher.stats().pending == batcher.options.capacity
+    monkeypatch.setattr(lifecycle, "running", lambda: [batcher._engine for batcher in batchers])
+    assert not batchers[0]._engine.drain_unasked(deadline=6)
+    assert batchers[0].now == pytest.approx(seconds)
 
 
-def test_after_sigterm_a_working_sink_gets_the_whole_backlog():
-    batcher = ManualBatcher(Sink(lambda batch: batcher._time.sleep(0.01)), capacity=200_000)
+@pytest.mark.parametrize(("per_batch", "drained", "seconds"), [(0.01, True, 4), (0.5, False, 1.5)])
+def test_a_large_backlog_is_written_only_if_that_beats_saving_it(per_batch, drained, seconds, monkeypatch):
+    batcher = ManualBatcher(Sink(lambda batch: batcher._time.sleep(per_batch)), capacity=200_000)
     batcher.put_many(range(200_000))
-    batcher._engine.hold_producers()
-    assert batcher._engine.drain_unasked(deadline=6)
-    assert batcher.now == pytest.approx(4)
+    monkeypatch.setattr(lifecycle, "running", lambda: [batcher._engine])
+    assert batcher._engine.drain_unasked(deadline=6) == drained
+    assert batcher.now == pytest.approx(seconds)
 
 
 def test_after_sigterm_a_stray_wake_up_does_not_let_a_put_return():

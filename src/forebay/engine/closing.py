@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from forebay.engine import lifecycle
 from forebay.engine.calling import Caller, working_for
 from forebay.engine.crew import Crew
 from forebay.engine.disk import Disk
@@ -33,7 +34,7 @@ SAVING_CHUNK = 5000
 """Items to a commit, so that a process which is killed while it saves keeps most of its work."""
 SAVING_RATE = 15_000
 """Items a second, on a slow machine. A large backlog must start to be saved that much before a kill."""
-STALL_SECONDS = 1.0
+TRIAL_SECONDS = 1.0
 
 
 class Closer:
@@ -47,6 +48,7 @@ class Closer:
         """The process is about to be killed."""
         self._when_done = when_done
         self._draining_since = math.inf
+        self._written_before = 0
         self._gave_up = False
         self._saved = True
         self._saved_some_at = -math.inf
@@ -110,7 +112,7 @@ class Closer:
         if state.phase == "open":
             state.phase = "draining"
             state.queue.ripen_all("close")
-            self._draining_since = min(self._draining_since, state.clock())
+            self._note_draining()
             self.dispatch.hurry(math.inf)
 
     def stop_accepting(self) -> None:
@@ -126,9 +128,8 @@ class Closer:
         self.state.tell_watchers()
 
     def _begin_drain(self) -> Barrier:
-        now = self.state.clock()
-        self._draining_since = min(self._draining_since, now)
-        self.dispatch.hurry(now + FAILING_SECONDS)
+        self._note_draining()
+        self.dispatch.hurry(self.state.clock() + FAILING_SECONDS)
         return Barrier(self.dispatch)
 
     def _patience(self, deadline: float, unconditional: bool) -> Callable[[], float]:
@@ -142,14 +143,24 @@ class Closer:
                     limits.append(max(dispatch.failing_since, self._draining_since) + FAILING_SECONDS)
                 for began, _ in dispatch.busy.values():
                     limits.append(max(began + CALL_SECONDS, dispatch.last_success + FAILING_SECONDS))
-            if self.dying and self.state.spool is None:
-                stalled = max(dispatch.last_success, self._draining_since) + STALL_SECONDS
-                limits.append(max(deadline + STALL_SECONDS - self.state.held / SAVING_RATE, stalled))
+                limits.append(self._time_to_start_saving(deadline))
             if self.crew.short and self.crew.loop is not None:
                 limits.append(now + LOOP_POLL)
             return min(min(limits) - now, FAILING_SECONDS)  # no limit that arises meanwhile is nearer
 
         return seconds_left
+
+    def _time_to_start_saving(self, deadline: float) -> float:
+        """Early enough for all that this process holds, unless writing is proving quicker than saving."""
+        unsaved = sum(batcher.unsaved() for batcher in lifecycle.running())
+        written = self.state.books.written - self._written_before
+        return TRIAL_SECONDS + max(
+            deadline - unsaved / SAVING_RATE, self._draining_since + written / SAVING_RATE
+        )
+
+    def _note_draining(self) -> None:
+        if self._draining_since == math.inf:
+            self._draining_since, self._written_before = self.state.clock(), self.state.books.written
 
     def _sink_dealt_with(self) -> bool:
         """It is closed, or it cannot be yet."""

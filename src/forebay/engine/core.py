@@ -6,7 +6,6 @@ import copy
 import itertools
 import math
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from random import Random
@@ -62,10 +61,9 @@ class Engine:
                 self._starting.run(self._open)
             finally:
                 self._end_if_unused()  # a close may have come meanwhile, and left this to us
-            self._tell_listeners()
+            self.tell_listeners()
             if self.started and uwsgi_master.is_here():
-                self.putter.after_each, self.putter.call_workers = self._come_to_rest, self.crew.ensure
-                self.crew.lingers = False
+                uwsgi_master.Stay(self).begin()
         if self.started:
             self.crew.ensure()
 
@@ -120,17 +118,25 @@ class Engine:
         finally:
             if self.state.phase == "ended":
                 sigterm.unwant(self)
-                self._tell_listeners()
+                self.tell_listeners()
 
     def abandon(self) -> None:
         """The batcher has been collected, so nobody is left to close it."""
         if self.started and self.is_here():
             self.state.run_soon(self.closer.begin)
 
+    def tell_listeners(self) -> None:
+        for listener in self.listeners[:]:
+            with suppress(Exception):
+                listener()
+
     # What `lifecycle` asks of it.
 
     def has_pending(self) -> bool:
         return self.stats().pending > 0
+
+    def unsaved(self) -> int:
+        return self.state.held if self.state.spool is None else 0
 
     def is_busy(self) -> bool:
         """Whether a worker other than the caller is in the middle of a job."""
@@ -194,14 +200,15 @@ class Engine:
                 _report(
                     f"batcher {options.name!r} left {stats.on_disk} items in {options.dir} for its next start"
                 )
-        self._tell_listeners()
+        self.tell_listeners()
 
     def _open(self) -> None:
         if self.started or not self.state.accepting:
             return
         if self.state.options.dir is not None and self.closer.disk is None:
             self.putter.disk = self.closer.disk = Disk(self.dispatch, self.work.graveyard, self.work.story)
-        if self.closer.disk is not None and not uwsgi_master.is_here():
+        self.crew.barred = uwsgi_master.BARS_THREADS and uwsgi_master.is_here()
+        if self.closer.disk is not None and not uwsgi_master.is_here():  # its keeper wakes unasked
             self.closer.disk.start()
         self._enrol()
         self.started = True
@@ -233,17 +240,6 @@ class Engine:
         elif exits.are_over():
             self.write_through()
 
-    def _come_to_rest(self) -> None:
-        if uwsgi_master.is_here() and self.drain_unasked(time.monotonic() + uwsgi_master.PATIENCE):
-            self.crew.join(uwsgi_master.PATIENCE)
-            return
-        # It has become a worker, or else the sink is down and must not cost every put that wait.
-        self.crew.lingers = True
-        self.putter.after_each = self.putter.call_workers = None
-        if self.closer.disk is not None:
-            self.closer.disk.start()
-        self.start()
-
     def _time_to_flush(self, deadline: float) -> float:
         return 0 if self.closer.finished else deadline - self.state.clock()
 
@@ -255,11 +251,6 @@ class Engine:
         if self.state.options.handle_sigterm:
             sigterm.want(self)
             uvicorn_exit.watch()
-
-    def _tell_listeners(self) -> None:
-        for listener in self.listeners[:]:
-            with suppress(Exception):
-                listener()
 
     def _done(self) -> None:
         lifecycle.forget(self)

@@ -40,8 +40,8 @@ class Crew:
         """Whether `ensure` may have something to do, a closed loop aside."""
         self.stand_in: Caller | None = None
         """Set when no thread can be started. Those who wait then do the work."""
-        self.lingers = True
-        """If not, threads end as soon as nothing is pending."""
+        self.barred = False
+        """No thread may be started, unless callers wait on a loop and so cannot stand in."""
         self._finish = finish
         self._async = is_async(work.sink)
         self._members: set[Member] = set()
@@ -77,7 +77,10 @@ class Crew:
                 self.state.run(self._withdraw, member)
         if members and not self._members and self.loop is None and self.stand_in is None:
             self.stand_in = self.new_caller()
-            self.work.story.say(logging.WARNING, "no thread can start; items leave only while someone waits")
+            if not self.barred:
+                self.work.story.say(
+                    logging.WARNING, "no thread can start; items leave only while someone waits"
+                )
 
     def new_caller(self) -> Caller:
         return Caller(lambda: self.loop)
@@ -115,9 +118,11 @@ class Crew:
             members.clear()
 
     def _start_thread(self, serve: Callable[[], None]) -> bool:
+        if self.barred and self.loop is None:
+            return False
         if (thread := start_thread(serve, f"forebay-{self.state.options.name}")) is None:
             return False
-        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        self._threads.append(thread)
         self.stand_in = None
         return True
 
@@ -164,8 +169,6 @@ class Crew:
                     if state.run(self._retire, member):
                         await self._finish(caller)
                     break
-                if pause and not self.lingers and state.run(self._go_home, member):
-                    break
                 await (caller.waiter.wait(pause) if pause else caller.breathe())
             except GeneratorExit:
                 raise
@@ -198,17 +201,6 @@ class Crew:
                 self.work.dispatch.reclaim(member.caller.waiter, STOPPED)
             self.state.nudge()
             self.state.tell_watchers()
-
-    def _go_home(self, member: Member) -> bool:
-        state, dispatch = self.state, self.work.dispatch
-        if self.lingers or state.held or state.backlog.count or state.phase != "open":
-            return False
-        if self._async and self.loop is not None:
-            return False  # it is a task, on the user's loop
-        self._leave(member)
-        if self._async and dispatch.sink_opens:
-            dispatch.sink = "untried"  # what it opened belongs to the private loop, which now ends
-        return True
 
     def _retire(self, member: Member) -> bool:
         self._members.discard(member)

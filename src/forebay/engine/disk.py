@@ -64,6 +64,10 @@ class Disk:
         self.resting = False
         self._waiter.wake()
 
+    def clear_finished(self) -> None:
+        """Remove the adopted parts that have been written."""
+        self.state.run(self._pass_on, self._spool.finished())
+
     def close(self) -> list[str]:
         """Let go of the dir. Gives the streams of which nothing is left."""
         if self._closed:
@@ -82,7 +86,7 @@ class Disk:
             try:
                 if state.phase == "open":
                     self._adopt()
-                state.run(self._pass_on, self._spool.finished())
+                self.clear_finished()
                 self._story.working("the spool")
             except (OSError, StorageError) as error:
                 self._story.failing("the spool", replace(judge(error), kind="broken"), state.held)

@@ -35,8 +35,6 @@ class Putter:
         self.dying = False
         """SIGTERM has come. The program would be dead by now, so it is held at its next put."""
         self.after_each: Callable[[], None] | None = None
-        self.call_workers: Callable[[], None] | None = None
-        """Set while workers leave when idle, as they may have just before an item is accepted."""
         self._story = story
         self._measured = self.options.key is not None or self.options.size is not None
         self._spooled = self.options.dir is not None
@@ -88,8 +86,8 @@ class Putter:
         self.see_out()
 
     def see_out(self) -> None:
-        if self.after_each is not None and working_for.get() is None:
-            self.after_each()
+        if (after_each := self.after_each) is not None and working_for.get() is None:
+            after_each()
 
     def cannot_wait(self) -> bool:
         return self.state.guard.held_here() or working_for.get() is self.state
@@ -189,8 +187,6 @@ class Putter:
         return full if health == "ok" else f"{full}, and its health is {health!r}"
 
     def _tidy(self) -> None:
-        if self.call_workers is not None:
-            self.call_workers()
         if self.disk is not None and self.disk.resting:
             self.disk.poke()
         while self.intake.dropped:

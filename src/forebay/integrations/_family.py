@@ -31,7 +31,8 @@ def server_pid() -> int | None:
 
 def is_uwsgi_master() -> bool:
     """It must have no other thread when it forks."""
-    return (uwsgi := sys.modules.get("uwsgi")) is not None and uwsgi.worker_id() == 0
+    uwsgi = sys.modules.get("uwsgi")
+    return uwsgi is not None and uwsgi.worker_id() == 0 and uwsgi.masterpid() in (0, os.getpid())
 
 
 def root() -> Path:

@@ -29,15 +29,21 @@ def test_prefork_workers_deliver_and_so_does_the_master_which_runs_no_exit_hook(
     host.assert_none_lost_or_doubled(100, *((number, host.process.pid) for number in range(-40, 0)))
 
 
-@pytest.mark.parametrize("settings", [{}, {"DIR": "spool"}], ids=["in memory", "on disk"])
-def test_the_master_forks_with_no_thread_of_ours(host, settings):
+@pytest.mark.parametrize("settings", [{}, {"DIR": "spool"}, {"SINK": "connected"}], ids=str)
+def test_where_it_must_the_master_forks_with_no_thread_of_ours(host, settings):
     """With one, a worker on Python 3.14 crashes when it collects garbage or waits for a lock."""
-    serve(host, PUT_AT_IMPORT="yes", **settings)
+    serve(host, PUT_AT_IMPORT="yes", AS_ON_3_14="yes", **settings)
     host.send(range(20))
     assert all(host.get("/?locks") for _ in range(4)), host.log
     assert "threads after import: 1\n" in host.log
     assert host.stop() == 0
     host.assert_none_lost_or_doubled(20, *((number, host.process.pid) for number in range(-40, 0)))
+
+
+@pytest.mark.parametrize("settings", [{}, {"AS_ON_3_14": "yes"}], ids=str)
+def test_the_master_writes_what_one_batcher_hands_to_another(host, settings):
+    serve(host, PUT_AT_IMPORT="yes", SINK="chained", **settings)
+    assert host.rows() == [(number, host.process.pid) for number in range(-40, 0)]
 
 
 @pytest.mark.parametrize("options", [["--lazy-apps"], ["--threads", 2]], ids=["lazy", "threads"])

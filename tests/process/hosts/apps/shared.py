@@ -6,6 +6,7 @@ import sqlite3
 import time
 from contextlib import closing
 
+from forebay import Batcher
 from forebay.sinks import SQLite
 
 OPTIONS = {
@@ -31,8 +32,22 @@ def insert_after_sighup(rows):
     insert(rows)
 
 
+class Connected:
+    """Its connection works only on the thread that opened it."""
+
+    def open(self):
+        self.db = sqlite3.connect("app.db", timeout=30)
+
+    def __call__(self, rows):
+        with self.db:
+            self.db.executemany("INSERT INTO events VALUES (:id, :pid)", rows)
+
+
 def plain_sink():
+    if os.environ.get("SINK") == "chained":
+        return Batcher(insert, max_wait=3600).put_many
     sinks = {"built-in": SQLite("app.db", "events"), "function": insert, "signalled": insert_after_sighup}
+    sinks["connected"] = Connected()
     return sinks[os.environ.get("SINK", "function")]
 
 
