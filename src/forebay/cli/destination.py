@@ -44,10 +44,10 @@ def _from_url(url: str, table: str | None, options: dict[str, Any]) -> Sink[Any]
 
     if url.lower().startswith("sqlite"):
         options.setdefault("create", True)
-    if not table and url.lower().startswith(("redis", "nats", "tls", "kafka")):
+    if not table:
         from forebay.sources._urls import parse
 
-        with suppress(ValueError):  # it may be spelt as a SOURCE is, with the name at its end
+        with suppress(ValueError):  # a broker's may be spelt as for SOURCE, with the name at its end
             _, url, table, _ = parse(url)
     try:
         return from_url(url, table, **options)
