@@ -44,8 +44,6 @@ class Closer:
         self.dispatch = work.dispatch
         self.crew = Crew(work, self._finish)
         self.disk: Disk | None = None
-        self.dying = False
-        """The process is about to be killed."""
         self._when_done = when_done
         self._draining_since = math.inf
         self._written_before = 0
@@ -83,7 +81,7 @@ class Closer:
         else:
             grace = CALL_SECONDS
         until = min(state.clock() + grace, last_moment)
-        overtime = -math.inf if unconditional or self.dying else FAILING_SECONDS
+        overtime = -math.inf if unconditional or state.dying else FAILING_SECONDS
 
         def time_to_save() -> float:
             return max(until, self._saved_some_at + overtime) - state.clock()

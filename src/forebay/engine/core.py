@@ -27,6 +27,7 @@ from forebay.engine.state import State
 from forebay.engine.story import Story
 from forebay.engine.worker import Work
 from forebay.errors import StillPending, Unwritten
+from forebay.hosts import in_uwsgi_master
 from forebay.options import Options
 from forebay.stats import Histograms, Stats
 from forebay.waiting import Guard, ThreadWaiter, Waiter, run_blocking, seconds_allowed
@@ -62,7 +63,7 @@ class Engine:
             finally:
                 self._end_if_unused()  # a close may have come meanwhile, and left this to us
             self.tell_listeners()
-            if self.started and uwsgi_master.is_here():
+            if self.started and in_uwsgi_master():
                 uwsgi_master.Stay(self).begin()
         if self.started:
             self.crew.ensure()
@@ -152,7 +153,7 @@ class Engine:
             self.state.spool.abandon()
 
     def hold_producers(self) -> None:
-        self.putter.dying = self.closer.dying = True
+        self.state.dying = True
         self._shut_windows()
 
     def write_through(self) -> None:
@@ -207,8 +208,9 @@ class Engine:
             return
         if self.state.options.dir is not None and self.closer.disk is None:
             self.putter.disk = self.closer.disk = Disk(self.dispatch, self.work.graveyard, self.work.story)
-        self.crew.barred = uwsgi_master.BARS_THREADS and uwsgi_master.is_here()
-        if self.closer.disk is not None and not uwsgi_master.is_here():  # its keeper wakes unasked
+        in_master = in_uwsgi_master()
+        self.crew.barred = in_master and uwsgi_master.BARS_THREADS
+        if self.closer.disk is not None and not in_master:  # its keeper wakes unasked
             self.closer.disk.start()
         self._enrol()
         self.started = True

@@ -32,8 +32,6 @@ class Putter:
         self.state = intake.state
         self.options = intake.options
         self.disk: Disk | None = None
-        self.dying = False
-        """SIGTERM has come. The program would be dead by now, so it is held at its next put."""
         self.after_each: Callable[[], None] | None = None
         self._story = story
         self._measured = self.options.key is not None or self.options.size is not None
@@ -49,7 +47,7 @@ class Putter:
     def try_put(self, entry: Entry, urgent: bool = False, then_sync: bool = True) -> bool:
         """Accept an item if that takes no waiting of any kind. Otherwise nothing is done: call `put`."""
         state = self.state
-        if self.dying or self.after_each or (then_sync and self.options.fsync) or state.guard.held_here():
+        if state.dying or self.after_each or (then_sync and self.options.fsync) or state.guard.held_here():
             return False
         if state.line.waiters and not state.line.served_caller_last():
             return False
@@ -116,7 +114,7 @@ class Putter:
         seconds: float,
         always_wait: bool = False,
     ) -> None:
-        if self.dying and working_for.get() is None:
+        if self.state.dying and working_for.get() is None:
             await self._await_death(item, waiter)
         if self.options.overflow == "reject" and not always_wait:
             waiter = None
@@ -135,7 +133,7 @@ class Putter:
             raise PutTimeout(
                 f"batcher {self.options.name!r} had no room for {seconds:g} s: {self._why()}", item
             )
-        if verdict is CLOSED and self.dying and working_for.get() is None:
+        if verdict is CLOSED and self.state.dying and working_for.get() is None:
             await self._await_death(item, waiter)
         if verdict is NO_ROOM or verdict is CLOSED:
             self.refuse(item, verdict, self._why())

@@ -92,6 +92,8 @@ class State:
 
         self.phase: Literal["open", "draining", "ended"] = "open"
         self.accepting = True
+        self.dying = False
+        """SIGTERM has come. The program is held at its next put, and saving gets no overtime."""
         self.pressed = False
         """A producer waits for room, so lots should not sit out `max_wait` while the sink is free."""
         self.workers = 0

@@ -10,7 +10,6 @@ interpreter still refers to. So the master then has none, and each call does the
 from __future__ import annotations
 
 import logging
-import os
 import sys
 import threading
 import time
@@ -18,6 +17,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from forebay.errors import StorageError
+from forebay.hosts import in_uwsgi_master
 
 if TYPE_CHECKING:
     from forebay.engine.core import Engine
@@ -25,14 +25,6 @@ if TYPE_CHECKING:
 PATIENCE = 5.0
 BARS_THREADS = sys.version_info >= (3, 14)
 _POLL = 0.002
-
-
-def is_here() -> bool:
-    """With no master, the first worker loads the application and forks the rest."""
-    uwsgi = sys.modules.get("uwsgi")
-    if uwsgi is None or not hasattr(uwsgi, "worker_id"):
-        return False
-    return uwsgi.worker_id() == 0 and uwsgi.masterpid() in (0, os.getpid())
 
 
 class Stay:
@@ -49,11 +41,12 @@ class Stay:
         self._engine.putter.see_out()
 
     def _come_to_rest(self) -> None:
-        if not is_here():
+        if not in_uwsgi_master():
             self._become_worker()
         elif self._write_out():
-            for other in sorted(_stays, key=lambda stay: -stay._engine.serial):  # the sink may have fed them
-                other._write_out()
+            # The sink may have fed the others, and theirs may feed this one.
+            for stay in sorted(_stays, key=lambda each: -each._engine.serial):
+                stay._write_out()
             _await_sleeping_threads()
 
     def _write_out(self) -> bool:

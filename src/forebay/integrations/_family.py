@@ -29,12 +29,6 @@ def server_pid() -> int | None:
     return os.getpid() if modules.intersection(_MASTERS) else None
 
 
-def is_uwsgi_master() -> bool:
-    """It must have no other thread when it forks."""
-    uwsgi = sys.modules.get("uwsgi")
-    return uwsgi is not None and uwsgi.worker_id() == 0 and uwsgi.masterpid() in (0, os.getpid())
-
-
 def root() -> Path:
     return Path(tempfile.gettempdir(), f"forebay-metrics-{os.geteuid()}")
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from forebay.errors import StorageError
 from forebay.face import Face
+from forebay.hosts import in_uwsgi_master
 from forebay.integrations import _family
 from forebay.integrations._board import Board
 from forebay.integrations._census import Census
@@ -110,7 +111,7 @@ class Sharing:
         process = self._processes.setdefault(os.getpid(), _Process())
         try:
             with process.lock:
-                if process.poster is None and not _family.is_uwsgi_master():
+                if process.poster is None and not in_uwsgi_master():  # it must fork with no thread
                     process.poster = start_thread(
                         partial(_keep_posting, weakref.ref(self)), "forebay-metrics"
                     )
