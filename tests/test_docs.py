@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from forebay import Stats
-from forebay.options import Options
+from forebay.model.options import Options
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

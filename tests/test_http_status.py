@@ -4,7 +4,7 @@ from email.utils import formatdate
 import pytest
 
 from forebay.errors import BadItem, Broken, TooLarge, Unavailable
-from forebay.http_status import failure_for
+from forebay.recognition.http_status import failure_for
 
 KINDS = {
     BadItem: [400, 422],

@@ -1,8 +1,9 @@
 """Batch your writes. Account for every item."""
 
 from forebay.async_batcher import AsyncBatcher
-from forebay.batch import Batch, Results, Sink, Span
 from forebay.batcher import Batcher
+from forebay.channels.executor import BoundedExecutor
+from forebay.channels.task_group import BoundedTaskGroup
 from forebay.dead_letters import DeadLetters
 from forebay.errors import (
     BadItem,
@@ -20,13 +21,12 @@ from forebay.errors import (
     Unavailable,
     Unwritten,
 )
-from forebay.executor import BoundedExecutor
-from forebay.letter import DeadLetter
-from forebay.options import Retry
-from forebay.parcel import Parcel, Unreadable
-from forebay.receipt import Receipt
-from forebay.stats import Stats
-from forebay.task_group import BoundedTaskGroup
+from forebay.model.batch import Batch, Results, Sink, Span
+from forebay.model.dead_letter import DeadLetter
+from forebay.model.options import Retry
+from forebay.model.parcel import Parcel, Unreadable
+from forebay.model.stats import Stats
+from forebay.waiting.receipt import Receipt
 
 __all__ = [
     "AsyncBatcher",

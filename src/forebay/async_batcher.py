@@ -6,14 +6,14 @@ import asyncio
 from collections.abc import AsyncIterable, Iterable
 from typing import Any, Self, TypeVar
 
+from forebay.base_batcher import DEFAULT, Face, note_accepted
 from forebay.engine.core import Engine
 from forebay.errors import StillPending
-from forebay.face import DEFAULT, Face, note_accepted
-from forebay.options import DEFAULT_TIMEOUT
-from forebay.parcel import Parcel
-from forebay.receipt import Receipt
-from forebay.stats import Stats
+from forebay.model.options import DEFAULT_TIMEOUT
+from forebay.model.parcel import Parcel
+from forebay.model.stats import Stats
 from forebay.waiting import TaskWaiter, seconds_allowed
+from forebay.waiting.receipt import Receipt
 
 T = TypeVar("T")
 

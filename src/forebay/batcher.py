@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, Self, TypeVar
 
-from forebay.face import DEFAULT, Face
-from forebay.options import DEFAULT_TIMEOUT
-from forebay.parcel import Parcel
-from forebay.receipt import Receipt
-from forebay.stats import Stats
+from forebay.base_batcher import DEFAULT, Face
+from forebay.model.options import DEFAULT_TIMEOUT
+from forebay.model.parcel import Parcel
+from forebay.model.stats import Stats
 from forebay.waiting import run_blocking, seconds_allowed
+from forebay.waiting.receipt import Receipt
 
 T = TypeVar("T")
 

@@ -12,12 +12,12 @@ from contextlib import contextmanager, suppress
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-from forebay.batch import Sink
 from forebay.batcher import Batcher
 from forebay.errors import PutTimeout, StorageError
-from forebay.letter import Cause, DeadLetter
-from forebay.parcel import Parcel
-from forebay.stats import Stats
+from forebay.model.batch import Sink
+from forebay.model.dead_letter import Cause, DeadLetter
+from forebay.model.parcel import Parcel
+from forebay.model.stats import Stats
 from forebay.storage.letter_rows import LONGEST_ERROR, Row, storable
 from forebay.storage.letter_store import LetterStore, matching
 from forebay.storage.letter_streams import RetriedStreams, Way

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from forebay.receipt import Receipt
-    from forebay.stats import Stats
+    from forebay.model.stats import Stats
+    from forebay.waiting.receipt import Receipt
 
 
 class ForebayError(Exception):

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from forebay import AsyncBatcher, Batcher, Retry
-from forebay.options import OptionArguments, Options
+from forebay.model.options import OptionArguments, Options
 
 
 def save(rows):

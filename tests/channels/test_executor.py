@@ -9,8 +9,8 @@ from concurrent.futures import wait
 
 import pytest
 
+from forebay.channels.executor import BoundedExecutor
 from forebay.errors import Closed, Full, PutTimeout
-from forebay.executor import BoundedExecutor
 from tests.channels.support import LONG, blocked, on_loop
 
 POLICIES = ["block", "reject", "caller_runs"]

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from forebay.channels import Closed, Full, PutTimeout, bounded
-from forebay.task_group import BoundedTaskGroup
+from forebay.channels.task_group import BoundedTaskGroup
 from tests.channels.support import on_loop, settle, started
 
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forebay.parcel import Unreadable
+from forebay.model.parcel import Unreadable
 from forebay.sources.files.decode import MAX_DEPTH, MAX_LINE, decode_line, decode_lines
 from forebay.sources.files.formats import InputError, can_judge, check_format
 from forebay.sources.files.lines import Cutter, Place

@@ -14,7 +14,7 @@ from rich.console import Console
 
 from forebay import Batcher, Stats
 from forebay.cli import main
-from forebay.cli._overview import Lookout, Overview, Process, Rates, diagnose
+from forebay.cli.overview import Lookout, Overview, Process, Rates, diagnose
 from forebay.cli.top import render
 from forebay.storage import status
 from forebay.storage.layout import PartName
@@ -89,8 +89,8 @@ def test_rates_follow_the_status_and_fall_to_zero_when_it_stops(tmp_path, monkey
         pass
     now = 100
     lookout = Lookout(tmp_path, lambda: now)
-    monkeypatch.setattr("forebay.cli._overview.Layout.parts", lambda self: [PartName(1, "s", "c")])
-    monkeypatch.setattr("forebay.cli._overview.Disk.is_locked", lambda self, path: True)
+    monkeypatch.setattr("forebay.cli.overview.Layout.parts", lambda self: [PartName(1, "s", "c")])
+    monkeypatch.setattr("forebay.cli.overview.Disk.is_locked", lambda self, path: True)
     for now, accepted in [(100, 1000), (102, 1400)]:
         found = [
             status.Status("s", "events", "host", 7, now, Stats(accepted=accepted, written=accepted // 2))

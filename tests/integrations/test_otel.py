@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forebay import channels
-from forebay.stats import SECONDS_BOUNDS, SIZE_BOUNDS, Histogram
+from forebay.model.stats import SECONDS_BOUNDS, SIZE_BOUNDS, Histogram
 from forebay.testing import ManualBatcher, RecordingSink
 from tests import needs
 

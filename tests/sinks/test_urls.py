@@ -5,7 +5,7 @@ import pytest
 
 from forebay import sinks
 from forebay.sinks import from_url
-from forebay.sinks._connections import redact, scrub
+from forebay.sinks.connections import redact, scrub
 from tests import needs
 
 LOGIN = "app:hunter2@127.0.0.1"

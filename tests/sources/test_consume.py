@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from forebay import AsyncBatcher, Batcher, Broken, DeadLetter, Unavailable
-from forebay.sources import BrokerLetters, _pump, aconsume, consume, from_url
+from forebay.sources import BrokerLetters, aconsume, consume, from_url
+from forebay.sources.brokers import consumer_loop
 from forebay.testing import RecordingSink
 from tests import needs
 from tests.servers.redis import RedisServer
@@ -75,7 +76,7 @@ def test_ctrl_c_writes_and_acknowledges_what_is_held(stream):
 
 
 def test_stopping_does_not_wait_for_ever_for_a_failing_sink(stream, monkeypatch):
-    monkeypatch.setattr(_pump, "FAILING_DRAIN_SECONDS", 0.1)
+    monkeypatch.setattr(consumer_loop, "FAILING_DRAIN_SECONDS", 0.1)
     stream.publish(numbered(range(5)))
     sink = RecordingSink()
     sink.fail(times=None)
@@ -139,7 +140,7 @@ def test_a_letter_that_json_cannot_hold_is_sent_as_bytes(stream, item, replayabl
 
 
 def test_a_broker_that_never_answers_is_given_up(monkeypatch):
-    monkeypatch.setattr(_pump, "FIRST_OUTAGE_SECONDS", 0.2)
+    monkeypatch.setattr(consumer_loop, "FIRST_OUTAGE_SECONDS", 0.2)
     with RedisServer() as server, Batcher(RecordingSink()) as batcher:
         server.stop()
         with pytest.raises(Unavailable, match=str(server.port)):
@@ -148,8 +149,8 @@ def test_a_broker_that_never_answers_is_given_up(monkeypatch):
 
 def test_a_broker_that_has_answered_is_waited_for_unless_it_stays_broken(monkeypatch):
     now = [0]
-    monkeypatch.setattr(_pump, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    outage = _pump.Outage()
+    monkeypatch.setattr(consumer_loop, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    outage = consumer_loop.Outage()
     outage.over()
     verdicts = []
     for now[0], error in [

@@ -7,7 +7,8 @@ import time
 import pytest
 
 from forebay import Batcher, Broken
-from forebay.sources import BrokerLetters, NATSSource, consume, nats
+from forebay.sources import BrokerLetters, NATSSource, consume
+from forebay.sources.brokers import nats
 from forebay.testing import RecordingSink
 from tests.servers.nats import NATSServer
 from tests.sources.brokers import InNATS, numbered

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forebay.errors import StorageError
-from forebay.ranges import Ranges, runs
+from forebay.model.ranges import Ranges, runs
 from forebay.storage.layout import check_of
 from forebay.storage.spool import SpoolFull
 from tests.bytecodes import ctrl_c_at

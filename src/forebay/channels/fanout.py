@@ -10,7 +10,7 @@ from forebay.channels.handles import Handle, InstantSender, ReceivingHandle
 from forebay.channels.stats import BroadcastStats, ChannelStats
 from forebay.channels.turns import Turn
 from forebay.errors import Closed, Lagged
-from forebay.options import check_count
+from forebay.model.options import check_count
 
 T = TypeVar("T")
 

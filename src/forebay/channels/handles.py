@@ -11,7 +11,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 from forebay.channels.core import NOTHING, Channel, End, Maybe
 from forebay.channels.stats import ChannelStats
 from forebay.errors import Closed, Empty
-from forebay.options import DEFAULT_TIMEOUT
+from forebay.model.options import DEFAULT_TIMEOUT
 from forebay.waiting import FOREVER, TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed
 
 T = TypeVar("T")

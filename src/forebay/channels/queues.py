@@ -10,7 +10,7 @@ from forebay.channels.core import NOTHING, End
 from forebay.channels.fifo import Fifo, Overflow
 from forebay.channels.handles import Closing, ReceivingHandle, SendingHandle, or_empty
 from forebay.errors import Closed
-from forebay.options import DEFAULT_TIMEOUT, check_choice, check_count, check_seconds
+from forebay.model.options import DEFAULT_TIMEOUT, check_choice, check_count, check_seconds
 from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed
 
 T = TypeVar("T")

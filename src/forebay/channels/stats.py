@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from forebay.stats import counter, gauge
+from forebay.model.stats import counter, gauge
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -12,8 +12,8 @@ import click
 from forebay import Batcher, DeadLetter, Unavailable
 from forebay.cli.output import Failure, safe
 from forebay.sources import BrokerLetters, consume, from_url
-from forebay.sources._pump import Outage
-from forebay.sources._urls import is_broker
+from forebay.sources.brokers.consumer_loop import Outage
+from forebay.sources.brokers.urls import is_broker
 
 _RETRY_SECONDS = 0.5
 

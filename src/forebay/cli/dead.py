@@ -17,12 +17,12 @@ from typing import Any, TypedDict, get_args
 
 import click
 
-from forebay.cli._stores import destination_options, file_errors, import_from_here, local_time
 from forebay.cli.destination import open_sink
 from forebay.cli.output import Exit, Failure, command_line, count, json_option, out, print_json, safe, say
+from forebay.cli.stores import destination_options, file_errors, import_from_here, local_time
 from forebay.dead_letters import DeadLetters
-from forebay.letter import Cause, DeadLetter
-from forebay.options import Codec
+from forebay.model.dead_letter import Cause, DeadLetter
+from forebay.model.options import Codec
 from forebay.storage.letter_store import Group, home
 from forebay.storage.letter_table import FILE_NAME
 

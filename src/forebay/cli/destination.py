@@ -45,7 +45,7 @@ def _from_url(url: str, table: str | None, options: dict[str, Any]) -> Sink[Any]
     if url.lower().startswith("sqlite"):
         options.setdefault("create", True)
     if not table:
-        from forebay.sources._urls import parse
+        from forebay.sources.brokers.urls import parse
 
         with suppress(ValueError):  # a broker's may be spelt as for SOURCE, with the name at its end
             _, url, table, _ = parse(url)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from forebay.cli.output import safe
-from forebay.options import Options, Overflow
+from forebay.model.options import Options, Overflow
 
 F = TypeVar("F", bound=Callable[..., Any])
 

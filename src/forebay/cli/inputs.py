@@ -15,7 +15,7 @@ import click
 
 from forebay import Batcher, DeadLetter, DeadLetters, Stats, StorageError
 from forebay.cli.output import command_line, count, safe
-from forebay.options import Options
+from forebay.model.options import Options
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.file import FileSource
 from forebay.sources.files.stream import StreamSource

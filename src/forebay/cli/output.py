@@ -15,7 +15,7 @@ from enum import IntEnum
 import click
 from rich.console import Console
 
-from forebay.stats import Stats
+from forebay.model.stats import Stats
 
 
 class _Remarks(Console):

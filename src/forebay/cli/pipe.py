@@ -20,7 +20,7 @@ from forebay.cli.inputs import BrokerInput, Input, choose_input, letter_folder
 from forebay.cli.output import Exit, Failure, say
 from forebay.cli.progress import progress_bar
 from forebay.cli.supervisor import Patience, Supervisor
-from forebay.options import Options
+from forebay.model.options import Options
 
 # Giving up is the supervisor's decision, and ends the run instead of making dead letters of good rows.
 _RETRY = Retry(max_delay=5, give_up_after=None)

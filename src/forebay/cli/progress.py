@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from forebay.cli.output import err, safe
-from forebay.stats import Stats
+from forebay.model.stats import Stats
 
 Show = Callable[[Stats, float | None], None]
 """Takes the figures, and the share of the input that has been read, if it has an end."""

@@ -13,7 +13,6 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from forebay.batcher import Batcher
-from forebay.cli._stores import destination_options, file_errors, import_from_here, local_time
 from forebay.cli.destination import open_sink
 from forebay.cli.output import (
     Exit,
@@ -29,9 +28,10 @@ from forebay.cli.output import (
     say,
     showing_logs,
 )
+from forebay.cli.stores import destination_options, file_errors, import_from_here, local_time
 from forebay.dead_letters import DeadLetters
 from forebay.errors import StorageError
-from forebay.options import Codec
+from forebay.model.options import Codec
 from forebay.storage.codec import find_codec
 from forebay.storage.survey import PartSurvey, Survey
 

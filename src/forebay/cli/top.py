@@ -15,9 +15,9 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from forebay.cli._overview import SILENT_SECONDS, Lookout, Overview, Process, diagnose, duration, rate
-from forebay.cli._stores import file_errors
 from forebay.cli.output import command_line, count, json_option, out, print_json, safe
+from forebay.cli.overview import SILENT_SECONDS, Lookout, Overview, Process, diagnose, duration, rate
+from forebay.cli.stores import file_errors
 
 REFRESH_SECONDS = 0.5
 POLL_SECONDS = 0.1

@@ -18,10 +18,10 @@ from forebay.engine.flushing import Barrier, watch
 from forebay.engine.lot import Doom, Lot, is_kept
 from forebay.engine.worker import Work
 from forebay.errors import Unwritten
-from forebay.parcel import Unreadable
-from forebay.receipt import Receipt
-from forebay.stats import Stats
+from forebay.model.parcel import Unreadable
+from forebay.model.stats import Stats
 from forebay.waiting import Waiter, run_blocking, start_thread
+from forebay.waiting.receipt import Receipt
 
 FAILING_SECONDS = 5
 CALL_SECONDS = 30

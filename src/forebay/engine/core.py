@@ -11,7 +11,6 @@ from contextlib import suppress
 from random import Random
 from typing import Any
 
-from forebay.batch import Sink
 from forebay.engine import exits, greenlets, lifecycle, sigterm, sudden_death, uvicorn_exit, uwsgi_master
 from forebay.engine.calling import working_for
 from forebay.engine.closing import CALL_SECONDS, Closer
@@ -27,9 +26,10 @@ from forebay.engine.state import State
 from forebay.engine.story import Story
 from forebay.engine.worker import Work
 from forebay.errors import StillPending, Unwritten
-from forebay.hosts import in_uwsgi_master
-from forebay.options import Options
-from forebay.stats import Histograms, Stats
+from forebay.model.batch import Sink
+from forebay.model.options import Options
+from forebay.model.stats import Histograms, Stats
+from forebay.process.hosts import in_uwsgi_master
 from forebay.waiting import Guard, ThreadWaiter, Waiter, run_blocking, seconds_allowed
 
 _serials = itertools.count()

@@ -10,9 +10,9 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable
 
-from forebay.batch import Trigger
 from forebay.engine.lot import Lot
-from forebay.options import Options
+from forebay.model.batch import Trigger
+from forebay.model.options import Options
 
 
 class Queue:

@@ -13,7 +13,7 @@ from forebay.engine.solo import Solo
 from forebay.engine.story import Story
 from forebay.engine.syncing import Syncer
 from forebay.errors import StorageError
-from forebay.stats import Stats
+from forebay.model.stats import Stats
 from forebay.storage import status
 from forebay.storage.spool import Spool
 from forebay.waiting import ThreadWaiter

@@ -14,7 +14,7 @@ from forebay.engine.flight import Flight, Outcome
 from forebay.engine.loading import Load, Loader
 from forebay.engine.lot import Doom, Lot, is_kept
 from forebay.engine.state import State
-from forebay.options import DEFAULT_RETRY, PATIENT_RETRY
+from forebay.model.options import DEFAULT_RETRY, PATIENT_RETRY
 from forebay.waiting import Waiter
 
 CLOSING_DELAY = 0.5

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from forebay.errors import BadItem, Broken, Closed, Full, SinkError, TooLarge, Unavailable
-from forebay.http_status import failure_for
-from forebay.options import Classifier
+from forebay.model.options import Classifier
+from forebay.recognition.http_status import failure_for
 
 Kind: TypeAlias = Literal["unavailable", "broken", "too_large", "bad_item", "guess", "unknown"]
 

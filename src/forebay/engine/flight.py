@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from forebay.engine.failure import Failure
 from forebay.engine.lot import Doom, Lot
-from forebay.options import Options, Retry
+from forebay.model.options import Options, Retry
 
 WHOLE_RETRIES = 2
 """Times a batch that fails in an unknown way is resent whole, before its items are suspected."""

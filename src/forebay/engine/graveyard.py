@@ -11,7 +11,7 @@ from pathlib import Path
 from forebay.engine.calling import Caller
 from forebay.engine.failure import Failure, describe
 from forebay.engine.lot import Doom
-from forebay.options import Options, name_of
+from forebay.model.options import Options, name_of
 from forebay.storage.letter_store import LetterStore, home
 
 

@@ -18,7 +18,7 @@ from forebay.engine.cutting import Oldest
 from forebay.engine.lot import Lot, Tag, is_kept
 from forebay.engine.state import NestedPut, State
 from forebay.engine.window import LARGEST, SpooledWindow, Window
-from forebay.parcel import Parcel
+from forebay.model.parcel import Parcel
 from forebay.storage.codec import encode
 from forebay.storage.spool import SpoolFull
 from forebay.waiting import Waiter

@@ -10,8 +10,8 @@ from forebay.engine.backlog import Shelf
 from forebay.engine.failure import describe
 from forebay.engine.lot import Tag
 from forebay.engine.state import State
-from forebay.options import Options
-from forebay.parcel import Unreadable
+from forebay.model.options import Options
+from forebay.model.parcel import Unreadable
 from forebay.storage.codec import decode
 
 FEWEST_READ = 64

@@ -8,10 +8,10 @@ from itertools import groupby, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
-from forebay.batch import Batch, Span, Trigger, spans_of
-from forebay.letter import Cause, DeadLetter
-from forebay.parcel import Parcel, Unreadable
-from forebay.receipt import Receipt
+from forebay.model.batch import Batch, Span, Trigger, spans_of
+from forebay.model.dead_letter import Cause, DeadLetter
+from forebay.model.parcel import Parcel, Unreadable
+from forebay.waiting.receipt import Receipt
 
 Tag: TypeAlias = Receipt[Any] | tuple[Parcel[Any], int]
 """Who wants to hear of an item: its receipt, or its parcel along with its position there."""

@@ -16,8 +16,8 @@ from forebay.engine.lot import Tag
 from forebay.engine.story import Story
 from forebay.engine.worker import tell_parcels
 from forebay.errors import Closed, Full, PutTimeout
-from forebay.options import DEFAULT_TIMEOUT
-from forebay.parcel import Parcel, Unreadable
+from forebay.model.options import DEFAULT_TIMEOUT
+from forebay.model.parcel import Parcel, Unreadable
 from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter
 
 DISK_POLL = 0.25

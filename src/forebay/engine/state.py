@@ -21,10 +21,10 @@ from forebay.engine.cutting import Queue
 from forebay.engine.flight import Experience, Flight
 from forebay.engine.lot import Doom, Lot, Tag
 from forebay.engine.window import Window
-from forebay.options import Options
-from forebay.receipt import Receipt
-from forebay.stats import Health, Histograms, Stats
+from forebay.model.options import Options
+from forebay.model.stats import Health, Histograms, Stats
 from forebay.waiting import Guard, Line, Waiter, wake_all
+from forebay.waiting.receipt import Receipt
 
 if TYPE_CHECKING:
     from forebay.storage.spool import Spool

@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from forebay.errors import StorageError
-from forebay.hosts import in_uwsgi_master
+from forebay.process.hosts import in_uwsgi_master
 
 if TYPE_CHECKING:
     from forebay.engine.core import Engine

@@ -14,9 +14,9 @@ from itertools import repeat
 from typing import Any, Protocol
 
 from forebay.engine.lot import Lot
-from forebay.receipt import Receipt
 from forebay.storage.spool import Spool, SpoolFull
 from forebay.waiting import Guard
+from forebay.waiting.receipt import Receipt
 
 LARGEST = 1024
 """Closing early costs time for every slot, used or not."""

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from forebay.batch import Results, Sink
 from forebay.engine.calling import Caller, working_for
 from forebay.engine.dispatch import Bury, Dispatch, Forget, Open, Send
 from forebay.engine.failure import Failure, describe, judge
@@ -18,6 +17,7 @@ from forebay.engine.loading import Load
 from forebay.engine.lot import Lot
 from forebay.engine.story import Story
 from forebay.errors import BadItem, Unavailable
+from forebay.model.batch import Results, Sink
 
 SINK = "the sink"
 CHORE_PAUSE = 1.0

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from forebay.async_batcher import AsyncBatcher
 from forebay.batcher import Batcher
 from forebay.errors import Closed, Full
-from forebay.options import DEFAULT_TIMEOUT, check_seconds
+from forebay.model.options import DEFAULT_TIMEOUT, check_seconds
 from forebay.waiting import TaskWaiter, seconds_allowed
 
 __all__ = ["Backpressure", "lifespan"]

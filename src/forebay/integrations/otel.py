@@ -20,9 +20,17 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("opentelemetry-api is missing; install forebay with its otel extra") from error
 
-from forebay.face import Face
-from forebay.integrations._census import Census
-from forebay.integrations._figures import METRICS, Figures, Metric, Source, distributions, samples, since
+from forebay.base_batcher import Face
+from forebay.integrations.metrics.figures import (
+    METRICS,
+    Figures,
+    Metric,
+    Source,
+    distributions,
+    samples,
+    since,
+)
+from forebay.integrations.metrics.registry import Census
 
 __all__ = ["instrument"]
 

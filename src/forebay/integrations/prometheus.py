@@ -14,15 +14,17 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("prometheus-client is missing; install forebay with its prometheus extra") from error
 
-from forebay.integrations import _figures
-from forebay.integrations._figures import METRICS, Figures, Source, distributions, samples
-from forebay.integrations._sharing import Sharing
+from forebay.integrations.metrics import figures as metric_figures
+from forebay.integrations.metrics.figures import METRICS, Figures, Source, distributions, samples
+from forebay.integrations.metrics.sharing import Sharing
 
 __all__ = ["ALERT_RULES", "Collector"]
 
 ALERT_RULES = Path(__file__).with_name("alerts.yml")
 
-_UP = _figures.Metric("metrics_up", "gauge", "0 if the workers cannot share their figures, and none is shown")
+_UP = metric_figures.Metric(
+    "metrics_up", "gauge", "0 if the workers cannot share their figures, and none is shown"
+)
 
 
 class Collector(registry.Collector):
@@ -74,11 +76,11 @@ class Collector(registry.Collector):
                 yield family
 
 
-def _family(metric: _figures.Metric) -> Metric:
+def _family(metric: metric_figures.Metric) -> Metric:
     return Metric(f"forebay_{metric.name}", metric.help, metric.kind)
 
 
-def _filled(metric: _figures.Metric, figures: Figures) -> Metric:
+def _filled(metric: metric_figures.Metric, figures: Figures) -> Metric:
     family = _family(metric)
     if metric.kind != "histogram":
         for labels, value in samples(figures, metric):

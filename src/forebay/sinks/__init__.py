@@ -6,7 +6,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from forebay.sinks._urls import from_url
     from forebay.sinks.clickhouse import ClickHouse
     from forebay.sinks.http import HTTP
     from forebay.sinks.jsonlines import JSONLines
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from forebay.sinks.postgres import Postgres
     from forebay.sinks.redis_stream import RedisStream
     from forebay.sinks.sqlite import SQLite
+    from forebay.sinks.urls import from_url
 
 __all__ = [
     "HTTP",
@@ -30,7 +30,7 @@ __all__ = [
     "from_url",
 ]
 
-_MODULES = {name: name.lower() for name in __all__} | {"RedisStream": "redis_stream", "from_url": "_urls"}
+_MODULES = {name: name.lower() for name in __all__} | {"RedisStream": "redis_stream", "from_url": "urls"}
 
 
 def __dir__() -> list[str]:

@@ -15,12 +15,12 @@ from operator import methodcaller
 from typing import Any, Literal, TypeAlias
 from urllib.parse import unquote_to_bytes
 
-from forebay.batch import Results
 from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
-from forebay.http_status import failure_for
+from forebay.model.batch import Results
+from forebay.recognition.http_status import failure_for
 from forebay.rows import as_mapping, snapshot
-from forebay.sinks import _messages
-from forebay.sinks._connections import Connections, driver, redact, scrub, split_url
+from forebay.sinks import messages
+from forebay.sinks.connections import Connections, driver, redact, scrub, split_url
 
 ResultsHook: TypeAlias = Callable[[bytes, list[Any]], Sequence[Any]]
 
@@ -60,7 +60,7 @@ class HTTP:
         format: Literal["json", "jsonl"] = "json",
         gzip: bool = False,
         headers: Mapping[str, str] | None = None,
-        timeout: float = _messages.TIMEOUT,
+        timeout: float = messages.TIMEOUT,
         id_field: str | None = None,
         statuses: Mapping[int, type[SinkError]] | None = None,
         results: ResultsHook | None = None,
@@ -85,7 +85,7 @@ class HTTP:
             login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
             self._headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
         self._headers.update(_checked(headers or {}))
-        timeout = _messages.check_seconds("timeout", timeout)
+        timeout = messages.check_seconds("timeout", timeout)
         connect = partial(urllib3.PoolManager, timeout=timeout, retries=False, ssl_context=tls)
         self._pools: Connections[Any] = Connections(connect, methodcaller("clear"))
 
@@ -93,9 +93,9 @@ class HTTP:
         return f"<HTTP {self.name}>"
 
     def __call__(self, batch: Sequence[Any]) -> Results:
-        batch = _messages.as_batch(batch)
-        labelled = zip(batch, _messages.labels(batch), strict=True)
-        return _messages.deliver(labelled, self._pack, partial(self._send, batch.id))
+        batch = messages.as_batch(batch)
+        labelled = zip(batch, messages.labels(batch), strict=True)
+        return messages.deliver(labelled, self._pack, partial(self._send, batch.id))
 
     def close(self) -> None:
         self._pools.close()
@@ -103,11 +103,11 @@ class HTTP:
     def _pack(self, labelled: tuple[Any, str]) -> tuple[Any, bytes]:
         row, label = labelled
         if self._id_field is None:
-            return row, _messages.encode(row)
+            return row, messages.encode(row)
         fields = as_mapping(row)
         if self._id_field in fields:
             raise BadItem(f'the row already has the key "{self._id_field}"; choose another id_field')
-        return row, _messages.encode({self._id_field: label, **fields})
+        return row, messages.encode({self._id_field: label, **fields})
 
     def _send(self, batch_id: str, messages: list[tuple[Any, bytes]]) -> Sequence[Any]:
         lines = [line for _, line in messages]
@@ -174,7 +174,7 @@ def _outcomes(hook: ResultsHook, answer: bytes, rows: list[Any]) -> Sequence[Any
         if len(outcomes) == len(rows):
             return outcomes
         problem = f"gave {len(outcomes)} outcomes for {len(rows)} rows"
-    return [_messages.in_doubt(f"the server took the batch, but the results hook {problem}")] * len(rows)
+    return [messages.in_doubt(f"the server took the batch, but the results hook {problem}")] * len(rows)
 
 
 def _checked(headers: Mapping[str, str]) -> Mapping[str, str]:

@@ -15,10 +15,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from forebay.batch import Results
 from forebay.errors import Broken, Unavailable
+from forebay.model.batch import Results
 from forebay.rows import snapshot
-from forebay.sinks import _messages
+from forebay.sinks import messages
 
 log = logging.getLogger("forebay")
 
@@ -40,20 +40,20 @@ class JSONLines:
     snapshot = staticmethod(snapshot)
 
     def __init__(
-        self, path: str | os.PathLike[str], *, fsync: bool = True, timeout: float = _messages.TIMEOUT
+        self, path: str | os.PathLike[str], *, fsync: bool = True, timeout: float = messages.TIMEOUT
     ) -> None:
         if "://" in os.fspath(path):
             raise ValueError("path is a URL; give the path of a file, or use from_url")
         self.path = Path(path).expanduser().absolute()
         self.name = f"jsonl:///{self.path}"
         self._fsync = fsync
-        self._timeout = _messages.check_seconds("timeout", timeout)
+        self._timeout = messages.check_seconds("timeout", timeout)
 
     def __repr__(self) -> str:
         return f"<JSONLines {self.path}>"
 
     def __call__(self, batch: Sequence[Any]) -> Results:
-        return _messages.deliver(batch, _messages.encode, self._send)
+        return messages.deliver(batch, messages.encode, self._send)
 
     def _send(self, lines: list[bytes]) -> list[None]:
         try:

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
-from forebay.batch import Results
 from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
+from forebay.model.batch import Results
 from forebay.rows import as_mapping, plain, snapshot, to_json
-from forebay.sinks import _messages
-from forebay.sinks._connections import Connections, driver, split_url
+from forebay.sinks import messages
+from forebay.sinks.connections import Connections, driver, split_url
 
 _DEFAULTS = {
     "enable.idempotence": True,  # so the library's own retries neither double nor reorder
@@ -67,12 +67,12 @@ class Kafka:
         *,
         key: str | Sequence[str] | None = None,
         config: Mapping[str, Any] | None = None,
-        timeout: float = _messages.TIMEOUT,
+        timeout: float = messages.TIMEOUT,
     ) -> None:
         driver("confluent_kafka", "kafka")
         if not isinstance(topic, str) or not topic:
             raise ValueError("topic must be the name of a Kafka topic")
-        timeout = _messages.check_seconds("timeout", timeout)
+        timeout = messages.check_seconds("timeout", timeout)
         settings = settings_in(servers) | dict(config or {})
         if reserved := _RESERVED & settings.keys():
             raise ValueError(f"config may not set {min(reserved)}: a write would no longer mean it is stored")
@@ -85,9 +85,9 @@ class Kafka:
         return f"<Kafka {self.name}>"
 
     def __call__(self, batch: Sequence[Any]) -> Results:
-        batch = _messages.as_batch(batch)
-        labelled = zip(batch, _messages.labels(batch), strict=True)
-        return _messages.deliver(labelled, partial(self._pack, batch.key), self._send)
+        batch = messages.as_batch(batch)
+        labelled = zip(batch, messages.labels(batch), strict=True)
+        return messages.deliver(labelled, partial(self._pack, batch.key), self._send)
 
     def close(self) -> None:
         self._producers.close()
@@ -98,7 +98,7 @@ class Kafka:
             raise BadItem(f'the row has no "{missing[0]}", which is the message\'s key')
         if self._key:
             key = row[self._key[0]] if len(self._key) == 1 else [row[field] for field in self._key]
-        return _Message(_messages.encode(row), _key_bytes(key), labelled[1])
+        return _Message(messages.encode(row), _key_bytes(key), labelled[1])
 
     def _send(self, messages: list[_Message]) -> list[Any]:
         with self._producers.borrow() as producer:

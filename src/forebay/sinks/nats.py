@@ -15,11 +15,11 @@ from functools import partial
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from forebay.batch import Results
 from forebay.errors import BadItem, Broken, SinkError, Unavailable
+from forebay.model.batch import Results
 from forebay.rows import snapshot
-from forebay.sinks import _messages
-from forebay.sinks._connections import Connections, driver, redact, split_url
+from forebay.sinks import messages
+from forebay.sinks.connections import Connections, driver, redact, split_url
 from forebay.waiting import start_thread
 
 _Message: TypeAlias = tuple[bytes, str]
@@ -50,7 +50,7 @@ class NATS:
         url: str,
         subject: str,
         *,
-        timeout: float = _messages.TIMEOUT,
+        timeout: float = messages.TIMEOUT,
         options: dict[str, Any] | None = None,
     ) -> None:
         driver("nats", "nats")
@@ -59,7 +59,7 @@ class NATS:
             raise ValueError(f"subject must be words joined by dots, with no space, * or >, not {subject!r}")
         self.name = f"{redact(url).rstrip('/')}/{subject}"
         self._subject = subject
-        timeout = _messages.check_seconds("timeout", timeout)
+        timeout = messages.check_seconds("timeout", timeout)
         options = login_in(url) | (options or {})
         self._sessions = Connections(partial(_Session, self.name, servers, subject, timeout, options))
 
@@ -67,15 +67,15 @@ class NATS:
         return f"<NATS {self.name}>"
 
     def __call__(self, batch: Sequence[Any]) -> Results:
-        batch = _messages.as_batch(batch)
-        return _messages.deliver(zip(batch, _messages.labels(batch), strict=True), self._pack, self._send)
+        batch = messages.as_batch(batch)
+        return messages.deliver(zip(batch, messages.labels(batch), strict=True), self._pack, self._send)
 
     def close(self) -> None:
         self._sessions.close()
 
     def _pack(self, labelled: tuple[Any, str]) -> _Message:
         # A stream compares ids across its subjects, and one item may be meant for two of them.
-        return _messages.encode(labelled[0]), f"{self._subject}:{labelled[1]}"
+        return messages.encode(labelled[0]), f"{self._subject}:{labelled[1]}"
 
     def _send(self, messages: list[_Message]) -> list[Any]:
         with self._sessions.borrow() as session:

@@ -8,11 +8,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
-from forebay.batch import Results
 from forebay.errors import Broken, SinkError, TooLarge, Unavailable
+from forebay.model.batch import Results
 from forebay.rows import snapshot
-from forebay.sinks import _messages
-from forebay.sinks._connections import Connections, driver, redact, scrub, split_url
+from forebay.sinks import messages
+from forebay.sinks.connections import Connections, driver, redact, scrub, split_url
 
 _Entry: TypeAlias = tuple[bytes, tuple[str, int]]
 
@@ -66,7 +66,7 @@ class RedisStream:
         *,
         deduplicate_for: float | None = 3600,
         create: bool = True,
-        timeout: float = _messages.TIMEOUT,
+        timeout: float = messages.TIMEOUT,
     ) -> None:
         redis = driver("redis", "redis")
         parts = split_url(url)
@@ -77,19 +77,19 @@ class RedisStream:
         if not isinstance(stream, str) or not stream:
             raise ValueError("stream must be the name of a Redis stream")
         if deduplicate_for is not None:
-            _messages.check_seconds("deduplicate_for", deduplicate_for)
+            messages.check_seconds("deduplicate_for", deduplicate_for)
         database = redis.connection.parse_url(url).get("db", 0)
         self.name = f"{redact(url).removesuffix(parts.path)}/{database}/{stream}"
         self._url, self._stream, self._create = url, stream, create
         self._seconds = math.ceil(deduplicate_for or 0)
-        self._clients = Connections(partial(open_client, url, _messages.check_seconds("timeout", timeout)))
+        self._clients = Connections(partial(open_client, url, messages.check_seconds("timeout", timeout)))
 
     def __repr__(self) -> str:
         return f"<RedisStream {self.name}>"
 
     def __call__(self, batch: Sequence[Any]) -> Results:
-        batch = _messages.as_batch(batch)
-        return _messages.deliver(zip(batch, _messages.identities(batch), strict=True), _pack, self._send)
+        batch = messages.as_batch(batch)
+        return messages.deliver(zip(batch, messages.identities(batch), strict=True), _pack, self._send)
 
     def close(self) -> None:
         self._clients.close()
@@ -129,7 +129,7 @@ def failure_for(error: Exception, name: str, url: str, sent: bool = False) -> Si
 
 
 def _pack(item: tuple[Any, tuple[str, int]]) -> _Entry:
-    return _messages.encode(item[0]), item[1]
+    return messages.encode(item[0]), item[1]
 
 
 def _check_size(client: Any, entries: list[_Entry], errors: Any) -> None:

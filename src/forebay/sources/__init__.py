@@ -1,12 +1,12 @@
 """Consuming from a broker into a batcher, acknowledging only what is settled. See docs/scaling.md."""
 
-from forebay.sources._consume import aconsume, consume
-from forebay.sources._letters import BrokerLetters
-from forebay.sources._source import Source
-from forebay.sources._urls import from_url
-from forebay.sources.kafka import KafkaSource
-from forebay.sources.nats import NATSSource
-from forebay.sources.redis_stream import RedisSource
+from forebay.sources.brokers.consume import aconsume, consume
+from forebay.sources.brokers.dead_letters import BrokerLetters
+from forebay.sources.brokers.kafka import KafkaSource
+from forebay.sources.brokers.nats import NATSSource
+from forebay.sources.brokers.redis_stream import RedisSource
+from forebay.sources.brokers.source import Source
+from forebay.sources.brokers.urls import from_url
 
 __all__ = [
     "BrokerLetters",

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, cast
 
 from forebay.errors import StorageError
-from forebay.options import Codec
+from forebay.model.options import Codec
 
 _PICKLE_PROTOCOL = 5  # fixed, so that every supported Python reads what any other wrote
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from forebay.errors import BadItem
-from forebay.letter import Cause, DeadLetter
-from forebay.options import Codec
+from forebay.model.dead_letter import Cause, DeadLetter
+from forebay.model.options import Codec
 from forebay.storage.codec import Encoded, codec_name, decode, encode
 
 LONGEST_ERROR = 4000

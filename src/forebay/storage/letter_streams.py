@@ -9,7 +9,7 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forebay.batch import DEAD, SHARED
+from forebay.model.batch import DEAD, SHARED
 from forebay.storage.disk import Disk
 from forebay.storage.layout import Layout
 from forebay.storage.letter_rows import Row

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from forebay.errors import StorageError
+from forebay.process.sqlite_fork import no_fork
 from forebay.storage.disk import Disk
 from forebay.storage.letter_rows import Row
 from forebay.storage.private import make_private
-from forebay.storage.sqlite_fork import no_fork
 
 FILE_NAME = "dead-letters.sqlite3"
 VERSION = 1

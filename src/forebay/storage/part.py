@@ -10,7 +10,7 @@ from itertools import islice
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
-from forebay.ranges import runs
+from forebay.model.ranges import runs
 from forebay.storage.disk import FileLock
 from forebay.storage.frames import Damage, Record, read_records, read_segment
 from forebay.storage.layout import NEW, Layout, PartName

@@ -7,7 +7,7 @@ import mmap
 from collections.abc import Sequence
 from contextlib import suppress
 
-from forebay.ranges import Ranges, runs
+from forebay.model.ranges import Ranges, runs
 from forebay.storage.disk import Disk
 from forebay.storage.frames import END, MAGIC, MARK, Record, Shape
 from forebay.storage.layout import NEW

@@ -19,7 +19,7 @@ from contextlib import suppress
 from functools import partial
 
 from forebay.errors import StorageError
-from forebay.options import Codec
+from forebay.model.options import Codec
 from forebay.storage.codec import Encoded, codec_name
 from forebay.storage.disk import Disk
 from forebay.storage.frames import Record

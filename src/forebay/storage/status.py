@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
-from forebay.stats import Stats
+from forebay.model.stats import Stats
 
 FOLDER = "status"
 

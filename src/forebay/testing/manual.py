@@ -6,12 +6,12 @@ from collections.abc import Callable
 from random import Random
 from typing import TypeVar, Unpack
 
-from forebay.batch import Sink
 from forebay.batcher import Batcher
 from forebay.engine.core import Engine
 from forebay.engine.crew import Crew, WorkingWaiter
-from forebay.letter import DeadLetter
-from forebay.options import OptionArguments, check_seconds
+from forebay.model.batch import Sink
+from forebay.model.dead_letter import DeadLetter
+from forebay.model.options import OptionArguments, check_seconds
 from forebay.waiting import FOREVER, Waiter, run_blocking
 
 T = TypeVar("T")

@@ -11,9 +11,9 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
-from forebay.batch import Batch
 from forebay.errors import BadItem, Unavailable
-from forebay.options import DEFAULT_TIMEOUT, check_count, check_seconds
+from forebay.model.batch import Batch
+from forebay.model.options import DEFAULT_TIMEOUT, check_count, check_seconds
 
 T = TypeVar("T")
 

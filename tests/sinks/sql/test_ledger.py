@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forebay import BadItem, Batch, Batcher, Broken, Span, Unavailable
-from forebay.batch import spans_of
-from forebay.sinks._sql import ledger
-from forebay.sinks._sql.ranges import Recorded
-from forebay.sinks._sql.session import Session
+from forebay.model.batch import spans_of
+from forebay.sinks.sql import ledger
+from forebay.sinks.sql.ranges import Recorded
+from forebay.sinks.sql.session import Session
 from tests.servers.process import wait_until
 from tests.sinks.sql.databases import numbered
 

@@ -12,8 +12,8 @@ PRELUDE = """
 import os, sys, threading, time, traceback
 from forebay import Batcher, Broken
 from forebay.sinks import SQLite
-from forebay.storage import sqlite_fork
-from forebay.storage.sqlite_fork import no_fork
+from forebay.process import sqlite_fork
+from forebay.process.sqlite_fork import no_fork
 
 path = sys.argv[1]
 sink = SQLite(path, "events", create=True)

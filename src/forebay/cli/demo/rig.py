@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from forebay.errors import Full
-from forebay.letter import DeadLetter
+from forebay.model.dead_letter import DeadLetter
 
 SAMPLE_SECONDS = 0.01
 

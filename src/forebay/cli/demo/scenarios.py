@@ -13,7 +13,7 @@ from forebay.batcher import Batcher
 from forebay.cli.demo import loops, victim
 from forebay.cli.demo.loops import BATCH_SIZE, CAPACITY, MAX_WAIT
 from forebay.cli.demo.rig import Rig, Run, Writer
-from forebay.options import OptionArguments, Overflow
+from forebay.model.options import OptionArguments, Overflow
 
 HAND_ROLLED, FOREBAY = "hand-rolled", "forebay"
 WORKERS = 2

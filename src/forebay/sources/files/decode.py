@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from jiter import from_json
 
-from forebay.parcel import Unreadable
+from forebay.model.parcel import Unreadable
 
 Row: TypeAlias = dict[str, Any]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from forebay.parcel import Parcel, Unreadable
+from forebay.model.parcel import Parcel, Unreadable
 from forebay.sources.files.decode import Row
 from forebay.sources.files.lines import Chunk, Place
 

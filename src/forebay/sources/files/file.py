@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from io import FileIO
 
 from forebay.dead_letters import DeadLetters
-from forebay.sources._buried import Buried
+from forebay.sources.brokers.already_dead import Buried
 from forebay.sources.files.bookmarks import Bookmark, Bookmarks
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats import HEAD_BYTES, InputError, check_format

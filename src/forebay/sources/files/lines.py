@@ -6,7 +6,7 @@ from codecs import BOM_UTF8
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from forebay.parcel import Unreadable
+from forebay.model.parcel import Unreadable
 from forebay.sources.files.decode import MAX_LINE, Row, decode_lines
 
 _MOST_LINES = 1000

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from io import FileIO
 
-from forebay.parcel import Unreadable
+from forebay.model.parcel import Unreadable
 from forebay.sources.files.bookmarks import Bookmark, Bookmarks
 from forebay.sources.files.lines import Chunk, Cutter, Place
 from forebay.sources.files.rotation import modified

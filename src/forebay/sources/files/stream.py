@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from uuid import uuid4
 
-from forebay.letter import DeadLetter
-from forebay.parcel import Unreadable
+from forebay.model.dead_letter import DeadLetter
+from forebay.model.parcel import Unreadable
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats import can_judge, check_format
 from forebay.sources.files.lines import Chunk, Cutter

@@ -1,0 +1,73 @@
+"""What `forebay dead` and `forebay spool` share."""
+
+from __future__ import annotations
+
+import errno
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any, TypeVar
+
+import click
+
+from forebay.cli.output import Failure
+from forebay.errors import StorageError
+from forebay.model.options import Codec
+from forebay.storage.codec import find_codec
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def destination_options(command: F) -> F:
+    options = [
+        click.option(
+            "--to", "dest", metavar="DEST", required=True, help="A URL as for pipe, or module:function."
+        ),
+        click.option("--table", help="The table, stream, subject or topic."),
+        click.option("--key", multiple=True, help="A column of the key for --on-conflict. Repeatable."),
+        click.option(
+            "--on-conflict",
+            type=click.Choice(["error", "ignore", "update"]),
+            help="What to do with a row whose key is already there.",
+        ),
+        click.option(
+            "--codec",
+            metavar="MODULE[:NAME]",
+            callback=lambda _context, _option, name: name and _codec(name),
+            help="The batcher's codec, if it cannot be imported by the name that was stored.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def import_from_here() -> None:
+    """Let the classes of stored items be found in the current folder, as under `python -m`."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
+def _codec(name: str) -> Codec:
+    import_from_here()
+    try:
+        return find_codec(name) or pickle  # None would mean that no codec was given
+    except StorageError:
+        raise click.BadParameter("give a module, or module:name, that has dumps and loads") from None
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EPIPE, errno.ENOSPC):
+            raise  # no fault of the path or the user
+        raise Failure(f"{error}; check the path, and run as the user that the batcher runs as") from error
+
+
+def local_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).isoformat(" ", "seconds")

@@ -1,0 +1,194 @@
+"""A `logging.Handler` that batches records to any sink."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from forebay.batcher import Batcher
+from forebay.errors import ForebayError, Full, StillPending, Unwritten
+from forebay.integrations.logging.records import as_row
+from forebay.integrations.logging.recursion_filter import Echoes
+from forebay.model.batch import Sink
+from forebay.model.options import Retry, name_of
+from forebay.sinks import from_url
+
+__all__ = ["BatchingHandler", "as_row"]
+
+PATIENCE = 5.0
+
+_open_handlers: weakref.WeakValueDictionary[int, BatchingHandler] = weakref.WeakValueDictionary()
+_plainly = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
+
+
+class BatchingHandler(logging.Handler):
+    """Puts each record into a `Batcher`. A record that it cannot put is printed on stderr.
+
+    When the batcher is full, a log call waits for `put_timeout`, here 5 s by default. If that is in vain, no
+    call waits again until there is room. With `dir`, `overflow` is "spill" by default.
+
+    It never ships what forebay logs, or what the sink of any such handler logs. Their warnings and errors
+    are printed on stderr if no other handler takes them.
+
+    Args:
+        sink: A sink, or a URL for `forebay.sinks.from_url`. A SQLite table is made if need be.
+        table: For a URL.
+        row: Makes a record into an item, in place of `as_row`.
+        ignore: More loggers to treat as the sink's, with those below them.
+        options: For the batcher. `retry` may be a mapping, as in a configuration file.
+
+    Attributes:
+        batcher: For its `stats()`, and for metrics.
+    """
+
+    def __init__(
+        self,
+        sink: Sink[Any] | str,
+        level: int | str = logging.NOTSET,
+        *,
+        table: str | None = None,
+        row: Callable[[logging.LogRecord], object] | None = None,
+        ignore: Iterable[str] = (),
+        **options: Any,
+    ) -> None:
+        if row is not None and not callable(row):
+            raise ValueError("row is not callable; give a function, as in ext://myapp.logs.to_row")
+        sink = _open(sink, table)
+        self.batcher: Batcher[Any] = Batcher(sink, **_with_defaults(sink, options))
+        self._row = row
+        self._ignored = tuple(
+            f"{name}." for name in ["forebay", *([ignore] if isinstance(ignore, str) else ignore)]
+        )
+        self._echoes = Echoes(sink)
+        self._silenced: set[str] = set()
+        self._full = False
+        self._complaint: type[Exception] | None = None
+        super().__init__(level)  # last, since it enrols the handler for `logging.shutdown`
+        _open_handlers[id(self)] = self
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        """Takes no lock, or a call that waits for room would keep the sink from logging."""
+        verdict = self.filter(record)
+        if verdict:
+            self.emit(verdict if isinstance(verdict, logging.LogRecord) else record)
+        return bool(verdict)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if f"{record.name}.".startswith(self._ignored) or any(each._caused(record) for each in _live()):
+                self._leave_out(record)
+            else:
+                self._put(as_row(record, self.formatter) if self._row is None else self._row(record))
+        except Exception as error:
+            self._fall_back(record, error)
+
+    def flush(self) -> None:
+        """Wait up to 5 s for the records so far to be written. Those that are not stay pending."""
+        with suppress(StillPending):
+            self.batcher.flush(0 if _is_reconfiguring() else PATIENCE)
+
+    def close(self) -> None:
+        """Close the batcher. Records that cannot be written become dead letters, or stay in `dir`."""
+        # dictConfig closes every handler, even one that it leaves attached, and holds a lock meanwhile that
+        # the sink needs in order to log. So that is left to the batcher's collection, or to the exit.
+        if not _is_reconfiguring():
+            try:
+                self.batcher.close()
+            except Unwritten as error:
+                _print(f"forebay: {error}")
+            _open_handlers.pop(id(self), None)
+        super().close()
+
+    def _put(self, item: object) -> None:
+        try:
+            (self.batcher.put_nowait if self._full else self.batcher.put)(item)
+        except Full:
+            self._full = self.batcher.stats().pending > 0
+            raise
+        except StillPending:
+            pass  # accepted, though its sync is late
+        self._full, self._complaint = False, None
+
+    def _caused(self, record: logging.LogRecord) -> bool:
+        if self.batcher.is_calling() or record.threadName == f"forebay-{self.batcher.name}":
+            self._echoes.learn(record)
+            return True
+        if record.thread not in (None, threading.get_ident()) or not self._echoes.is_echo(record):
+            return False
+        if record.pathname not in self._silenced:  # this is an inference, so it is announced
+            self._silenced.add(record.pathname)
+            _print(f"forebay: not shipping what {record.pathname} logs on a thread that serves the sink")
+        return True
+
+    def _leave_out(self, record: logging.LogRecord) -> None:
+        """Having any handler at all turns off `logging.lastResort`, so the first of this kind stands in."""
+        if record.levelno < logging.WARNING:
+            return
+        takers = [each for each in _reached_by(record) if record.levelno >= each.level]
+        if self not in takers or (
+            self is takers[0] and all(isinstance(each, BatchingHandler) for each in takers)
+        ):
+            _print(_plainly.format(record))
+
+    def _fall_back(self, record: logging.LogRecord, error: Exception) -> None:
+        kind = Full if isinstance(error, Full) else type(error)
+        if self._complaint is not kind:
+            self._complaint = kind
+            why = str(error) if isinstance(error, ForebayError) else f"{type(error).__name__}: {error}"
+            _print(f"forebay: printing log records that cannot be shipped ({why})")
+        try:
+            _print(_plainly.format(record))
+        except Exception:
+            self.handleError(record)
+
+
+def _open(sink: Sink[Any] | str, table: str | None) -> Sink[Any]:
+    if isinstance(sink, str):
+        return from_url(sink, table, **({"create": True} if sink.lower().startswith("sqlite") else {}))
+    if table is not None:
+        raise ValueError("table goes with a URL, and this sink is not one; leave it out")
+    return sink
+
+
+def _with_defaults(sink: object, given: dict[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = {"put_timeout": PATIENCE}
+    if given.get("dir") is not None:
+        options["overflow"] = "spill"
+    if name := name_of(sink):
+        options["name"] = f"log-{name}"
+    elif given.get("dir") is None:
+        options["name"] = "log"
+    options |= given
+    if isinstance(options.get("retry"), Mapping):
+        options["retry"] = Retry(**options["retry"])
+    return options
+
+
+def _live() -> list[BatchingHandler]:
+    return [handler for reference in _open_handlers.valuerefs() if (handler := reference()) is not None]
+
+
+def _reached_by(record: logging.LogRecord) -> list[logging.Handler]:
+    """The handlers of the record's logger and its ancestors. It takes no lock, as `getLogger` would."""
+    found = logging.root.manager.loggerDict.get(record.name)
+    logger: logging.Logger | None = found if isinstance(found, logging.Logger) else logging.root
+    handlers = []
+    while logger is not None:
+        handlers += [each for each in logger.handlers if not isinstance(each, logging.NullHandler)]
+        logger = logger.parent if logger.propagate else None
+    return handlers
+
+
+def _is_reconfiguring() -> bool:
+    return bool(logging._lock._is_owned())  # type: ignore[attr-defined]
+
+
+def _print(line: str) -> None:
+    with suppress(Exception):  # there may be no stderr
+        sys.stderr.write(f"{line}\n")
+        sys.stderr.flush()

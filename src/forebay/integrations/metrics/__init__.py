@@ -1,0 +1,1 @@
+"""What the Prometheus and OpenTelemetry exporters share."""

@@ -1,0 +1,1 @@
+"""Plain values: options, figures, batches, parcels and dead letters. Nothing here waits or does I/O."""

@@ -1,0 +1,1 @@
+"""Everything that knows how a process ends or forks, or which server runs it."""

@@ -1,0 +1,5 @@
+"""The PostgreSQL sink."""
+
+from forebay.sinks.postgres.sink import Postgres
+
+__all__ = ["Postgres"]

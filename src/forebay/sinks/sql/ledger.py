@@ -1,0 +1,243 @@
+"""The record of which identities a table holds, as docs/ledger.md specifies it.
+
+A stream's numbers are kept in pages, one ledger row each. A page holds the ranges from its `low` up to the
+next page's, so a batch touches only the pages around its own numbers. The first page is never deleted
+while the stream lives, and its row is the lock that writers of the stream take.
+
+This module only writes statements and reads their answers. The session runs them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from forebay.errors import BadItem, Broken
+from forebay.model.batch import DEAD, SHARED, Batch, Span
+from forebay.sinks.sql.ranges import Recorded
+
+NAME = "forebay_ledger"
+FORMAT = 1
+FIRST_PAGE = -(2**63)
+RANGES_PER_PAGE = 256
+PAGES_KEPT_BELOW_FLOOR = 32
+
+
+class Dialect(NamedTuple):
+    """Where the databases' SQL differs, as far as the ledger goes."""
+
+    text: str
+    """The type of a name, which must be compared exactly."""
+    table_options: str
+    replace_ranges: str
+    """Ends an INSERT, so that a page that exists gets the new ranges."""
+    lock_existing: str | None
+    """Ends an INSERT, so that a page that exists is only locked. None if a transaction has all locks."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The identities that a batch is about to write."""
+
+    spans: Sequence[Span]
+    floors: Mapping[str, int]
+    extents: dict[str, tuple[int, int]]
+    """Each stream's lowest and highest number, in the order in which every writer locks them."""
+
+    @classmethod
+    def of(cls, batch: Sequence[Any]) -> Claim | None:
+        if not isinstance(batch, Batch):
+            return None
+        count, extents = 0, dict[str, tuple[int, int]]()
+        for stream, first, last in batch.spans:
+            count += last - first + 1
+            for name in _recorded_in(stream):
+                low, high = extents.get(name, (first, last))
+                extents[name] = first if first < low else low, last if last > high else high
+        floors = {_recorded_in(stream)[0]: floor for stream, floor in batch.floors.items()}
+        return cls(batch.spans, floors, dict(sorted(extents.items()))) if count == len(batch) else None
+
+
+class Page(NamedTuple):
+    stream: str
+    ranges: str
+
+
+class Entry(NamedTuple):
+    """What a claim comes to, given the pages that were read."""
+
+    skip: frozenset[int]
+    """The places in the batch of items that are not to be written."""
+    statements: list[str]
+    """These record the rest."""
+    before: Page | None
+    after: Page | None
+    """The first page, if the claim is for one stream and touched no other page."""
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """The rows of the ledger table `sql` that concern the table `target`."""
+
+    sql: str
+    target: str
+    dialect: Dialect
+    literal: Callable[[str], str]
+
+    def create(self) -> str:
+        text = self.dialect.text
+        return (
+            f"CREATE TABLE IF NOT EXISTS {self.sql} (target {text} NOT NULL, stream {text} NOT NULL, "
+            "low BIGINT NOT NULL, ranges TEXT NOT NULL, pruned_below BIGINT, version SMALLINT NOT NULL, "
+            f"PRIMARY KEY (target, stream, low)){self.dialect.table_options}"
+        )
+
+    def lock(self, claim: Claim) -> list[str]:
+        ending = self.dialect.lock_existing
+        return [self._insert(((s, FIRST_PAGE, "[]") for s in claim.extents), ending)] if ending else []
+
+    def read(self, claim: Claim) -> list[str]:
+        """Queries for the pages that the claim's numbers fall in or next to."""
+        return [
+            f"SELECT {index}, low, ranges, pruned_below, version {self._pages(stream)} "
+            f"AND low <= {min(high + 1, 2**63 - 1)} "
+            f"AND low >= (SELECT max(low) {self._pages(stream)} AND low <= {low}) ORDER BY low"
+            for index, (stream, (low, high)) in enumerate(claim.extents.items())
+        ]
+
+    def enter(self, claim: Claim, answer: Sequence[Sequence[Any]]) -> Entry:
+        """Set a claim against the rows that `read` gave."""
+        streams = list(claim.extents)
+        pages: dict[str, dict[int, str]] = {stream: {} for stream in streams}
+        horizons = dict.fromkeys(streams, FIRST_PAGE)
+        for index, low, text, pruned_below, version in answer:
+            if version != FORMAT:
+                raise Broken(f"{NAME} has records of format {version}, not {FORMAT}; upgrade forebay")
+            pages[streams[index]][low] = text
+            # A retried letter whose record is gone is written: to skip it might lose it.
+            if pruned_below is not None and not streams[index].startswith(DEAD):
+                horizons[streams[index]] = pruned_below
+
+        try:
+            written = {stream: Recorded.loads(texts.values()) for stream, texts in pages.items()}
+        except (ValueError, TypeError):
+            raise Broken(
+                f"{NAME} has a damaged record of {self.target}; restore or delete its rows"
+            ) from None
+        skip: list[int] = []
+        place = 0
+        for stream, first, last in claim.spans:
+            offset, place = place - first, place + last - first + 1
+            for name in _recorded_in(stream):
+                start = max(first, horizons[name])
+                if start > first and name == stream:
+                    _check_pruned_is_settled(stream, claim)
+                    skip += range(offset + first, min(offset + start, place))
+                if start <= last and (there := written[name].record(start, last)):
+                    skip += (offset + number for number in there)
+
+        new = {
+            stream: _paginate(written[stream], min(pages[stream], default=FIRST_PAGE)) for stream in streams
+        }
+        statements = []
+        for stream in streams:
+            statements += self._save(stream, pages[stream], new[stream], claim.floors.get(stream))
+        return Entry(frozenset(skip), statements, _sole_page(pages), _sole_page(new))
+
+    def swap(self, claim: Claim, page: Page) -> tuple[str, Page] | None:
+        """One statement that locks, checks and records, and the page that it leaves.
+
+        It changes a row only if `page` is still all that the ledger holds of the stream.
+        """
+        if list(claim.extents) != [page.stream]:
+            return None
+        written = Recorded.loads([page.ranges])
+        # A page added while the statement waits for its lock is not seen by it. A split is sure to show in
+        # the first page only if that was less than half full.
+        if len(written) >= RANGES_PER_PAGE // 2:
+            return None
+        if (
+            any(written.record(first, last) for _, first, last in claim.spans)
+            or len(written) > RANGES_PER_PAGE
+        ):
+            return None
+        text = written.dumps()
+        others = (
+            f"SELECT 1 FROM (SELECT low {self._pages(page.stream)} AND low > {FIRST_PAGE} LIMIT 1) AS others"
+        )
+        return (
+            f"UPDATE {self.sql} SET ranges = '{text}' {self._where(page.stream)} AND low = {FIRST_PAGE} "
+            f"AND ranges = '{page.ranges}' AND pruned_below IS NULL AND version = {FORMAT} "
+            f"AND NOT EXISTS ({others})"
+        ), Page(page.stream, text)
+
+    def forget(self, streams: Iterable[str] | None = None) -> str:
+        """Delete the records of `streams`, or all of them."""
+        which = "" if streams is None else f" AND stream IN ({', '.join(map(self.literal, streams))})"
+        return f"DELETE FROM {self.sql} WHERE target = {self.literal(self.target)}{which}"
+
+    def _save(self, stream: str, old: dict[int, str], new: dict[int, str], floor: int | None) -> list[str]:
+        statements = []
+        if gone := old.keys() - new.keys():
+            statements.append(f"DELETE {self._pages(stream)} AND low IN ({', '.join(map(str, gone))})")
+        if changed := [(stream, low, text) for low, text in new.items() if old.get(low) != text]:
+            statements.append(self._insert(changed, self.dialect.replace_ranges))
+        # Merging alone keeps a stream without gaps in one row, so most are never pruned.
+        if floor is not None and len(new) > max(len(old), 1):
+            statements += self._prune(stream, floor)
+        return statements
+
+    def _prune(self, stream: str, floor: int) -> list[str]:
+        # MySQL lets a statement read the table that it changes only through a derived table.
+        horizon = (
+            f"(SELECT low FROM (SELECT low {self._pages(stream)} AND low > {FIRST_PAGE} AND low <= {floor} "
+            f"ORDER BY low DESC LIMIT 1 OFFSET {PAGES_KEPT_BELOW_FLOOR}) AS oldest_kept)"
+        )
+        return [
+            f"UPDATE {self.sql} SET ranges = '[]', pruned_below = {horizon} {self._where(stream)} "
+            f"AND low = {FIRST_PAGE} AND {horizon} IS NOT NULL",
+            f"DELETE {self._pages(stream)} AND low > {FIRST_PAGE} AND low < {horizon}",
+        ]
+
+    def _insert(self, pages: Iterable[tuple[str, int, str]], ending: str) -> str:
+        target = self.literal(self.target)
+        values = (f"({target}, {self.literal(s)}, {low}, '{text}', {FORMAT})" for s, low, text in pages)
+        columns = "(target, stream, low, ranges, version)"
+        return f"INSERT INTO {self.sql} {columns} VALUES {', '.join(values)} {ending}"
+
+    def _pages(self, stream: str) -> str:
+        return f"FROM {self.sql} {self._where(stream)}"
+
+    def _where(self, stream: str) -> str:
+        return f"WHERE target = {self.literal(self.target)} AND stream = {self.literal(stream)}"
+
+
+def _recorded_in(stream: str) -> tuple[str, ...]:
+    """A letter that another may send too goes in its first stream as well, unless it is pruned there."""
+    if not stream.startswith(SHARED):
+        return (stream,)
+    origin = stream.removeprefix(SHARED)
+    return DEAD + origin, origin
+
+
+def _paginate(written: Recorded, low: int) -> dict[int, str]:
+    head, *rest = written.split(RANGES_PER_PAGE)
+    return {low: head.dumps()} | {part.edges[0]: part.dumps() for part in rest}
+
+
+def _sole_page(pages: dict[str, dict[int, str]]) -> Page | None:
+    (stream, texts), *others = pages.items()
+    return Page(stream, texts[FIRST_PAGE]) if not others and list(texts) == [FIRST_PAGE] else None
+
+
+def _check_pruned_is_settled(stream: str, claim: Claim) -> None:
+    """A reader of the stream, which gives floors, has only been overtaken: another settled its item.
+
+    Anyone else is retrying a `maybe_written` letter, and whether that was written is now unknown.
+    """
+    if stream not in claim.floors:
+        raise BadItem(
+            "the ledger's record of this item has been pruned, so it may or may not be in the table; "
+            "look, and if it is not, export the item and pipe it in"
+        )

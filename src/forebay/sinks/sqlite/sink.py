@@ -1,0 +1,77 @@
+"""Rows into a SQLite table."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from forebay.errors import Broken, StorageError
+from forebay.process.sqlite_fork import close_before_fork, no_fork
+from forebay.sinks.sql.session import OnConflict, Session
+from forebay.sinks.sql.sink import SQLSink, check_target
+from forebay.sinks.sqlite.session import Busy, SQLiteSession
+
+R = TypeVar("R")
+
+BUSY_PATIENCE = 5.0
+
+
+class SQLite(SQLSink):
+    """Writes mappings or dataclass instances as rows, each batch in one transaction, exactly once.
+
+    Args:
+        create: Make the file and the table, add columns as keys appear, and make `key` unique.
+        key: The column, or tuple of columns, on which rows conflict.
+        on_conflict: Whether such a row is a bad item (`"error"`), is skipped (`"ignore"`), or sets the
+            columns that it gives on the row that is there (`"update"`).
+        ledger: Record progress in `forebay_ledger`, so that a resent item is not written twice.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        table: str,
+        *,
+        create: bool = False,
+        key: str | Sequence[str] | None = None,
+        on_conflict: OnConflict = "error",
+        ledger: bool = True,
+    ) -> None:
+        if not isinstance(path, str | os.PathLike) or os.fspath(path) in ("", ":memory:"):
+            raise ValueError(f"path is {path!r}; give the path of a file, since rows in memory would be lost")
+        if "://" in os.fspath(path):
+            raise ValueError("path is a URL; give the path of a file, or use from_url")
+        target = check_target(table, key, on_conflict)
+        self.path = os.path.abspath(os.path.expanduser(path))  # a later chdir cannot move it
+        connect = partial(SQLiteSession, self.path, target, create)
+        super().__init__(f"sqlite://{self.path}/{table}", connect, ledger)
+
+    def close(self) -> None:
+        with no_fork():
+            super().close()
+
+    def _run(self, work: Callable[[Session], R], *, patient: bool = True) -> R:
+        # SQLite waits for a lock only briefly. The rest of the wait is here, where it holds up neither
+        # a fork nor gevent's other greenlets.
+        deadline = time.monotonic() + (BUSY_PATIENCE if patient else 0)
+        while True:
+            try:
+                return self._run_once(work)
+            except Busy:
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(0.005)
+
+    def _run_once(self, work: Callable[[Session], R]) -> R:
+        try:
+            with no_fork(self.path):
+                try:
+                    return super()._run(work)
+                finally:
+                    if not close_before_fork(self._sessions):
+                        self._sessions.close()
+        except StorageError as error:
+            raise Broken(str(error)) from None

@@ -1,0 +1,1 @@
+"""Reading from Kafka, NATS and Redis. `forebay.sources` exports the public names."""

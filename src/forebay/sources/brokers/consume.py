@@ -1,0 +1,133 @@
+"""Running a source into a batcher, from a thread or from asyncio.
+
+Either way the work is done on a thread of its own. So an interrupt or a cancellation never lands inside a
+driver, and no driver holds up an event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any, Protocol, TypeVar
+
+from forebay.async_batcher import AsyncBatcher
+from forebay.batcher import Batcher
+from forebay.errors import Closed
+from forebay.sources.brokers.consumer_loop import Pump
+from forebay.sources.brokers.prefetch import TICK, Hand
+from forebay.sources.brokers.source import Source
+
+T = TypeVar("T")
+
+MAX_BYTES = 32 * 2**20
+
+
+class Flag(Protocol):
+    """A `threading.Event` or an `asyncio.Event`."""
+
+    def is_set(self) -> bool: ...
+
+
+def consume(
+    source: Source,
+    batcher: Batcher[T],
+    *,
+    stop: Flag | None = None,
+    decode: Callable[[bytes], T] | None = None,
+    max_bytes: int = MAX_BYTES,
+) -> None:
+    """Put the messages of `source` into `batcher`, and acknowledge each once it is written or dead.
+
+    It runs until `stop` is set, the batcher is closed, or Ctrl-C. It then waits for what it holds, with the
+    patience of `close`, and hands the rest back to the broker. It does not close the batcher.
+
+    Args:
+        decode: Makes an item of a message. By default a message is one JSON object. If it raises, the
+            message becomes a dead letter.
+        max_bytes: Fetching waits while this many bytes of messages are unsettled, or `capacity` of them.
+
+    Raises:
+        Broken: The broker refuses the credentials, or has no such stream. Nothing is lost.
+        Unavailable: The broker never answered. Once it has, any outage is waited out.
+    """
+    if not isinstance(batcher, Batcher):
+        raise TypeError("batcher must be a Batcher; for an AsyncBatcher, await aconsume")
+    run = _Run(source, Hand(batcher, _directly, decode, max_bytes), stop)
+    batcher.start()
+    try:
+        run.start()
+        run.outcome.result()
+    finally:
+        run.interrupted = True
+        if run.outcome.running():
+            futures.wait([run.outcome])
+
+
+async def aconsume(
+    source: Source,
+    batcher: AsyncBatcher[T],
+    *,
+    stop: Flag | None = None,
+    decode: Callable[[bytes], T] | None = None,
+    max_bytes: int = MAX_BYTES,
+) -> None:
+    """As `consume`. Cancelling it stops it in the same good order. `decode` runs off the event loop."""
+    if not isinstance(batcher, AsyncBatcher):
+        raise TypeError("batcher must be an AsyncBatcher; for a Batcher, call consume")
+    hand = Hand(batcher, _on_loop(asyncio.get_running_loop()), decode, max_bytes)
+    run = _Run(source, hand, stop)
+    await batcher.start()
+    run.start()
+    outcome = asyncio.wrap_future(run.outcome)
+    try:
+        await asyncio.shield(outcome)
+    finally:
+        run.interrupted = True
+        await asyncio.wait([outcome])
+
+
+class _Run:
+    def __init__(self, source: Source, hand: Hand, stop: Flag | None) -> None:
+        if not isinstance(source, Source):
+            raise TypeError("source must be a Source; make one with forebay.sources.from_url(url, group)")
+        if stop is not None and not hasattr(stop, "is_set"):
+            raise TypeError("stop must be an event, such as threading.Event()")
+        self.interrupted = False
+        self.outcome: futures.Future[None] = futures.Future()
+        self._source, self._hand, self._stop = source, hand, stop
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="forebay-source", daemon=True).start()
+
+    def _run(self) -> None:
+        self.outcome.set_running_or_notify_cancel()
+        try:
+            Pump(self._source, self._hand, self._stopping).run()
+        except BaseException as error:
+            self.outcome.set_exception(error)
+        else:
+            self.outcome.set_result(None)
+
+    def _stopping(self) -> bool:
+        return self.interrupted or (self._stop is not None and self._stop.is_set())
+
+
+def _directly(method: Callable[..., object], *arguments: object, timeout: float) -> None:
+    method(*arguments, timeout=timeout)
+
+
+def _on_loop(loop: asyncio.AbstractEventLoop) -> Callable[..., None]:
+    def call(method: Callable[..., Any], *arguments: object, timeout: float) -> None:
+        if loop.is_closed():
+            raise Closed("the event loop is closed")
+        outcome = asyncio.run_coroutine_threadsafe(method(*arguments, timeout=timeout), loop)
+        while not futures.wait([outcome], TICK).done and not outcome.cancelled():
+            if loop.is_closed():
+                raise Closed("the event loop is closed")
+        if outcome.cancelled():  # as `asyncio.run` does to every task when it ends
+            raise Closed("the event loop is closing")
+        outcome.result()
+
+    return call

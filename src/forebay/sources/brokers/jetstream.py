@@ -1,0 +1,152 @@
+"""A connection to JetStream, and the durable consumer that a group's workers share."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import random
+import re
+import ssl
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from forebay.errors import Broken, Unavailable
+from forebay.sinks.connections import driver
+from forebay.sources.brokers.source import TIMEOUT, stream_name
+
+NAME = re.compile(r"[^\s.*>/\\]+")
+"""Of a stream or a consumer."""
+
+_NO_CONSUMER, _NO_STREAM, _NOT_ENABLED = 10014, 10059, (10039, 10076)
+
+# A lone server that restarts takes a stream's last update for its creation, so the consumer keeps a note.
+_BORN = "forebay's note, not to be copied to another consumer: the stream was created at "
+
+# Each setting that would lose messages or keep workers from sharing them, with what is wrong with it.
+_UNFIT: list[tuple[Callable[[Mapping[str, Any]], object], str]] = [
+    (lambda config: config.get("deliver_subject"), "is a push consumer"),
+    (lambda config: config.get("ack_policy") != "explicit", "does not have explicit acknowledgement"),
+    (lambda config: config.get("max_deliver", -1) > 0, "gives up on a message after max_deliver tries"),
+    (lambda config: config.get("headers_only"), "delivers only headers"),
+]
+
+
+class Consumer(NamedTuple):
+    stream: str
+    created: str
+    config: Mapping[str, Any]
+    identity: str
+    """The same for all of the group's workers, and different for a stream that is made anew."""
+
+
+class Connection:
+    """One client, which never reconnects: its owner makes another. Errors are `Unavailable` or `Broken`.
+
+    Attributes:
+        trouble: What the server or the driver last complained of.
+        woken: Set when there is trouble.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.client: Any = None
+        self.trouble: Exception | None = None
+        self.woken = asyncio.Event()
+        self._name = name
+        self._nats = driver("nats", "nats")
+
+    async def open(self, servers: Sequence[str], options: Mapping[str, Any]) -> None:
+        ours = {"allow_reconnect": False, "error_cb": self._on_error, "closed_cb": self._on_close}
+        for server in random.sample(servers, len(servers)):
+            self.client = self._nats.NATS()
+            try:
+                async with asyncio.timeout(TIMEOUT):
+                    await self.client.connect(server, **{**options, **ours})
+            except (self._nats.errors.Error, OSError, EOFError) as error:
+                await self.close()
+                message = f"cannot connect to {self._name}: {str(error) or 'timed out'}"
+                if isinstance(error, ssl.SSLError) or re.search("authoriz|authenticat", message, re.I):
+                    raise Broken(f"{message}; check the credentials") from None
+            else:
+                self.trouble = None
+                return
+        raise Unavailable(message)
+
+    async def close(self) -> None:
+        with suppress(Exception):
+            async with asyncio.timeout(1):
+                await self.client.close()
+
+    def failure(self, error: Exception) -> Broken | Unavailable:
+        cause = str(self.trouble or error) or "timed out"
+        if "permissions violation" in cause:
+            return Broken(f"{self._name}: {cause}; grant it to this user")
+        return Unavailable(f"no answer from {self._name}: {cause}")
+
+    async def ask(self, topic: str, question: object = None, *, absent: int = 0) -> dict[str, Any]:
+        """Call JetStream's API. The answer is empty if it is the error `absent`."""
+        data = b"" if question is None else json.dumps(question).encode()
+        try:
+            reply = await self.client.request(f"$JS.API.{topic}", data, TIMEOUT)
+        except self._nats.errors.NoRespondersError:
+            raise Unavailable(f"JetStream does not answer at {self._name}; is it enabled?") from None
+        answer: dict[str, Any] = json.loads(reply.data)
+        if (error := answer.get("error")) is None:
+            return answer
+        if error.get("err_code") == absent:
+            return {}
+        passing = error["code"] >= 500 and error.get("err_code") not in _NOT_ENABLED
+        raise (Unavailable if passing else Broken)(f"{self._name}: {error['description']}")
+
+    async def join(self, subject: str, group: str, lease: float) -> Consumer:
+        """Find the group's consumer, or make it."""
+        stream, wanted = await self._find_stream(subject)
+        name = stream["config"]["name"]
+        if not (info := await self.consumer_info(name, group)):
+            config = {
+                "durable_name": group,
+                "description": _BORN + stream["created"],
+                "filter_subject": wanted,
+                "ack_policy": "explicit",
+                "ack_wait": int(lease * 1e9),
+                "max_ack_pending": -1,  # each worker has its own bound, and the default would starve batches
+            }
+            question = {"stream_name": name, "config": config}
+            info = await self.ask(f"CONSUMER.DURABLE.CREATE.{name}.{group}", question)
+        config = info["config"]
+        filters = config.get("filter_subjects") or [config.get("filter_subject", "")]
+        faults = [fault for test, fault in _UNFIT if test(config)]
+        reads_just_it = filters == [subject] or (
+            filters == [""] and stream["config"].get("subjects") == [subject]
+        )
+        if subject != name and not reads_just_it:
+            faults.append(f"reads {', '.join(filters) or 'the whole stream'}, not {subject}")
+        if faults:
+            raise Broken(f"the consumer {group} of the stream {name} {faults[0]}; choose another group")
+        note = config.get("description", "")
+        born = note.removeprefix(_BORN) if note.startswith(_BORN) else stream["created"]
+        identity = stream_name("nats", name, born, group, sorted(filters))
+        return Consumer(name, info["created"], config, identity)
+
+    async def consumer_info(self, stream: str, group: str) -> dict[str, Any]:
+        return await self.ask(f"CONSUMER.INFO.{stream}.{group}", absent=_NO_CONSUMER)
+
+    async def _find_stream(self, subject: str) -> tuple[dict[str, Any], str]:
+        """The stream that takes `subject`, or else has that name, and the filter to read it with."""
+        names = (await self.ask("STREAM.NAMES", {"subject": subject})).get("streams") or []
+        if len(names) > 1:
+            raise Broken(f"{self._name} spans the streams {', '.join(names)}; read each by itself")
+        name = names[0] if names else subject
+        if NAME.fullmatch(name) and (stream := await self.ask(f"STREAM.INFO.{name}", absent=_NO_STREAM)):
+            return stream, subject if names else ""
+        raise Broken(f"no JetStream stream takes {self._name} or has that name; add one")
+
+    async def _on_error(self, error: Exception) -> None:
+        if not self.client.is_connected and not self.client.is_closed:
+            raise error  # or the driver would try this server again, for minutes
+        self.trouble = error
+        self.woken.set()
+
+    async def _on_close(self) -> None:
+        self.trouble = self.trouble or self.client.last_error or self._nats.errors.ConnectionClosedError()
+        self.woken.set()

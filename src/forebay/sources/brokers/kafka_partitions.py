@@ -1,0 +1,148 @@
+"""The Kafka partitions that one member owns: which life of the topic each is in, and how far it is committed.
+
+A topic that is deleted and made again must never be taken for the one before it. So each life has a name,
+which is kept in the metadata of the group's committed offset, where every later owner finds it.
+"""
+
+from __future__ import annotations
+
+import logging
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from forebay.sinks.connections import driver
+from forebay.sources.brokers.source import TIMEOUT, Every, stream_name
+
+_BY_TOPIC_ID, _BY_FIRST_RECORD = "forebay-topic", "forebay-record"
+_NOT_OURS_NOW = {"REBALANCE_IN_PROGRESS", "UNKNOWN_MEMBER_ID", "ILLEGAL_GENERATION", "_ASSIGNMENT_LOST"}
+_REMAKING_SECONDS = 0.25
+"""Less than it takes to delete a topic, make it again and fill it."""
+
+log = logging.getLogger("forebay")
+
+
+@dataclass(slots=True)
+class Partition:
+    life: str
+    prefix: str
+    """Begins the names of its streams, of which there is one for each leader epoch."""
+    committed: int
+    next: int
+
+
+class Partitions:
+    """Its methods raise the driver's errors.
+
+    Attributes:
+        owned: By number. One is None from when it is assigned until a record is read from it.
+    """
+
+    def __init__(self, consumer: Any, settings: Mapping[str, Any], topic: str, group: str) -> None:
+        self.owned: dict[int, Partition | None] = {}
+        self._kafka = driver("confluent_kafka", "kafka")
+        self._consumer, self._settings, self._topic, self._group = consumer, settings, topic, group
+        self._admin: Any = None
+        self._cluster_id: str | None = None
+        self._life_by_id: str | None = None
+        self._asking = Every(_REMAKING_SECONDS)
+
+    def admit(self, number: int, records: list[Any]) -> tuple[Partition, list[Any]] | None:
+        """The partition that `records` came from, and those of them that are to be written, if any."""
+        if number not in self.owned:
+            return None
+        partition, offsets = self.owned[number], [record.offset() for record in records]
+        if offsets != sorted(offsets):  # the reader was sent back, and all from there on will come again
+            records = records[max(i for i in range(1, len(offsets)) if offsets[i] < offsets[i - 1]) :]
+            partition = None
+        if self._admin is not None and self._asking.due():
+            self._ask_for_topic_id()
+        if partition is not None and self._is_past(partition.life):
+            self._start_over(number)
+            return None
+        if partition is None or records[0].offset() < partition.next:
+            partition = self._take_up(number, records[0])
+        return None if partition is None else (partition, records)
+
+    def commit(self, held: Mapping[str, Iterable[int]]) -> bool:
+        """Commit each as far as its first record that is still `held`. False if a rebalance is in the way."""
+        advances = []
+        for number, partition in self.owned.items():
+            if partition is not None:
+                ours = (offsets for name, offsets in held.items() if name.startswith(partition.prefix))
+                offset = min([partition.next, *(min(offsets) for offsets in ours if offsets)])
+                if offset > partition.committed:
+                    advances.append((number, offset, partition))
+        try:
+            self._store(*((number, offset, partition.life) for number, offset, partition in advances))
+        except self._kafka.KafkaException as error:
+            if error.args[0].name() not in _NOT_OURS_NOW:
+                raise
+            return False
+        for _, offset, partition in advances:
+            partition.committed = offset
+        return True
+
+    def _take_up(self, number: int, first: Any) -> Partition | None:
+        self.owned[number] = None
+        if self._admin is None:
+            self._look_at_cluster()
+        (stored,) = self._checked(self._consumer.committed([self._place(number)], TIMEOUT))
+        known, offset = stored.metadata or "", first.offset()
+        if self._is_past(known) and offset:
+            self._start_over(number)
+            return None
+        # Read from before its committed offset, or from 0, it may be another topic. If it is the same one,
+        # its id or its first record gives the same name again.
+        if known.startswith((_BY_TOPIC_ID, _BY_FIRST_RECORD)) and offset >= max(stored.offset, 1):
+            life = known
+        else:
+            witness = offset, first.timestamp(), zlib.crc32(first.value() or b"")
+            life = self._life_by_id or stream_name(_BY_FIRST_RECORD, self._cluster_id, *witness)
+        if life != known:
+            self._store((number, offset, life))
+        prefix = f"{stream_name('kafka', life, self._topic, self._group)}-{number}-"
+        partition = self.owned[number] = Partition(life, prefix, offset, offset)
+        return partition
+
+    def _is_past(self, life: str) -> bool:
+        return life.startswith(_BY_TOPIC_ID) and self._life_by_id not in (None, life)
+
+    def _start_over(self, number: int) -> None:
+        """The library would carry on from the old topic's offset, and skip the new one's first records."""
+        self._store((number, 0, self._life_by_id))
+        self._consumer.seek(self._place(number, self._kafka.OFFSET_BEGINNING))
+        self.owned[number] = None
+        log.warning("the topic %s has been made anew, so partition %d is read again", self._topic, number)
+
+    def _look_at_cluster(self) -> None:
+        cluster = self._consumer.list_topics(self._topic, TIMEOUT)
+        self._cluster_id = cluster.cluster_id
+        # Only a cluster that names its controller can be asked for a topic's id.
+        if cluster.controller_id in cluster.brokers:
+            self._admin = driver("confluent_kafka.admin", "kafka").AdminClient(dict(self._settings))
+            self._ask_for_topic_id()
+
+    def _ask_for_topic_id(self) -> None:
+        topics = self._kafka.TopicCollection([self._topic])
+        found = self._admin.describe_topics(topics, request_timeout=TIMEOUT)[self._topic].result().topic_id
+        if found.get_most_significant_bits() or found.get_least_significant_bits():  # 0 before Kafka 2.8
+            self._life_by_id = stream_name(_BY_TOPIC_ID, self._cluster_id, str(found))
+        self._asking.done()
+
+    def _store(self, *offsets: tuple[int, int, str | None]) -> None:
+        if offsets:
+            places = [self._place(*each) for each in offsets]
+            # A commit has no timeout but the session's, so first see that the coordinator answers.
+            self._consumer.committed([self._place(offsets[0][0])], TIMEOUT)
+            self._checked(self._consumer.commit(offsets=places, asynchronous=False))
+
+    def _place(self, number: int, *offset_and_metadata: object) -> Any:
+        return self._kafka.TopicPartition(self._topic, number, *offset_and_metadata)
+
+    def _checked(self, places: list[Any]) -> list[Any]:
+        for place in places:
+            if place.error:
+                raise self._kafka.KafkaException(place.error)
+        return places

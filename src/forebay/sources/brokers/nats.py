@@ -1,0 +1,234 @@
+"""Reading NATS JetStream through a durable pull consumer, on nats-py."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from forebay.errors import Broken, SinkError, Unavailable
+from forebay.sinks.connections import driver, redact
+from forebay.sinks.nats import login_in, servers_in
+from forebay.sources.brokers.jetstream import NAME, Connection, Consumer
+from forebay.sources.brokers.source import FETCH_BYTES, LEASE, TIMEOUT, Drain, Every, Fetched, Reader, Source
+
+R = TypeVar("R")
+
+_SUBJECT = re.compile(r"(?:(?:[^\s.*>]+|\*)\.)*(?:[^\s.*>]+|\*|>)")
+
+# A stream that loses its tail, in a power cut or a restore, gives the same sequence numbers to new messages.
+# So a position is the second in which the message was stored, followed by the low bits of its sequence.
+_SEQUENCE_BITS = 30
+_SEQUENCE_MASK = 2**_SEQUENCE_BITS - 1
+_CLOCK_SKEW = 300
+"""Seconds by which the floor trails, since a new leader's clock may be behind the last one's."""
+
+_ENVELOPE = 8192
+"""More than a message's subject and reply add to its payload."""
+
+
+class NATSSource(Source):
+    """The messages of `subject`, shared among the workers of the durable consumer `group`.
+
+    The consumer is made if it does not exist. One that does keeps its own `ack_wait` as the lease.
+
+    Args:
+        url: As for the `NATS` sink.
+        subject: It may have wildcards. If no stream takes it, it is the name of a stream to read whole.
+        options: More arguments for `nats.connect`, such as `tls` or `user_credentials`.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        subject: str,
+        group: str,
+        *,
+        lease: float = LEASE,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        driver("nats", "nats")
+        self._servers = servers_in(url)
+        if not isinstance(subject, str) or not _SUBJECT.fullmatch(subject):
+            raise ValueError(f"subject must be words or wildcards joined by dots, not {subject!r}")
+        super().__init__(f"{redact(url).rstrip('/')}/{subject}", group, lease)
+        if not NAME.fullmatch(group):
+            raise ValueError(f"group is {group!r}; NATS allows no space, slash, dot, * or > in it")
+        self._subject, self._options = subject, login_in(url) | dict(options or {})
+
+    def reader(self, drain: Drain) -> Reader:
+        return _Reader(self)
+
+
+class _Reader(Reader):
+    """Its event loop runs only during a call. A message's handle is the subject that acknowledges it."""
+
+    def __init__(self, source: NATSSource) -> None:
+        super().__init__()
+        self._source = source
+        self._errors = driver("nats.errors", "nats")
+        self._runner = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
+        self._connection: Connection | None = None
+        self._consumer = Consumer("", "", {}, "")
+        self._checking, self._renewing = Every(1), Every(source.lease / 3)
+        self._inbox, self._pulls = "", 0
+        self._arrived: list[Any] = []
+        self._wanted = 0
+        self._verdict: Mapping[str, str] | None = None
+        """How the server ended the latest pull."""
+        self._floor = 0
+        self._next_floor: tuple[int, int] | None = None
+        """A sequence number, and the floor that holds once the group has acknowledged all up to it."""
+
+    def fetch(self, count: int, wait: float) -> list[Fetched]:
+        return self._run(partial(self._fetch, count, wait))
+
+    def tend(self) -> None:
+        self._run(self._tend)
+
+    def leave(self) -> None:
+        if self._connection is not None or self.due:
+            self._run(self._leave)
+
+    def close(self) -> None:
+        with self._runner:
+            self._runner.run(self._disconnect())
+
+    async def _fetch(self, count: int, wait: float, connection: Connection) -> list[Fetched]:
+        if not self._arrived:  # some may have come after their pull was given up
+            await self._pull(count, wait, connection)
+        arrived, self._arrived = self._arrived, []
+        if not arrived:
+            return []
+        messages = []
+        for message in arrived:
+            sequence, second = _stamp(message.reply)
+            messages.append(
+                (second << _SEQUENCE_BITS | sequence & _SEQUENCE_MASK, message.reply, message.data)
+            )
+        if self._next_floor is None:
+            # Our own clock keeps a server's that has leapt ahead from raising the floor above later messages.
+            self._next_floor = sequence, min(second, int(time.time())) - _CLOCK_SKEW << _SEQUENCE_BITS
+        origin = partial(_origin, self._source.name, {position: reply for position, reply, _ in messages})
+        return [self.hold(Fetched(self._consumer.identity, self._floor, origin), messages)]
+
+    async def _pull(self, count: int, wait: float, connection: Connection) -> None:
+        config, client = self._consumer.config, connection.client
+        most_bytes = max(FETCH_BYTES, client.max_payload + _ENVELOPE)
+        request = {
+            "batch": min(count, config.get("max_batch") or count),
+            "max_bytes": min(most_bytes, config.get("max_bytes") or most_bytes),
+            "expires": int(min(wait * 1e9, config.get("max_expires") or wait * 1e9)),
+            "no_wait": True,  # with `expires`, this waits for the first message alone
+        }
+        self._pulls += 1
+        self._wanted, self._verdict = request["batch"], None
+        connection.woken.clear()
+        topic = f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer.stream}.{self._source.group}"
+        await client.publish(topic, json.dumps(request).encode(), f"{self._inbox}.{self._pulls}")
+        try:
+            async with asyncio.timeout(wait + min(TIMEOUT, self._renewing.seconds)):
+                await connection.woken.wait()
+        except TimeoutError:
+            self._checking.soon()  # a leader that dies says nothing
+        if self._verdict and not self._arrived:
+            self._judge(self._verdict.get("Status", ""), self._verdict.get("Description", ""))
+
+    def _judge(self, status: str, text: str) -> None:
+        """Why a pull brought nothing."""
+        if "MaxBytes" in text:
+            raise Broken(f"{self._source.name}: a message is over the consumer's max_bytes; raise that")
+        if status not in ("404", "408"):
+            raise Unavailable(f"{self._source.name}: {text or 'the consumer does not answer'}")
+
+    async def _on_message(self, message: Any) -> None:
+        if message.reply:
+            self._arrived.append(message)
+        elif message.subject == f"{self._inbox}.{self._pulls}":
+            self._verdict = message.headers
+        if self._connection and (self._verdict or len(self._arrived) >= self._wanted):
+            self._connection.woken.set()
+
+    async def _tend(self, connection: Connection) -> None:
+        if self._checking.due():
+            await self._check(connection)
+            self._checking.done()
+        if self.due:
+            await _tell(connection, self.due, b"")
+            self.due.clear()
+        if self._renewing.due():
+            await _tell(connection, self.handles(), b"+WPI")
+            self._renewing.done()
+
+    async def _check(self, connection: Connection) -> None:
+        info = await connection.consumer_info(self._consumer.stream, self._source.group)
+        if info.get("created") != self._consumer.created:
+            raise Unavailable(f"the consumer {self._source.group} of {self._source.name} has been deleted")
+        if self._next_floor and info["ack_floor"]["stream_seq"] >= self._next_floor[0]:
+            self._floor, self._next_floor = max(self._next_floor[1], 0), None
+
+    async def _leave(self, connection: Connection) -> None:
+        await _tell(connection, self.due, b"")
+        await _tell(connection, self.handles() + [message.reply for message in self._arrived], b"-NAK")
+
+    def _run(self, step: Callable[[Connection], Awaitable[R]]) -> R:
+        return self._runner.run(self._connected(step))
+
+    async def _connected(self, step: Callable[[Connection], Awaitable[R]]) -> R:
+        fresh = self._connection is None
+        connection = self._connection = self._connection or Connection(self._source.name)
+        try:
+            if fresh:
+                await self._connect(connection)
+            if connection.trouble is not None:
+                raise connection.failure(connection.trouble)
+            return await step(connection)
+        except (SinkError, self._errors.Error, OSError) as error:
+            failure = error if isinstance(error, SinkError) else connection.failure(error)
+            await self._disconnect()
+            raise failure from None
+
+    async def _connect(self, connection: Connection) -> None:
+        source = self._source
+        await connection.open(source._servers, source._options)
+        consumer = await connection.join(source._subject, source.group, source.lease)
+        if consumer.identity != self._consumer.identity:
+            self.disown()
+            self._arrived.clear()
+        self._consumer, self._floor, self._next_floor = consumer, 0, None
+        shortest_wait = min([consumer.config["ack_wait"], *(consumer.config.get("backoff") or ())])
+        self._renewing = Every(shortest_wait / 1e9 / 3)
+        self._inbox = connection.client.new_inbox()
+        # The pull bounds what comes. The driver's own limits would drop messages.
+        await connection.client.subscribe(
+            f"{self._inbox}.*", cb=self._on_message, pending_msgs_limit=0, pending_bytes_limit=0
+        )
+
+    async def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None and connection.client is not None:
+            await connection.close()
+
+
+async def _tell(connection: Connection, replies: Sequence[str], word: bytes) -> None:
+    for reply in replies:
+        await connection.client.publish(reply, word)
+    if replies:
+        await connection.client.flush(TIMEOUT)
+    if connection.trouble is not None:
+        raise connection.failure(connection.trouble)
+
+
+def _stamp(reply: str) -> tuple[int, int]:
+    """A message's sequence in its stream, and the second in which it was stored."""
+    words = reply.split(".")
+    at = 5 if len(words) == 9 else 7  # the longer form also has a domain and an account
+    return int(words[at]), int(words[at + 2]) // 1_000_000_000
+
+
+def _origin(name: str, replies: Mapping[int, str], position: int) -> str:
+    return f"{name}:{_stamp(replies[position])[0]}"

@@ -1,0 +1,133 @@
+"""What every broker must provide: a `Source` that says where to read, and a `Reader` that does it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from forebay.model.parcel import Unreadable
+
+Payload: TypeAlias = bytes | Unreadable
+Drain: TypeAlias = Callable[[float], None]
+"""Waits at most so many seconds for all that is held to settle."""
+
+LEASE = 30.0
+FETCH_BYTES = 4 * 2**20
+TIMEOUT = 5.0
+"""The longest wait for a broker's answer. Every request can safely be made again."""
+
+
+class Source(ABC):
+    """A group's place in a broker. It holds no connection, so any number of workers can share one.
+
+    Attributes:
+        name: Its URL, without credentials.
+        lease: Seconds after which a silent worker's messages go to another.
+    """
+
+    def __init__(self, name: str, group: str, lease: float) -> None:
+        if not isinstance(group, str) or not group or not group.isprintable():
+            raise ValueError(f"group is {group!r}; give the name that the workers share")
+        if isinstance(lease, bool) or not isinstance(lease, int | float) or not 1 <= lease <= 3600:
+            raise ValueError(f"lease is {lease!r}; give a number of seconds from 1 to 3600")
+        self.name, self.group, self.lease = name, group, lease
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name} as {self.group}>"
+
+    @abstractmethod
+    def reader(self, drain: Drain) -> Reader:
+        """A new member of the group, which connects when it is first used."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fetched:
+    """Messages of one stream, with what a `Parcel` needs to know of them."""
+
+    stream: str
+    floor: int
+    origin: Callable[[int], str]
+    positions: list[int] = field(default_factory=list)
+    payloads: list[Payload] = field(default_factory=list, repr=False)
+
+
+class Reader(ABC):
+    """One member of a group, used by one thread.
+
+    Its methods raise `Unavailable` or `Broken`, and reconnect when they are called again.
+
+    Attributes:
+        held: The broker's handle for each message that is fetched and not settled, by stream and position.
+        due: The handles of messages that are settled and not yet acknowledged.
+    """
+
+    def __init__(self) -> None:
+        self.held: dict[str, dict[int, Any]] = {}
+        self.due: list[Any] = []
+
+    @abstractmethod
+    def fetch(self, count: int, wait: float) -> list[Fetched]:
+        """Up to `count` messages and about `FETCH_BYTES`, waiting at most `wait` seconds for the first."""
+
+    @abstractmethod
+    def tend(self) -> None:
+        """Acknowledge what is due, extend leases and stay in the group. Called several times a second."""
+
+    @abstractmethod
+    def leave(self) -> None:
+        """Acknowledge what is due, and hand back what is held."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def hold(self, into: Fetched, messages: Iterable[tuple[int, Any, Payload]]) -> Fetched:
+        """Add each position, handle and payload. A message that is already held is not added again."""
+        held = self.held.setdefault(into.stream, {})
+        for position, handle, payload in messages:
+            if position not in held:
+                into.positions.append(position)
+                into.payloads.append(payload)
+            held[position] = handle
+        return into
+
+    def settle(self, stream: str, positions: Sequence[int]) -> None:
+        if (held := self.held.get(stream)) is not None:
+            self.due += [held.pop(position) for position in positions if position in held]
+            if not held:
+                del self.held[stream]
+
+    def handles(self) -> list[Any]:
+        return [handle for held in self.held.values() for handle in held.values()]
+
+    def disown(self) -> None:
+        """Forget all handles, since in a stream that has been replaced they would mean other messages."""
+        self.held.clear()
+        self.due.clear()
+
+
+class Every:
+    """Says when a chore is due. It is due at first."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._last = -math.inf
+
+    def due(self) -> bool:
+        return time.monotonic() - self._last >= self.seconds
+
+    def done(self) -> None:
+        self._last = time.monotonic()
+
+    def soon(self) -> None:
+        self._last = -math.inf
+
+
+def stream_name(broker: str, *facts: object) -> str:
+    """A short ASCII name that differs whenever any of `facts` does."""
+    return f"{broker}-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]}"

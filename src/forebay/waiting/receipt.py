@@ -1,0 +1,74 @@
+"""The promise of one item's outcome."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator
+from typing import Any, Generic, TypeVar
+
+from forebay.errors import Rejected, StillPending
+from forebay.model.options import DEFAULT_TIMEOUT
+from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed
+
+T = TypeVar("T")
+
+
+class Receipt(Generic[T]):
+    """Says what became of one accepted item. Any thread may ask, and any event loop may await it.
+
+    Giving up on a receipt, or cancelling a wait for it, does nothing to the item.
+    """
+
+    __slots__ = ("_blocking_waiter", "_clock", "_outcome", "_waiters", "item")
+
+    def __init__(
+        self,
+        item: T,
+        clock: Callable[[], float] = time.monotonic,
+        blocking_waiter: Callable[[], Waiter] = ThreadWaiter,
+    ) -> None:
+        self.item = item
+        self._clock = clock
+        self._blocking_waiter = blocking_waiter
+        self._outcome: tuple[str, Any] | None = None
+        self._waiters: list[Waiter] = []
+
+    def done(self) -> bool:
+        """Whether the item has been written, made a dead letter or dropped."""
+        return self._outcome is not None and self._outcome[0] != "left"
+
+    def result(self, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
+        """Wait for the commit, and give the sink's result for the item.
+
+        Raises:
+            Rejected: The item became a dead letter or was dropped.
+            StillPending: Time ran out, or the batcher closed and left the item in its spool.
+        """
+        return run_blocking(self._wait(self._blocking_waiter(), self._clock() + seconds_allowed(timeout)))
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        """As `result`, with its default timeout."""
+        return self._wait(TaskWaiter(), self._clock() + DEFAULT_TIMEOUT).__await__()
+
+    async def _wait(self, waiter: Waiter, deadline: float) -> Any:
+        # No lock: `_resolve` stores the outcome and then reads the waiters, and this does the reverse.
+        self._waiters.append(waiter)
+        try:
+            while self._outcome is None:
+                left = deadline - self._clock()
+                if left <= 0:
+                    raise StillPending("the item is not written yet; wait on this error's receipt", self)
+                await waiter.wait(left)
+        finally:
+            self._waiters.remove(waiter)
+        fate, detail = self._outcome
+        if fate == "written":
+            return detail
+        if fate == "left":
+            raise StillPending("the batcher closed before the item was written, and it is still held", self)
+        raise Rejected(f"the item {fate}", self.item) from detail
+
+    def _resolve(self, fate: str, detail: Any = None) -> list[Waiter]:
+        """Record "written" with a result, "left", or any other fate with its cause. Gives who to wake."""
+        self._outcome = (fate, detail)
+        return self._waiters[:]
