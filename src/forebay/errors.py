@@ -83,10 +83,25 @@ class StorageError(ForebayError):
 
 
 class SinkError(ForebayError):
-    """The base of the four ways in which a write can fail."""
+    """The base of the four ways in which a write can fail.
+
+    Args:
+        code: The destination's code for the failure, such as a SQLSTATE or an HTTP status. Logs show it.
+        detail: The destination's own words. They may quote an item, so they are kept out of the message and
+            out of logs, and go only to the dead letter and `Stats.last_error`.
+    """
 
     maybe_written: bool = False
     """The write may have gone through. A dead letter that comes of it says so."""
+    code: str | None = None
+    detail: str = ""
+
+    def __init__(self, *args: object, code: str | None = None, detail: str = "") -> None:
+        super().__init__(*args)
+        if code is not None:  # a subclass may have set its own
+            self.code = code
+        if detail:
+            self.detail = detail
 
 
 class Unavailable(SinkError):
@@ -98,17 +113,35 @@ class Unavailable(SinkError):
     """
 
     def __init__(
-        self, message: str | float | None = "", retry_after: float | None = None, maybe_written: bool = False
+        self,
+        message: str | float | None = "",
+        retry_after: float | None = None,
+        maybe_written: bool = False,
+        *,
+        code: str | None = None,
+        detail: str = "",
     ) -> None:
         if isinstance(message, int | float):
             retry_after, message = float(message), None
-        super().__init__(message or "")
+        super().__init__(message or "", code=code, detail=detail)
         self.retry_after = retry_after
         self.maybe_written = maybe_written
 
 
+class ServerError(Unavailable):
+    """A 5xx reply. If such replies last, one item may be the cause, so the batch is split."""
+
+
 class BadItem(SinkError):
     """Some item can never be written: the batch is split until it stands alone."""
+
+
+class Refusal(BadItem):
+    """The destination turned some item down. The built-in sinks raise this for all but a duplicate key.
+
+    Unlike a plain `BadItem` it is not final. If every item is refused with the same `code`, the destination
+    has changed, and the items are held until it is mended.
+    """
 
 
 class TooLarge(SinkError):

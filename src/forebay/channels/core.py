@@ -25,7 +25,7 @@ from typing import Any, Final, Generic, Literal, TypeAlias, TypeVar
 from forebay.channels.stats import ChannelStats
 from forebay.channels.turns import Turn, Turns
 from forebay.errors import Closed, ForebayError
-from forebay.waiting import Guard, Waiter, wake_all
+from forebay.waiting import InterruptSafeLock, Waiter, wake_all
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -52,7 +52,7 @@ class End:
 class Channel(Generic[T]):
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.guard = Guard(self._repair)
+        self.guard = InterruptSafeLock(self._repair)
         self.interrupted = self.guard.held_here
         self.deferred: deque[Callable[[], object]] = deque()
         self.senders: set[End] = set()

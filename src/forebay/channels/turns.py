@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from dataclasses import dataclass
 
-from forebay.waiting import FOREVER, Line, TaskWaiter, ThreadWaiter, Waiter
+from forebay.waiting import FOREVER, TaskWaiter, ThreadWaiter, Waiter, WaitQueue
 
 PATIENCE = 1.0
 """How often a waiter behind another loop's task looks, in case that loop stopped just after a wake-up."""
@@ -23,7 +23,7 @@ class Turn:
     patience: float = FOREVER
 
 
-class Turns(Line):
+class Turns(WaitQueue):
     """A line in which each waiter has a claim on one item or place, and anyone may take the surplus."""
 
     __slots__ = ("_loops", "_wants", "_woken")

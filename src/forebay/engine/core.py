@@ -30,7 +30,7 @@ from forebay.model.batch import Sink
 from forebay.model.options import Options
 from forebay.model.stats import Histograms, Stats
 from forebay.process.hosts import in_uwsgi_master
-from forebay.waiting import Guard, ThreadWaiter, Waiter, run_blocking, seconds_allowed
+from forebay.waiting import InterruptSafeLock, ThreadWaiter, Waiter, run_blocking, seconds_allowed
 
 _serials = itertools.count()
 
@@ -50,7 +50,7 @@ class Engine:
         self.inherited = False
         """The sink was made in another process, so it is this one's to close only if it is used here."""
         self.listeners: list[Callable[[], object]] = []
-        self._starting = Guard(self._after_interrupted_start)
+        self._starting = InterruptSafeLock(self._after_interrupted_start)
         self._want_sigterm()
 
     def start(self) -> None:
@@ -217,7 +217,7 @@ class Engine:
 
     def _after_interrupted_start(self) -> None:
         if self.state.guard.held_here():  # the spool takes it with a plain `with`, which Ctrl-C can defeat
-            self.state.guard.break_open()
+            self.state.guard.force_release()
 
     def _end_if_unused(self) -> None:
         """Finish a close that finds nothing started. If a start is under way, that does it."""

@@ -9,14 +9,13 @@ from dataclasses import replace
 from forebay.engine.dispatch import Dispatch
 from forebay.engine.failure import judge
 from forebay.engine.graveyard import Graveyard
-from forebay.engine.solo import Solo
 from forebay.engine.story import Story
 from forebay.engine.syncing import Syncer
 from forebay.errors import StorageError
 from forebay.model.stats import Stats
 from forebay.storage import status
 from forebay.storage.spool import Spool
-from forebay.waiting import ThreadWaiter
+from forebay.waiting import SingleThread, ThreadWaiter
 
 TICK = 1.0
 RESTING_TICK = 5.0
@@ -45,7 +44,7 @@ class Disk:
         self.resting = False
         """Nothing has changed lately, so the keeper needs a `poke` to show the next change promptly."""
         self._waiter = ThreadWaiter()
-        self._keeper = Solo("forebay-keeper")
+        self._keeper = SingleThread("forebay-keeper")
         self._closed = False
         try:
             state.spool = self._spool

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from forebay.errors import BadItem, Broken, Closed, Full, SinkError, TooLarge, Unavailable
+from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
 from forebay.model.options import Classifier
-from forebay.recognition.http_status import failure_for
+from forebay.recognition import recognize
 
 Kind: TypeAlias = Literal["unavailable", "broken", "too_large", "bad_item", "guess", "unknown"]
 
@@ -50,7 +50,7 @@ def describe(error: BaseException) -> str:
 def judge(error: BaseException, classifiers: Iterable[Classifier | None] = ()) -> Failure:
     """Classify `error` by the first of `classifiers` to answer, or else by the default rules."""
     verdict: object = error if isinstance(error, SinkError) else None
-    for rule in (*classifiers, _by_default):
+    for rule in (*classifiers, recognize):
         if rule is not None and verdict is None:
             verdict = _ask(rule, error)
     kind: Kind = "guess" if isinstance(error, _GUESSES) else "unknown"
@@ -76,27 +76,6 @@ def _ask(rule: Classifier, error: BaseException) -> object:
     if isinstance(verdict, type) and issubclass(verdict, SinkError):
         return next((family for family in _KINDS if issubclass(verdict, family)), None)
     return verdict if isinstance(verdict, SinkError) else None
-
-
-def _by_default(error: BaseException) -> SinkError | type[SinkError] | None:
-    # HTTP comes first, because the errors of urllib and requests are also OSErrors.
-    if (verdict := _by_http_status(error)) is not None:
-        return verdict
-    names = {family.__name__ for family in type(error).__mro__}  # DB-API classes share only their names
-    if isinstance(error, OSError | Full | Closed) or "InterfaceError" in names:
-        return Unavailable
-    return BadItem if names & {"IntegrityError", "DataError"} else None
-
-
-def _by_http_status(error: BaseException) -> SinkError | None:
-    for holder in (error, getattr(error, "response", None)):
-        headers = getattr(holder, "headers", None)
-        # Many errors have a `code` that means something else, so it counts only beside headers.
-        for name in ("status_code", "status", *(("code",) if headers is not None else ())):
-            status = getattr(holder, name, None)
-            if isinstance(status, int) and 300 <= status <= 599:
-                return failure_for(status, headers.get("Retry-After") if headers else None)
-    return None
 
 
 def _site(error: BaseException) -> str:

@@ -23,7 +23,7 @@ from forebay.engine.lot import Doom, Lot, Tag
 from forebay.engine.window import Window
 from forebay.model.options import Options
 from forebay.model.stats import Health, Histograms, Stats
-from forebay.waiting import Guard, Line, Waiter, wake_all
+from forebay.waiting import InterruptSafeLock, Waiter, WaitQueue, wake_all
 from forebay.waiting.receipt import Receipt
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class State:
         self.clock = clock
         self.pid = os.getpid()
         self.stream = os.urandom(16).hex()
-        self.guard = Guard(self._repair)
+        self.guard = InterruptSafeLock(self._repair)
         self.books = Books()
         self.experience = Experience(options, random)
 
@@ -86,7 +86,7 @@ class State:
         self.spool: Spool | None = None
 
         # Who waits.
-        self.line = Line()
+        self.line = WaitQueue()
         self.idle: dict[Waiter, None] = {}
         self.watchers: dict[Waiter, None] = {}
 

@@ -12,10 +12,10 @@ import signal
 import sys
 from collections.abc import Callable
 
-from forebay.waiting import Guard
+from forebay.waiting import InterruptSafeLock
 
 
-def forestall(guard: Guard, close: Callable[[], None]) -> None:
+def forestall(guard: InterruptSafeLock, close: Callable[[], None]) -> None:
     """Call `close` if this thread is about to end the process while it still holds `guard`."""
 
     def watch(frame: object, event: str, function: object) -> None:
@@ -23,7 +23,7 @@ def forestall(guard: Guard, close: Callable[[], None]) -> None:
             sys.setprofile(None)
         elif event == "c_call" and _ends_the_process(function):
             sys.setprofile(None)
-            guard.break_open()
+            guard.force_release()
             close()
 
     if sys.getprofile() is None:

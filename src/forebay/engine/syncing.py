@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from forebay.engine.failure import judge
-from forebay.engine.solo import Solo
 from forebay.engine.state import State
 from forebay.engine.story import Story
 from forebay.errors import StillPending
 from forebay.storage.spool import Spool
-from forebay.waiting import FOREVER, ThreadWaiter, Waiter, wake_all
+from forebay.waiting import FOREVER, SingleThread, ThreadWaiter, Waiter, wake_all
 
 LAST_SYNC_SECONDS = 1.0
 
@@ -26,7 +25,7 @@ class Syncer:
         self._failures = 0
         self._waiters: dict[Waiter, int] = {}
         self._waiter = ThreadWaiter()
-        self._thread = Solo("forebay-sync")
+        self._thread = SingleThread("forebay-sync")
         self._threadless, self._closed = True, False
 
     def start(self) -> None:

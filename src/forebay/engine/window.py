@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from forebay.engine.lot import Lot
 from forebay.storage.spool import Spool, SpoolFull
-from forebay.waiting import Guard
+from forebay.waiting import InterruptSafeLock
 from forebay.waiting.receipt import Receipt
 
 LARGEST = 1024
@@ -103,7 +103,7 @@ class SpooledWindow(Window):
         size: int,
         first: int,
         accepted_before: int,
-        guard: Guard,
+        guard: InterruptSafeLock,
         spool: Spool,
         encode: Callable[[Any], bytes],
     ) -> None:

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-Health: TypeAlias = Literal["ok", "retrying", "broken", "closed"]
+Health: TypeAlias = Literal["ok", "retrying", "stalled", "broken", "closed"]
 
 SIZE_BOUNDS = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000)
 SECONDS_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -38,12 +38,15 @@ class Stats:
     spilled: int = counter("Items accepted onto disk alone")
     retries: int = counter("Times a batch backed off to be sent again")
     splits: int = counter("Times a batch was split")
+    out_of_order: int = counter("Items written ahead of earlier ones, to test whether the sink was back")
     batches: int = counter("Batches cut, not counting retries and halves")
 
     pending: int = gauge("Items accepted and not yet settled")
     queued: int = gauge("Items in memory that wait for the sink")
     in_flight: int = gauge("Items in a batch that is being written or retried")
     on_disk: int = gauge("Items held on disk alone")
+    suspects: int = gauge("Items in flight that failed alone, held until it is clear whether they are bad")
+    refusing: int = gauge("1 while the destination refuses every item alike, and the items are held")
     disk_bytes: int = gauge("Size of this process's spool files")
     blocked_producers: int = gauge("Producers that wait for room")
     high_watermark: int = gauge("Most items ever held in memory")
@@ -53,6 +56,9 @@ class Stats:
     triggers: dict[str, int] = field(default_factory=dict)
     worker_alive: bool = False
     last_error: str | None = None
+    """The last failure in full. It may quote an item, so it must not be logged or exported."""
+    error_summary: str | None = None
+    """The same failure with nothing private in it: its class, its code and where it was raised."""
     health: Health = "ok"
 
 

@@ -15,7 +15,7 @@ from forebay.storage.disk import FileLock
 from forebay.storage.frames import Damage, Record, read_records, read_segment
 from forebay.storage.layout import NEW, Layout, PartName
 from forebay.storage.segment import Segment
-from forebay.waiting import Guard
+from forebay.waiting import InterruptSafeLock
 
 _MOST_REPORTS = 10
 
@@ -53,7 +53,7 @@ class Part:
         self.next = 0
         self.removed: list[int] = []
         self._window: _Window | None = None
-        self._marking = Guard()
+        self._marking = InterruptSafeLock()
 
     def recover(self) -> int:
         """Take stock of a part whose owner has ended, and count the records to replay."""

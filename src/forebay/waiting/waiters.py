@@ -1,0 +1,193 @@
+"""A waiter for a thread and a waiter for a task, behind one interface."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from forebay.model.options import check_seconds
+from forebay.waiting.threads import start_thread
+
+R = TypeVar("R")
+
+FOREVER = math.inf
+_LONGEST_WAIT = 86_400.0  # locks and selectors overflow on huge timeouts
+
+
+def seconds_allowed(timeout: float | None) -> float:
+    """Check a caller's timeout, in which None means for ever."""
+    if timeout is None:
+        return FOREVER
+    if type(timeout) is not float or not timeout >= 0:
+        check_seconds("timeout", timeout)
+    return timeout
+
+
+class Waiter:
+    """Lets one thread or task sleep until it is woken. A wake-up that comes early is remembered."""
+
+    __slots__ = ("owner",)
+    owner: int
+    """Tells the thread or task that waits from all others."""
+
+    async def wait(self, seconds: float) -> None:
+        """Return when woken or after `seconds`. It may return sooner, so always look again."""
+        raise NotImplementedError
+
+    def wake(self) -> bool:
+        """Wake it, from any thread or a signal handler. False if it can never run again."""
+        raise NotImplementedError
+
+    async def offload(self, work: Callable[[], R]) -> R:
+        """Run blocking `work` where it holds up no event loop."""
+        return work()
+
+
+class ThreadWaiter(Waiter):
+    __slots__ = ("_asleep",)
+
+    def __init__(self) -> None:
+        # Looked up on each use, so that a library which patches `threading` later is obeyed.
+        self.owner = threading.get_ident()
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
+
+    def block(self, seconds: float) -> None:
+        self._asleep.acquire(True, -1 if seconds == FOREVER else min(max(seconds, 0), _LONGEST_WAIT))
+
+    async def wait(self, seconds: float) -> None:
+        self.block(seconds)
+
+    def wake(self) -> bool:
+        try:  # noqa: SIM105 - this is a hot path
+            self._asleep.release()
+        except RuntimeError:
+            pass  # already woken
+        return True
+
+
+class TaskWaiter(Waiter):
+    __slots__ = ("_future", "_woken", "loop")
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.owner = id(asyncio.current_task(self.loop))
+        self._future: asyncio.Future[None] | None = None
+        self._woken = False
+
+    async def wait(self, seconds: float) -> None:
+        if self._woken:
+            self._woken = False
+            return
+        self._future = self.loop.create_future()
+        alarm = None if seconds == FOREVER else _Alarm.set(self, seconds)
+        try:
+            await self._future
+        finally:
+            self._future, self._woken = None, False
+            if alarm is not None:
+                alarm.clear(self)
+
+    def wake(self) -> bool:
+        return _ring_on(self.loop, [self])
+
+    def _ring(self) -> None:
+        self._woken = True
+        if self._future is not None and not self._future.done():
+            self._future.set_result(None)
+
+    async def offload(self, work: Callable[[], R]) -> R:
+        # Not the loop's executor: it refuses work at exit, and a call that hangs there holds up the exit.
+        outcome: Future[R] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+            self.wake()
+
+        if start_thread(run, "forebay-offload") is None:
+            return work()
+        while not outcome.done():
+            await self.wait(FOREVER)
+        return outcome.result()
+
+
+class _Alarm:
+    """One timer for the tasks whose long waits end at about the same time, since a timer for each is slow.
+
+    It rings up to a second early, and whoever still waits then sets an exact one.
+    """
+
+    __slots__ = ("__weakref__", "_loop", "_timer", "_waiters", "_when")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, when: float) -> None:
+        self._loop, self._when = loop, when
+        self._waiters: dict[TaskWaiter, None] = {}
+        self._timer = loop.call_at(when, _ring_all, self._waiters)
+
+    @classmethod
+    def set(cls, waiter: TaskWaiter, seconds: float) -> _Alarm:
+        loop = waiter.loop
+        when = loop.time() + (seconds if seconds < _LONGEST_WAIT else _LONGEST_WAIT)
+        alarm = _latest_alarm[0]() if seconds > 2 else None
+        if alarm is None or alarm._loop is not loop or not alarm._waiters or not 0 <= when - alarm._when < 1:
+            alarm = cls(loop, when)
+            _latest_alarm[0] = weakref.ref(alarm)
+        alarm._waiters[waiter] = None
+        return alarm
+
+    def clear(self, waiter: TaskWaiter) -> None:
+        del self._waiters[waiter]
+        if not self._waiters:
+            self._timer.cancel()
+
+
+_latest_alarm: list[Callable[[], _Alarm | None]] = [lambda: None]
+
+
+def _ring_all(waiters: Iterable[TaskWaiter]) -> None:
+    for waiter in waiters:
+        waiter._ring()
+
+
+def _ring_on(loop: asyncio.AbstractEventLoop, waiters: list[TaskWaiter]) -> bool:
+    # Outside a task this may be a signal handler, and then the loop is asleep and must be woken too.
+    if asyncio._get_running_loop() is loop and asyncio.current_task(loop) is not None:
+        _ring_all(waiters)
+        return True
+    try:
+        loop.call_soon_threadsafe(_ring_all, waiters)
+    except RuntimeError:
+        return False  # the loop is closed
+    return True
+
+
+def wake_all(waiters: Iterable[Waiter]) -> None:
+    """Wake many, at the price of one system call for each event loop."""
+    by_loop: defaultdict[asyncio.AbstractEventLoop, list[TaskWaiter]] = defaultdict(list)
+    for waiter in waiters:
+        if isinstance(waiter, TaskWaiter):
+            by_loop[waiter.loop].append(waiter)
+        else:
+            waiter.wake()
+    for loop, group in by_loop.items():
+        _ring_on(loop, group)
+
+
+def run_blocking(operation: Coroutine[Any, Any, R]) -> R:
+    """Run to its end an operation that waits only through `ThreadWaiter`s."""
+    try:
+        operation.send(None)
+    except StopIteration as finished:
+        return finished.value  # type: ignore[no-any-return]
+    finally:
+        operation.close()
+    raise RuntimeError("a blocking operation tried to suspend")
