@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from forebay.cli import COMMANDS, main
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+MANUAL = "\n## ".join(page.read_text() for page in sorted(Path(__file__).parents[2].glob("docs/*.md")))
 
 
 def commands(group=main, path=()):
