@@ -3,13 +3,14 @@ from email.utils import formatdate
 
 import pytest
 
-from forebay.errors import BadItem, Broken, TooLarge, Unavailable
+from forebay.errors import Broken, Refusal, ServerError, TooLarge, Unavailable
 from forebay.recognition.http_status import failure_for
 
 KINDS = {
-    BadItem: [400, 422],
+    Refusal: [400, 422],
     TooLarge: [413],
-    Unavailable: [408, 409, 425, 429, 500, 502, 503, 504, 507, 524],
+    Unavailable: [408, 409, 425, 429],
+    ServerError: [500, 502, 503, 504, 507, 524],
     Broken: [301, 303, 307, 401, 402, 403, 404, 405, 407, 410, 411, 414, 415, 418, 431, 501, 505],
 }
 
@@ -20,8 +21,16 @@ def test_each_status_has_its_kind(kind):
 
 
 def test_only_a_request_that_may_have_been_handled_is_maybe_written():
-    unknown = [status for status in KINDS[Unavailable] if failure_for(status).maybe_written]
+    unknown = [
+        status for status in KINDS[Unavailable] + KINDS[ServerError] if failure_for(status).maybe_written
+    ]
     assert unknown == [409, 500, 502, 504, 507, 524]
+
+
+@pytest.mark.parametrize("status", [statuses[0] for statuses in KINDS.values()])
+def test_the_status_is_the_code_and_the_detail_stays_out_of_the_message(status):
+    failure = failure_for(status, detail="row 7 is odd")
+    assert (failure.code, failure.detail, str(failure)) == (str(status), "row 7 is odd", f"HTTP {status}")
 
 
 def test_the_message_defaults_to_the_status():

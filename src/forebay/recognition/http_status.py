@@ -6,36 +6,39 @@ import re
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
-from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
+from forebay.errors import Broken, Refusal, ServerError, SinkError, TooLarge, Unavailable
 
 LONGEST_RETRY_AFTER = 3600.0
 """A wrong clock or a mistyped header must not stall a batcher for days."""
 
-_BAD_ITEM = {400, 422}
+_REFUSED = {400, 422}
 _TOO_LARGE = 413
-_TURNED_AWAY = {408, 423, 425, 429, 503}
+_NOT_HANDLED = {408, 423, 425, 429, 503}
 _FIRST_ATTEMPT_STILL_RUNNING = 409  # Its meaning in reply to an Idempotency-Key.
 _SERVER_FAULTS = set(range(500, 600)) - {501, 505, 511}  # These three do not pass with time.
 
 
-def failure_for(status: int, retry_after: str | None = None, message: str = "") -> SinkError:
+def failure_for(
+    status: int, retry_after: str | None = None, message: str = "", *, detail: str = ""
+) -> SinkError:
     """The error to raise for a response that did not take the batch.
 
     A status with no known meaning, or a redirect, is `Broken`, which blames no item.
 
     Args:
         retry_after: The `Retry-After` header: seconds or a date. Anything else is ignored.
+        message: Safe to log. By default it is the status, which is also the error's `code`.
+        detail: The server's own words, which are kept out of logs.
     """
-    message = message or f"HTTP {status}"
-    if status in _BAD_ITEM:
-        return BadItem(message)
+    message, code = message or f"HTTP {status}", str(int(status))
+    if status in _REFUSED:
+        return Refusal(message, code=code, detail=detail)
     if status == _TOO_LARGE:
-        return TooLarge(message)
-    if status in _TURNED_AWAY:
-        return Unavailable(message, _seconds(retry_after))
-    if status in _SERVER_FAULTS or status == _FIRST_ATTEMPT_STILL_RUNNING:
-        return Unavailable(message, _seconds(retry_after), maybe_written=True)
-    return Broken(message)
+        return TooLarge(message, code=code, detail=detail)
+    if status in _SERVER_FAULTS | _NOT_HANDLED or status == _FIRST_ATTEMPT_STILL_RUNNING:
+        kind = ServerError if status in _SERVER_FAULTS else Unavailable
+        return kind(message, _seconds(retry_after), status not in _NOT_HANDLED, code=code, detail=detail)
+    return Broken(message, code=code, detail=detail)
 
 
 def _seconds(header: str | None) -> float | None:
