@@ -1,10 +1,12 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from forebay import sinks
 from forebay.sinks import from_url
+from forebay.sinks.catalog import BY_SCHEME
 from forebay.sinks.connections import redact, scrub
 from tests import needs
 
@@ -40,6 +42,13 @@ def test_a_name_follows_the_destination_and_not_the_login(scheme, driver):
     names = [from_url(f"{scheme}://{place}", table).name for place, table in places]
     assert len(set(names)) == len(places)
     assert from_url(f"{scheme}+driver://app:pw@a/db?connect_timeout=3", "t").name == names[0]
+
+
+def test_type_checkers_are_shown_every_sink_of_the_catalog():
+    source = Path(sinks.__file__).read_text()
+    for kind in BY_SCHEME.values():
+        assert f"from forebay.sinks.{kind.module} import {kind.name} as {kind.name}\n" in source
+        assert getattr(sinks, kind.name).__name__ == kind.name
 
 
 def test_paths(tmp_path, monkeypatch):
@@ -87,7 +96,8 @@ def test_no_driver_is_loaded_until_it_is_needed_and_a_missing_one_names_its_extr
         import sys
         drivers = "psycopg pymysql clickhouse_connect urllib3 redis nats confluent_kafka".split()
         sys.modules.update(dict.fromkeys(drivers))
-        from forebay.sinks import *
+        from forebay.sinks import catalog, from_url
+        [kind.load() for kind in catalog.BY_SCHEME.values()]
         for url in "postgresql://127.0.0.1/db", "mysql://127.0.0.1/db":
             try:
                 from_url(url, "t")

@@ -1,45 +1,29 @@
-"""The built-in sinks. Each is loaded, with its driver, only when it is used."""
+"""The built-in sinks, which `catalog` lists. Each is imported, with its driver, only when it is used."""
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from forebay.sinks.catalog import BY_NAME
+from forebay.sinks.urls import from_url as from_url
+
 if TYPE_CHECKING:
-    from forebay.sinks.clickhouse import ClickHouse
-    from forebay.sinks.http import HTTP
-    from forebay.sinks.jsonlines import JSONLines
-    from forebay.sinks.kafka import Kafka
-    from forebay.sinks.mysql import MySQL
-    from forebay.sinks.nats import NATS
-    from forebay.sinks.postgres import Postgres
-    from forebay.sinks.redis_stream import RedisStream
-    from forebay.sinks.sqlite import SQLite
-    from forebay.sinks.urls import from_url
+    from forebay.sinks.clickhouse import ClickHouse as ClickHouse
+    from forebay.sinks.http import HTTP as HTTP
+    from forebay.sinks.jsonlines import JSONLines as JSONLines
+    from forebay.sinks.kafka import Kafka as Kafka
+    from forebay.sinks.mysql import MySQL as MySQL
+    from forebay.sinks.nats import NATS as NATS
+    from forebay.sinks.postgres import Postgres as Postgres
+    from forebay.sinks.redis_stream import RedisStream as RedisStream
+    from forebay.sinks.sqlite import SQLite as SQLite
+else:  # hidden from type checkers, which would let any misspelt name pass
+    __all__ = [*BY_NAME, "from_url"]
 
-__all__ = [
-    "HTTP",
-    "NATS",
-    "ClickHouse",
-    "JSONLines",
-    "Kafka",
-    "MySQL",
-    "Postgres",
-    "RedisStream",
-    "SQLite",
-    "from_url",
-]
-
-_MODULES = {name: name.lower() for name in __all__} | {"RedisStream": "redis_stream", "from_url": "urls"}
-
-
-def __dir__() -> list[str]:
-    return __all__
-
-
-if not TYPE_CHECKING:  # or a misspelt name would pass a type check
+    def __dir__() -> list[str]:
+        return __all__
 
     def __getattr__(name: str) -> Any:
-        if name not in _MODULES:
+        if name not in BY_NAME:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return BY_NAME[name].load()

@@ -1,4 +1,4 @@
-"""Reaching a destination: its driver, its URL without the credentials, and connections to it."""
+"""What a sink needs to reach its destination: the driver, a safely parsed URL, and a connection pool."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def driver(module: str, extra: str) -> Any:
 def split_url(url: str) -> SplitResult:
     """Like `urlsplit`, but refuses a URL in which part of a password could pass for something else.
 
-    Every sink and source reads its URL here first, so the login is all that a name or message must leave out.
+    Every sink and source parses its URL here first, so that the host and path are known to hold no password.
     """
     if not isinstance(url, str):
         raise ValueError(f"the URL is a {type(url).__name__}; give it as text")
@@ -71,19 +71,20 @@ def scrub(text: object, url: str) -> str:
     spellings = {spell(secret) for secret in secrets if secret for spell in (str, unquote, unquote_plus)}
     clean = str(text).replace(url, redact(url))
     for secret in sorted(spellings, key=len, reverse=True):
-        # A very short one would shred the message, and be given away by the holes.
+        # A short secret is replaced only as a whole word. Inside other words, the gaps would reveal it.
         edge = r"\b" if len(secret) < 6 and secret.isalnum() else ""
         clean = re.sub(edge + re.escape(secret) + edge, "***", clean)
     return " ".join(clean.split())
 
 
-# Every open connection, by the pid that opened it. Held here, a parent's are never collected in a child,
-# where a driver's destructor could say goodbye on the socket that they share.
+# Every open connection, by the pid that opened it. This reference keeps a forked child from collecting its
+# parent's connections: a driver's destructor would end the session on the socket that the two share.
 _open: dict[tuple[int, int], object] = {}
 
 
 @atexit.register
-def _outlive_the_interpreter() -> None:
+def _leak_inherited_connections() -> None:
+    """Keep the parent's connections from being destroyed when a forked child exits."""
     if inherited := [connection for (pid, _), connection in _open.copy().items() if pid != os.getpid()]:
         import ctypes
 
@@ -91,7 +92,9 @@ def _outlive_the_interpreter() -> None:
 
 
 class Connections(Generic[C]):
-    """Lends connections, one per caller at a time, opening them as needed. A child opens its own.
+    """A pool that owns a sink's connections, and opens them as needed. It is safe from any thread.
+
+    Each connection is lent to one caller at a time. A forked child opens connections of its own.
 
     Args:
         connect: Opens one.

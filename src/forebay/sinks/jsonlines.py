@@ -22,7 +22,7 @@ from forebay.sinks import messages
 
 log = logging.getLogger("forebay")
 
-_MAY_CLEAR = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
+_TEMPORARY = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
 
 
 class JSONLines:
@@ -58,10 +58,10 @@ class JSONLines:
     def _send(self, lines: list[bytes]) -> list[None]:
         try:
             with self._locked() as fd:
-                self._end_last_line(fd)
+                self._repair_last_line(fd)
                 self._append(fd, b"\n".join(lines) + b"\n")
         except OSError as error:
-            kind = Unavailable if error.errno in _MAY_CLEAR else Broken
+            kind = Unavailable if error.errno in _TEMPORARY else Broken
             hint = "; create its folder" if error.errno == errno.ENOENT else ""
             raise kind(f"cannot write {error.filename or self.path}: {error.strerror}{hint}") from error
         return [None] * len(lines)
@@ -71,7 +71,7 @@ class JSONLines:
         fd = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
         try:
             if not stat.S_ISREG(os.fstat(fd).st_mode):
-                raise Broken(f"{self.path} is not a regular file, so a failed write could not be taken back")
+                raise Broken(f"{self.path} is not a regular file, so a failed write could not be undone")
             self._lock(fd)
             try:
                 yield fd
@@ -81,7 +81,7 @@ class JSONLines:
             os.close(fd)
 
     def _lock(self, fd: int) -> None:
-        # Polled, because a blocking flock has no timeout and would stall every greenlet.
+        # Polled, because a blocking flock has no timeout and would block every other greenlet.
         deadline = time.monotonic() + self._timeout
         while True:
             try:
@@ -91,7 +91,8 @@ class JSONLines:
                     raise Unavailable(f"another writer has kept {self.path} locked") from None
                 time.sleep(0.002)
 
-    def _end_last_line(self, fd: int) -> None:
+    def _repair_last_line(self, fd: int) -> None:
+        """Make the file end in a line break: add one to a whole line, or move a torn line aside."""
         size = os.fstat(fd).st_size
         if size == 0 or os.pread(fd, 1, size - 1) == b"\n":
             return
@@ -106,6 +107,7 @@ class JSONLines:
         log.warning("%s ended in half a line, which is now in %s", self.path, aside.name)
 
     def _append(self, fd: int, data: bytes) -> None:
+        """Append all of `data`, or cut the file back to its former size."""
         size = os.fstat(fd).st_size
         try:
             rest = memoryview(data)
@@ -119,13 +121,13 @@ class JSONLines:
             try:
                 os.ftruncate(fd, size)
             except OSError as error:
-                message = f"cannot take a failed write back from {self.path}: {error.strerror}"
+                message = f"cannot undo a failed write to {self.path}: {error.strerror}"
                 raise Unavailable(message, maybe_written=True) from error
             raise
 
 
 def _is_torn(tail: bytes) -> bool:
-    """Whether this is the start of a row or a power cut's zeros, rather than a line that lacks its end."""
+    """Whether `tail` is part of a row, or the zeros that a power cut leaves, and not a whole line."""
     if not tail.startswith((b"{", b"\0")):
         return False
     try:

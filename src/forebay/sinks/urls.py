@@ -6,35 +6,8 @@ import inspect
 from typing import Any
 from urllib.parse import unquote
 
-from forebay import sinks
 from forebay.model.batch import Sink
-
-_SCHEMES = {
-    "sqlite": "SQLite",
-    "postgresql": "Postgres",
-    "postgres": "Postgres",
-    "mysql": "MySQL",
-    "mariadb": "MySQL",
-    "clickhouse": "ClickHouse",
-    "clickhouses": "ClickHouse",
-    "clickhousedb": "ClickHouse",
-    "http": "HTTP",
-    "https": "HTTP",
-    "redis": "RedisStream",
-    "rediss": "RedisStream",
-    "nats": "NATS",
-    "tls": "NATS",
-    "kafka": "Kafka",
-    "jsonl": "JSONLines",
-    "file": "JSONLines",
-}
-_WHAT_TABLE_NAMES = {
-    "RedisStream": "stream",
-    "NATS": "subject",
-    "Kafka": "topic",
-    "HTTP": "",
-    "JSONLines": "",
-}
+from forebay.sinks.catalog import BY_SCHEME
 
 
 def from_url(url: str, table: str | None = None, **options: Any) -> Sink[Any]:
@@ -53,25 +26,24 @@ def from_url(url: str, table: str | None = None, **options: Any) -> Sink[Any]:
     """
     spelt, separator, rest = url.partition("://") if isinstance(url, str) else ("", "", "")
     scheme = spelt.lower().partition("+")[0]
-    if not separator or scheme not in _SCHEMES:
+    if not separator or scheme not in BY_SCHEME:
         # The URL is not repeated, since it may hold a password.
-        raise ValueError(f"the URL is of no known kind; begin it with one of {'://, '.join(_SCHEMES)}://")
-    name = _SCHEMES[scheme]
-    what = _WHAT_TABLE_NAMES.get(name, "table")
-    if what and not table:
-        raise ValueError(f"a {scheme}:// URL needs the name of a {what}; pass table=")
-    if table and not what:
+        raise ValueError(f"the URL is of no known kind; begin it with one of {'://, '.join(BY_SCHEME)}://")
+    kind = BY_SCHEME[scheme]
+    if kind.table and not table:
+        raise ValueError(f"a {scheme}:// URL needs the name of a {kind.table}; pass table=")
+    if table and not kind.table:
         raise ValueError(f"a {scheme}:// URL has no table; leave it out")
 
-    kind = getattr(sinks, name)
-    for option in options.keys() - inspect.signature(kind).parameters.keys():
-        raise ValueError(f"{option} does not apply to a {scheme}:// URL; leave it out")
-    place = _path(scheme, rest) if name in ("SQLite", "JSONLines") else url
-    sink: Sink[Any] = kind(place, table, **options) if what else kind(place, **options)
+    sink_class = kind.load()
+    if unknown := options.keys() - inspect.signature(sink_class).parameters.keys():
+        raise ValueError(f"{min(unknown)} does not apply to a {scheme}:// URL; leave it out")
+    place = _local_path(scheme, rest) if kind.takes_path else url
+    sink: Sink[Any] = sink_class(place, table, **options) if kind.table else sink_class(place, **options)
     return sink
 
 
-def _path(scheme: str, rest: str) -> str:
+def _local_path(scheme: str, rest: str) -> str:
     host, _, path = rest.partition("/")
     if host or not path:
         raise ValueError(f"a {scheme}:// URL names a file, after three slashes; write {scheme}:///PATH")

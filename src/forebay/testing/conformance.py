@@ -69,39 +69,39 @@ def check_sink(
     if any(True for _ in read()):
         raise ValueError("the destination already holds rows; give check_sink an empty one")
     secrets = [secrets] if isinstance(secrets, str) else list(secrets)
-    trial = _Trial(make, read, ordered, secrets, timeout)
+    suite = _Checks(make, read, ordered, secrets, timeout)
     checks: dict[str, Callable[[], None]] = {
-        "name": trial.name,
-        "rows": trial.rows,
-        "bad row": lambda: trial.bad_row({"id": 0, "text": object()} if bad_row is None else bad_row),
-        "reused row": trial.reused_row,
-        "concurrency": trial.concurrency,
+        "name": suite.name,
+        "rows": suite.rows,
+        "bad row": lambda: suite.bad_row({"id": 0, "text": object()} if bad_row is None else bad_row),
+        "reused row": suite.reused_row,
+        "concurrency": suite.concurrency,
     }
     if deduplicates:
-        checks["lost reply"] = trial.lost_reply
+        checks["lost reply"] = suite.lost_reply
     if deduplicates == "items":
-        checks["redelivery"] = trial.redelivery
+        checks["redelivery"] = suite.redelivery
     if outage is not None:
-        checks["outage"] = lambda: trial.outage(outage)
+        checks["outage"] = lambda: suite.outage(outage)
     if fork:
-        checks["fork"] = trial.fork
+        checks["fork"] = suite.fork
     faults = []
     for name, check in checks.items():
         try:
             check()
-        except _Fault as fault:
+        except _CheckFailed as fault:
             faults.append(f"- {name}: {fault}")
     if faults:
         raise AssertionError("\n".join([f"the sink failed {len(faults)} of {len(checks)} checks:", *faults]))
 
 
-class _Fault(Exception):
-    pass
+class _CheckFailed(Exception):
+    """One check has failed. The message says how, and the other checks still run."""
 
 
 @dataclass
-class _Trial:
-    """Each check writes rows with ids of its own, so one's mess does not fail the next."""
+class _Checks:
+    """The checks, one to each public method. Each uses row ids of its own, so they fail independently."""
 
     make: Callable[[], Any]
     read: Callable[[], Iterable[Mapping[str, Any]]]
@@ -113,7 +113,7 @@ class _Trial:
     def name(self) -> None:
         one, other = self.make(), self.make()
         if getattr(one, "name", None) != getattr(other, "name", None):
-            raise _Fault("two sinks for one destination have different names, so neither can read its spool")
+            raise _CheckFailed("two sinks for one destination have different names, so cannot share a spool")
         self._expect_no_secret("its name or repr", f"{getattr(one, 'name', '')} {one!r}")
 
     def rows(self) -> None:
@@ -131,7 +131,7 @@ class _Trial:
             batcher.put_many([*rows[:13], bad, *rows[13:]])
         self._expect(rows)
         if len(letters) != 1:
-            raise _Fault(f"one bad row made {len(letters)} dead letters")
+            raise _CheckFailed(f"one bad row made {len(letters)} dead letters")
 
     def reused_row(self) -> None:
         sink, rows = self.make(), self._new_rows(5)
@@ -177,9 +177,9 @@ class _Trial:
                 during = batcher.stats()
         self._expect_no_secret("its error", str(during.last_error))
         if during.written > before.written:
-            raise _Fault("it reported rows as written while the destination was down")
+            raise _CheckFailed("it reported rows as written while the destination was down")
         if during.splits:
-            raise _Fault(f"it blamed the rows; raise Unavailable, not {during.last_error}")
+            raise _CheckFailed(f"it blamed the rows; raise Unavailable, not {during.last_error}")
         self._expect(rows)
 
     def fork(self) -> None:
@@ -190,14 +190,14 @@ class _Trial:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 child = os.fork()  # beside a live worker thread, which is the case under test
             if child == 0:
-                self._be_the_child(sink, rows[10:20])
+                self._write_in_child(sink, rows[10:20])
             self._wait_for_child(child)
             batcher.put_many(rows[20:])
             if self._flush(batcher).retries:
-                raise _Fault("the parent's next write failed; a child must open a connection of its own")
+                raise _CheckFailed("the parent's next write failed; a child must open its own connection")
         self._expect(rows)
 
-    def _be_the_child(self, sink: Any, rows: list[Row]) -> None:
+    def _write_in_child(self, sink: Any, rows: list[Row]) -> None:
         try:
             with self._batcher(sink) as batcher:
                 batcher.put_many(rows)
@@ -209,12 +209,12 @@ class _Trial:
     def _wait_for_child(self, child: int) -> None:
         try:
             _, status = self._wait(lambda: (ended := os.waitpid(child, os.WNOHANG))[0] and ended)
-        except _Fault:
+        except _CheckFailed:
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
             raise
         if status:
-            raise _Fault("the child could not write; its error is on stderr")
+            raise _CheckFailed("the child could not write; its error is on stderr")
 
     def _new_rows(self, how_many: int) -> list[Row]:
         return [{"id": id, "text": _TEXTS[id % len(_TEXTS)]} for id in islice(self.ids, how_many)]
@@ -241,20 +241,24 @@ class _Trial:
             with suppress(Unwritten):
                 batcher.close(timeout=0 if batcher.stats().pending else self.timeout)
             if letters is None and (blamed := [each for each in dead if each.cause != "shutdown"]):
-                raise _Fault(f"{len(blamed)} good rows became dead letters: {blamed[0].error}")
+                raise _CheckFailed(f"{len(blamed)} good rows became dead letters: {blamed[0].error}")
 
     def _flush(self, batcher: Batcher[Any]) -> Any:
         try:
             return batcher.flush(timeout=self.timeout)
         except StillPending:
             error = batcher.stats().last_error
-            raise _Fault(f"rows were still unwritten after {self.timeout} s; last error: {error}") from None
+            raise _CheckFailed(
+                f"rows were still unwritten after {self.timeout} s; last error: {error}"
+            ) from None
 
     def _wait(self, condition: Callable[[], Any]) -> Any:
         deadline = time.monotonic() + self.timeout
         while not (value := condition()):
             if time.monotonic() > deadline:
-                raise _Fault(f"a write neither returned nor failed in {self.timeout} s; give it a timeout")
+                raise _CheckFailed(
+                    f"a write neither returned nor failed in {self.timeout} s; give it a timeout"
+                )
             time.sleep(0.01)
         return value
 
@@ -263,22 +267,22 @@ class _Trial:
         found = [row for row in self.read() if row["id"] in texts]
         copies = Counter(row["id"] for row in found)
         if lost := len(texts) - len(copies):
-            raise _Fault(f"{lost} of {len(texts)} rows are not in the destination")
+            raise _CheckFailed(f"{lost} of {len(texts)} rows are not in the destination")
         if doubled := sum(number > 1 for number in copies.values()):
-            raise _Fault(f"{doubled} of {len(texts)} rows were written more than once")
+            raise _CheckFailed(f"{doubled} of {len(texts)} rows were written more than once")
         for row in found:
             if row["text"] != texts[row["id"]]:
-                raise _Fault(f"{texts[row['id']]!r} was stored as {row['text']!r}")
+                raise _CheckFailed(f"{texts[row['id']]!r} was stored as {row['text']!r}")
         if in_order and self.ordered and list(copies) != list(texts):
-            raise _Fault("the rows are out of order")
+            raise _CheckFailed("the rows are out of order")
 
     def _expect_no_secret(self, where: str, text: str) -> None:
         if any(secret in text for secret in self.secrets):
-            raise _Fault(f"a secret shows in {where}")
+            raise _CheckFailed(f"a secret shows in {where}")
 
 
 class _LostReplies:
-    """Stands for a sink, and hides the outcome of the first attempt at every batch."""
+    """Wraps a sink, and reports the first attempt at every batch as a lost reply after it is written."""
 
     def __init__(self, sink: Any) -> None:
         self._sink = sink

@@ -22,6 +22,8 @@ Error: TypeAlias = BaseException | type[BaseException]
 
 @dataclass(slots=True)
 class _Fault:
+    """An error that `fail` has scheduled for the next calls."""
+
     error: Error
     calls_left: float
     after_commit: bool
@@ -60,7 +62,7 @@ class RecordingSink(Generic[T]):
         with self._changed:
             self.calls.append(batch)
             self._changed.notify_all()
-            self._sit_out_stall()
+            self._wait_while_stalled()
             fault = self._next_fault()
             if fault is None or fault.after_commit:
                 for is_bad, error in self._refusals:
@@ -75,7 +77,7 @@ class RecordingSink(Generic[T]):
         self.closed = True
 
     def fail(self, error: Error = Unavailable, *, times: int | None = 1, after_commit: bool = False) -> None:
-        """Raise `error` from the next calls, once the faults scripted before are spent.
+        """Raise `error` from the next calls, after any that earlier calls of `fail` scheduled.
 
         Args:
             times: From how many calls. None means until `heal`.
@@ -96,7 +98,7 @@ class RecordingSink(Generic[T]):
             self._refusals.append((is_bad, error))
 
     def heal(self) -> None:
-        """Forget what `fail` and `refuse` have scripted."""
+        """Cancel the failures that `fail` and `refuse` have set up."""
         with self._changed:
             self._faults.clear()
             self._refusals.clear()
@@ -135,7 +137,7 @@ class RecordingSink(Generic[T]):
                     f"short of {items} items and {calls} calls"
                 )
 
-    def _sit_out_stall(self) -> None:
+    def _wait_while_stalled(self) -> None:
         if (seconds := self._stall_seconds) is None:
             return
         resumes = self._resumes  # a stall that follows at once must not catch this call again

@@ -1,0 +1,46 @@
+"""The table of built-in sinks. `forebay.sinks` and `from_url` both read it.
+
+To add a sink, write its module and give it a row here. Type checkers cannot follow the table, so also add
+its import to `forebay/sinks/__init__.py`; a test fails if the two disagree.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any, NamedTuple
+
+
+class SinkKind(NamedTuple):
+    """One built-in sink, described without importing it or its driver."""
+
+    name: str
+    """The name of its class."""
+    module: str
+    """Its module within `forebay.sinks`."""
+    schemes: tuple[str, ...] = ()
+    """The URL schemes that choose it. With none, it can only be made in code."""
+    table: str | None = None
+    """What `from_url`'s `table` names for it, or None if the URL says everything."""
+    takes_path: bool = False
+    """Its constructor takes the local path that the URL spells, and not the URL."""
+
+    def load(self) -> Any:
+        """Import its module, and give its class."""
+        return getattr(import_module(f"forebay.sinks.{self.module}"), self.name)
+
+
+SINKS = (
+    SinkKind("SQLite", "sqlite", ("sqlite",), "table", takes_path=True),
+    SinkKind("Postgres", "postgres", ("postgresql", "postgres"), "table"),
+    SinkKind("MySQL", "mysql", ("mysql", "mariadb"), "table"),
+    SinkKind("SQLAlchemy", "sqlalchemy"),
+    SinkKind("ClickHouse", "clickhouse", ("clickhouse", "clickhouses", "clickhousedb"), "table"),
+    SinkKind("HTTP", "http", ("http", "https")),
+    SinkKind("RedisStream", "redis_stream", ("redis", "rediss"), "stream"),
+    SinkKind("NATS", "nats", ("nats", "tls"), "subject"),
+    SinkKind("Kafka", "kafka", ("kafka",), "topic"),
+    SinkKind("JSONLines", "jsonlines", ("jsonl", "file"), takes_path=True),
+)
+
+BY_NAME = {kind.name: kind for kind in SINKS}
+BY_SCHEME = {scheme: kind for kind in SINKS for scheme in kind.schemes}
