@@ -17,8 +17,8 @@ from forebay.channels import (
     PutTimeout,
     bounded,
     broadcast,
+    call_queue,
     oneshot,
-    turns,
     unbounded,
     watch,
 )
@@ -316,7 +316,7 @@ class TestLoops:
 
     @pytest.mark.parametrize("when", ["before", "after"])
     def test_a_task_whose_loop_closes_swallows_no_wake_up(self, loop, when, monkeypatch):
-        monkeypatch.setattr(turns, "PATIENCE", 0.01 if when == "after" else 3600)
+        monkeypatch.setattr(call_queue, "POLL_SECONDS", 0.01 if when == "after" else 3600)
         sender, receiver = bounded(1)
         loop.run_until_complete(started(receiver.arecv()))
         behind = blocked(receiver, receiver.recv)

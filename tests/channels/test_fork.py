@@ -63,7 +63,7 @@ def run(script):
 def test_a_lock_that_another_thread_held_does_not_hang_the_child(kind):
     run(f"""
         sender, receiver = {kind}
-        hold(sender._channel.guard.lock)
+        hold(sender._channel.lock.lock)
 
         @in_child
         def _():
@@ -181,7 +181,7 @@ def test_an_executor_whose_workers_were_idle_or_whose_lock_was_held_runs_tasks()
     run("""
         executor = BoundedExecutor(2, 2)
         executor.submit(int).result()
-        hold(executor._here()._lock)
+        hold(executor._pool_for_pid()._lock)
         try:
             @in_child
             def _():

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from forebay.cli import main
 from forebay.cli.demo import loops
-from forebay.cli.demo.rig import Rig
+from forebay.cli.demo.database import SimulatedDatabase
 from forebay.cli.demo.scenarios import SCENARIOS
 from tests import needs
 
@@ -40,7 +40,7 @@ def test_forebay_loses_nothing_and_keeps_its_bounds(results, name):
     assert figures["accepted"] == results[name]["hand-rolled"]["accepted"] > 0
     assert figures["written"] == figures["accepted"] - (name == "bad-row")
     assert figures["lost"] == 0
-    if SCENARIOS[name].plots:
+    if SCENARIOS[name].has_plot:
         assert figures["largest_batch"] <= loops.BATCH_SIZE
         assert figures["most_held"] <= loops.CAPACITY
     else:
@@ -68,10 +68,10 @@ def test_each_policy_accounts_for_the_whole_burst(results):
 
 
 @pytest.mark.parametrize("loop", [loops.Loop, loops.TakeEverything, loops.TimeoutPerGet, loops.ThreeTries])
-def test_the_hand_rolled_loops_work_on_a_good_day(loop):
-    rig = Rig()
-    assert rig.drive(loop(rig.write), 250, 0).figures["lost"] == 0
-    assert rig.written == list(range(250))
+def test_the_hand_rolled_loops_work_while_nothing_fails(loop):
+    database = SimulatedDatabase()
+    assert database.measure(loop(database.write), 250, 0).figures["lost"] == 0
+    assert database.written == list(range(250))
 
 
 def test_it_prints_a_table_and_draws_a_plot(tmp_path, monkeypatch):

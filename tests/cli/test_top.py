@@ -14,7 +14,7 @@ from rich.console import Console
 
 from forebay import Batcher, Stats
 from forebay.cli import main
-from forebay.cli.overview import Lookout, Overview, Process, Rates, diagnose
+from forebay.cli.overview import Monitor, Overview, Process, Rates, diagnose
 from forebay.cli.top import render
 from forebay.storage import status
 from forebay.storage.layout import PartName
@@ -88,7 +88,7 @@ def test_rates_follow_the_status_and_fall_to_zero_when_it_stops(tmp_path, monkey
     with Batcher(RecordingSink(), dir=tmp_path):
         pass
     now = 100
-    lookout = Lookout(tmp_path, lambda: now)
+    monitor = Monitor(tmp_path, lambda: now)
     monkeypatch.setattr("forebay.cli.overview.Layout.parts", lambda self: [PartName(1, "s", "c")])
     monkeypatch.setattr("forebay.cli.overview.Disk.is_locked", lambda self, path: True)
     for now, accepted in [(100, 1000), (102, 1400)]:
@@ -96,10 +96,10 @@ def test_rates_follow_the_status_and_fall_to_zero_when_it_stops(tmp_path, monkey
             status.Status("s", "events", "host", 7, now, Stats(accepted=accepted, written=accepted // 2))
         ]
         monkeypatch.setattr(status, "read_all", lambda folder, found=found: found)
-        view = lookout.look()
+        view = monitor.read()
     assert view.rates == Rates(200, 100)
     now = 105
-    assert lookout.look().rates == Rates()
+    assert monitor.read().rates == Rates()
 
 
 def test_it_shows_a_stalled_batcher_and_its_blocked_producer(tmp_path):

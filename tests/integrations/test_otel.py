@@ -79,11 +79,11 @@ def test_histograms_match_the_batchers_own_at_every_collection(provider, reader)
 
 
 @given(st.sampled_from([SIZE_BOUNDS, SECONDS_BOUNDS]), st.data())
-def test_stand_ins_keep_the_buckets_and_the_sum(bounds, data):
+def test_synthetic_values_keep_the_buckets_and_the_sum(bounds, data):
     real, replayed = Histogram(bounds), Histogram(bounds)
     for value in data.draw(st.lists(st.floats(0, 1e6) | st.floats(0, 1) | st.sampled_from(bounds))):
         real.observe(value)
-    for value in otel.stand_ins(bounds, real.counts, real.total):
+    for value in otel.synthetic_values(bounds, real.counts, real.total):
         replayed.observe(value)
     assert replayed.counts == real.counts
     assert replayed.total == pytest.approx(real.total, rel=1e-6, abs=1e-6)

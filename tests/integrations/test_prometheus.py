@@ -180,7 +180,7 @@ def test_a_folder_that_cannot_be_used_is_reported_and_recovered_from(tmp_path, c
     assert scrape(registry)["accepted_total"] == 1
 
 
-def test_a_fold_that_is_cut_short_counts_nothing_twice(tmp_path):
+def test_a_compaction_that_is_cut_short_counts_nothing_twice(tmp_path):
     folder, batcher = tmp_path / "shared", ManualBatcher(RecordingSink())
     registry = exporting(batcher, folder=folder)
     (place,) = folder.iterdir()

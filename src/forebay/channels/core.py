@@ -1,13 +1,13 @@
-"""What every kind of channel shares: its lock, its open ends, and the one loop in which callers wait.
+"""The base of every kind of channel: its lock, its open handles, and the one loop in which callers wait.
 
-A channel changes only in *steps*: short methods that run under its lock and never wait. A step that
-cannot go on returns `NOTHING`, and `wait` repeats it after each wake-up. Items stay in the channel until
-the step that takes them, so a call that is cancelled or times out has sent and taken nothing.
+A channel's state changes only in *steps*, which are short methods that run under its lock and never wait. A
+step that cannot proceed returns `NOTHING`, and `wait` repeats it after each wake-up. An item stays in the
+channel until the step that takes it, so a call that is cancelled or times out has sent and taken nothing.
 
-A signal handler or destructor can call in while its own thread is in the middle of a step. What it asks
-for is then `deferred` until that step ends.
+A signal handler or destructor can call the channel while its own thread is in the middle of a step. The
+channel is then *re-entered*: the new step is put in `deferred`, and runs when the interrupted one ends.
 
-A fork can land in the middle of another thread's step, so a child renews the lock and empties the channel.
+A fork can happen in the middle of another thread's step, so the child resets the lock and the channel.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from functools import partial
 from time import monotonic
 from typing import Any, Final, Generic, Literal, TypeAlias, TypeVar
 
+from forebay.channels.call_queue import CallQueue, WaitingCall
 from forebay.channels.stats import ChannelStats
-from forebay.channels.turns import Turn, Turns
 from forebay.errors import Closed, ForebayError
 from forebay.waiting import InterruptSafeLock, Waiter, wake_all
 
@@ -40,7 +40,10 @@ Maybe: TypeAlias = R | Literal[_Nothing.NOTHING]
 
 
 class End:
-    """What a channel knows of a handle. It is not the handle, so a handle that is dropped can be freed."""
+    """Owns one handle's read position and waiters, under the channel's lock.
+
+    The channel refers to this and not to the handle, so that an unused handle can be garbage collected.
+    """
 
     __slots__ = ("cursor", "waiters")
 
@@ -50,82 +53,85 @@ class End:
 
 
 class Channel(Generic[T]):
+    """Owns the lock, the open ends and the queues of waiting calls. A subclass owns the items."""
+
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.guard = InterruptSafeLock(self._repair)
-        self.interrupted = self.guard.held_here
+        self.lock = InterruptSafeLock(self._repair)
+        self.is_reentered = self.lock.held_here
+        """True in a signal handler or destructor that interrupted a step on this thread."""
         self.deferred: deque[Callable[[], object]] = deque()
         self.senders: set[End] = set()
         self.receivers: set[End] = set()
-        self.sending = Turns()
-        self.receiving = Turns()
-        self.watching = Turns()
+        self.sending = CallQueue()
+        self.receiving = CallQueue()
+        self.awaiting_close = CallQueue()
         """Senders in `wait_closed`."""
         _channels.add(weakref.ref(self, _channels.discard))
 
-    # Each kind has its own form of these steps.
+    # Steps that each kind of channel implements.
 
-    def take(self, turn: Turn | None, end: End) -> Maybe[T]:
+    def take(self, call: WaitingCall | None, end: End) -> Maybe[T]:
         raise NotImplementedError
 
     def notify(self) -> None:
-        """Wake whoever can now go on, after any change."""
+        """Wake the callers that can now proceed. It is called after every change."""
 
     def snapshot(self) -> ChannelStats:
         raise NotImplementedError
 
-    def empty(self) -> object:
-        """Forget the backlog and the figures, and give what held the items."""
+    def reset(self) -> object:
+        """Clear the backlog and the stats, and return the container that held the items."""
         raise NotImplementedError
 
     # Ways to run a step.
 
     def run(self, step: Callable[..., R], *args: Any) -> R:
-        if self.interrupted():
+        if self.is_reentered():
             raise RuntimeError(
                 "this call interrupted another on the same channel, from a signal handler, destructor or "
                 "modify function; only send, close, clone, get and stats can be used there"
             )
         try:
-            return self.guard.run(step, *args)
+            return self.lock.run(step, *args)
         finally:
             if self.deferred:
-                self.catch_up()
+                self.run_deferred()
 
-    def run_soon(self, step: Callable[..., object], *args: Any) -> None:
-        if self.interrupted():
+    def run_or_defer(self, step: Callable[..., object], *args: Any) -> None:
+        if self.is_reentered():
             self.deferred.append(partial(step, *args))
         else:
             self.run(step, *args)
 
-    def run_anyway(self, step: Callable[..., R], *args: Any) -> R:
-        """For a step that is harmless in the middle of another."""
-        return step(*args) if self.interrupted() else self.run(step, *args)
+    def run_reentrant(self, step: Callable[..., R], *args: Any) -> R:
+        """Run a step that is safe even in the middle of another step."""
+        return step(*args) if self.is_reentered() else self.run(step, *args)
 
-    def catch_up(self) -> None:
-        # Checked again outside the lock, as a handler can defer more just before it is released.
+    def run_deferred(self) -> None:
+        # Checked again outside the lock, as a signal handler can defer more just before it is released.
         while self.deferred:
-            self.guard.run(self._run_deferred)
+            self.lock.run(self._run_next_deferred)
 
-    def _run_deferred(self) -> object:
+    def _run_next_deferred(self) -> object:
         displaced = self.deferred.popleft()() if self.deferred else None
         self.notify()
         return displaced
 
     def _repair(self) -> None:
         if not isinstance(sys.exception(), ForebayError):
-            self._wake_everyone()  # the step may have been cut short between a change and its wake-up
+            self._wake_all_waiters()  # the step may have been interrupted between a change and its wake-up
             self.notify()
 
-    def recover(self) -> None:
-        """Do what `run` does on an interrupt, for a hot path that takes the lock itself."""
-        if self.interrupted():
-            self.guard.lock.release()
-        self.catch_up()
+    def release_after_interrupt(self) -> None:
+        """Clean up as `run` does after an exception, for a fast path that takes the lock itself."""
+        if self.is_reentered():
+            self.lock.lock.release()
+        self.run_deferred()
 
-    def _wake_everyone(self) -> None:
-        for line in (self.sending, self.receiving, self.watching):
-            line.wake_all()
+    def _wake_all_waiters(self) -> None:
+        for queue in (self.sending, self.receiving, self.awaiting_close):
+            queue.wake_all()
 
     # Waiting.
 
@@ -134,38 +140,49 @@ class Channel(Generic[T]):
         return self.run(self.take, None, end)
 
     async def wait(
-        self, waiter: Waiter, seconds: float, line: Turns, step: Callable[..., Maybe[R]], end: End, *args: Any
+        self,
+        waiter: Waiter,
+        seconds: float,
+        queue: CallQueue,
+        step: Callable[..., Maybe[R]],
+        end: End,
+        *args: Any,
     ) -> Maybe[R]:
-        """Repeat `step(turn, end, *args)` until it gives something, or `seconds` have passed."""
-        turn = Turn(waiter, seconds <= 0)
+        """Repeat `step(call, end, *args)` until it returns a result, or `seconds` have passed."""
+        call = WaitingCall(waiter, seconds <= 0)
         deadline = monotonic() + seconds
         try:
-            while (got := self.run(self._look, turn, line, step, end, args)) is NOTHING:
-                if turn.last_look:
+            while (result := self.run(self._attempt, call, queue, step, end, args)) is NOTHING:
+                if call.last_attempt:
                     break
-                left = (deadline if deadline < turn.look_at else turn.look_at) - monotonic()
-                await waiter.wait(left if left < turn.patience else turn.patience)
-                turn.last_look = monotonic() >= deadline
-            return got
+                left = (deadline if deadline < call.wake_at else call.wake_at) - monotonic()
+                await waiter.wait(left if left < call.poll_interval else call.poll_interval)
+                call.last_attempt = monotonic() >= deadline
+            return result
         except BaseException:
-            self.run_soon(self._leave, waiter, line, end)
+            self.run_or_defer(self._leave, waiter, queue, end)
             raise
 
-    def _look(
-        self, turn: Turn, line: Turns, step: Callable[..., Maybe[R]], end: End, args: tuple[Any, ...]
+    def _attempt(
+        self,
+        call: WaitingCall,
+        queue: CallQueue,
+        step: Callable[..., Maybe[R]],
+        end: End,
+        args: tuple[Any, ...],
     ) -> Maybe[R]:
-        got = step(turn, end, *args)
-        if got is NOTHING and not turn.last_look:
-            end.waiters.add(turn.waiter)
-            line.stay(turn)
-        elif turn.waiter in end.waiters:
-            line.leave(turn.waiter)
-            end.waiters.discard(turn.waiter)
+        result = step(call, end, *args)
+        if result is NOTHING and not call.last_attempt:
+            end.waiters.add(call.waiter)
+            queue.join_or_stay(call)
+        elif call.waiter in end.waiters:
+            queue.leave(call.waiter)
+            end.waiters.discard(call.waiter)
         self.notify()
-        return got
+        return result
 
-    def _leave(self, waiter: Waiter, line: Turns, end: End) -> None:
-        line.leave(waiter)
+    def _leave(self, waiter: Waiter, queue: CallQueue, end: End) -> None:
+        queue.leave(waiter)
         end.waiters.discard(waiter)
         self.notify()  # it may have been woken for something that it did not take
 
@@ -185,11 +202,11 @@ class Channel(Generic[T]):
             if side:
                 wake_all(list(end.waiters))
             else:
-                self._wake_everyone()
+                self._wake_all_waiters()
             self.notify()
 
-    def abandon(self, side: set[End], end: End) -> object:
-        """The handle has been dropped, whether or not it was closed."""
+    def handle_dropped(self, side: set[End], end: End) -> object:
+        """The handle has been garbage collected, whether or not it was closed."""
         self.detach(side, end)
         return None
 
@@ -199,28 +216,28 @@ class Channel(Generic[T]):
         if not self.receivers:
             raise Closed("every receiver has been closed or dropped", item)
 
-    def unwatched(self, turn: Turn | None, end: End) -> Maybe[None]:
+    def check_no_receivers(self, call: WaitingCall | None, end: End) -> Maybe[None]:
         return NOTHING if self.receivers else None
 
-    def start_in_child(self) -> None:
-        if not self.interrupted():
-            self.guard.lock._at_fork_reinit()  # type: ignore[attr-defined]
+    def after_fork(self) -> None:
+        if not self.is_reentered():
+            self.lock.lock._at_fork_reinit()  # type: ignore[attr-defined]
         self.pid = os.getpid()
         # Two steps, since what the parent deferred runs in between and may add items.
-        self.run_soon(self._dismiss_everyone)
-        self.run_soon(self._disown)
+        self.run_or_defer(self._clear_waiters)
+        self.run_or_defer(self._clear_backlog)
 
-    def _dismiss_everyone(self) -> None:
-        """Their threads are gone, and each would keep its claim on an item or a place."""
-        for line in (self.sending, self.receiving, self.watching):
-            line.dismiss()
+    def _clear_waiters(self) -> None:
+        """The waiting threads do not exist in the child, yet each would keep its claim on an item or slot."""
+        for queue in (self.sending, self.receiving, self.awaiting_close):
+            queue.wake_and_clear()
 
-    def _disown(self) -> None:
-        if items := self.empty():
+    def _clear_backlog(self) -> None:
+        if items := self.reset():
             _inherited.append(items)
         self.notify()
 
-    def common_figures(self) -> dict[str, Any]:
+    def common_stats(self) -> dict[str, Any]:
         return {
             "blocked_senders": len(self.sending),
             "blocked_receivers": len(self.receiving),
@@ -231,13 +248,13 @@ class Channel(Generic[T]):
 
 _channels: set[weakref.ref[Channel[Any]]] = set()
 _inherited: list[object] = []
-"""A parent's items. Collecting them could remove its files or close its connections."""
+"""The parent's items, kept alive because their destructors could delete its files or close its sockets."""
 
 
 def _after_fork() -> None:
     for reference in _channels.copy():
         if (channel := reference()) is not None:
-            channel.start_in_child()
+            channel.after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,4 +1,4 @@
-"""A thread pool whose queue has a bound, and an answer for when it is reached."""
+"""A thread pool with a bounded queue, and a policy for when that is full."""
 
 from __future__ import annotations
 
@@ -32,41 +32,44 @@ class ShutDown(Closed, RuntimeError):
 
 class _Task(NamedTuple):
     call: Callable[[], Any]
-    place: Permit[None]
+    slot: Permit[None]
 
 
 class _Pool:
-    """The workers and tasks of one process."""
+    """Owns the threads and waiting tasks of one process, under its own lock.
+
+    The bound is a channel that carries no items: each task holds one of its permits.
+    """
 
     def __init__(self, workers: int, capacity: int, overflow: Literal["block", "reject"], name: str) -> None:
         # Importing it registers an exit hook, which would fail an `import forebay` made during exit.
         from concurrent.futures import ThreadPoolExecutor
 
         self._pid = os.getpid()
-        # A task holds its place until it ends, so one that an idle worker is about to take is not "waiting".
-        self.places, self._intake = bounded(workers + capacity, overflow)
+        # A task holds its slot until it ends, so one that an idle worker is about to take is not "waiting".
+        self.slots, self._receiver = bounded(workers + capacity, overflow)
         self._threads = ThreadPoolExecutor(workers, name)
         # Tasks wait here, not in the threads' queue, from which a cancelled one could not be removed.
         self._waiting: OrderedDict[Future[Any], _Task] = OrderedDict()
         self._calls_queued = 0
         self._lock = threading.RLock()
 
-    def interrupted(self) -> bool:
+    def is_reentered(self) -> bool:
         return self._lock._is_owned()  # type: ignore[attr-defined, no-any-return]
 
     def shutdown(self, wait: bool, cancel_futures: bool) -> None:
         with self._lock:
-            self._intake.close()
+            self._receiver.close()
             unwanted = list(self._waiting) if cancel_futures else []
         for future in unwanted:
             future.cancel()
         self._threads.shutdown(wait)
 
     def enqueue(self, future: Future[Any], task: _Task) -> None:
-        future.add_done_callback(self._forget)
+        future.add_done_callback(self._remove_if_cancelled)
         with self._lock:
             try:
-                if self.places.is_closed():
+                if self.slots.is_closed():
                     raise Closed
                 self._waiting[future] = task
                 if self._calls_queued < len(self._waiting):  # else a cancelled task has left one spare
@@ -74,15 +77,15 @@ class _Pool:
                     self._calls_queued += 1
             except BaseException:
                 self._waiting.pop(future, None)
-                task.place.close()
+                task.slot.close()
                 raise
 
-    def _forget(self, future: Future[Any]) -> None:
+    def _remove_if_cancelled(self, future: Future[Any]) -> None:
         if future.cancelled() and self._pid == os.getpid():
             with self._lock:
                 task = self._waiting.pop(future, None)
             if task is not None:
-                task.place.close()
+                task.slot.close()
                 future.set_running_or_notify_cancel()  # tells `wait` and `as_completed`
 
     def _run_next(self) -> None:
@@ -95,8 +98,8 @@ class _Pool:
             except KeyError:
                 return  # its task was cancelled
         try:
-            # The place is freed first, so that whoever sees the result can count on it.
-            with task.place:
+            # The slot is freed first, so that whoever sees the result can count on it.
+            with task.slot:
                 if not future.set_running_or_notify_cancel():
                     return
                 result = task.call()
@@ -138,7 +141,7 @@ class BoundedExecutor(Executor):
         self._put_timeout = seconds_allowed(put_timeout)
         policy: Literal["block", "reject"] = "block" if overflow == "block" else "reject"
         self._new_pool = partial(_Pool, max_workers, capacity, policy, thread_name_prefix)
-        # A parent's stays here in a child, where collecting its tasks could remove files that they need.
+        # A child keeps its parent's pool alive, since its tasks' destructors could delete the parent's files.
         self._pools = {os.getpid(): self._new_pool()}
         self._shut_down = False
 
@@ -179,36 +182,36 @@ class BoundedExecutor(Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse further tasks, blocked submitters' too. Accepted ones still run, unless `cancel_futures`."""
         self._shut_down = True
-        self._here().shutdown(wait, cancel_futures)
+        self._pool_for_pid().shutdown(wait, cancel_futures)
 
     def stats(self) -> ExecutorStats:
-        """The figures now, from any thread."""
-        places = self._here().places.stats()
-        ran_here = places.rejected if self._overflow == "caller_runs" else 0
+        """The current stats, from any thread."""
+        slots = self._pool_for_pid().slots.stats()
+        ran_here = slots.rejected if self._overflow == "caller_runs" else 0
         return ExecutorStats(
-            rejected=places.rejected - ran_here,
-            timed_out=places.timed_out,
+            rejected=slots.rejected - ran_here,
+            timed_out=slots.timed_out,
             caller_runs=ran_here,
-            length=max(0, places.reserved - self._max_workers),
-            running=min(places.reserved, self._max_workers),
-            high_watermark=max(0, places.high_watermark - self._max_workers),
-            send_wait_max=places.send_wait_max,
-            blocked_senders=places.blocked_senders,
+            length=max(0, slots.reserved - self._max_workers),
+            running=min(slots.reserved, self._max_workers),
+            high_watermark=max(0, slots.high_watermark - self._max_workers),
+            send_wait_max=slots.send_wait_max,
+            blocked_senders=slots.blocked_senders,
         )
 
-    def _here(self) -> _Pool:
+    def _pool_for_pid(self) -> _Pool:
         pid = os.getpid()
         return self._pools.get(pid) or self._pools.setdefault(pid, self._new_pool())
 
     def _submit(self, call: Callable[[], R], seconds: float) -> Future[R]:
         if self._shut_down:
             raise ShutDown(_SHUT_DOWN, call)
-        pool = self._here()
-        if pool.interrupted():
+        pool = self._pool_for_pid()
+        if pool.is_reentered():
             raise Full("a signal handler or destructor interrupted this executor; submit later", call)
         future: Future[R] = Future()
         try:
-            pool.enqueue(future, _Task(call, pool.places.reserve(seconds)))
+            pool.enqueue(future, _Task(call, pool.slots.reserve(seconds)))
         except Closed:
             raise ShutDown(_SHUT_DOWN, call) from None
         except PutTimeout:

@@ -1,4 +1,4 @@
-"""What the handles of every kind of channel share."""
+"""The base classes of every sender and receiver."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ R = TypeVar("R")
 CALLS_PER_YIELD = 64
 
 
-def or_empty(got: Maybe[R]) -> R:
-    if got is NOTHING:
+def or_empty(result: Maybe[R]) -> R:
+    if result is NOTHING:
         raise Empty("the channel has nothing to receive")
-    return got
+    return result
 
 
-class Closing:
-    """Holds something of a channel's until it is closed, or dropped."""
+class ClosedOnDrop:
+    """Owns an end or a slot of a channel, until it is closed or garbage collected."""
 
     _channel: Channel[Any]
 
@@ -47,7 +47,7 @@ class Closing:
         self.close()
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # At exit, and in a child until `start_in_child`, the lock may belong to a thread that is gone.
+        # At exit, and in a child until `after_fork`, the lock may belong to a thread that is gone.
         if not finalizing() and self._channel.pid == os.getpid():
             self._drop()
 
@@ -59,14 +59,16 @@ class Closing:
         raise TypeError("a channel works within one process and cannot be copied or pickled; use clone()")
 
 
-class Handle(Closing):
+class Handle(ClosedOnDrop):
+    """Owns one open end of a channel. It changes the channel only through steps, so needs no lock."""
+
     def __init__(self, channel: Channel[Any], side: set[End], source: End | None = None) -> None:
         self._channel = channel
         self._side = side
         self._end = End()
         self._calls_left = CALLS_PER_YIELD
-        self._busy_task = 0
-        channel.run_anyway(channel.attach, side, self._end, source)
+        self._last_task = 0
+        channel.run_reentrant(channel.attach, side, self._end, source)
 
     def clone(self) -> Self:
         """Another handle on the same end of the channel, to be closed on its own.
@@ -78,29 +80,32 @@ class Handle(Closing):
 
     def close(self) -> None:
         """Close this handle, and wake the calls that wait on it. Repeatable. Dropping it does the same."""
-        self._channel.run_soon(self._channel.detach, self._side, self._end)
+        self._channel.run_or_defer(self._channel.detach, self._side, self._end)
 
     def _drop(self) -> None:
-        self._channel.run_soon(self._channel.abandon, self._side, self._end)
+        self._channel.run_or_defer(self._channel.handle_dropped, self._side, self._end)
 
     def stats(self) -> ChannelStats:
-        """The figures of the whole channel."""
-        return self._channel.run_anyway(self._channel.snapshot)
+        """The stats of the whole channel."""
+        return self._channel.run_reentrant(self._channel.snapshot)
 
-    def _hogs_loop(self, cost: int = 1) -> bool:
-        """Whether this task should yield, which it does before its call so that a cancel loses nothing.
+    def _should_yield(self, cost: int = 1) -> bool:
+        """Whether this task has made so many calls that it should yield to its event loop.
 
-        Only a task found here twice running does. Tasks that make one call each must keep their order.
+        It yields before its call, so that cancelling it loses nothing. Only a task that is found here twice
+        in a row yields, because tasks that make one call each must keep their order.
         """
         self._calls_left -= cost
         if self._calls_left > 0:
             return False
         self._calls_left = CALLS_PER_YIELD
-        earlier, self._busy_task = self._busy_task, id(asyncio.current_task())
-        return earlier == self._busy_task
+        earlier, self._last_task = self._last_task, id(asyncio.current_task())
+        return earlier == self._last_task
 
 
 class SendingHandle(Handle):
+    """What every sender can do."""
+
     def is_closed(self) -> bool:
         """Whether a send would get `Closed`."""
         return self._end not in self._side or not self._channel.receivers
@@ -119,11 +124,14 @@ class SendingHandle(Handle):
 
     async def _wait_closed(self, waiter: Waiter, timeout: float | None) -> None:
         channel, seconds = self._channel, seconds_allowed(timeout)
-        if await channel.wait(waiter, seconds, channel.watching, channel.unwatched, self._end) is NOTHING:
+        if (
+            await channel.wait(waiter, seconds, channel.awaiting_close, channel.check_no_receivers, self._end)
+            is NOTHING
+        ):
             raise TimeoutError(f"a receiver was still open after {seconds:g} s")
 
 
-class InstantSender(SendingHandle, Generic[T, R]):
+class NonBlockingSender(SendingHandle, Generic[T, R]):
     """The sender of a channel that is never full. It has every form of send, so that kinds can be swapped."""
 
     def send_nowait(self, item: T) -> R:
@@ -136,12 +144,14 @@ class InstantSender(SendingHandle, Generic[T, R]):
 
     async def asend(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> R:
         """`send`, awaited. Cancelled, it has sent nothing."""
-        if self._hogs_loop():
+        if self._should_yield():
             await asyncio.sleep(0)
         return self.send(item, timeout=timeout)
 
 
 class ReceivingHandle(Handle, Generic[T]):
+    """What every receiver can do."""
+
     _channel: Channel[T]
 
     def recv(self, timeout: float | None = None) -> T:
@@ -160,7 +170,7 @@ class ReceivingHandle(Handle, Generic[T]):
     async def arecv(self, timeout: float | None = None) -> T:
         """`recv`, awaited. Cancelled, it has taken nothing."""
         seconds = FOREVER if timeout is None else seconds_allowed(timeout)
-        if self._hogs_loop():
+        if self._should_yield():
             await asyncio.sleep(0)
         item = self._channel.poll(self._end)
         if item is NOTHING:
@@ -172,10 +182,10 @@ class ReceivingHandle(Handle, Generic[T]):
         return or_empty(self._channel.poll(self._end))
 
     async def _receive(self, waiter: Waiter, seconds: float, step: Callable[..., Maybe[R]], *args: Any) -> R:
-        got = await self._channel.wait(waiter, seconds, self._channel.receiving, step, self._end, *args)
-        if got is NOTHING:
+        result = await self._channel.wait(waiter, seconds, self._channel.receiving, step, self._end, *args)
+        if result is NOTHING:
             raise TimeoutError(f"nothing was received in {seconds:g} s")
-        return got
+        return result
 
     def __iter__(self) -> Self:
         return self

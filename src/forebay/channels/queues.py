@@ -7,8 +7,8 @@ import sys
 from typing import Any, Generic, TypeVar, get_args
 
 from forebay.channels.core import NOTHING, End
-from forebay.channels.fifo import Fifo, Overflow
-from forebay.channels.handles import Closing, ReceivingHandle, SendingHandle, or_empty
+from forebay.channels.fifo import FifoChannel, Overflow
+from forebay.channels.handles import ClosedOnDrop, ReceivingHandle, SendingHandle, or_empty
 from forebay.errors import Closed
 from forebay.model.options import DEFAULT_TIMEOUT, check_choice, check_count, check_seconds
 from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def bounded(capacity: int, overflow: Overflow = "block") -> tuple[Sender[Any], Receiver[Any]]:
-    """A channel that holds at most `capacity` items. A place is freed when its item is received.
+    """A channel that holds at most `capacity` items. A slot is freed when its item is received.
 
     Args:
         overflow: What a send does when it is full: "block" waits its turn until its timeout, "reject" raises
@@ -25,22 +25,22 @@ def bounded(capacity: int, overflow: Overflow = "block") -> tuple[Sender[Any], R
     """
     check_count("capacity", capacity)
     check_choice("overflow", overflow, get_args(Overflow))
-    return _ends(Fifo(capacity, overflow))
+    return _ends(FifoChannel(capacity, overflow))
 
 
 def unbounded() -> tuple[Sender[Any], Receiver[Any]]:
     """A channel limited by memory alone. Watch `stats().high_watermark`."""
-    return _ends(Fifo(sys.maxsize, "block"))
+    return _ends(FifoChannel(sys.maxsize, "block"))
 
 
-def _ends(fifo: Fifo[T]) -> tuple[Sender[T], Receiver[T]]:
+def _ends(fifo: FifoChannel[T]) -> tuple[Sender[T], Receiver[T]]:
     return Sender(fifo, fifo.senders), Receiver(fifo, fifo.receivers)
 
 
 class Sender(SendingHandle, Generic[T]):
     """The sending end of `bounded` or `unbounded`. Threads and tasks may share one."""
 
-    _channel: Fifo[T]
+    _channel: FifoChannel[T]
 
     def send(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         """Queue `item`, or do what `overflow` says if the channel is full. Queued is not received.
@@ -59,7 +59,7 @@ class Sender(SendingHandle, Generic[T]):
         """`send`, awaited. Cancelled, it has sent nothing."""
         seconds = DEFAULT_TIMEOUT if timeout is DEFAULT_TIMEOUT else seconds_allowed(timeout)
         fifo = self._channel
-        if self._hogs_loop():
+        if self._should_yield():
             await asyncio.sleep(0)
         if not fifo.offer(self._end, item):
             await fifo.wait_for_room(TaskWaiter(), seconds, fifo.put, self._end, item, item)
@@ -70,63 +70,63 @@ class Sender(SendingHandle, Generic[T]):
             self._channel.refuse(item)
 
     def reserve(self, timeout: float | None = DEFAULT_TIMEOUT) -> Permit[T]:
-        """Take a place before its item exists. It waits and fails as `send` does.
+        """Take a slot before its item exists. It waits and fails as `send` does.
 
-        On a full channel, "drop_oldest" drops an item to make the place and "drop_newest" raises `Full`.
+        On a full channel, "drop_oldest" drops an item to make the slot and "drop_newest" raises `Full`.
         """
         return run_blocking(self._reserve(ThreadWaiter(), seconds_allowed(timeout)))
 
     async def areserve(self, timeout: float | None = DEFAULT_TIMEOUT) -> Permit[T]:
-        """`reserve`, awaited. Cancelled, it holds no place."""
-        if self._hogs_loop():
+        """`reserve`, awaited. Cancelled, it holds no slot."""
+        if self._should_yield():
             await asyncio.sleep(0)
         return await self._reserve(TaskWaiter(), seconds_allowed(timeout))
 
     def reserve_nowait(self) -> Permit[T]:
         """`reserve`, but raising `Full` instead of waiting."""
         permit = Permit(self._channel)
-        if not permit._claim(self._end):
+        if not permit._try_reserve(self._end):
             self._channel.refuse(None)
         return permit
 
     async def _reserve(self, waiter: Waiter, seconds: float) -> Permit[T]:
         fifo = self._channel
-        permit = Permit(fifo)  # made first, so that the place is freed even if Ctrl-C lands before the return
-        if not permit._claim(self._end):
-            await fifo.wait_for_room(waiter, seconds, fifo.reserve, self._end, permit._place, None)
+        permit = Permit(fifo)  # made first, so that the slot is freed even if Ctrl-C lands before the return
+        if not permit._try_reserve(self._end):
+            await fifo.wait_for_room(waiter, seconds, fifo.reserve, self._end, permit._slot, None)
         return permit
 
 
-class Permit(Closing, Generic[T]):
-    """One place in a channel. Receivers do not get `Closed` until it is used, closed or dropped."""
+class Permit(ClosedOnDrop, Generic[T]):
+    """One slot in a channel. Receivers do not get `Closed` until it is used, closed or dropped."""
 
-    _channel: Fifo[T]
+    _channel: FifoChannel[T]
 
-    def __init__(self, channel: Fifo[T]) -> None:
+    def __init__(self, channel: FifoChannel[T]) -> None:
         self._channel = channel
-        self._place = object()
+        self._slot = object()
 
     def send(self, item: T) -> None:
-        """Put `item` in the place. It never waits, and works even if the channel has closed since.
+        """Put `item` in the slot. It never waits, and works even if the channel has closed since.
 
         Raises:
             Closed: The permit has been used or closed.
         """
         fifo = self._channel
-        if fifo.interrupted() and self._place in fifo.permits:
-            place, self._place = self._place, object()
-            fifo.run_soon(fifo.redeem, place, item)
-        elif fifo.interrupted() or not fifo.run(fifo.redeem, self._place, item):
+        if fifo.is_reentered() and self._slot in fifo.permits:
+            slot, self._slot = self._slot, object()
+            fifo.run_or_defer(fifo.release_permit, slot, item)
+        elif fifo.is_reentered() or not fifo.run(fifo.release_permit, self._slot, item):
             raise Closed("this permit has been used or closed; reserve another", item)
 
     def close(self) -> None:
-        """Free the place, unless it has been used. Repeatable."""
-        if self._place in self._channel.permits:
-            self._channel.run_soon(self._channel.redeem, self._place)
+        """Free the slot, unless it has been used. Repeatable."""
+        if self._slot in self._channel.permits:
+            self._channel.run_or_defer(self._channel.release_permit, self._slot)
 
-    def _claim(self, end: End) -> bool:
+    def _try_reserve(self, end: End) -> bool:
         fifo = self._channel
-        return not fifo.interrupted() and fifo.run(fifo.reserve, None, end, self._place) is not NOTHING
+        return not fifo.is_reentered() and fifo.run(fifo.reserve, None, end, self._slot) is not NOTHING
 
 
 class Receiver(ReceivingHandle[T]):
@@ -136,7 +136,7 @@ class Receiver(ReceivingHandle[T]):
     receiver has been dropped, so is the backlog.
     """
 
-    _channel: Fifo[T]
+    _channel: FifoChannel[T]
 
     def recv_many(self, limit: int, max_wait: float = 0, *, timeout: float | None = None) -> list[T]:
         """Wait for one item, linger up to `max_wait` seconds for more, and take from 1 to `limit` of them.
@@ -149,7 +149,7 @@ class Receiver(ReceivingHandle[T]):
     async def arecv_many(self, limit: int, max_wait: float = 0, *, timeout: float | None = None) -> list[T]:
         """`recv_many`, awaited. Items stay in the channel while it lingers, so a cancel loses none."""
         seconds = _check_batch(limit, max_wait, timeout)
-        if self._hogs_loop(min(limit, len(self._channel.items))):
+        if self._should_yield(min(limit, len(self._channel.items))):
             await asyncio.sleep(0)
         return await self._receive(TaskWaiter(), seconds, self._channel.take_many, limit, max_wait)
 

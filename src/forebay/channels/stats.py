@@ -1,4 +1,4 @@
-"""Figures of a channel or an executor. Each numeric field's metadata has its `kind` and `help`."""
+"""The stats of a channel or an executor. Each numeric field's metadata has its `kind` and `help`."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ class ChannelStats:
     dropped: int = counter("Items dropped or overwritten before they were received")
 
     length: int = gauge("Items that wait to be received")
-    reserved: int = gauge("Places held by permits")
-    high_watermark: int = gauge("Most places ever in use")
+    reserved: int = gauge("Slots held by permits")
+    high_watermark: int = gauge("Most slots ever in use")
     send_wait_max: float = gauge("Longest wait for room, in seconds")
     blocked_senders: int = gauge("Senders that wait for room")
     blocked_receivers: int = gauge("Receivers that wait for an item")
@@ -27,7 +27,7 @@ class ChannelStats:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BroadcastStats(ChannelStats):
-    """A broadcast channel's figures. `length` is the backlog of its slowest receiver."""
+    """A broadcast channel's stats. `length` is the backlog of its slowest receiver."""
 
     lag_events: int = counter("Times a receiver got Lagged")
     missed: int = counter("Items that receivers were told they had missed")

@@ -37,7 +37,7 @@ class BoundedTaskGroup:
             check_seconds("put_timeout", put_timeout)
         self._limit = limit
         self._put_timeout = put_timeout
-        self._places, self._intake = bounded(limit, overflow)
+        self._slots, self._receiver = bounded(limit, overflow)
         self._group = asyncio.TaskGroup()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._tasks_in_spawn = 0
@@ -49,7 +49,7 @@ class BoundedTaskGroup:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        with self._intake:
+        with self._receiver:
             await self._group.__aexit__(kind, error, traceback)
 
     async def spawn(
@@ -70,7 +70,7 @@ class BoundedTaskGroup:
             raise TypeError("spawn takes a function and its arguments; write spawn(fn, x), not spawn(fn(x))")
         call = partial(fn, *args, **kwargs)
         try:
-            place = await self._reserve()
+            slot = await self._reserve()
         except Closed:
             raise ShutDown("the task group has finished", call) from None
         except PutTimeout:
@@ -81,20 +81,20 @@ class BoundedTaskGroup:
         try:
             task = self._start(call)
         except BaseException:
-            place.close()
+            slot.close()
             raise
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: place.close())
+        task.add_done_callback(lambda _: slot.close())
         return task
 
     async def _reserve(self) -> Permit[None]:
         from_within = asyncio.current_task() in self._tasks
         if from_within and self._tasks_in_spawn + 1 == self._limit:
-            return self._places.reserve_nowait()  # waiting would be a deadlock
+            return self._slots.reserve_nowait()  # waiting would be a deadlock
         self._tasks_in_spawn += from_within
         try:
-            return await self._places.areserve(self._put_timeout)
+            return await self._slots.areserve(self._put_timeout)
         finally:
             self._tasks_in_spawn -= from_within
 
@@ -107,13 +107,13 @@ class BoundedTaskGroup:
             raise ShutDown("the task group is not open; spawn inside its `async with`", call) from error
 
     def stats(self) -> ExecutorStats:
-        """The figures now, from any thread."""
-        places = self._places.stats()
+        """The current stats, from any thread."""
+        slots = self._slots.stats()
         return ExecutorStats(
-            rejected=places.rejected,
-            timed_out=places.timed_out,
-            running=places.reserved,
-            high_watermark=places.high_watermark,
-            send_wait_max=places.send_wait_max,
-            blocked_senders=places.blocked_senders,
+            rejected=slots.rejected,
+            timed_out=slots.timed_out,
+            running=slots.reserved,
+            high_watermark=slots.high_watermark,
+            send_wait_max=slots.send_wait_max,
+            blocked_senders=slots.blocked_senders,
         )

@@ -1,4 +1,4 @@
-"""What `forebay top` knows: the processes on a `dir`, their rates, and what holds them up."""
+"""The data behind `forebay top`: the processes on a `dir`, their rates, and what holds them up."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from forebay.storage.survey import Survey
 RATE_SECONDS = 5
 """How far back rates reach."""
 SILENT_SECONDS = 2.5
-"""A process rewrites its status each second while anything changes, so by now nothing has."""
+"""A process rewrites its status each second while anything changes, so a longer silence means no change."""
 FROZEN_SECONDS = 5
 LATE_SECONDS = 5
 
@@ -46,13 +46,15 @@ class Rates(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Process:
+    """One running process: its latest status, and the seconds since it wrote that."""
+
     status: Status
     rates: Rates
     silent_for: float
 
     @property
     def frozen(self) -> bool:
-        """While it holds items their age changes, so it should have said so."""
+        """A process with pending items reports every second, since their age changes. This one has not."""
         return bool(self.status.stats.pending) and self.silent_for > FROZEN_SECONDS
 
     @property
@@ -86,8 +88,8 @@ class Overview:
         return max((process.oldest_age for process in self.processes), default=0)
 
 
-class Lookout:
-    """Reads a `dir` again and again. It changes nothing there, and decodes no item."""
+class Monitor:
+    """Reads a `dir`, and owns the recent statuses that give the rates. It changes nothing in the `dir`."""
 
     def __init__(self, folder: Path, clock: Callable[[], float] = time.time) -> None:
         self._folder = folder
@@ -98,11 +100,11 @@ class Lookout:
         self._ended: set[str] = set()
         self._left_behind = 0
 
-    def look(self) -> Overview:
+    def read(self) -> Overview:
         layout = self._layout
         live = {part.stream: layout.disk.is_locked(f"{layout.path(part)}/lock") for part in layout.parts()}
         if (ended := {stream for stream, alive in live.items() if not alive}) != self._ended:
-            # This reads every record, but what has ended does not change.
+            # This reads every record, so it is repeated only when the set of ended processes changes.
             self._left_behind = sum(part.pending for part in self._survey.parts() if not part.live)
             self._ended = ended
         now = self._clock()
@@ -114,12 +116,12 @@ class Lookout:
         ]
         self._history = {each.stream: self._history.get(each.stream, deque()) for each in found}
         processes = [
-            self._follow(each, now) for each in sorted(found, key=lambda each: (each.host, each.pid))
+            self._with_history(each, now) for each in sorted(found, key=lambda each: (each.host, each.pid))
         ]
         dead_letters = DeadLetters(self._folder).count()
         return Overview(self._folder, self._survey.name, processes, self._left_behind, dead_letters)
 
-    def _follow(self, latest: Status, now: float) -> Process:
+    def _with_history(self, latest: Status, now: float) -> Process:
         history, silent_for = self._history[latest.stream], max(now - latest.time, 0)
         if silent_for > SILENT_SECONDS:
             history.clear()
@@ -131,35 +133,37 @@ class Lookout:
         return Process(latest, Rates.between(history[0], latest) if history else Rates(), silent_for)
 
 
-class Verdict(NamedTuple):
+class Diagnosis(NamedTuple):
     sentence: str
     style: str
 
 
-def diagnose(view: Overview) -> Verdict:
+def diagnose(view: Overview) -> Diagnosis:
     """One sentence on the worst thing that is going on."""
     if not view.processes:
         if not view.left_behind:
-            return Verdict("No process is running, and nothing is waiting.", "green")
+            return Diagnosis("No process is running, and nothing is waiting.", "green")
         drain = command_line("spool", "drain", view.folder, "--to", "DEST")
         left = count(view.left_behind, "item")
-        return Verdict(f"No process is running: {left} on disk will wait for one, or for {drain}", "red")
+        return Diagnosis(f"No process is running: {left} on disk will wait for one, or for {drain}", "red")
     if fault := _fault(view):
-        return Verdict(fault, "red")
-    held = _held(view)
-    if effect := _effect(view):
-        return Verdict(f"The sink is slower than the producers: {held}{effect}.", "yellow")
+        return Diagnosis(fault, "red")
+    pending = _pending_text(view)
+    if effect := _effect_on_producers(view):
+        return Diagnosis(f"The sink is slower than the producers: {pending}{effect}.", "yellow")
     rates = view.rates
     if view.oldest_age > LATE_SECONDS or view.total("on_disk"):
         if not view.total("in_flight") and not view.total("on_disk") and not rates.written:
-            return Verdict(f"A batch is waiting to fill, or for max_wait: {held}.", "green")
+            return Diagnosis(f"A batch is waiting to fill, or for max_wait: {pending}.", "green")
         trend = "catching up" if rates.written > rates.accepted else "slower than the producers"
-        return Verdict(f"The sink is {trend}: {held}.", "yellow")
+        return Diagnosis(f"The sink is {trend}: {pending}.", "yellow")
     if view.left_behind:
         left = count(view.left_behind, "item")
-        return Verdict(f"A process has ended, leaving {left} on disk for the next that is active.", "yellow")
+        return Diagnosis(
+            f"A process has ended, leaving {left} on disk for the next that is active.", "yellow"
+        )
     doing = "the sink keeps up" if view.total("pending") or rates.written else "no item is waiting"
-    return Verdict(f"Nothing is holding things up: {doing}.", "green")
+    return Diagnosis(f"Nothing is holding things up: {doing}.", "green")
 
 
 def _fault(view: Overview) -> str | None:
@@ -179,18 +183,18 @@ def _fault(view: Overview) -> str | None:
         ),
     ]
     for cause, applies in faults:
-        if (hit := view.of([each for each in view.processes if applies(each)])).processes:
-            pids = ", ".join(str(each.status.pid) for each in hit.processes)
-            which = "" if hit.processes == view.processes else f" (pid {pids})"
-            return f"{cause}{which}: {_held(hit)}{_effect(hit)}."
+        if (affected := view.of([each for each in view.processes if applies(each)])).processes:
+            pids = ", ".join(str(each.status.pid) for each in affected.processes)
+            which = "" if affected.processes == view.processes else f" (pid {pids})"
+            return f"{cause}{which}: {_pending_text(affected)}{_effect_on_producers(affected)}."
     return None
 
 
-def _held(view: Overview) -> str:
+def _pending_text(view: Overview) -> str:
     return f"{count(view.total('pending'), 'item')} pending for up to {duration(view.oldest_age)}"
 
 
-def _effect(view: Overview) -> str:
+def _effect_on_producers(view: Overview) -> str:
     if blocked := view.total("blocked_producers"):
         return f", and {count(blocked, 'producer')} blocked"
     if view.rates.refused:

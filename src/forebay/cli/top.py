@@ -16,14 +16,14 @@ from rich.table import Table
 from rich.text import Text
 
 from forebay.cli.output import command_line, count, json_option, out, print_json, safe
-from forebay.cli.overview import SILENT_SECONDS, Lookout, Overview, Process, diagnose, duration, rate
+from forebay.cli.overview import SILENT_SECONDS, Monitor, Overview, Process, diagnose, duration, rate
 from forebay.cli.stores import file_errors
 
 REFRESH_SECONDS = 0.5
 POLL_SECONDS = 0.1
 
 _HEALTH_STYLES = {"ok": "green", "retrying": "yellow", "broken": "red", "frozen": "red"}
-_FIGURES = ("queued", "in\nflight", "on\ndisk", "in/s", "out/s", "oldest", "blocked", "dead")
+_COLUMNS = ("queued", "in\nflight", "on\ndisk", "in/s", "out/s", "oldest", "blocked", "dead")
 
 
 @click.command()
@@ -41,27 +41,27 @@ def top(folder: Path, once: bool, as_json: bool) -> None:
       forebay top ./spool --json | jq .oldest_age
     """
     with file_errors():
-        lookout = Lookout(folder)
+        monitor = Monitor(folder)
         if as_json:
-            print_json(_as_json(_with_rates(lookout)))
+            print_json(_as_json(_with_rates(monitor)))
         elif once or not out.is_terminal:
-            out.print(render(_with_rates(lookout)), crop=False)
+            out.print(render(_with_rates(monitor)), crop=False)
         else:
             with suppress(KeyboardInterrupt), Live(console=out, auto_refresh=False) as live:
                 while True:
-                    live.update(render(lookout.look()), refresh=True)
+                    live.update(render(monitor.read()), refresh=True)
                     time.sleep(REFRESH_SECONDS)
 
 
-def _with_rates(lookout: Lookout) -> Overview:
-    """Look until each process has reported twice, or has shown that it has nothing new to report."""
-    view, deadline = lookout.look(), time.monotonic() + SILENT_SECONDS
+def _with_rates(monitor: Monitor) -> Overview:
+    """Read until each process has reported twice, or has shown that it has nothing new to report."""
+    view, deadline = monitor.read(), time.monotonic() + SILENT_SECONDS
     first = {process.status.time for process in view.processes}
     while time.monotonic() < deadline and any(
         process.status.time in first and process.silent_for < SILENT_SECONDS for process in view.processes
     ):
         time.sleep(POLL_SECONDS)
-        view = lookout.look()
+        view = monitor.read()
     return view
 
 
@@ -87,7 +87,7 @@ def render(view: Overview) -> Group:
 
 def _table(view: Overview) -> Table:
     table = Table("pid", "health", box=box.SIMPLE_HEAD, padding=0, min_width=min(out.width, 88))
-    for heading in _FIGURES:
+    for heading in _COLUMNS:
         table.add_column(heading, justify="right", overflow="fold")
     many_hosts = len({process.status.host for process in view.processes}) > 1
     for process in view.processes:

@@ -27,10 +27,10 @@ from forebay.integrations.metrics.figures import (
     Metric,
     Source,
     distributions,
+    increase_since,
     samples,
-    since,
 )
-from forebay.integrations.metrics.registry import Census
+from forebay.integrations.metrics.registry import SourceRegistry
 
 __all__ = ["instrument"]
 
@@ -51,12 +51,12 @@ def instrument(*batchers: Source, meter_provider: MeterProvider | None = None, *
     with _registering:  # a meter ignores a second instrument of the same name, so each provider has one set
         instruments = _instruments_of(meter_provider or get_meter_provider())
     for name, source in [*((None, batcher) for batcher in batchers), *named.items()]:
-        if instruments.census.add(source, name) and isinstance(source, Face):
-            source.add_listener(instruments.census.take)  # it may be dropped as soon as it is closed
+        if instruments.registry.add(source, name) and isinstance(source, Face):
+            source.add_listener(instruments.registry.read)  # it may be dropped as soon as it is closed
 
 
 def _instruments_of(provider: MeterProvider) -> _Instruments:
-    # Until the global provider is set a proxy stands in for it, and then hands its instruments over.
+    # Until the global provider is set a proxy takes its place, and later passes it the instruments.
     is_global = provider is get_meter_provider()
     if provider not in _instruments:
         _instruments[provider] = _global[0] if is_global and _global else _Instruments(provider)
@@ -66,15 +66,17 @@ def _instruments_of(provider: MeterProvider) -> _Instruments:
 
 
 @dataclass(slots=True)
-class _Process:
+class _ProcessState:
     lock: threading.Lock = field(default_factory=threading.Lock)
     figures: Figures = field(default_factory=dict)
 
 
 class _Instruments:
+    """Owns the instruments of one meter provider, and the sources that they report."""
+
     def __init__(self, provider: MeterProvider) -> None:
-        self.census = Census()
-        self._processes: dict[int, _Process] = {}
+        self.registry = SourceRegistry()
+        self._processes: dict[int, _ProcessState] = {}
         self._histograms: list[tuple[Metric, Histogram]] = []
         meter = provider.get_meter("forebay")
         for metric in METRICS.values():
@@ -90,24 +92,24 @@ class _Instruments:
                 meter.create_observable_gauge(name, [partial(self._observe, metric)], unit, metric.help)
 
     def _observe(self, metric: Metric, options: CallbackOptions) -> list[Observation]:
-        process = self._processes.setdefault(os.getpid(), _Process())
-        # Instruments are read in the order they were made. One snapshot serves all, so the books balance.
+        process = self._processes.setdefault(os.getpid(), _ProcessState())
+        # Instruments are read in the order they were made. One snapshot serves all, so the sums agree.
         if metric is next(iter(METRICS.values())):
             self._refresh(process)
         return [Observation(value, _attributes(labels)) for labels, value in samples(process.figures, metric)]
 
-    def _refresh(self, process: _Process) -> None:
+    def _refresh(self, process: _ProcessState) -> None:
         with process.lock:
-            earlier, process.figures = process.figures, self.census.take()
-            news = since(process.figures, earlier)
+            earlier, process.figures = process.figures, self.registry.read()
+            increase = increase_since(process.figures, earlier)
         for metric, histogram in self._histograms:
-            for source, counts, total in distributions(news, metric):
+            for source, counts, total in distributions(increase, metric):
                 attributes = _attributes({metric.subject: source})
-                for value in stand_ins(metric.bounds, counts, total):
+                for value in synthetic_values(metric.bounds, counts, total):
                     histogram.record(value, attributes)
 
 
-def stand_ins(bounds: Sequence[float], counts: Sequence[float], total: float) -> Iterator[float]:
+def synthetic_values(bounds: Sequence[float], counts: Sequence[float], total: float) -> Iterator[float]:
     """Values that fill the buckets as `counts` says and add up to `total`.
 
     OpenTelemetry has no observable histogram, and recording as it happens would slow every put that waits.
@@ -115,7 +117,7 @@ def stand_ins(bounds: Sequence[float], counts: Sequence[float], total: float) ->
     lows, highs = [0, *bounds], [*bounds, max(total, 2 * bounds[-1])]
     least = sum(count * low for count, low in zip(counts, lows, strict=True))
     most = sum(count * high for count, high in zip(counts, highs, strict=True))
-    share = min(max((total - least) / (most - least), 1e-9), 1) if most else 0  # a low bound is not its own
+    share = min(max((total - least) / (most - least), 1e-9), 1) if most else 0  # low bounds are exclusive
     for count, low, high in zip(counts, lows, highs, strict=True):
         yield from [min(low + share * (high - low), high)] * int(count)
 

@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
 
 from forebay.integrations.metrics import figures as metric_figures
 from forebay.integrations.metrics.figures import METRICS, Figures, Source, distributions, samples
-from forebay.integrations.metrics.sharing import Sharing
+from forebay.integrations.metrics.sharing import SharedMetrics
 
 __all__ = ["ALERT_RULES", "Collector"]
 
@@ -49,8 +49,8 @@ class Collector(registry.Collector):
         if folder is None and (multiprocess := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
             folder = Path(multiprocess, "forebay")
         names = sorted([*(str(getattr(batcher, "name", "")) for batcher in batchers), *named])
-        topic = hashlib.sha256(ascii(names).encode()).hexdigest()[:16]
-        self._sharing = Sharing(topic, None if folder is None else Path(folder).expanduser().absolute())
+        group = hashlib.sha256(ascii(names).encode()).hexdigest()[:16]
+        self._shared = SharedMetrics(group, None if folder is None else Path(folder).expanduser().absolute())
         for batcher in batchers:
             self.add(batcher)
         for name, source in named.items():
@@ -60,14 +60,14 @@ class Collector(registry.Collector):
 
     def add(self, source: Source, name: str | None = None) -> None:
         """Report one more source. Only a batcher has a name of its own."""
-        self._sharing.add(source, name)
+        self._shared.add(source, name)
 
     def describe(self) -> list[Metric]:
         return [_family(metric) for metric in (_UP, *METRICS.values())]
 
     def collect(self) -> Iterator[Metric]:
         # Part of the figures would make counters go backwards, so it is all or nothing.
-        figures = self._sharing.total()
+        figures = self._shared.total()
         up = _family(_UP)
         up.add_sample(up.name, {}, int(figures is not None))
         yield up

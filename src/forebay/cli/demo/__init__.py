@@ -13,7 +13,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from forebay.cli.demo.rig import Run
+from forebay.cli.demo.database import Run
 from forebay.cli.demo.scenarios import SCENARIOS, Scenario
 from forebay.cli.output import Failure, err, json_option, out, print_json, say
 
@@ -53,16 +53,21 @@ def demo(names: tuple[str, ...], plot: Path | None, as_json: bool) -> None:
       forebay demo outage --plot outage.png
     """
     chosen = {name: SCENARIOS[name] for name in names or SCENARIOS}
-    draw = _drawer(plot, chosen) if plot else None
+    draw = _plot_function(plot, chosen) if plot else None
     results = {}
-    with _quiet():
+    with _without_logs():
         for name, scenario in chosen.items():
             with err.status(f"Running {name}"), tempfile.TemporaryDirectory(prefix="forebay-demo-") as folder:
                 results[name] = runs = dict(scenario.run(Path(folder)))
             if not as_json:
                 _show(scenario, runs)
     if as_json:
-        print_json({name: {who: run.figures for who, run in runs.items()} for name, runs in results.items()})
+        print_json(
+            {
+                name: {writer_name: run.figures for writer_name, run in runs.items()}
+                for name, runs in results.items()
+            }
+        )
     if plot and draw:
         try:
             draw(results, plot)
@@ -71,10 +76,10 @@ def demo(names: tuple[str, ...], plot: Path | None, as_json: bool) -> None:
         say(f"The plot is in {plot}")
 
 
-def _drawer(
+def _plot_function(
     path: Path, chosen: Mapping[str, Scenario]
 ) -> Callable[[Mapping[str, Mapping[str, Run]], Path], None]:
-    """Find out now whether the plot can be drawn, and not after the wait."""
+    """Check that the plot can be drawn before any scenario runs."""
     try:
         from forebay.cli.demo.plot import FORMATS, draw
     except ModuleNotFoundError as error:
@@ -83,7 +88,7 @@ def _drawer(
         raise click.UsageError(f"give --plot a file that ends in .{', .'.join(FORMATS)}, after any scenario")
     if not path.parent.is_dir():
         raise click.UsageError("the folder of the --plot file is missing; make it first")
-    if not any(scenario.plots for scenario in chosen.values()):
+    if not any(scenario.has_plot for scenario in chosen.values()):
         raise click.UsageError("shutdown and kill have no plot; add another scenario, or leave out --plot")
     return draw
 
@@ -91,23 +96,23 @@ def _drawer(
 def _show(scenario: Scenario, runs: Mapping[str, Run]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="none")
     table.add_column(no_wrap=True)
-    for figure in scenario.shows:
+    for figure in scenario.columns:
         table.add_column(_LABELS.get(figure, figure.replace("_", "\n")), justify="right")
-    for contender, run in runs.items():
-        table.add_row(contender, *(_cell(figure, run.figures[figure]) for figure in scenario.shows))
-    out.print(Text(scenario.title, "bold"), Text(scenario.story, "dim"), sep="\n")
+    for writer_name, run in runs.items():
+        table.add_row(writer_name, *(_cell(figure, run.figures[figure]) for figure in scenario.columns))
+    out.print(Text(scenario.title, "bold"), Text(scenario.description, "dim"), sep="\n")
     out.print(table)
     out.line()
 
 
 def _cell(figure: str, value: float) -> Text:
-    harm = value and figure in ("lost", "written_twice")
-    return Text(f"{value:.2f} s" if figure in _SECONDS else f"{value:,}", "bold red" if harm else "")
+    is_bad = value and figure in ("lost", "written_twice")
+    return Text(f"{value:.2f} s" if figure in _SECONDS else f"{value:,}", "bold red" if is_bad else "")
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """forebay reports each of these failures in its log, and here the tables do."""
+def _without_logs() -> Iterator[None]:
+    """Silence forebay's log, since the tables report the same failures."""
     logger, handler = logging.getLogger("forebay"), logging.NullHandler()
     logger.addHandler(handler)
     try:

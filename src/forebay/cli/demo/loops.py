@@ -1,6 +1,6 @@
 """The batching loops that people write by hand. Each has the `put` and `close` of a batcher.
 
-Every one works on a good day. They differ from each other only where it matters to one scenario.
+Each works while nothing fails. They differ from each other only where it matters to one scenario.
 """
 
 from __future__ import annotations

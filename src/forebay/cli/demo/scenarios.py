@@ -1,4 +1,4 @@
-"""The classic failures. In each, both contenders meet the same load and the same database."""
+"""The classic failures. In each, both writers get the same load and the same database."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TypeAlias, Unpack, get_args
 
 from forebay.batcher import Batcher
-from forebay.cli.demo import loops, victim
+from forebay.cli.demo import child_process, loops
+from forebay.cli.demo.database import Run, SimulatedDatabase, Writer
 from forebay.cli.demo.loops import BATCH_SIZE, CAPACITY, MAX_WAIT
-from forebay.cli.demo.rig import Rig, Run, Writer
 from forebay.model.options import OptionArguments, Overflow
 
 HAND_ROLLED, FOREBAY = "hand-rolled", "forebay"
@@ -23,40 +23,40 @@ Runs: TypeAlias = Iterator[tuple[str, Run]]
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
-    """`run` is given an empty folder. `shows` names the figures that tell its story."""
+    """`run` is given an empty folder. `columns` names the figures that its table shows."""
 
     title: str
-    story: str
-    shows: tuple[str, ...]
+    description: str
+    columns: tuple[str, ...]
     run: Callable[[Path], Runs]
-    plots: bool = True
+    has_plot: bool = True
 
 
-def _batcher(rig: Rig, **options: Unpack[OptionArguments]) -> Batcher[int]:
+def _batcher(database: SimulatedDatabase, **options: Unpack[OptionArguments]) -> Batcher[int]:
     options = {"batch_size": BATCH_SIZE, "max_wait": MAX_WAIT, "capacity": CAPACITY, **options}
-    options["dead_letters"] = rig.dead.append
-    return Batcher(rig.write, **options)
+    options["dead_letters"] = database.dead.append
+    return Batcher(database.write, **options)
 
 
-def _duel(
-    new_rig: Callable[[], Rig],
+def _compare(
+    new_database: Callable[[], SimulatedDatabase],
     loop: Callable[[loops.Write], Writer],
     items: int,
     seconds: float,
     **options: Any,
 ) -> Callable[[Path], Runs]:
     def run(folder: Path) -> Runs:
-        rig = new_rig()
-        yield HAND_ROLLED, rig.drive(loop(rig.write), items, seconds)
-        rig = new_rig()
-        yield FOREBAY, rig.drive(_batcher(rig, **options), items, seconds)
+        database = new_database()
+        yield HAND_ROLLED, database.measure(loop(database.write), items, seconds)
+        database = new_database()
+        yield FOREBAY, database.measure(_batcher(database, **options), items, seconds)
 
     return run
 
 
 def _signalled(number: signal.Signals, kind: str, folder: Path) -> Runs:
-    yield HAND_ROLLED, victim.end_with(number, "loop", folder / "loop")
-    yield FOREBAY, victim.end_with(number, kind, folder / kind)
+    yield HAND_ROLLED, child_process.run_until_signal(number, "loop", folder / "loop")
+    yield FOREBAY, child_process.run_until_signal(number, kind, folder / kind)
 
 
 def _overflow(folder: Path) -> Runs:
@@ -65,12 +65,15 @@ def _overflow(folder: Path) -> Runs:
 
 
 def _burst(policy: Overflow, folder: Path) -> Run:
-    rig = Rig(latency=0.025)
-    batcher = _batcher(rig, overflow=policy, dir=folder / "spool" if policy == "spill" else None)
+    database = SimulatedDatabase(latency=0.025)
+    batcher = _batcher(database, overflow=policy, dir=folder / "spool" if policy == "spill" else None)
     batcher.start()
-    rig.dropped = lambda: batcher.stats().dropped
-    run = rig.drive(batcher, 3000, 0.15)
-    run.figures |= {"most_in_memory": batcher.stats().high_watermark, "newest_written": max(rig.written) + 1}
+    database.dropped = lambda: batcher.stats().dropped
+    run = database.measure(batcher, 3000, 0.15)
+    run.figures |= {
+        "most_in_memory": batcher.stats().high_watermark,
+        "newest_written": max(database.written) + 1,
+    }
     return run
 
 
@@ -79,15 +82,15 @@ SCENARIOS = {
         "Unbounded batch",
         "The database stalls for 1 s. The loop writes whatever has gathered, all in one statement.",
         ("largest_batch", "most_held", "producer_seconds"),
-        _duel(partial(Rig, stall=(0.2, 1.2)), loops.TakeEverything, 6000, 1.5),
+        _compare(partial(SimulatedDatabase, stall=(0.2, 1.2)), loops.TakeEverything, 6000, 1.5),
     ),
     "unbounded-in-flight": Scenario(
         "Unbounded in-flight",
         f"The database is slower than the producer. The loop's queue is bounded at {CAPACITY}, "
         "but it hands each batch to a thread pool, whose queue is not.",
         ("most_held", "longest_wait", "producer_seconds"),
-        _duel(
-            partial(Rig, latency=0.05),
+        _compare(
+            partial(SimulatedDatabase, latency=0.05),
             partial(loops.FireAndForget, workers=WORKERS),
             6000,
             0.5,
@@ -99,33 +102,33 @@ SCENARIOS = {
         f"Items trickle in, and should wait {MAX_WAIT} s at most. The loop's get(timeout={MAX_WAIT}) "
         "starts afresh with each one.",
         ("longest_wait",),
-        _duel(Rig, loops.TimeoutPerGet, 60, 1.2),
+        _compare(SimulatedDatabase, loops.TimeoutPerGet, 60, 1.2),
     ),
     "bad-row": Scenario(
         "Bad row",
         "The database refuses one row in 1,000. The loop logs the error, and moves on to the next batch.",
         ("written", "dead_letters", "lost"),
-        _duel(partial(Rig, bad=350), loops.Loop, 1000, 0.2),
+        _compare(partial(SimulatedDatabase, bad=350), loops.Loop, 1000, 0.2),
     ),
     "outage": Scenario(
         "Outage",
         "The database restarts, which takes 1.2 s. The loop tries each batch three times.",
         ("written", "lost"),
-        _duel(partial(Rig, outage=(0.2, 1.4)), loops.ThreeTries, 1500, 1.5),
+        _compare(partial(SimulatedDatabase, outage=(0.2, 1.4)), loops.ThreeTries, 1500, 1.5),
     ),
     "shutdown": Scenario(
         "Shutdown",
         "A real process gets SIGTERM, as in a deploy. The loop is closed in a finally, which never runs.",
         ("written", "lost"),
         partial(_signalled, signal.SIGTERM, "batcher"),
-        plots=False,
+        has_plot=False,
     ),
     "kill": Scenario(
         "kill -9",
         "A real process is killed and started again. forebay has dir=.",
         ("written", "lost", "written_twice"),
         partial(_signalled, signal.SIGKILL, "spooled"),
-        plots=False,
+        has_plot=False,
     ),
     "overflow": Scenario(
         "Overflow policies",

@@ -13,23 +13,23 @@ from typing import Any
 from forebay.batcher import Batcher
 from forebay.errors import ForebayError, Full, StillPending, Unwritten
 from forebay.integrations.logging.records import as_row
-from forebay.integrations.logging.recursion_filter import Echoes
+from forebay.integrations.logging.recursion_filter import RecursionFilter
 from forebay.model.batch import Sink
 from forebay.model.options import Retry, name_of
 from forebay.sinks import from_url
 
 __all__ = ["BatchingHandler", "as_row"]
 
-PATIENCE = 5.0
+WAIT_SECONDS = 5.0
 
 _open_handlers: weakref.WeakValueDictionary[int, BatchingHandler] = weakref.WeakValueDictionary()
-_plainly = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
+_stderr_format = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
 
 
 class BatchingHandler(logging.Handler):
     """Puts each record into a `Batcher`. A record that it cannot put is printed on stderr.
 
-    When the batcher is full, a log call waits for `put_timeout`, here 5 s by default. If that is in vain, no
+    When the batcher is full, a log call waits for `put_timeout`, here 5 s by default. If that times out, no
     call waits again until there is room. With `dir`, `overflow` is "spill" by default.
 
     It never ships what forebay logs, or what the sink of any such handler logs. Their warnings and errors
@@ -64,33 +64,35 @@ class BatchingHandler(logging.Handler):
         self._ignored = tuple(
             f"{name}." for name in ["forebay", *([ignore] if isinstance(ignore, str) else ignore)]
         )
-        self._echoes = Echoes(sink)
-        self._silenced: set[str] = set()
+        self._recursion_filter = RecursionFilter(sink)
+        self._announced_paths: set[str] = set()
         self._full = False
-        self._complaint: type[Exception] | None = None
-        super().__init__(level)  # last, since it enrols the handler for `logging.shutdown`
+        self._reported_error: type[Exception] | None = None
+        super().__init__(level)  # last, since it registers the handler for `logging.shutdown`
         _open_handlers[id(self)] = self
 
     def handle(self, record: logging.LogRecord) -> bool:
         """Takes no lock, or a call that waits for room would keep the sink from logging."""
-        verdict = self.filter(record)
-        if verdict:
-            self.emit(verdict if isinstance(verdict, logging.LogRecord) else record)
-        return bool(verdict)
+        passed = self.filter(record)
+        if passed:
+            self.emit(passed if isinstance(passed, logging.LogRecord) else record)
+        return bool(passed)
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            if f"{record.name}.".startswith(self._ignored) or any(each._caused(record) for each in _live()):
-                self._leave_out(record)
+            if f"{record.name}.".startswith(self._ignored) or any(
+                each._is_from_sink(record) for each in _all_open()
+            ):
+                self._skip(record)
             else:
                 self._put(as_row(record, self.formatter) if self._row is None else self._row(record))
         except Exception as error:
-            self._fall_back(record, error)
+            self._print_instead(record, error)
 
     def flush(self) -> None:
         """Wait up to 5 s for the records so far to be written. Those that are not stay pending."""
         with suppress(StillPending):
-            self.batcher.flush(0 if _is_reconfiguring() else PATIENCE)
+            self.batcher.flush(0 if _is_reconfiguring() else WAIT_SECONDS)
 
     def close(self) -> None:
         """Close the batcher. Records that cannot be written become dead letters, or stay in `dir`."""
@@ -112,37 +114,40 @@ class BatchingHandler(logging.Handler):
             raise
         except StillPending:
             pass  # accepted, though its sync is late
-        self._full, self._complaint = False, None
+        self._full, self._reported_error = False, None
 
-    def _caused(self, record: logging.LogRecord) -> bool:
+    def _is_from_sink(self, record: logging.LogRecord) -> bool:
         if self.batcher.is_calling() or record.threadName == f"forebay-{self.batcher.name}":
-            self._echoes.learn(record)
+            self._recursion_filter.note_sink_record(record)
             return True
-        if record.thread not in (None, threading.get_ident()) or not self._echoes.is_echo(record):
+        if record.thread not in (
+            None,
+            threading.get_ident(),
+        ) or not self._recursion_filter.is_from_sink_thread(record):
             return False
-        if record.pathname not in self._silenced:  # this is an inference, so it is announced
-            self._silenced.add(record.pathname)
+        if record.pathname not in self._announced_paths:  # this is an inference, so it is announced
+            self._announced_paths.add(record.pathname)
             _print(f"forebay: not shipping what {record.pathname} logs on a thread that serves the sink")
         return True
 
-    def _leave_out(self, record: logging.LogRecord) -> None:
-        """Having any handler at all turns off `logging.lastResort`, so the first of this kind stands in."""
+    def _skip(self, record: logging.LogRecord) -> None:
+        """Having any handler at all turns off `logging.lastResort`, so the first `BatchingHandler` prints."""
         if record.levelno < logging.WARNING:
             return
-        takers = [each for each in _reached_by(record) if record.levelno >= each.level]
-        if self not in takers or (
-            self is takers[0] and all(isinstance(each, BatchingHandler) for each in takers)
+        handlers = [each for each in _handlers_of(record) if record.levelno >= each.level]
+        if self not in handlers or (
+            self is handlers[0] and all(isinstance(each, BatchingHandler) for each in handlers)
         ):
-            _print(_plainly.format(record))
+            _print(_stderr_format.format(record))
 
-    def _fall_back(self, record: logging.LogRecord, error: Exception) -> None:
+    def _print_instead(self, record: logging.LogRecord, error: Exception) -> None:
         kind = Full if isinstance(error, Full) else type(error)
-        if self._complaint is not kind:
-            self._complaint = kind
+        if self._reported_error is not kind:
+            self._reported_error = kind
             why = str(error) if isinstance(error, ForebayError) else f"{type(error).__name__}: {error}"
             _print(f"forebay: printing log records that cannot be shipped ({why})")
         try:
-            _print(_plainly.format(record))
+            _print(_stderr_format.format(record))
         except Exception:
             self.handleError(record)
 
@@ -156,7 +161,7 @@ def _open(sink: Sink[Any] | str, table: str | None) -> Sink[Any]:
 
 
 def _with_defaults(sink: object, given: dict[str, Any]) -> dict[str, Any]:
-    options: dict[str, Any] = {"put_timeout": PATIENCE}
+    options: dict[str, Any] = {"put_timeout": WAIT_SECONDS}
     if given.get("dir") is not None:
         options["overflow"] = "spill"
     if name := name_of(sink):
@@ -169,11 +174,11 @@ def _with_defaults(sink: object, given: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _live() -> list[BatchingHandler]:
+def _all_open() -> list[BatchingHandler]:
     return [handler for reference in _open_handlers.valuerefs() if (handler := reference()) is not None]
 
 
-def _reached_by(record: logging.LogRecord) -> list[logging.Handler]:
+def _handlers_of(record: logging.LogRecord) -> list[logging.Handler]:
     """The handlers of the record's logger and its ancestors. It takes no lock, as `getLogger` would."""
     found = logging.root.manager.loggerDict.get(record.name)
     logger: logging.Logger | None = found if isinstance(found, logging.Logger) else logging.root

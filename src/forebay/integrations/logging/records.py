@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-DEEPEST = 10
-MOST_VALUES = 10_000
+MAX_DEPTH = 10
+MAX_VALUES = 10_000
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
@@ -32,7 +32,7 @@ def as_row(record: logging.LogRecord, formatter: logging.Formatter | None = None
         "source": _storable(f"{record.pathname}:{record.lineno}"),
         "process": record.process,
         "thread": record.threadName,
-        "extra": _plain(extra, DEEPEST, iter(range(MOST_VALUES, 0, -1))) if extra else None,
+        "extra": _to_json_value(extra, MAX_DEPTH, iter(range(MAX_VALUES, 0, -1))) if extra else None,
     }
 
 
@@ -40,30 +40,30 @@ def _message(record: logging.LogRecord, formatter: logging.Formatter | None) -> 
     try:
         return record.getMessage() if formatter is None else formatter.format(record)
     except Exception as error:
-        # A log call is often wrong on just the rare path that it was written for.
-        return f"{_shown(record.msg)} % {_shown(record.args)} (formatting raised {type(error).__name__})"
+        # A mistake in a log call often shows only during the rare failure that it reports, so keep it.
+        return f"{_to_text(record.msg)} % {_to_text(record.args)} (formatting raised {type(error).__name__})"
 
 
-def _plain(value: Any, depth: int, allowance: Iterator[int]) -> Any:
+def _to_json_value(value: Any, depth: int, budget: Iterator[int]) -> Any:
     if value is None or type(value) is bool or (type(value) is float and math.isfinite(value)):
         return value
     if type(value) is int and value.bit_length() < 64:
         return value
     if not isinstance(value, Mapping | list | tuple | set | frozenset):
-        return _shown(value)
+        return _to_text(value)
     if not depth:
         return "..."
     pairs = list(value.items() if isinstance(value, Mapping) else enumerate(value))
     kept = {
-        _shown(key): _plain(inner, depth - 1, allowance)
-        for (key, inner), _ in zip(pairs, allowance, strict=False)
+        _to_text(key): _to_json_value(inner, depth - 1, budget)
+        for (key, inner), _ in zip(pairs, budget, strict=False)
     }
     if len(kept) < len(pairs):
         kept["..."] = f"... {len(pairs) - len(kept)} more"
     return kept if isinstance(value, Mapping) else list(kept.values())
 
 
-def _shown(value: object) -> str:
+def _to_text(value: object) -> str:
     try:
         return _storable(str(value))
     except Exception:

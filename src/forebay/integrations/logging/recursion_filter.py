@@ -1,7 +1,10 @@
-"""Tells the records that a sink causes on other threads from those of the application.
+"""Finds the log records that a sink causes on threads other than the batcher's.
 
-Shipping them would cause more. But to mistake an application's record for one would lose it, so only two
-kinds of thread count: one that runs the sink's own code, and one that belongs to a client that the sink uses.
+Shipping such a record would cause another, without end. But an application's record must never be taken for
+one, since it would not be shipped. So only two kinds of thread count as the sink's: one that runs the sink's
+own code, and one that was started by a client library that the sink uses.
+
+Code is grouped into *units*: an installed package, or a single module of the application.
 """
 
 from __future__ import annotations
@@ -16,7 +19,9 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 
-class Echoes:
+class RecursionFilter:
+    """Owns what is known of one sink's code and client libraries. It needs no lock."""
+
     def __init__(self, sink: object) -> None:
         self._sink = sink
         self._functions = list(_functions(sink))
@@ -24,49 +29,55 @@ class Echoes:
         self._owner = getattr(sink, "__self__", sink)
         if inspect.isfunction(sink):  # others may call it too, or share its code through a decorator
             self._own_code.discard(id(self._functions[0].__code__))
-        self._homes = {"__main__", *(_unit(function.__globals__) for function in self._functions)}
+        self._application_units = {"__main__", *(_unit(function.__globals__) for function in self._functions)}
         """These may be the application, so their threads are not taken for a client's."""
-        self._heard: set[str] = set()
+        self._client_units: set[str] = set()
 
-    def learn(self, record: logging.LogRecord) -> None:
+    def note_sink_record(self, record: logging.LogRecord) -> None:
         """Note which library logged `record` from within a sink call."""
-        if frame := _author(record, _stack()):
-            self._heard.add(_unit(frame.f_globals))
+        if frame := _logging_frame(record, _stack()):
+            self._client_units.add(_unit(frame.f_globals))
 
-    def is_echo(self, record: logging.LogRecord) -> bool:
-        """Ask on the thread that logs."""
+    def is_from_sink_thread(self, record: logging.LogRecord) -> bool:
+        """Whether the calling thread, which logged `record`, works for the sink."""
         if threading.get_ident() == threading.main_thread().ident:
             return False
         stack = _stack()
-        if any(id(frame.f_code) in self._own_code and self._is_ours(frame) for frame in stack):
+        if any(id(frame.f_code) in self._own_code and self._runs_on_sink_object(frame) for frame in stack):
             return True
         # A callback of the application's may run on a client's thread, and the client on the application's.
-        author = _author(record, stack)
+        logged_by = _logging_frame(record, stack)
         entry = next((each for each in reversed(stack) if each.f_globals is not vars(threading)), None)
-        if author is None or entry is None or (unit := _unit(entry.f_globals)) != _unit(author.f_globals):
+        if (
+            logged_by is None
+            or entry is None
+            or (unit := _unit(entry.f_globals)) != _unit(logged_by.f_globals)
+        ):
             return False
         if entry.f_locals.get("self") is self._owner:
             return True  # the sink is a client, or one of its methods
-        return unit not in self._homes and (unit in self._heard or unit in self._clients())
+        return unit not in self._application_units and (
+            unit in self._client_units or unit in self._referenced_units()
+        )
 
-    def _is_ours(self, frame: FrameType) -> bool:
-        """Another object of the sink's class runs the same code."""
+    def _runs_on_sink_object(self, frame: FrameType) -> bool:
+        """False for another object of the sink's class, which runs the same code."""
         return inspect.isfunction(self._sink) or frame.f_locals.get("self", self._owner) is self._owner
 
-    def _clients(self) -> set[str]:
-        """Where the things that the sink refers to come from. They change, as when it connects."""
-        things = [
+    def _referenced_units(self) -> set[str]:
+        """The units of the objects that the sink refers to. They can change, as when it connects."""
+        objects = [
             *_held_by(self._sink),
             *(each for function in self._functions for each in _named_in(function)),
         ]
-        return {_unit(vars(module)) for thing in things if (module := _module_of(thing))}
+        return {_unit(vars(module)) for value in objects if (module := _module_of(value))}
 
 
-def _module_of(thing: Any) -> ModuleType | None:
-    kind = type(thing)  # not isinstance, which would wake a lazy proxy
+def _module_of(value: Any) -> ModuleType | None:
+    kind = type(value)  # not isinstance, which would evaluate a lazy proxy
     if kind is ModuleType:
-        return sys.modules.get(thing.__name__)
-    return sys.modules.get((thing if issubclass(kind, type | FunctionType) else kind).__module__)
+        return sys.modules.get(value.__name__)
+    return sys.modules.get((value if issubclass(kind, type | FunctionType) else kind).__module__)
 
 
 def _stack() -> list[FrameType]:
@@ -76,7 +87,7 @@ def _stack() -> list[FrameType]:
     return stack[1:]  # with the frame that keeps it, the list would be a cycle
 
 
-def _author(record: logging.LogRecord, stack: list[FrameType]) -> FrameType | None:
+def _logging_frame(record: logging.LogRecord, stack: list[FrameType]) -> FrameType | None:
     return next((frame for frame in stack if frame.f_code.co_filename == record.pathname), None)
 
 

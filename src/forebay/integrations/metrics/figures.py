@@ -16,7 +16,7 @@ HEALTH = ("closed", "ok", "retrying", "broken")
 SUM = "sum"
 
 _SECONDS = ("oldest_age", "put_wait_max", "send_wait_max")
-_PEAKS = (*_SECONDS, "high_watermark")
+_MAXIMA = (*_SECONDS, "high_watermark")
 
 
 class Source(Protocol):
@@ -33,7 +33,7 @@ class Metric(NamedTuple):
     help: str
     subject: str = "batcher"
     detail: str | None = None
-    peak: bool = False
+    use_max: bool = False
     """Several sources give the greatest of their figures, not the sum."""
     bounds: tuple[float, ...] = ()
 
@@ -54,7 +54,10 @@ def _numeric(stats: Any, subject: str) -> Iterator[tuple[str, Metric]]:
     for field in fields(stats):
         if about := field.metadata:
             name = prefix + field.name + ("_seconds" if field.name in _SECONDS else "")
-            yield field.name, Metric(name, about["kind"], about["help"], subject, peak=field.name in _PEAKS)
+            yield (
+                field.name,
+                Metric(name, about["kind"], about["help"], subject, use_max=field.name in _MAXIMA),
+            )
 
 
 _FIELDS = {
@@ -77,11 +80,13 @@ METRICS = {
     for metric in [
         *(metric for each in _FIELDS.values() for metric in each.values()),
         Metric("triggers", "counter", "Batches cut, by cause", detail="trigger"),
-        Metric("capacity", "gauge", "Most items that one process may hold in memory", peak=True),
+        Metric("capacity", "gauge", "Most items that one process may hold in memory", use_max=True),
         Metric("worker_alive", "gauge", "Processes in which a worker runs"),
         Metric("unattended", "gauge", "Items pending in a process that has no worker"),
-        Metric("health", "gauge", "1 for the worst state that any process is in", detail="state", peak=True),
-        Metric("last_error", "gauge", "1 for the class of each last error", detail="error", peak=True),
+        Metric(
+            "health", "gauge", "1 for the worst state that any process is in", detail="state", use_max=True
+        ),
+        Metric("last_error", "gauge", "1 for the class of each last error", detail="error", use_max=True),
         *(
             Metric(name, "histogram", help, bounds=getattr(Histograms(), name).bounds)
             for name, help in _HISTOGRAMS.items()
@@ -128,16 +133,16 @@ def combine(many: Iterable[Figures]) -> Figures:
     for figures in many:
         for key, value in figures.items():
             so_far = total.get(key, 0)
-            total[key] = max(so_far, value) if METRICS[key.metric].peak else so_far + value
+            total[key] = max(so_far, value) if METRICS[key.metric].use_max else so_far + value
     return total
 
 
-def lasting(figures: Figures) -> Figures:
-    """What remains of a source that is gone: its counts, but not its gauges."""
+def without_gauges(figures: Figures) -> Figures:
+    """What is still reported of a source that no longer exists: its counters and histograms."""
     return {key: value for key, value in figures.items() if METRICS[key.metric].kind != "gauge"}
 
 
-def since(figures: Figures, earlier: Figures) -> Figures:
+def increase_since(figures: Figures, earlier: Figures) -> Figures:
     return {key: value - earlier.get(key, 0) for key, value in figures.items()}
 
 

@@ -1,4 +1,4 @@
-"""The sources that one exporter follows in one process."""
+"""The sources that one exporter reports in one process."""
 
 from __future__ import annotations
 
@@ -8,31 +8,34 @@ import weakref
 from dataclasses import dataclass, field
 
 from forebay.base_batcher import Face
-from forebay.integrations.metrics.figures import Figures, Source, combine, lasting, read
+from forebay.integrations.metrics.figures import Figures, Source, combine, read, without_gauges
 
 
 @dataclass(slots=True, eq=False)
-class _Followed:
+class _Entry:
     name: str
     source: weakref.ref[Source]
     last: Figures = field(default_factory=dict)
 
 
 @dataclass(slots=True)
-class _Process:
+class _ProcessState:
     lock: threading.RLock = field(default_factory=threading.RLock)
-    gone: Figures = field(default_factory=dict)
+    collected_counts: Figures = field(default_factory=dict)
 
 
-class Census:
-    """Holds sources weakly, since a channel stays open while a handle lives. Their counts outlast them."""
+class SourceRegistry:
+    """Owns an exporter's sources, and the last counts of those that have been garbage collected.
+
+    It holds sources weakly, since a channel stays open while a handle lives. It has a lock for each process.
+    """
 
     def __init__(self) -> None:
-        self._followed: list[_Followed] = []
-        self._processes = {os.getpid(): _Process()}
+        self._entries: list[_Entry] = []
+        self._processes = {os.getpid(): _ProcessState()}
 
     def add(self, source: Source, name: str | None) -> bool:
-        """Follow `source`. False if it is followed already."""
+        """Register `source`. False if it is already registered."""
         if not callable(getattr(source, "stats", None)):
             raise ValueError(
                 f"a {type(source).__name__} has no stats(); give a batcher, a channel's handle or an executor"
@@ -41,34 +44,34 @@ class Census:
             name = source.name
         if not isinstance(name, str) or not name:
             raise ValueError(f"a {type(source).__name__} needs a name; pass it by keyword, as in jobs=sender")
-        with self._here().lock:
+        with self._state_for_pid().lock:
             if source in self.sources():
                 return False
-            spelt = name.encode(errors="backslashreplace").decode()  # a path in a name may not be UTF-8
-            self._followed.append(_Followed(spelt, weakref.ref(source)))
+            encodable = name.encode(errors="backslashreplace").decode()  # a path in a name may not be UTF-8
+            self._entries.append(_Entry(encodable, weakref.ref(source)))
             return True
 
     def sources(self) -> list[Source]:
-        return [source for each in self._followed[:] if (source := each.source()) is not None]
+        return [source for each in self._entries[:] if (source := each.source()) is not None]
 
-    def take(self) -> Figures:
+    def read(self) -> Figures:
         """The figures now. Sources that share a name are added up."""
-        process = self._here()
+        process = self._state_for_pid()
         with process.lock:
-            for each in self._followed[:]:
+            for each in self._entries[:]:
                 if (source := each.source()) is not None:
                     each.last = read(source, each.name)
                 else:
-                    process.gone = combine([process.gone, lasting(each.last)])
-                    self._followed.remove(each)
-            return combine([process.gone, *(each.last for each in self._followed)])
+                    process.collected_counts = combine([process.collected_counts, without_gauges(each.last)])
+                    self._entries.remove(each)
+            return combine([process.collected_counts, *(each.last for each in self._entries)])
 
-    def _here(self) -> _Process:
+    def _state_for_pid(self) -> _ProcessState:
         if (process := self._processes.get(os.getpid())) is not None:
             return process
-        fresh = _Process()
+        fresh = _ProcessState()
         with fresh.lock:
             if (process := self._processes.setdefault(os.getpid(), fresh)) is fresh:
-                for each in self._followed:
+                for each in self._entries:
                     each.last = {}  # the parent reports those, and a source starts from zero in a child
         return process

@@ -1,4 +1,4 @@
-"""Which processes answer on one port, and where they meet."""
+"""Finds the multi-process server that this process belongs to, and the folder that its workers share."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ def root() -> Path:
     return Path(tempfile.gettempdir(), f"forebay-metrics-{os.geteuid()}")
 
 
-def meeting_place(head: int) -> Path:
-    """It has the host's name because containers may share a temporary folder, and have the same pids."""
-    return root() / f"{socket.gethostname()}@{head}"
+def server_folder(master_pid: int) -> Path:
+    """The folder has the host's name, because containers may share a temporary folder, and their pids."""
+    return root() / f"{socket.gethostname()}@{master_pid}"
 
 
-def sweep() -> None:
-    """Remove the meeting places of servers that have ended."""
+def remove_stale_folders() -> None:
+    """Remove the folders of servers that have ended."""
     for folder in root().iterdir():
         host, _, pid = folder.name.rpartition("@")
         if host == socket.gethostname() and pid.isdecimal() and not _exists(int(pid)):

@@ -1,8 +1,10 @@
-"""A folder in which the workers of one server post their figures, so that any one can report them all.
+"""The files in which a server's workers publish their figures, so that any worker can report them all.
 
-Each worker rewrites `<id>.json`, and holds a lock on `<id>.lock` for as long as it lives. The counts of dead
-workers are folded into `retired`, which lists their ids. A reader takes no lock: it reads `retired` last and
-skips the ids in it, so each worker counts exactly once, whenever a fold happens or is cut short.
+Each worker rewrites `<id>.json`, and holds a lock on `<id>.lock` for as long as it lives. Compaction adds the
+counts of dead workers to the file `retired`, lists their ids there, and then deletes their files.
+
+Each worker must count exactly once, even if a compaction is running or was interrupted. So a reader, which
+takes no lock, reads `retired` last and skips the ids listed in it.
 """
 
 from __future__ import annotations
@@ -16,25 +18,25 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-from forebay.integrations.metrics.figures import METRICS, Figures, Key, combine, lasting
+from forebay.integrations.metrics.figures import METRICS, Figures, Key, combine, without_gauges
 
 IDS_KEPT = 1000
 
 # These are POSIX locks, which a child does not inherit. But a process never conflicts with its own, and
-# gives one up by closing any descriptor of the file. So it must not test its own, nor fold twice at once.
-_held: dict[str, int] = {}
-_folding: dict[int, threading.Lock] = {}
+# releases one by closing any descriptor of the file. So it must not test its own, nor compact twice at once.
+_lock_owners: dict[str, int] = {}
+_compaction_locks: dict[int, threading.Lock] = {}
 
 
-class Board:
-    """One process's place in `folder`. Its methods raise OSError, and are for one thread at a time."""
+class WorkerFile:
+    """Owns one process's file and lock in `folder`. Its methods raise OSError, and are not thread-safe."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._retired = folder / "retired"
         self._id = os.urandom(8).hex()
-        self._posted: Figures | None = None
-        _held[self._id] = os.getpid()
+        self._published: Figures | None = None
+        _lock_owners[self._id] = os.getpid()
         self._lock = FileIO(folder / f"{self._id}.lock", "w")
         fcntl.lockf(self._lock, fcntl.LOCK_EX)
 
@@ -42,17 +44,17 @@ class Board:
         with suppress(AttributeError):
             self._lock.close()
 
-    def post(self, figures: Figures) -> None:
-        """Raises FileNotFoundError if this place has been removed, and a new one must be taken."""
+    def publish(self, figures: Figures) -> None:
+        """Raises FileNotFoundError if the file has been removed, and a new `WorkerFile` is needed."""
         own = self._folder / f"{self._id}.json"
-        # Touching them keeps away those who clean temporary folders by age.
+        # Tools that clean temporary folders delete files by age.
         os.utime(own.with_suffix(".lock"))
         for path in (own, self._retired):
             with suppress(FileNotFoundError):
                 os.utime(path)
-        if figures != self._posted:
+        if figures != self._published:
             _save(own, figures)
-            self._posted = figures
+            self._published = figures
 
     def total(self) -> Figures:
         """The counts of every worker there has been, and the gauges of those that live."""
@@ -60,35 +62,35 @@ class Board:
         for path in self._folder.glob("*.json"):
             alive = self._is_alive(path.stem)
             figures, _ = _load(path)
-            found[path.stem] = figures if alive else lasting(figures)
+            found[path.stem] = figures if alive else without_gauges(figures)
         retired, ids = _load(self._retired)
         return combine([retired, *(figures for id, figures in found.items() if id not in ids)])
 
-    def fold(self) -> None:
-        """Keep the folder small however many workers come and go. It does nothing if another is at it."""
-        turn = _folding.setdefault(os.getpid(), threading.Lock())
-        if not turn.acquire(blocking=False):
+    def compact(self) -> None:
+        """Merge dead workers' files, to keep the folder small. It is skipped while another caller does so."""
+        thread_lock = _compaction_locks.setdefault(os.getpid(), threading.Lock())
+        if not thread_lock.acquire(blocking=False):
             return
         try:
             with FileIO(self._folder / "folding", "w") as lock:
                 if _try_lock(lock, fcntl.LOCK_EX):
-                    self._fold(
+                    self._compact(
                         [path for path in self._folder.glob("*.json") if not self._is_alive(path.stem)]
                     )
         finally:
-            turn.release()
+            thread_lock.release()
 
-    def _fold(self, dead: list[Path]) -> None:
+    def _compact(self, dead: list[Path]) -> None:
         retired, ids = _load(self._retired)
         if fresh := [path for path in dead if path.stem not in ids]:
-            total = combine([retired, *(lasting(_load(path)[0]) for path in fresh)])
+            total = combine([retired, *(without_gauges(_load(path)[0]) for path in fresh)])
             _save(self._retired, total, [*ids[-IDS_KEPT:], *(path.stem for path in fresh)])
         for path in dead:
             for suffix in (".new", ".lock", ".json"):
                 path.with_suffix(suffix).unlink(missing_ok=True)
 
     def _is_alive(self, id: str) -> bool:
-        if _held.get(id) == os.getpid():
+        if _lock_owners.get(id) == os.getpid():
             return True
         try:
             with FileIO(self._folder / f"{id}.lock") as lock:
@@ -106,14 +108,14 @@ def _try_lock(file: FileIO, how: int) -> bool:
 
 
 def _save(path: Path, figures: Figures, ids: Sequence[str] = ()) -> None:
-    draft = path.with_suffix(".new")
+    temporary = path.with_suffix(".new")
     rows = [[*key, value] for key, value in figures.items()]
-    draft.write_text(json.dumps({"figures": rows, "ids": ids}), encoding="ascii")
-    draft.replace(path)
+    temporary.write_text(json.dumps({"figures": rows, "ids": ids}), encoding="ascii")
+    temporary.replace(path)
 
 
 def _load(path: Path) -> tuple[Figures, list[str]]:
-    """Nothing for a file that has just been folded, or that a power cut emptied."""
+    """Nothing for a file that has just been compacted, or that a power cut emptied."""
     try:
         saved = json.loads(path.read_bytes())
         return {Key(*key): value for *key, value in saved["figures"] if key[0] in METRICS}, saved["ids"]

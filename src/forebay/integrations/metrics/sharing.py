@@ -1,4 +1,9 @@
-"""Makes one process's census part of its server's, and does nothing in a process that is alone."""
+"""Adds one process's metrics to those of the other workers of its server.
+
+A thread in each worker publishes its figures to a shared folder twice a second, and a scrape adds up all the
+files there. Counters must never go backwards, whichever worker is scraped. A process that has no other
+workers uses no thread and no folder.
+"""
 
 from __future__ import annotations
 
@@ -16,110 +21,113 @@ from forebay.base_batcher import Face
 from forebay.errors import StorageError
 from forebay.integrations.metrics import server_detection
 from forebay.integrations.metrics.figures import Figures, Source
-from forebay.integrations.metrics.registry import Census
-from forebay.integrations.metrics.shared_files import Board
+from forebay.integrations.metrics.registry import SourceRegistry
+from forebay.integrations.metrics.shared_files import WorkerFile
 from forebay.process.hosts import in_uwsgi_master
 from forebay.storage.private import make_private
 from forebay.waiting import start_thread
 
-TICK = 0.5
+PUBLISH_SECONDS = 0.5
 
 log = logging.getLogger("forebay")
 
-_all: weakref.WeakSet[Sharing] = weakref.WeakSet()
+_instances: weakref.WeakSet[SharedMetrics] = weakref.WeakSet()
 
 
 @dataclass(slots=True)
-class _Process:
+class _ProcessState:
     lock: threading.RLock = field(default_factory=threading.RLock)
-    board: Board | None = None
-    poster: threading.Thread | None = None
+    file: WorkerFile | None = None
+    publisher: threading.Thread | None = None
     failing: bool = False
 
 
-class Sharing:
-    """Processes that give the same `topic` are added up.
+class SharedMetrics:
+    """Owns a collector's sources, and its file and thread in each process. Each process has its own lock.
 
     Args:
-        folder: Where they meet. None means a temporary folder of this server's, or of this process and the
-            children that it forks.
+        group: Processes that give the same one are added up.
+        folder: Where they share files. None means a temporary folder for this server, or for this process
+            and the children that it forks.
     """
 
-    def __init__(self, topic: str, folder: Path | None) -> None:
-        self._census = Census()
-        self._topic = topic
+    def __init__(self, group: str, folder: Path | None) -> None:
+        self._registry = SourceRegistry()
+        self._group = group
         self._folder = folder
-        self._address = (folder, topic)
+        self._address = (folder, group)
         self._creator = os.getpid()
-        self._heirloom = os.urandom(8).hex()  # known only to this object and its forked copies
+        self._fork_token = os.urandom(8).hex()  # known only to this object and its forked copies
         self._server = server_detection.server_pid()
-        self._processes: dict[int, _Process] = {}
-        _all.add(self)
+        self._processes: dict[int, _ProcessState] = {}
+        _instances.add(self)
 
     def add(self, source: Source, name: str | None) -> None:
-        twins = [other for other in _all if other is not self and other._address == self._address]
-        if (self._folder or self._server) and any(source in twin._census.sources() for twin in twins):
+        same_folder = [other for other in _instances if other is not self and other._address == self._address]
+        if (self._folder or self._server) and any(
+            source in other._registry.sources() for other in same_folder
+        ):
             raise ValueError(
                 "another Collector has this source, so it would be counted twice; "
                 "make one Collector, and register it with each registry"
             )
-        if not self._census.add(source, name):
+        if not self._registry.add(source, name):
             return
         if isinstance(source, Face):
-            source.add_listener(partial(_tell, weakref.ref(self)))
+            source.add_listener(partial(_publish_if_alive, weakref.ref(self)))
         if self._server != os.getpid():  # a master that is about to fork should have no threads
-            self.post()
+            self.publish()
 
-    def post(self) -> None:
-        """Show this process's figures to the others, now and from now on."""
-        if self._has_company():
+    def publish(self) -> None:
+        """Write this process's figures for the others, and start the thread that keeps doing so."""
+        if self._is_shared():
             self._exchange(read=False)
         else:
-            self._census.take()  # or a batcher that is closed and dropped would take its last counts along
+            self._registry.read()  # keeps a closed batcher's last counts, in case it is garbage collected
 
     def total(self) -> Figures | None:
         """The figures of all the processes, or None if they cannot be had."""
-        return self._exchange(read=True) if self._has_company() else self._census.take()
+        return self._exchange(read=True) if self._is_shared() else self._registry.read()
 
     def after_fork(self) -> None:
-        """A batcher says when it starts in a worker. A channel does not."""
-        sources = self._census.sources()
+        """Start publishing in a new worker that has channels. A batcher calls its listener when it starts."""
+        sources = self._registry.sources()
         if self._server == os.getppid() and not all(isinstance(source, Face) for source in sources):
-            self.post()
+            self.publish()
 
     def at_exit(self) -> None:
         if os.getpid() in self._processes:
-            self.post()
+            self.publish()
 
-    def _has_company(self) -> bool:
+    def _is_shared(self) -> bool:
         self._server = self._server or server_detection.server_pid()
         if self._folder or self._server or self._creator != os.getpid():
             return True
         try:
-            return self._place().is_dir()  # a child has made it
+            return self._shared_folder().is_dir()  # a child has made it
         except OSError:
             return False  # a process that is alone needs no temporary folder
 
-    def _place(self) -> Path:
+    def _shared_folder(self) -> Path:
         if self._folder:
-            return self._folder / self._topic
+            return self._folder / self._group
         if self._server:
-            return server_detection.meeting_place(self._server) / self._topic
-        return server_detection.meeting_place(self._creator) / self._heirloom
+            return server_detection.server_folder(self._server) / self._group
+        return server_detection.server_folder(self._creator) / self._fork_token
 
     def _exchange(self, read: bool) -> Figures | None:
-        process = self._processes.setdefault(os.getpid(), _Process())
+        process = self._processes.setdefault(os.getpid(), _ProcessState())
         try:
             with process.lock:
-                if process.poster is None and not in_uwsgi_master():  # it must fork with no thread
-                    process.poster = start_thread(
-                        partial(_keep_posting, weakref.ref(self)), "forebay-metrics"
+                if process.publisher is None and not in_uwsgi_master():  # it must fork with no thread
+                    process.publisher = start_thread(
+                        partial(_keep_publishing, weakref.ref(self)), "forebay-metrics"
                     )
-                # Even its own figures go by way of the folder, or another worker could next report less.
-                board = self._post(process)
-                total = board.total() if read else None
+                # Its own figures are published first, or the next scrape of another worker could be lower.
+                file = self._publish(process)
+                total = file.total() if read else None
                 if read:
-                    board.fold()
+                    file.compact()
         except (OSError, StorageError) as error:
             if not process.failing:
                 log.error(
@@ -130,46 +138,46 @@ class Sharing:
         process.failing = False
         return total
 
-    def _post(self, process: _Process) -> Board:
-        figures = self._census.take()
-        if process.board is not None:
+    def _publish(self, process: _ProcessState) -> WorkerFile:
+        figures = self._registry.read()
+        if process.file is not None:
             try:
-                process.board.post(figures)
-                return process.board
+                process.file.publish(figures)
+                return process.file
             except FileNotFoundError:
                 pass  # someone has emptied the folder
         if self._folder is None:
             make_private(server_detection.root())
-            server_detection.sweep()
-        make_private(self._place())
-        process.board = Board(self._place())
-        process.board.post(figures)
-        process.board.fold()
-        return process.board
+            server_detection.remove_stale_folders()
+        make_private(self._shared_folder())
+        process.file = WorkerFile(self._shared_folder())
+        process.file.publish(figures)
+        process.file.compact()
+        return process.file
 
 
-def _tell(reference: weakref.ref[Sharing]) -> bool:
-    if (sharing := reference()) is not None:
-        sharing.post()
-    return sharing is not None
+def _publish_if_alive(reference: weakref.ref[SharedMetrics]) -> bool:
+    if (shared := reference()) is not None:
+        shared.publish()
+    return shared is not None
 
 
-def _keep_posting(reference: weakref.ref[Sharing]) -> None:
+def _keep_publishing(reference: weakref.ref[SharedMetrics]) -> None:
     pid = os.getpid()
-    time.sleep(TICK)
-    while pid == os.getpid() and _tell(reference):  # under gevent this outlives a fork
-        time.sleep(TICK)
+    time.sleep(PUBLISH_SECONDS)
+    while pid == os.getpid() and _publish_if_alive(reference):  # under gevent this outlives a fork
+        time.sleep(PUBLISH_SECONDS)
 
 
 @atexit.register
 def _at_exit() -> None:
-    for sharing in list(_all):
-        sharing.at_exit()
+    for shared in list(_instances):
+        shared.at_exit()
 
 
 def _after_fork() -> None:
-    for sharing in list(_all):
-        sharing.after_fork()
+    for shared in list(_instances):
+        shared.after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,4 +1,4 @@
-"""A process that is ended by a signal just after its last put, and the parent's side of that."""
+"""Runs a producer in a child process, and ends it with a signal just after its last put."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from forebay.batcher import Batcher
+from forebay.cli.demo.database import Run, Writer
 from forebay.cli.demo.loops import BATCH_SIZE, Loop
-from forebay.cli.demo.rig import Run, Writer
 from forebay.cli.output import Failure
 from forebay.sinks import SQLite
 
 ITEMS = 2000
 LATENCY = 0.05
-PATIENCE = 60
+TIMEOUT = 60
 
 
-class _FarAway(SQLite):
+class _SlowSQLite(SQLite):
     """As slow to reach as a database in another region."""
 
     def __call__(self, batch: list[dict[str, int]]) -> object:  # type: ignore[override]
@@ -30,7 +30,7 @@ class _FarAway(SQLite):
         return super().__call__(batch)
 
 
-def end_with(number: signal.Signals, kind: str, folder: Path) -> Run:
+def run_until_signal(number: signal.Signals, kind: str, folder: Path) -> Run:
     """Run a producer, signal it once all its puts have returned, start it again, and count the rows."""
     folder.mkdir()
     with closing(sqlite3.connect(folder / "demo.db")) as database:
@@ -41,10 +41,10 @@ def end_with(number: signal.Signals, kind: str, folder: Path) -> Run:
             assert producer.stdout is not None
             accepted = producer.stdout.readline().strip()
             producer.send_signal(number)
-            producer.wait(PATIENCE)
+            producer.wait(TIMEOUT)
         finally:
             producer.kill()
-    if not accepted.isdecimal() or subprocess.run([*command, "0"], timeout=PATIENCE).returncode:
+    if not accepted.isdecimal() or subprocess.run([*command, "0"], timeout=TIMEOUT).returncode:
         raise Failure("the demo's child process failed; its error is above")
     with closing(sqlite3.connect(folder / "demo.db")) as database:
         rows, distinct = database.execute("SELECT count(*), count(DISTINCT n) FROM items").fetchone()
@@ -56,7 +56,7 @@ def end_with(number: signal.Signals, kind: str, folder: Path) -> Run:
 
 def main() -> None:
     kind, folder, items = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
-    sink = _FarAway(folder / "demo.db", "items")
+    sink = _SlowSQLite(folder / "demo.db", "items")
     writer: Writer
     if kind == "loop":
         writer = Loop(lambda batch: sink([{"n": n} for n in batch]))
@@ -71,6 +71,6 @@ def main() -> None:
                 time.sleep(LATENCY / 2)  # so the database is about half way when the signal comes
         if items:
             print(items, flush=True)
-            time.sleep(PATIENCE)
+            time.sleep(TIMEOUT)
     finally:
         writer.close()

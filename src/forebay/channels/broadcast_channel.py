@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from forebay.channels.call_queue import WaitingCall
 from forebay.channels.core import NOTHING, Channel, End, Maybe
-from forebay.channels.handles import Handle, InstantSender, ReceivingHandle
+from forebay.channels.handles import Handle, NonBlockingSender, ReceivingHandle
 from forebay.channels.stats import BroadcastStats, ChannelStats
-from forebay.channels.turns import Turn
 from forebay.errors import Closed, Lagged
 from forebay.model.options import check_count
 
@@ -18,12 +18,12 @@ T = TypeVar("T")
 def broadcast(capacity: int) -> tuple[BroadcastSender[Any], BroadcastReceiver[Any]]:
     """A channel that keeps the last `capacity` values for all its receivers. A send never waits."""
     check_count("capacity", capacity)
-    ring: Feed[Any] = Feed(capacity)
-    return BroadcastSender(ring, ring.senders), BroadcastReceiver(ring, ring.receivers)
+    channel: BroadcastChannel[Any] = BroadcastChannel(capacity)
+    return BroadcastSender(channel, channel.senders), BroadcastReceiver(channel, channel.receivers)
 
 
-class Ring(Channel[T]):
-    """Numbers its values and keeps the last few. A receiver's cursor is the number that it reads next."""
+class RingChannel(Channel[T]):
+    """Owns the last `capacity` values, by number. A receiver's cursor is the number that it reads next."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__()
@@ -31,10 +31,10 @@ class Ring(Channel[T]):
         self.values: dict[int, T] = {}
         self.sent = self.dropped = self.high_watermark = 0
         self._read_by_all = 0
-        """No cursor is below this. It spares most sends a look at every receiver."""
+        """No cursor is below this. With it, most sends need not check every receiver."""
 
     def publish(self, end: End, item: T) -> int:
-        if self.interrupted():
+        if self.is_reentered():
             self.check_sendable(end, item)
             self.deferred.append(partial(self.store, item))
             return len(self.receivers)
@@ -45,7 +45,7 @@ class Ring(Channel[T]):
         return len(self.receivers), self.store(item)
 
     def store(self, item: T) -> T | None:
-        """Give back the value overwritten, so that its destructor runs outside the lock."""
+        """Add `item`. Return the value overwritten, so that its destructor runs outside the lock."""
         overwritten = self.sent - self.capacity
         if overwritten >= self._read_by_all:
             self._read_by_all = self._slowest()
@@ -60,7 +60,7 @@ class Ring(Channel[T]):
             raise Closed("this receiver is closed")
         if end.cursor == self.sent and not self.senders and not self.deferred:
             raise Closed("every sender is closed, and the last value has been read")
-        self._note_backlog(end)
+        self._update_high_watermark(end)
         return self.sent - end.cursor
 
     def attach(self, side: set[End], end: End, source: End | None) -> None:
@@ -69,7 +69,7 @@ class Ring(Channel[T]):
 
     def detach(self, side: set[End], end: End) -> None:
         if end in self.receivers:
-            self._note_backlog(end)
+            self._update_high_watermark(end)
         super().detach(side, end)
 
     def notify(self) -> None:
@@ -78,28 +78,30 @@ class Ring(Channel[T]):
 
     def _wake_receivers(self) -> None:
         if self.receiving.waiters:
-            self.receiving.dismiss()
+            self.receiving.wake_and_clear()
 
     def _slowest(self) -> int:
         return min((end.cursor for end in list(self.receivers)), default=self.sent)
 
-    def _note_backlog(self, end: End) -> None:
+    def _update_high_watermark(self, end: End) -> None:
         # A backlog peaks just before it is read, so sends need not measure it.
         self.high_watermark = max(self.high_watermark, min(self.sent - end.cursor, self.capacity))
 
-    def common_figures(self) -> dict[str, Any]:
+    def common_stats(self) -> dict[str, Any]:
         length = min(self.sent - self._slowest(), self.capacity)
         peak = max(self.high_watermark, length)
-        return super().common_figures() | {"length": length, "high_watermark": peak, "dropped": self.dropped}
+        return super().common_stats() | {"length": length, "high_watermark": peak, "dropped": self.dropped}
 
     def snapshot(self) -> ChannelStats:
-        return ChannelStats(**self.common_figures())
+        return ChannelStats(**self.common_stats())
 
 
-class Feed(Ring[T]):
+class BroadcastChannel(RingChannel[T]):
+    """A ring whose receivers read every value. It also owns the counts of what they missed."""
+
     lag_events = missed = 0
 
-    def take(self, turn: Turn | None, end: End) -> Maybe[T]:
+    def take(self, call: WaitingCall | None, end: End) -> Maybe[T]:
         unread = self.unread(end)
         if not unread:
             return NOTHING
@@ -111,7 +113,7 @@ class Feed(Ring[T]):
         end.cursor += 1
         return self.values[end.cursor - 1]
 
-    def empty(self) -> object:
+    def reset(self) -> object:
         backlog, self.values = self.values, {}
         for end in list(self.receivers):
             end.cursor = self.sent
@@ -119,26 +121,26 @@ class Feed(Ring[T]):
         return backlog
 
     def snapshot(self) -> BroadcastStats:
-        return BroadcastStats(lag_events=self.lag_events, missed=self.missed, **self.common_figures())
+        return BroadcastStats(lag_events=self.lag_events, missed=self.missed, **self.common_stats())
 
 
-class _FeedHandle(Handle, Generic[T]):
-    _channel: Feed[T]
+class _BroadcastHandle(Handle, Generic[T]):
+    _channel: BroadcastChannel[T]
 
     def subscribe(self) -> BroadcastReceiver[T]:
         """A new receiver, of later values only. It reopens a channel whose receivers had all closed."""
         return BroadcastReceiver(self._channel, self._channel.receivers)
 
     def stats(self) -> BroadcastStats:
-        """The figures of the whole channel."""
-        return self._channel.run_anyway(self._channel.snapshot)
+        """The stats of the whole channel."""
+        return self._channel.run_reentrant(self._channel.snapshot)
 
 
-class BroadcastSender(_FeedHandle[T], InstantSender[T, int]):
+class BroadcastSender(_BroadcastHandle[T], NonBlockingSender[T, int]):
     """The sending end of `broadcast`."""
 
     def send_nowait(self, item: T) -> int:
-        """Offer `item` to every receiver, overwriting the oldest value if need be. Gives their number.
+        """Offer `item` to every receiver, overwriting the oldest value if need be. Returns their number.
 
         Raises:
             Closed: This sender is closed, or there is no receiver. It has the `item`.
@@ -146,10 +148,10 @@ class BroadcastSender(_FeedHandle[T], InstantSender[T, int]):
         return self._channel.publish(self._end, item)
 
 
-class BroadcastReceiver(_FeedHandle[T], ReceivingHandle[T]):
+class BroadcastReceiver(_BroadcastHandle[T], ReceivingHandle[T]):
     """One cursor on a `broadcast`. A clone starts at the same value.
 
     Overrun, a receive or a loop over it raises `Lagged` once, and the next gives the oldest value kept.
     """
 
-    _channel: Feed[T]
+    _channel: BroadcastChannel[T]

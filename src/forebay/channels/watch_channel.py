@@ -6,10 +6,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Generic, TypeVar
 
+from forebay.channels.broadcast_channel import RingChannel
+from forebay.channels.call_queue import WaitingCall
 from forebay.channels.core import NOTHING, End, Maybe
-from forebay.channels.fanout import Ring
-from forebay.channels.handles import Handle, InstantSender, ReceivingHandle
-from forebay.channels.turns import Turn
+from forebay.channels.handles import Handle, NonBlockingSender, ReceivingHandle
 from forebay.errors import Closed
 from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed
 
@@ -18,11 +18,13 @@ T = TypeVar("T")
 
 def watch(initial: T) -> tuple[WatchSender[T], WatchReceiver[T]]:
     """A channel that holds only its latest value. `initial` counts as seen, and a send never waits."""
-    latest = Latest(initial)
-    return WatchSender(latest, latest.senders), WatchReceiver(latest, latest.receivers)
+    channel = WatchChannel(initial)
+    return WatchSender(channel, channel.senders), WatchReceiver(channel, channel.receivers)
 
 
-class Latest(Ring[T]):
+class WatchChannel(RingChannel[T]):
+    """A ring of one value, whose receivers skip to the newest."""
+
     def __init__(self, initial: T) -> None:
         super().__init__(1)
         self.values[-1] = initial
@@ -30,18 +32,18 @@ class Latest(Ring[T]):
     def current(self) -> T:
         return self.values[self.sent - 1]
 
-    def take(self, turn: Turn | None, end: End) -> Maybe[T]:
-        return self.see(end) if self.unread(end) else NOTHING
+    def take(self, call: WaitingCall | None, end: End) -> Maybe[T]:
+        return self.mark_seen(end) if self.unread(end) else NOTHING
 
-    def see(self, end: End) -> T:
+    def mark_seen(self, end: End) -> T:
         if end not in self.receivers:
             raise Closed("this receiver is closed")
-        self._note_backlog(end)
+        self._update_high_watermark(end)
         end.cursor = self.sent
         return self.current()
 
-    def empty(self) -> object:
-        """The value is state and not work, so a child keeps it."""
+    def reset(self) -> object:
+        """Clear only the stats: a forked child still needs the current value."""
         self.dropped = self.high_watermark = 0
         return dict(self.values)
 
@@ -53,18 +55,18 @@ class Latest(Ring[T]):
 
 
 class _WatchHandle(Handle, Generic[T]):
-    _channel: Latest[T]
+    _channel: WatchChannel[T]
 
     def get(self) -> T:
         """The current value, even after close. It is not marked as seen."""
-        return self._channel.run_anyway(self._channel.current)
+        return self._channel.run_reentrant(self._channel.current)
 
     def subscribe(self) -> WatchReceiver[T]:
         """A new receiver, which has seen the current value. It reopens a channel with no receivers."""
         return WatchReceiver(self._channel, self._channel.receivers)
 
 
-class WatchSender(_WatchHandle[T], InstantSender[T, None]):
+class WatchSender(_WatchHandle[T], NonBlockingSender[T, None]):
     """The sending end of `watch`."""
 
     def send_nowait(self, item: T) -> None:
@@ -93,7 +95,7 @@ class WatchReceiver(_WatchHandle[T], ReceivingHandle[T]):
     A clone has seen what its source has.
     """
 
-    _channel: Latest[T]
+    _channel: WatchChannel[T]
 
     def changed(self, timeout: float | None = None) -> T:
         """Wait for a value that this receiver has not seen, mark it as seen, and give it.
@@ -126,13 +128,13 @@ class WatchReceiver(_WatchHandle[T], ReceivingHandle[T]):
     async def await_for(self, predicate: Callable[[T], object], timeout: float | None = None) -> T:
         """`wait_for`, awaited."""
         waiter = TaskWaiter()
-        if self._hogs_loop():
+        if self._should_yield():
             await waiter.wait(0)
         return await self._wait_for(waiter, predicate, seconds_allowed(timeout))
 
     async def _wait_for(self, waiter: Waiter, predicate: Callable[[T], object], seconds: float) -> T:
-        latest, deadline = self._channel, monotonic() + seconds
-        value: Maybe[T] = latest.run(latest.see, self._end)
+        channel, deadline = self._channel, monotonic() + seconds
+        value: Maybe[T] = channel.run(channel.mark_seen, self._end)
         while value is not NOTHING:
             if predicate(value):
                 return value
@@ -140,7 +142,7 @@ class WatchReceiver(_WatchHandle[T], ReceivingHandle[T]):
                 break
             if self.has_changed():
                 await waiter.wait(0)  # a sender that outruns the predicate must not starve the loop
-            value = await latest.wait(
-                waiter, deadline - monotonic(), latest.receiving, latest.take, self._end
+            value = await channel.wait(
+                waiter, deadline - monotonic(), channel.receiving, channel.take, self._end
             )
         raise TimeoutError(f"no value passed the test in {seconds:g} s")

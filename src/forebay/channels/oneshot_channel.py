@@ -6,8 +6,8 @@ from collections.abc import Generator
 from typing import Any, TypeVar
 
 from forebay.channels.core import End
-from forebay.channels.fifo import Fifo
-from forebay.channels.handles import InstantSender, ReceivingHandle
+from forebay.channels.fifo import FifoChannel
+from forebay.channels.handles import NonBlockingSender, ReceivingHandle
 from forebay.errors import Closed
 
 T = TypeVar("T")
@@ -15,30 +15,32 @@ T = TypeVar("T")
 
 def oneshot() -> tuple[OneshotSender[Any], OneshotReceiver[Any]]:
     """A channel for one value. Its receiver gets `Closed` if the sender is closed or dropped first."""
-    single: Single[Any] = Single()
-    return OneshotSender(single, single.senders), OneshotReceiver(single, single.receivers)
+    channel: OneshotChannel[Any] = OneshotChannel()
+    return OneshotSender(channel, channel.senders), OneshotReceiver(channel, channel.receivers)
 
 
-class Single(Fifo[T]):
+class OneshotChannel(FifoChannel[T]):
+    """A queue of one item, which closes every sender at the first send."""
+
     def __init__(self) -> None:
         super().__init__(1, "reject")
         self._first: dict[None, object] = {}
 
-    def fill(self, end: End, item: T) -> None:
-        """Harmless in the middle of another step: one atomic call settles which send is the first."""
-        ticket = object()
+    def send_once(self, end: End, item: T) -> None:
+        """Safe in the middle of another step, because one atomic call decides which send is the first."""
+        token = object()
         if not self._first:
             self.check_sendable(end, item)
-        if self._first.setdefault(None, ticket) is not ticket:
+        if self._first.setdefault(None, token) is not token:
             raise Closed("a oneshot carries one value, and it has been sent", item)
         self.items.append(item)
         self.deferred.append(self.senders.clear)
 
 
-class OneshotSender(InstantSender[T, None]):
+class OneshotSender(NonBlockingSender[T, None]):
     """The sending end of `oneshot`. Among its clones, the first to send wins."""
 
-    _channel: Single[T]
+    _channel: OneshotChannel[T]
 
     def send_nowait(self, item: T) -> None:
         """Send the value, and close every sender.
@@ -46,7 +48,7 @@ class OneshotSender(InstantSender[T, None]):
         Raises:
             Closed: A value has been sent, this sender is closed, or every receiver is. It has the `item`.
         """
-        self._channel.run_anyway(self._channel.fill, self._end, item)
+        self._channel.run_reentrant(self._channel.send_once, self._end, item)
 
 
 class OneshotReceiver(ReceivingHandle[T]):

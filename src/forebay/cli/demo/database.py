@@ -1,4 +1,4 @@
-"""A pretend database that can be slow or down, and that measures from outside whatever writes to it."""
+"""A simulated database that can be slow or down, and that measures whatever writes to it."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ class Writer(Protocol):
 
 @dataclass(slots=True)
 class Run:
-    """What one contender did. `held` is the items put and not yet written or set aside, over time."""
+    """What one writer did. `held` is the items put and not yet written or set aside, over time."""
 
     figures: dict[str, float]
     held: list[tuple[float, int]] = field(default_factory=list)
 
 
 @dataclass
-class Rig:
-    """Items are the numbers from 0.
+class SimulatedDatabase:
+    """Owns the record of what was put and written in one run. Items are the numbers from 0.
 
     Attributes:
         latency: Seconds per write.
@@ -68,7 +68,7 @@ class Rig:
             self.largest_batch = max(self.largest_batch, len(batch))
             self.longest_wait = max(self.longest_wait, self.now - self.put_at.get(batch[0], self.now))
 
-    def drive(self, writer: Writer, items: int, seconds: float) -> Run:
+    def measure(self, writer: Writer, items: int, seconds: float) -> Run:
         """Offer `items` evenly over `seconds`, close the writer, and count what became of them."""
         self._began, held, done = time.monotonic(), [(0.0, 0)], threading.Event()
 
@@ -114,5 +114,5 @@ class Rig:
             yield item
 
     def _held(self) -> int:
-        # In this order, whatever happens between two readings cannot be taken for more items held.
+        # Puts are read first, so that a change between two readings cannot inflate the count.
         return max(len(self.put_at) - len(self.written) - len(self.dead) - self.dropped(), 0)
