@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from forebay.errors import BadItem
+from forebay.errors import BadItem, Refusal
 from forebay.model.batch import Batch, Results
 from forebay.rows import as_mapping, to_json
 
@@ -45,7 +45,12 @@ def labels(batch: Batch[Any]) -> list[str]:
 def deliver(
     items: Iterable[Any], pack: Callable[[Any], M], send: Callable[[list[M]], Sequence[Any]]
 ) -> Results:
-    """Pack every item before any I/O, then `send` those that are not bad, for an outcome each."""
+    """Pack every item before any I/O, then `send` those that are not bad, for an outcome each.
+
+    Raises:
+        Refusal: Every item was refused. In `Results` that would be final, but it may mean that the
+            destination has changed, which only the engine can tell.
+    """
     outcomes = Results()
     messages, places = [], []
     for item in items:
@@ -59,6 +64,8 @@ def deliver(
     if messages:
         for place, outcome in zip(places, send(messages), strict=True):
             outcomes[place] = outcome
+    if outcomes and all(isinstance(outcome, Refusal) for outcome in outcomes):
+        raise outcomes[0]
     return outcomes
 
 

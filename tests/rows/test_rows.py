@@ -43,7 +43,7 @@ def test_a_snapshot_shares_nothing_that_can_change():
 def test_a_snapshot_of_a_bad_row_does_not_raise_and_the_write_refuses_it():
     cycle = {}
     cycle["a"] = cycle["b"] = cycle
-    for row in cycle, {"a": nested(100_000)}, {"a": threading.Lock()}, 5, Event:
+    for row in cycle, {"a": nested(100_000)}, {"a": threading.Lock()}:
         with pytest.raises(BadItem):
             to_json(as_mapping(snapshot(row)))
 

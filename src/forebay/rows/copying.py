@@ -1,0 +1,89 @@
+"""Copying a row as it is put, so that the caller may change or reuse its own."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from forebay.rows.records import attribute_names, field_reader, not_a_row
+from forebay.rows.scalars import STANDARD_SCALARS
+
+_UNCHANGING = set(STANDARD_SCALARS)
+"""Exact types that a copy may share. NumPy's and pandas' scalars are added as they are first seen."""
+
+
+def snapshot(row: Any) -> Any:
+    """A deep copy of `row`. A record keeps its class, and any mapping becomes a dict.
+
+    Raises:
+        TypeError: No item of its type can be a row.
+    """
+    if type(row) is dict:
+        # This runs in every put. For a flat dict, a plain loop is faster than `map` or `all`.
+        twin = row.copy()
+        for value in twin.values():
+            if type(value) not in _UNCHANGING:
+                return deep_copy(twin)
+        return twin
+    kind: type = type(row)
+    if field_reader(kind) is None:
+        raise TypeError(not_a_row(row))
+    return deep_copy(row)
+
+
+def deep_copy(item: Any) -> Any:
+    """A deep copy of any item. It never raises: what cannot be copied is shared, for the write to refuse."""
+    try:
+        return _copy(item)
+    except Exception:
+        return item
+
+
+def _copy(value: Any) -> Any:
+    kind: type = type(value)
+    if kind in _UNCHANGING:
+        return value
+    if kind is dict or kind is list:
+        twin = value.copy()
+        for place, inner in twin.items() if kind is dict else enumerate(twin):
+            if type(inner) not in _UNCHANGING:
+                twin[place] = _copy(inner)
+        return twin
+    if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_fields")):
+        return tuple.__new__(kind, _copy(list(value)))
+    if isinstance(value, Mapping):
+        return _copy(dict(value))
+    if (names := attribute_names(kind)) is not None:
+        twin = copy.copy(value)
+        for name in names:
+            if type(inner := getattr(value, name)) not in _UNCHANGING:
+                object.__setattr__(twin, name, _copy(inner))  # it may be frozen
+        return twin
+    if kind is memoryview:
+        return bytes(value)
+    if _is_library_scalar(kind):
+        _UNCHANGING.add(kind)
+        return value
+    if _is_flat_model(value):
+        return copy.copy(value)
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value
+
+
+def _is_library_scalar(kind: type) -> bool:
+    if kind.__module__.startswith("pandas"):
+        return kind.__name__ in ("Timestamp", "Timedelta", "NaTType", "NAType")
+    bases = {base.__name__ for base in kind.__mro__ if base.__module__ == "numpy"}
+    return "generic" in bases and "void" not in bases  # a `void` is a view of the array that it came from
+
+
+def _is_flat_model(value: Any) -> bool:
+    """Whether a shallow copy of a msgspec struct or a pydantic model will do. It is several times faster."""
+    if hasattr(value, "__struct_fields__"):
+        return _UNCHANGING.issuperset(type(getattr(value, name)) for name in value.__struct_fields__)
+    if hasattr(value, "__pydantic_extra__") and not (value.__pydantic_extra__ or value.__pydantic_private__):
+        return _UNCHANGING.issuperset(map(type, vars(value).values()))
+    return False
