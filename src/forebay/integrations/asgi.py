@@ -45,9 +45,9 @@ def lifespan(
 
     @asynccontextmanager
     async def run(app: object = None) -> AsyncIterator[None]:
-        async with AsyncExitStack() as ending:
+        async with AsyncExitStack() as shutdown:
             for batcher in reversed(batchers):
-                ending.push_async_callback(_call, batcher, "close" if close else "flush", timeout)
+                shutdown.push_async_callback(_call, batcher, "close" if close else "flush", timeout)
                 await _call(batcher, "start")
             yield
 
@@ -55,6 +55,7 @@ def lifespan(
 
 
 async def _call(batcher: Batcher[Any] | AsyncBatcher[Any], method: str, *args: object) -> None:
+    """Call a batcher's method. That of a `Batcher` blocks, so it runs on a thread."""
     call = partial(getattr(batcher, method), *args)
     await (call() if isinstance(batcher, AsyncBatcher) else TaskWaiter().offload(call))
 
@@ -78,15 +79,15 @@ class Backpressure:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        response = _Response(send)
+        response = _DelayedResponse(send)
         try:
             await self.app(scope, receive, response.send)
         except Exception as error:
-            if response.begun or not (refusals := _refusals(error)):
-                await response.release()
+            if response.started or not (refusals := _refusals(error)):
+                await response.send_delayed()
                 raise
             return await self._refuse(refusals, send)
-        return await response.release()
+        return await response.send_delayed()
 
     async def _refuse(self, refusals: list[Full | Closed], send: Send) -> None:
         closed = any(isinstance(refusal, Closed) for refusal in refusals)
@@ -102,25 +103,30 @@ class Backpressure:
         await send({"type": "http.response.body", "body": body})
 
 
-class _Response:
-    """Holds back a short 500. A Starlette application within sends one, and only then raises its cause."""
+class _DelayedResponse:
+    """Passes a response on, but delays a 500 that is not streamed until the application has returned.
+
+    A Starlette application sends its own 500 first, and only then raises the exception that caused it. By
+    then it would be too late to answer 429 instead.
+    """
 
     def __init__(self, send: Send) -> None:
-        self.begun = False
+        self.started = False
         self._send = send
-        self._held: list[Message] = []
+        self._delayed: list[Message] = []
 
     async def send(self, message: Message) -> None:
-        if not self.begun and (message.get("status") == 500 or (self._held and not message.get("more_body"))):
-            self._held.append(message)
+        is_part_of_500 = message.get("status") == 500 or (self._delayed and not message.get("more_body"))
+        if is_part_of_500 and not self.started:
+            self._delayed.append(message)
         else:
-            await self.release()
-            self.begun = True
+            await self.send_delayed()
+            self.started = True
             await self._send(message)
 
-    async def release(self) -> None:
-        while self._held:
-            await self._send(self._held.pop(0))
+    async def send_delayed(self) -> None:
+        while self._delayed:
+            await self._send(self._delayed.pop(0))
 
 
 def _refusals(error: BaseException) -> list[Full | Closed]:
