@@ -15,6 +15,9 @@ from forebay.storage.layout import Layout
 from forebay.storage.letter_rows import Row
 from forebay.storage.letter_table import LetterTable
 
+REDELIVERABLE = "forebay.dead?:"
+"""As `SHARED`, for letters whose items a worker with another store may have written, such as a broker's."""
+
 STREAMS_REMEMBERED = 16
 """The latest streams to be retried stay in the ledger, in case an older copy of the store is put back."""
 
