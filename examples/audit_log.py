@@ -13,8 +13,9 @@ from datetime import UTC, datetime
 from flask import Flask, request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from forebay import Batcher, Closed, Full
+from forebay import Batcher
 from forebay.integrations.prometheus import Collector
+from forebay.integrations.wsgi import Backpressure
 from forebay.sinks import SQLite
 
 audit = Batcher(
@@ -24,6 +25,7 @@ audit.start()  # so that what an earlier run left is written now, and not at the
 Collector(audit)
 
 app = Flask(__name__)
+app.wsgi_app = Backpressure(app.wsgi_app)  # a request that cannot be audited gets 429, and is not served
 
 
 @app.before_request
@@ -37,13 +39,6 @@ def record_request():
                 "path": request.path,
             }
         )
-
-
-@app.errorhandler(Full)
-@app.errorhandler(Closed)
-def refuse(error):
-    """What cannot be audited is not done."""
-    return {"detail": "try again later"}, 429 if isinstance(error, Full) else 503, {"Retry-After": "1"}
 
 
 @app.post("/orders/<int:order>/refund")

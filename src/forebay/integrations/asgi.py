@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -11,8 +9,8 @@ from typing import Any, TypeAlias
 
 from forebay.async_batcher import AsyncBatcher
 from forebay.batcher import Batcher
-from forebay.errors import Closed, Full
-from forebay.model.options import DEFAULT_TIMEOUT, check_seconds
+from forebay.integrations.backpressure import answer_to, check_retry_after
+from forebay.model.options import DEFAULT_TIMEOUT
 from forebay.waiting import TaskWaiter, seconds_allowed
 
 __all__ = ["Backpressure", "lifespan"]
@@ -70,11 +68,8 @@ class Backpressure:
     """
 
     def __init__(self, app: App, *, retry_after: float = 1) -> None:
-        check_seconds("retry_after", retry_after)
-        if retry_after == math.inf:
-            raise ValueError("retry_after is infinite; give a number of seconds")
         self.app = app
-        self._retry_after = str(math.ceil(retry_after)).encode()
+        self._retry_after = check_retry_after(retry_after)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -83,24 +78,13 @@ class Backpressure:
         try:
             await self.app(scope, receive, response.send)
         except Exception as error:
-            if response.started or not (refusals := _refusals(error)):
+            if response.started or (answer := answer_to(error, self._retry_after)) is None:
                 await response.send_delayed()
                 raise
-            return await self._refuse(refusals, send)
+            headers = [(name.lower().encode(), value.encode()) for name, value in answer.headers.items()]
+            await send({"type": "http.response.start", "status": answer.status.value, "headers": headers})
+            return await send({"type": "http.response.body", "body": answer.body})
         return await response.send_delayed()
-
-    async def _refuse(self, refusals: list[Full | Closed], send: Send) -> None:
-        closed = any(isinstance(refusal, Closed) for refusal in refusals)
-        status, detail = (503, "shutting down") if closed else (429, "too busy")
-        accepted = sum(refusal.accepted for refusal in refusals)
-        body = json.dumps({"detail": f"{detail}; try again later", "accepted": accepted}).encode()
-        headers = [
-            (b"content-type", b"application/json"),
-            (b"content-length", str(len(body)).encode()),
-            (b"retry-after", self._retry_after),
-        ]
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
 
 
 class _DelayedResponse:
@@ -127,11 +111,3 @@ class _DelayedResponse:
     async def send_delayed(self) -> None:
         while self._delayed:
             await self._send(self._delayed.pop(0))
-
-
-def _refusals(error: BaseException) -> list[Full | Closed]:
-    """The refusals that `error` is made of, or none if it holds anything else."""
-    if not isinstance(error, BaseExceptionGroup):
-        return [error] if isinstance(error, Full | Closed) else []
-    parts = [_refusals(each) for each in error.exceptions]
-    return [refusal for part in parts for refusal in part] if all(parts) else []
