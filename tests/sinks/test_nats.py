@@ -60,7 +60,7 @@ def test_can_connect_by_name_while_the_interpreter_exits(server):
     assert read(server) == rows(1)
 
 
-def test_greenlets_take_turns_at_the_event_loop(server):
+def test_greenlets_run_their_event_loops_one_at_a_time(server):
     needs.module("gevent")
     code = """
 from gevent import monkey, spawn

@@ -1,4 +1,4 @@
-"""One face for a stream in each broker, so that the same tests run against all three."""
+"""One interface to a stream in each broker, so that the same tests run against all three."""
 
 import json
 import os

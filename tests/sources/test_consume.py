@@ -151,7 +151,7 @@ def test_a_broker_that_has_answered_is_waited_for_unless_it_stays_broken(monkeyp
     now = [0]
     monkeypatch.setattr(consumer_loop, "time", SimpleNamespace(monotonic=lambda: now[0]))
     outage = consumer_loop.Outage()
-    outage.over()
+    outage.end()
     verdicts = []
     for now[0], error in [
         (0, Broken),
@@ -160,7 +160,7 @@ def test_a_broker_that_has_answered_is_waited_for_unless_it_stays_broken(monkeyp
         (9001, Broken),
         (9031, Broken),
     ]:
-        verdicts.append(outage.bearable(error("no")))
+        verdicts.append(outage.should_retry(error("no")))
     assert verdicts == [True, True, True, True, False]
 
 

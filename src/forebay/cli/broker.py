@@ -50,10 +50,10 @@ class PatientLetters(BrokerLetters):
             try:
                 super().__call__(letter)
             except Unavailable as error:
-                if not self._outage.bearable(error) or self._stop.wait(_RETRY_SECONDS):
+                if not self._outage.should_retry(error) or self._stop.wait(_RETRY_SECONDS):
                     raise
             else:
-                return self._outage.over()
+                return self._outage.end()
 
 
 @contextmanager

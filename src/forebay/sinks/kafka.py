@@ -104,36 +104,42 @@ class Kafka:
         with self._producers.borrow() as producer:
             outcomes = producer.produce(messages)
             failures = [outcome for outcome in outcomes if isinstance(outcome, SinkError)]
-            if len(failures) == len(outcomes) and any(not isinstance(f, _Refused) for f in failures):
-                raise min(failures, key=_caution)  # which also replaces the producer, in case it is spent
-        return [_beside_stored_ones(outcome) for outcome in outcomes]
+            if len(failures) == len(outcomes) and any(not isinstance(f, _Oversized) for f in failures):
+                raise min(
+                    failures, key=_precedence
+                )  # which also replaces the producer, in case its error is fatal
+        return [_outcome_in_partial_batch(outcome) for outcome in outcomes]
 
 
-class _Refused(BadItem):
+class _Oversized(BadItem):
     """The library would not take this very message."""
 
 
-def _beside_stored_ones(outcome: Any) -> Any:
-    if isinstance(outcome, _Refused):
+def _outcome_in_partial_batch(outcome: Any) -> Any:
+    if isinstance(outcome, _Oversized):
         return BadItem(str(outcome))
     # The broker fails a bad message's neighbours with it. Sent again by themselves, they can be split.
     return Unavailable(str(outcome)) if isinstance(outcome, BadItem | TooLarge) else outcome
 
 
-def _caution(failure: SinkError) -> int:
+def _precedence(failure: SinkError) -> int:
     """Lowest for the failure that must decide a batch: a split is only safe if nothing was stored."""
     if isinstance(failure, Unavailable) and failure.maybe_written:
         return 0
-    return 1 + [Broken, TooLarge, BadItem, Unavailable, _Refused].index(type(failure))
+    return 1 + [Broken, TooLarge, BadItem, Unavailable, _Oversized].index(type(failure))
 
 
 class _Producer:
+    """Owns one producer of the library, which has reached the cluster. One caller uses it at a time."""
+
     def __init__(self, name: str, settings: dict[str, Any], topic: str, timeout: float) -> None:
         self._kafka = driver("confluent_kafka", "kafka")
         self._name, self._topic, self._timeout = name, topic, timeout
-        self._alarms: list[Any] = []
+        self._client_errors: list[Any] = []
         try:
-            self._producer = self._kafka.Producer(settings | {"acks": "all", "error_cb": self._alarms.append})
+            self._producer = self._kafka.Producer(
+                settings | {"acks": "all", "error_cb": self._client_errors.append}
+            )
         except self._kafka.KafkaException as error:
             raise Broken(f"{name}: {error.args[0].str()}; correct the config") from None
         try:
@@ -152,15 +158,17 @@ class _Producer:
             except self._kafka.KafkaException as error:
                 cause = error.args[0]
             self._producer.poll(0)
-            for alarm in self._alarms:
-                if KINDS.get(alarm.name()) is Broken:
-                    raise Broken(f"cannot connect to {self._name}: {alarm.str()}")
-            if time.monotonic() > deadline or any(a.name() == "_ALL_BROKERS_DOWN" for a in self._alarms):
-                raise Unavailable(f"cannot connect to {self._name}: {[*self._alarms, cause][0].str()}")
+            for reported in self._client_errors:
+                if KINDS.get(reported.name()) is Broken:
+                    raise Broken(f"cannot connect to {self._name}: {reported.str()}")
+            if time.monotonic() > deadline or any(
+                a.name() == "_ALL_BROKERS_DOWN" for a in self._client_errors
+            ):
+                raise Unavailable(f"cannot connect to {self._name}: {[*self._client_errors, cause][0].str()}")
 
     def produce(self, messages: list[_Message]) -> list[Any]:
         """An outcome for each. Only delivery reports tell: `flush` is as content when all have failed."""
-        self._alarms.clear()
+        self._client_errors.clear()
         unreported = Unavailable(f"no delivery report from {self._name}", maybe_written=True)
         outcomes: list[Any] = [unreported] * len(messages)
 
@@ -175,9 +183,9 @@ class _Producer:
                 if not isinstance(failure, TooLarge):  # the rest must not overtake it
                     outcomes[place:] = [failure] * (len(messages) - place)
                     break
-                outcomes[place] = _Refused("the row is over the producer's message.max.bytes")
+                outcomes[place] = _Oversized("the row is over the producer's message.max.bytes")
         if self._producer.flush(self._timeout + 2):
-            self._abandon()
+            self._purge()
         return list(outcomes)
 
     def _enqueue(self, message: _Message, report: Any) -> None:
@@ -199,13 +207,13 @@ class _Producer:
         kind = KINDS.get(error.name())
         return kind(message) if kind else Unavailable(message, maybe_written=True)
 
-    def _abandon(self) -> None:
+    def _purge(self) -> None:
         """Drop what is still queued, which could otherwise land after its own resend."""
         self._producer.purge()
         self._producer.poll(0)
 
     def close(self) -> None:
-        self._abandon()
+        self._purge()
         self._producer.close()
 
 

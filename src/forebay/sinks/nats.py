@@ -27,7 +27,7 @@ _Message: TypeAlias = tuple[bytes, str]
 _SUBJECT = re.compile(r"[^\s.*>]+(\.[^\s.*>]+)*")
 _HEADER_FRAME = len("NATS/1.0\r\nNats-Msg-Id: \r\n\r\n")
 _TOO_BIG_FOR_STREAM = {10054, 10097}
-_BRIEF = 2.0
+_QUICK_REPLY = 2.0
 """The most seconds spent on a question that a healthy server answers at once."""
 
 
@@ -105,8 +105,8 @@ class _Loop(asyncio.SelectorEventLoop):
         return socket.getaddrinfo(host, port, **hints)
 
 
-def _wait_for_thread() -> None:
-    """Under gevent, callers share one real thread, on which only one loop can run at a time."""
+def _wait_for_other_loop() -> None:
+    """Green threads share one real thread, on which only one event loop can run at a time."""
     with suppress(RuntimeError):  # no loop is running
         while isinstance(asyncio.get_running_loop(), _Loop):
             time.sleep(0.001)
@@ -127,7 +127,7 @@ class _Session:
         self._ping: asyncio.Task[None] | None = None
 
     def publish(self, messages: list[_Message]) -> list[Any]:
-        _wait_for_thread()
+        _wait_for_other_loop()
         return self._runner.run(self._publish(messages))
 
     def close(self) -> None:
@@ -135,7 +135,7 @@ class _Session:
             # A dropped sink can be collected inside a loop, which cannot end while this waits for it.
             start_thread(self.close, "forebay-close")
             return
-        _wait_for_thread()
+        _wait_for_other_loop()
         try:
             self._runner.run(self._disconnect())
         finally:
@@ -180,7 +180,7 @@ class _Session:
             if isinstance(reply, Exception):
                 raise reply
             prefix, _, place = reply.subject.rpartition(".")
-            if prefix == inbox and not isinstance(outcome := self._outcome(reply), _Stray):
+            if prefix == inbox and not isinstance(outcome := self._outcome(reply), _ForeignReply):
                 outcomes[int(place)] = outcome
         await subscription.unsubscribe()
 
@@ -196,13 +196,13 @@ class _Session:
                     return kind(f"{self._name}: {text}")
                 case {"stream": str(), "seq": int(sequence)}:
                     return sequence
-        return _Stray()
+        return _ForeignReply()
 
     async def _require_stream(self, *, presumed: bool) -> None:
         """Tell a missing stream from one that is electing a leader. `presumed` stands if the server won't."""
         exists = presumed
         try:
-            await self._client.jetstream(timeout=_BRIEF).find_stream_name_by_subject(self._subject)
+            await self._client.jetstream(timeout=_QUICK_REPLY).find_stream_name_by_subject(self._subject)
             exists = True
         except self._nats.js.errors.NotFoundError:
             exists = False
@@ -217,9 +217,9 @@ class _Session:
         # While this loop stands idle nothing answers the server's pings, so it may have hung up.
         if self._client is None:
             return False
-        self._ping = asyncio.create_task(self._client.flush(min(self._timeout, _BRIEF)))
-        (trouble,) = await asyncio.gather(self._ping, return_exceptions=True)
-        if trouble is None and self._client.is_connected:
+        self._ping = asyncio.create_task(self._client.flush(min(self._timeout, _QUICK_REPLY)))
+        (error,) = await asyncio.gather(self._ping, return_exceptions=True)
+        if error is None and self._client.is_connected:
             return True
         await self._disconnect()
         return False
@@ -260,9 +260,9 @@ class _Session:
         client, self._client = self._client, None
         if client is not None:
             with suppress(Exception):
-                async with asyncio.timeout(min(self._timeout, _BRIEF)):
+                async with asyncio.timeout(min(self._timeout, _QUICK_REPLY)):
                     await client.close()
 
 
-class _Stray:
+class _ForeignReply:
     """A reply from some other subscriber to the subject, which proves nothing."""

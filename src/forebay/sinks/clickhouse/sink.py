@@ -50,13 +50,13 @@ _SETTINGS = {
 
 _BAD_ROW = {6, 25, 26, 27, 38, 41, 53, 69, 70, 72, 117, 128, 130, 131, 153, 190, 321, 349, 376, 395}
 _BAD_ROW |= {407, 441, 467, 469, 632, 675, 676, 691}
-_TURNED_AWAY = {202, 203, 242, 243, 252, 285, 286, 373, 745}
+_BUSY = {202, 203, 242, 243, 252, 285, 286, 373, 745}
 _INTERRUPTED = {3, 32, 33, 159, 209, 210, 225, 236, 241, 279, 319, 394, 999}
 _MISCONFIGURED = {16, 47, 60, 81, 115, 164, 192, 193, 194, 452, 497, 516}
 """The server's text for these quotes no row, so it is passed on."""
 
 _TLS_SCHEMES = ("clickhouses", "clickhouse+https")
-_CULPRIT = re.compile(r"value of key [^\s)]+|Constraint `[^`]*`|while pushing to view \S+")
+_WHERE = re.compile(r"value of key [^\s)]+|Constraint `[^`]*`|while pushing to view \S+")
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=plain).encode
 
 
@@ -199,12 +199,12 @@ class ClickHouse:
         if code is None:
             return self._failure_on_the_way(error, text)
         # The server's own text quotes the data around a fault.
-        message = ", ".join([f"{self.name}: {error.name or 'error'} ({code})", *_CULPRIT.findall(text)[-1:]])
+        message = ", ".join([f"{self.name}: {error.name or 'error'} ({code})", *_WHERE.findall(text)[-1:]])
         if code in _BAD_ROW:
             return BadItem(message)
         if code == 252 and "too many partitions" in text.lower():
             return TooLarge(f"{message}, too many partitions in one insert")
-        if code in _TURNED_AWAY | _INTERRUPTED:
+        if code in _BUSY | _INTERRUPTED:
             return Unavailable(message, maybe_written=code in _INTERRUPTED)
         if code in _MISCONFIGURED:
             return Broken(f"{self.name}: {text.rpartition('Exception: ')[2].partition(' (version')[0]}")

@@ -1,6 +1,7 @@
-"""Finds what a crash has had read again after it became a dead letter.
+"""After a crash a source can redeliver an item that is already a dead letter. This finds such items.
 
-It stays a letter. Were it written now, a ledger might prune its record before the letter is retried.
+They are skipped, and stay dead letters. If one were written now, the ledger might prune its record before
+the letter is retried, and the retry would then write it a second time.
 """
 
 from __future__ import annotations
@@ -14,7 +15,9 @@ from forebay.storage.letter_store import LetterStore, home
 log = logging.getLogger("forebay")
 
 
-class Buried:
+class AlreadyDead:
+    """Looks items up in a batcher's dead-letter store. With a `dead_letters` function it finds none."""
+
     def __init__(self, options: Options) -> None:
         self._name = options.name
         self._store = None if options.dead_letters else LetterStore(options.dir or home(options.name))
@@ -28,7 +31,7 @@ class Buried:
         except (StorageError, OSError):
             return set()  # good items must not wait for the store, and a retry still asks the ledger
 
-    def tell(self, count: int) -> None:
+    def log_skipped(self, count: int) -> None:
         if count and self._store is not None:
             message = "%s: %d items that are read again are dead letters already, and stay so in %s"
             log.warning(message, self._name, count, self._store.path)

@@ -15,8 +15,8 @@ from typing import Any, Protocol, TypeVar
 from forebay.async_batcher import AsyncBatcher
 from forebay.batcher import Batcher
 from forebay.errors import Closed
-from forebay.sources.brokers.consumer_loop import Pump
-from forebay.sources.brokers.prefetch import TICK, Hand
+from forebay.sources.brokers.consumer_loop import ConsumerLoop
+from forebay.sources.brokers.prefetch import TICK, Prefetch
 from forebay.sources.brokers.source import Source
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ T = TypeVar("T")
 MAX_BYTES = 32 * 2**20
 
 
-class Flag(Protocol):
+class StopEvent(Protocol):
     """A `threading.Event` or an `asyncio.Event`."""
 
     def is_set(self) -> bool: ...
@@ -34,14 +34,14 @@ def consume(
     source: Source,
     batcher: Batcher[T],
     *,
-    stop: Flag | None = None,
+    stop: StopEvent | None = None,
     decode: Callable[[bytes], T] | None = None,
     max_bytes: int = MAX_BYTES,
 ) -> None:
     """Put the messages of `source` into `batcher`, and acknowledge each once it is written or dead.
 
-    It runs until `stop` is set, the batcher is closed, or Ctrl-C. It then waits for what it holds, with the
-    patience of `close`, and hands the rest back to the broker. It does not close the batcher.
+    It runs until `stop` is set, the batcher is closed, or Ctrl-C. It then waits for what it holds, for as
+    long as `close` would, and returns the rest to the broker. It does not close the batcher.
 
     Args:
         decode: Makes an item of a message. By default a message is one JSON object. If it raises, the
@@ -54,7 +54,7 @@ def consume(
     """
     if not isinstance(batcher, Batcher):
         raise TypeError("batcher must be a Batcher; for an AsyncBatcher, await aconsume")
-    run = _Run(source, Hand(batcher, _directly, decode, max_bytes), stop)
+    run = _ConsumerThread(source, Prefetch(batcher, _directly, decode, max_bytes), stop)
     batcher.start()
     try:
         run.start()
@@ -69,15 +69,15 @@ async def aconsume(
     source: Source,
     batcher: AsyncBatcher[T],
     *,
-    stop: Flag | None = None,
+    stop: StopEvent | None = None,
     decode: Callable[[bytes], T] | None = None,
     max_bytes: int = MAX_BYTES,
 ) -> None:
-    """As `consume`. Cancelling it stops it in the same good order. `decode` runs off the event loop."""
+    """As `consume`. Cancelling it stops it as `stop` does. `decode` runs off the event loop."""
     if not isinstance(batcher, AsyncBatcher):
         raise TypeError("batcher must be an AsyncBatcher; for a Batcher, call consume")
-    hand = Hand(batcher, _on_loop(asyncio.get_running_loop()), decode, max_bytes)
-    run = _Run(source, hand, stop)
+    prefetch = Prefetch(batcher, _on_loop(asyncio.get_running_loop()), decode, max_bytes)
+    run = _ConsumerThread(source, prefetch, stop)
     await batcher.start()
     run.start()
     outcome = asyncio.wrap_future(run.outcome)
@@ -88,15 +88,17 @@ async def aconsume(
         await asyncio.wait([outcome])
 
 
-class _Run:
-    def __init__(self, source: Source, hand: Hand, stop: Flag | None) -> None:
+class _ConsumerThread:
+    """Runs a `ConsumerLoop` on a thread of its own, and gives its result as the future `outcome`."""
+
+    def __init__(self, source: Source, prefetch: Prefetch, stop: StopEvent | None) -> None:
         if not isinstance(source, Source):
             raise TypeError("source must be a Source; make one with forebay.sources.from_url(url, group)")
         if stop is not None and not hasattr(stop, "is_set"):
             raise TypeError("stop must be an event, such as threading.Event()")
         self.interrupted = False
         self.outcome: futures.Future[None] = futures.Future()
-        self._source, self._hand, self._stop = source, hand, stop
+        self._source, self._prefetch, self._stop = source, prefetch, stop
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="forebay-source", daemon=True).start()
@@ -104,7 +106,7 @@ class _Run:
     def _run(self) -> None:
         self.outcome.set_running_or_notify_cancel()
         try:
-            Pump(self._source, self._hand, self._stopping).run()
+            ConsumerLoop(self._source, self._prefetch, self._stopping).run()
         except BaseException as error:
             self.outcome.set_exception(error)
         else:

@@ -1,4 +1,8 @@
-"""The loop that runs a source into a batcher: put, acknowledge, fetch, and wait out the broker's faults."""
+"""The loop that runs a source into a batcher: put, acknowledge, fetch, and wait out the broker's faults.
+
+No step waits for long, so leases are extended and a stop is noticed even while the batcher is full. A message
+is acknowledged only after the batcher has reported it settled.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,8 @@ import time
 from collections.abc import Callable
 
 from forebay.errors import Broken, SinkError, Unavailable
-from forebay.sources.brokers.prefetch import TICK, Hand
-from forebay.sources.brokers.source import Every, Source
+from forebay.sources.brokers.prefetch import TICK, Prefetch
+from forebay.sources.brokers.source import Interval, Source
 
 FETCH_COUNT = 2000
 FIRST_OUTAGE_SECONDS = 15.0
@@ -27,68 +31,70 @@ _LONGEST_BACKOFF = 2.0
 log = logging.getLogger("forebay")
 
 
-class Pump:
-    def __init__(self, source: Source, hand: Hand, stopping: Callable[[], bool]) -> None:
-        self._source, self._hand, self._stopping = source, hand, stopping
+class ConsumerLoop:
+    """Owns one reader, from joining the group to leaving it. It runs on a single thread."""
+
+    def __init__(self, source: Source, prefetch: Prefetch, stopping: Callable[[], bool]) -> None:
+        self._source, self._prefetch, self._stopping = source, prefetch, stopping
         self._reader = source.reader(self._drain)
         self._outage = Outage()
 
     def run(self) -> None:
         try:
-            while not (self._stopping() or self._hand.refused or self._batcher_closed()):
-                self._guarded(self._turn)
-            self._drain(math.inf, lambda: self._guarded(self._reader.tend))
+            while not (self._stopping() or self._prefetch.batcher_closed or self._batcher_closed()):
+                self._with_retry(self._step)
+            self._drain(math.inf, lambda: self._with_retry(self._reader.maintain))
         finally:
             self._leave()
 
-    def _turn(self) -> None:
-        hand, reader = self._hand, self._reader
-        hand.put()
-        hand.collect(reader.settle)
-        reader.tend()
-        if not (room := hand.room()):
-            hand.wait()
+    def _step(self) -> None:
+        prefetch, reader = self._prefetch, self._reader
+        prefetch.put()
+        prefetch.collect(reader.settle)
+        reader.maintain()
+        if not (room := prefetch.room()):
+            prefetch.wait()
             return
-        before = hand.count
+        before = prefetch.count
         for fetched in reader.fetch(min(room, FETCH_COUNT), TICK if before else _IDLE_WAIT):
-            hand.take(fetched)
-        if 0 < hand.count - before < min(room, _TRICKLE):
-            hand.put()
+            prefetch.add(fetched)
+        if 0 < prefetch.count - before < min(room, _TRICKLE):
+            prefetch.put()
             time.sleep(_TRICKLE_WAIT)  # or a trickle would cost the broker a request for every message
 
-    def _guarded(self, step: Callable[[], None]) -> None:
-        if self._outage.resting():
-            self._hand.put()
+    def _with_retry(self, step: Callable[[], None]) -> None:
+        if self._outage.backing_off():
+            self._prefetch.put()
             time.sleep(TICK)
             return
         try:
             step()
         except (Unavailable, Broken) as error:
-            if not self._outage.bearable(error):
+            if not self._outage.should_retry(error):
                 raise
         else:
-            self._outage.over()
+            self._outage.end()
 
     def _drain(self, seconds: float, meanwhile: Callable[[], None] = lambda: None) -> None:
-        """Wait for what is held to settle, with the patience of a batcher's `close`."""
-        hand, began = self._hand, time.monotonic()
-        progressed, least = began, hand.count
+        """Wait for what is held to settle. Like `close`, give up once nothing has settled for a while."""
+        prefetch, began = self._prefetch, time.monotonic()
+        progressed, least = began, prefetch.count
         while True:
-            hand.put()
-            health = hand.batcher.stats().health  # read first: a closed batcher has reported all it wrote
-            hand.collect(self._reader.settle)
+            prefetch.put()
+            health = prefetch.batcher.stats().health  # read first: a closed batcher has reported all it wrote
+            prefetch.collect(self._reader.settle)
             now = time.monotonic()
-            if hand.count < least:
-                progressed, least = now, hand.count
-            patience = SILENT_DRAIN_SECONDS if health == "ok" else FAILING_DRAIN_SECONDS
-            if not hand.count or health == "closed" or now - began > seconds or now - progressed > patience:
+            if prefetch.count < least:
+                progressed, least = now, prefetch.count
+            limit = SILENT_DRAIN_SECONDS if health == "ok" else FAILING_DRAIN_SECONDS
+            if not prefetch.count or health == "closed" or now - began > seconds or now - progressed > limit:
                 return
             meanwhile()
-            hand.wait()
+            prefetch.wait()
 
     def _leave(self) -> None:
         try:
-            self._hand.collect(self._reader.settle)
+            self._prefetch.collect(self._reader.settle)
             self._reader.leave()
         except SinkError as error:
             log.warning("%s; what is unacknowledged will be delivered again", error)
@@ -96,23 +102,23 @@ class Pump:
             self._reader.close()
 
     def _batcher_closed(self) -> bool:
-        return bool(self._hand.batcher.stats().health == "closed")
+        return bool(self._prefetch.batcher.stats().health == "closed")
 
 
 class Outage:
-    """Decides whether to wait out a broker's fault, and for how long to leave it alone."""
+    """Decides whether to wait out a broker's fault, and how long to back off."""
 
     def __init__(self) -> None:
         self._answered = False
         self._since: dict[bool, float] = {}
         """When it first failed, by whether it seemed broken."""
         self._delay = self._resume_at = 0.0
-        self._telling = Every(30)
+        self._logging = Interval(30)
 
-    def resting(self) -> bool:
+    def backing_off(self) -> bool:
         return time.monotonic() < self._resume_at
 
-    def bearable(self, error: SinkError) -> bool:
+    def should_retry(self, error: SinkError) -> bool:
         now, broken = time.monotonic(), isinstance(error, Broken)
         if not broken:
             self._since.pop(True, None)
@@ -122,13 +128,13 @@ class Outage:
             limit = 0 if broken else FIRST_OUTAGE_SECONDS
         if now - self._since.setdefault(broken, now) >= limit:
             return False
-        if self._telling.due():
-            self._telling.done()
+        if self._logging.due():
+            self._logging.done()
             log.warning("%s; trying again", error)
         self._delay = min(max(2 * self._delay, TICK), _LONGEST_BACKOFF)
         self._resume_at = now + self._delay * random.uniform(0.5, 1)
         return True
 
-    def over(self) -> None:
+    def end(self) -> None:
         self._answered, self._delay = True, 0
         self._since.clear()

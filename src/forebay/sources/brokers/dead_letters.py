@@ -47,7 +47,7 @@ class BrokerLetters:
             )
         if isinstance(item, str) and not letter.replayable:  # a line that could not be read
             item = item.encode(errors="backslashreplace")
-        head = {_MARK: self.name} | _facts(letter)
+        head = {_MARK: self.name} | _letter_fields(letter)
         try:
             data = item if isinstance(item, bytes) else to_json(item).encode()
         except BadItem:
@@ -78,12 +78,12 @@ class BrokerLetters:
         return True
 
 
-def _facts(letter: DeadLetter) -> dict[str, Any]:
-    facts = {each.name: getattr(letter, each.name) for each in fields(letter)}
-    del facts["item"], facts["id"]
-    facts["time"] = datetime.fromtimestamp(letter.time, UTC).isoformat()
-    facts["error"] = letter.error[:_LONGEST_ERROR]
+def _letter_fields(letter: DeadLetter) -> dict[str, Any]:
+    values = {each.name: getattr(letter, each.name) for each in fields(letter)}
+    del values["item"], values["id"]
+    values["time"] = datetime.fromtimestamp(letter.time, UTC).isoformat()
+    values["error"] = letter.error[:_LONGEST_ERROR]
     return {
         name: value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
-        for name, value in facts.items()
+        for name, value in values.items()
     }

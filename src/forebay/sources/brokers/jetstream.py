@@ -21,7 +21,7 @@ NAME = re.compile(r"[^\s.*>/\\]+")
 _NO_CONSUMER, _NO_STREAM, _NOT_ENABLED = 10014, 10059, (10039, 10076)
 
 # A lone server that restarts takes a stream's last update for its creation, so the consumer keeps a note.
-_BORN = "forebay's note, not to be copied to another consumer: the stream was created at "
+_CREATED_NOTE = "forebay's note, not to be copied to another consumer: the stream was created at "
 
 # Each setting that would lose messages or keep workers from sharing them, with what is wrong with it.
 _UNFIT: list[tuple[Callable[[Mapping[str, Any]], object], str]] = [
@@ -44,14 +44,14 @@ class Connection:
     """One client, which never reconnects: its owner makes another. Errors are `Unavailable` or `Broken`.
 
     Attributes:
-        trouble: What the server or the driver last complained of.
-        woken: Set when there is trouble.
+        error: The last error that the server or the driver reported.
+        wakeup: Set when there is an error.
     """
 
     def __init__(self, name: str) -> None:
         self.client: Any = None
-        self.trouble: Exception | None = None
-        self.woken = asyncio.Event()
+        self.error: Exception | None = None
+        self.wakeup = asyncio.Event()
         self._name = name
         self._nats = driver("nats", "nats")
 
@@ -68,7 +68,7 @@ class Connection:
                 if isinstance(error, ssl.SSLError) or re.search("authoriz|authenticat", message, re.I):
                     raise Broken(f"{message}; check the credentials") from None
             else:
-                self.trouble = None
+                self.error = None
                 return
         raise Unavailable(message)
 
@@ -78,7 +78,7 @@ class Connection:
                 await self.client.close()
 
     def failure(self, error: Exception) -> Broken | Unavailable:
-        cause = str(self.trouble or error) or "timed out"
+        cause = str(self.error or error) or "timed out"
         if "permissions violation" in cause:
             return Broken(f"{self._name}: {cause}; grant it to this user")
         return Unavailable(f"no answer from {self._name}: {cause}")
@@ -105,7 +105,7 @@ class Connection:
         if not (info := await self.consumer_info(name, group)):
             config = {
                 "durable_name": group,
-                "description": _BORN + stream["created"],
+                "description": _CREATED_NOTE + stream["created"],
                 "filter_subject": wanted,
                 "ack_policy": "explicit",
                 "ack_wait": int(lease * 1e9),
@@ -124,8 +124,8 @@ class Connection:
         if faults:
             raise Broken(f"the consumer {group} of the stream {name} {faults[0]}; choose another group")
         note = config.get("description", "")
-        born = note.removeprefix(_BORN) if note.startswith(_BORN) else stream["created"]
-        identity = stream_name("nats", name, born, group, sorted(filters))
+        created = note.removeprefix(_CREATED_NOTE) if note.startswith(_CREATED_NOTE) else stream["created"]
+        identity = stream_name("nats", name, created, group, sorted(filters))
         return Consumer(name, info["created"], config, identity)
 
     async def consumer_info(self, stream: str, group: str) -> dict[str, Any]:
@@ -144,9 +144,9 @@ class Connection:
     async def _on_error(self, error: Exception) -> None:
         if not self.client.is_connected and not self.client.is_closed:
             raise error  # or the driver would try this server again, for minutes
-        self.trouble = error
-        self.woken.set()
+        self.error = error
+        self.wakeup.set()
 
     async def _on_close(self) -> None:
-        self.trouble = self.trouble or self.client.last_error or self._nats.errors.ConnectionClosedError()
-        self.woken.set()
+        self.error = self.error or self.client.last_error or self._nats.errors.ConnectionClosedError()
+        self.wakeup.set()

@@ -19,8 +19,8 @@ from forebay.sources.brokers.source import (
     LEASE,
     TIMEOUT,
     Drain,
-    Every,
     Fetched,
+    Interval,
     Reader,
     Source,
 )
@@ -36,7 +36,7 @@ _QUIET = {"enable.metrics.push": False, "log_level": 0}
 _RESERVED = {"group.id", "enable.auto.commit", "auto.commit.enable", "enable.partition.eof", "error_cb"}
 _BROKEN = {"GROUP_AUTHORIZATION_FAILED", "INVALID_SESSION_TIMEOUT", "INCONSISTENT_GROUP_PROTOCOL"}
 _BROKEN |= {"_AUTO_OFFSET_RESET", "_BAD_COMPRESSION", "_NOT_IMPLEMENTED", "_BAD_MSG"}
-_HANDOVER_SECONDS = 5.0
+_REBALANCE_SECONDS = 5.0
 
 log = logging.getLogger("forebay")
 
@@ -72,27 +72,29 @@ class KafkaSource(Source):
 
 
 class _Reader(Reader):
+    """Owns one consumer of the library, and the records that it has returned but `fetch` has not."""
+
     def __init__(self, source: KafkaSource, drain: Drain) -> None:
         super().__init__()
         self._source, self._drain = source, drain
         self._kafka = driver("confluent_kafka", "kafka")
         self._consumer: Any = None
-        self._alarms: dict[str, Any] = {}
-        self._refusal: Any = None
-        """The library tells of one only now and then, so it stands until records or partitions come."""
+        self._client_errors: dict[str, Any] = {}
+        self._lasting_error: Any = None
+        """An error that needs mending. The library repeats it rarely, so it stands until data arrives."""
         self._arrived: list[Any] = []
         self._partitions: Partitions
         self._maybe_paused = self._leaving = False
-        self._committing, self._polling = Every(1), Every(source.lease / 10)
+        self._committing, self._polling = Interval(1), Interval(source.lease / 10)
 
     def fetch(self, count: int, wait: float) -> list[Fetched]:
         with self._connected():
             if self._arrived:
-                self._stay()
+                self._poll_paused()
             else:
                 self._poll(count, wait)
-            if self._refusal is not None and not self._arrived:
-                raise self._kafka.KafkaException(self._refusal)
+            if self._lasting_error is not None and not self._arrived:
+                raise self._kafka.KafkaException(self._lasting_error)
             by_partition = defaultdict[int, list[Any]](list)
             for record in self._arrived:
                 by_partition[record.partition()].append(record)
@@ -106,26 +108,26 @@ class _Reader(Reader):
             self._arrived.clear()
             return [each for number, ours in admitted.items() for each in self._hold(number, *ours)]
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         with self._connected():
             self.due.clear()  # an offset acknowledges all before it, so only `held` counts
             if self._committing.due():
                 self._partitions.commit(self.held)
                 self._committing.done()
             if self._polling.due():
-                self._stay()
+                self._poll_paused()
 
     def leave(self) -> None:
         if self._consumer is None:
             return
         # Workers are often stopped together, and each one that leaves starts a rebalance.
-        deadline = time.monotonic() + _HANDOVER_SECONDS
+        deadline = time.monotonic() + _REBALANCE_SECONDS
         with self._connected():
             while not self._partitions.commit(self.held):
                 if time.monotonic() > deadline:
                     raise Unavailable(f"{self._source.name}: the group is rebalancing, and takes no commit")
                 time.sleep(0.1)
-                self._stay()
+                self._poll_paused()
 
     def close(self) -> None:
         self._leaving = True
@@ -145,7 +147,7 @@ class _Reader(Reader):
             records = consumer.consume(1, wait)
         self._receive(records)
 
-    def _stay(self) -> None:
+    def _poll_paused(self) -> None:
         """Poll without reading: a member that does not poll is put out of the group."""
         self._consumer.pause(self._consumer.assignment())
         self._maybe_paused = True
@@ -156,13 +158,13 @@ class _Reader(Reader):
         errors = [error for record in records if (error := record.error())]
         self._arrived += [record for record in records if not record.error()] if errors else records
         if len(records) > len(errors):
-            self._refusal = None
-        alarms, self._alarms = self._alarms, {}
+            self._lasting_error = None
+        reported, self._client_errors = self._client_errors, {}
         errors += (
-            alarm for name, alarm in alarms.items() if name == "_ALL_BROKERS_DOWN" or _is_broken(alarm)
+            error for name, error in reported.items() if name == "_ALL_BROKERS_DOWN" or _is_broken(error)
         )
         if errors:
-            self._refusal = next(filter(_is_broken, errors), self._refusal)
+            self._lasting_error = next(filter(_is_broken, errors), self._lasting_error)
             raise self._kafka.KafkaException(max(errors, key=_is_broken))
 
     def _hold(self, number: int, partition: Partition, records: list[Any]) -> Iterator[Fetched]:
@@ -180,12 +182,12 @@ class _Reader(Reader):
 
     def _on_assign(self, _: object, partitions: list[Any]) -> None:
         self._partitions.owned |= dict.fromkeys(each.partition for each in partitions)
-        self._refusal = None
+        self._lasting_error = None
         self._maybe_paused = True  # one that was paused when it was revoked comes back so
 
     def _on_revoke(self, consumer: object, partitions: list[Any]) -> None:
         if not self._leaving:
-            self._drain(min(_HANDOVER_SECONDS, self._source.lease / 3))
+            self._drain(min(_REBALANCE_SECONDS, self._source.lease / 3))
             try:
                 self._partitions.commit(self.held)
             except self._kafka.KafkaException as error:
@@ -215,14 +217,14 @@ class _Reader(Reader):
             settings["partition.assignment.strategy"] = "cooperative-sticky"  # only what must move stops
             settings["session.timeout.ms"] = int(source.lease * 1000)
             settings["heartbeat.interval.ms"] = int(min(source.lease * 100, 3000))
-        ours = {"group.id": source.group, "enable.auto.commit": False, "error_cb": self._on_alarm}
+        ours = {"group.id": source.group, "enable.auto.commit": False, "error_cb": self._on_client_error}
         self._consumer = self._kafka.Consumer(settings | source._settings | ours)
         try:
             if error := self._consumer.list_topics(source._topic, TIMEOUT).topics[source._topic].error:
                 raise self._kafka.KafkaException(error)
         except self._kafka.KafkaException:
             try:
-                self._receive(self._consumer.consume(1, 0))  # an alarm may say why, as of a wrong password
+                self._receive(self._consumer.consume(1, 0))  # a client error may give the cause
             finally:
                 self.close()
             raise
@@ -231,8 +233,8 @@ class _Reader(Reader):
         self._polling.done()
         self._consumer.subscribe([source._topic], self._on_assign, self._on_revoke, self._on_lost)
 
-    def _on_alarm(self, error: Any) -> None:
-        self._alarms[error.name()] = error
+    def _on_client_error(self, error: Any) -> None:
+        self._client_errors[error.name()] = error
 
     def _failure(self, error: Any) -> SinkError:
         kind = Broken if _is_broken(error) else Unavailable

@@ -1,7 +1,7 @@
-"""The Kafka partitions that one member owns: which life of the topic each is in, and how far it is committed.
+"""The Kafka partitions that one member owns, and how far each is committed.
 
-A topic that is deleted and made again must never be taken for the one before it. So each life has a name,
-which is kept in the metadata of the group's committed offset, where every later owner finds it.
+A topic that is deleted and made again must never be taken for the one before it. So each incarnation of a
+topic has a name, which is kept in the metadata of the group's committed offset for every later owner.
 """
 
 from __future__ import annotations
@@ -13,19 +13,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from forebay.sinks.connections import driver
-from forebay.sources.brokers.source import TIMEOUT, Every, stream_name
+from forebay.sources.brokers.source import TIMEOUT, Interval, stream_name
 
 _BY_TOPIC_ID, _BY_FIRST_RECORD = "forebay-topic", "forebay-record"
 _NOT_OURS_NOW = {"REBALANCE_IN_PROGRESS", "UNKNOWN_MEMBER_ID", "ILLEGAL_GENERATION", "_ASSIGNMENT_LOST"}
-_REMAKING_SECONDS = 0.25
-"""Less than it takes to delete a topic, make it again and fill it."""
+_TOPIC_ID_SECONDS = 0.25
+"""How often to ask for the id: less than it takes to delete a topic, make it again and fill it."""
 
 log = logging.getLogger("forebay")
 
 
 @dataclass(slots=True)
 class Partition:
-    life: str
+    """`committed` is the group's offset, and `next` follows the last record that was fetched."""
+
+    incarnation: str
     prefix: str
     """Begins the names of its streams, of which there is one for each leader epoch."""
     committed: int
@@ -33,7 +35,7 @@ class Partition:
 
 
 class Partitions:
-    """Its methods raise the driver's errors.
+    """Owns the state of each assigned partition. Its methods raise the driver's errors.
 
     Attributes:
         owned: By number. One is None from when it is assigned until a record is read from it.
@@ -45,8 +47,8 @@ class Partitions:
         self._consumer, self._settings, self._topic, self._group = consumer, settings, topic, group
         self._admin: Any = None
         self._cluster_id: str | None = None
-        self._life_by_id: str | None = None
-        self._asking = Every(_REMAKING_SECONDS)
+        self._incarnation_by_id: str | None = None
+        self._asking = Interval(_TOPIC_ID_SECONDS)
 
     def admit(self, number: int, records: list[Any]) -> tuple[Partition, list[Any]] | None:
         """The partition that `records` came from, and those of them that are to be written, if any."""
@@ -58,11 +60,11 @@ class Partitions:
             partition = None
         if self._admin is not None and self._asking.due():
             self._ask_for_topic_id()
-        if partition is not None and self._is_past(partition.life):
+        if partition is not None and self._is_of_deleted_topic(partition.incarnation):
             self._start_over(number)
             return None
         if partition is None or records[0].offset() < partition.next:
-            partition = self._take_up(number, records[0])
+            partition = self._identify(number, records[0])
         return None if partition is None else (partition, records)
 
     def commit(self, held: Mapping[str, Iterable[int]]) -> bool:
@@ -75,7 +77,7 @@ class Partitions:
                 if offset > partition.committed:
                     advances.append((number, offset, partition))
         try:
-            self._store(*((number, offset, partition.life) for number, offset, partition in advances))
+            self._store(*((number, offset, partition.incarnation) for number, offset, partition in advances))
         except self._kafka.KafkaException as error:
             if error.args[0].name() not in _NOT_OURS_NOW:
                 raise
@@ -84,34 +86,36 @@ class Partitions:
             partition.committed = offset
         return True
 
-    def _take_up(self, number: int, first: Any) -> Partition | None:
+    def _identify(self, number: int, first: Any) -> Partition | None:
         self.owned[number] = None
         if self._admin is None:
             self._look_at_cluster()
         (stored,) = self._checked(self._consumer.committed([self._place(number)], TIMEOUT))
         known, offset = stored.metadata or "", first.offset()
-        if self._is_past(known) and offset:
+        if self._is_of_deleted_topic(known) and offset:
             self._start_over(number)
             return None
         # Read from before its committed offset, or from 0, it may be another topic. If it is the same one,
         # its id or its first record gives the same name again.
         if known.startswith((_BY_TOPIC_ID, _BY_FIRST_RECORD)) and offset >= max(stored.offset, 1):
-            life = known
+            incarnation = known
         else:
-            witness = offset, first.timestamp(), zlib.crc32(first.value() or b"")
-            life = self._life_by_id or stream_name(_BY_FIRST_RECORD, self._cluster_id, *witness)
-        if life != known:
-            self._store((number, offset, life))
-        prefix = f"{stream_name('kafka', life, self._topic, self._group)}-{number}-"
-        partition = self.owned[number] = Partition(life, prefix, offset, offset)
+            first_record = offset, first.timestamp(), zlib.crc32(first.value() or b"")
+            incarnation = self._incarnation_by_id or stream_name(
+                _BY_FIRST_RECORD, self._cluster_id, *first_record
+            )
+        if incarnation != known:
+            self._store((number, offset, incarnation))
+        prefix = f"{stream_name('kafka', incarnation, self._topic, self._group)}-{number}-"
+        partition = self.owned[number] = Partition(incarnation, prefix, offset, offset)
         return partition
 
-    def _is_past(self, life: str) -> bool:
-        return life.startswith(_BY_TOPIC_ID) and self._life_by_id not in (None, life)
+    def _is_of_deleted_topic(self, incarnation: str) -> bool:
+        return incarnation.startswith(_BY_TOPIC_ID) and self._incarnation_by_id not in (None, incarnation)
 
     def _start_over(self, number: int) -> None:
         """The library would carry on from the old topic's offset, and skip the new one's first records."""
-        self._store((number, 0, self._life_by_id))
+        self._store((number, 0, self._incarnation_by_id))
         self._consumer.seek(self._place(number, self._kafka.OFFSET_BEGINNING))
         self.owned[number] = None
         log.warning("the topic %s has been made anew, so partition %d is read again", self._topic, number)
@@ -128,7 +132,7 @@ class Partitions:
         topics = self._kafka.TopicCollection([self._topic])
         found = self._admin.describe_topics(topics, request_timeout=TIMEOUT)[self._topic].result().topic_id
         if found.get_most_significant_bits() or found.get_least_significant_bits():  # 0 before Kafka 2.8
-            self._life_by_id = stream_name(_BY_TOPIC_ID, self._cluster_id, str(found))
+            self._incarnation_by_id = stream_name(_BY_TOPIC_ID, self._cluster_id, str(found))
         self._asking.done()
 
     def _store(self, *offsets: tuple[int, int, str | None]) -> None:

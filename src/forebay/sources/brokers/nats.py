@@ -14,7 +14,16 @@ from forebay.errors import Broken, SinkError, Unavailable
 from forebay.sinks.connections import driver, redact
 from forebay.sinks.nats import login_in, servers_in
 from forebay.sources.brokers.jetstream import NAME, Connection, Consumer
-from forebay.sources.brokers.source import FETCH_BYTES, LEASE, TIMEOUT, Drain, Every, Fetched, Reader, Source
+from forebay.sources.brokers.source import (
+    FETCH_BYTES,
+    LEASE,
+    TIMEOUT,
+    Drain,
+    Fetched,
+    Interval,
+    Reader,
+    Source,
+)
 
 R = TypeVar("R")
 
@@ -74,11 +83,11 @@ class _Reader(Reader):
         self._runner = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
         self._connection: Connection | None = None
         self._consumer = Consumer("", "", {}, "")
-        self._checking, self._renewing = Every(1), Every(source.lease / 3)
+        self._checking, self._renewing = Interval(1), Interval(source.lease / 3)
         self._inbox, self._pulls = "", 0
         self._arrived: list[Any] = []
         self._wanted = 0
-        self._verdict: Mapping[str, str] | None = None
+        self._pull_status: Mapping[str, str] | None = None
         """How the server ended the latest pull."""
         self._floor = 0
         self._next_floor: tuple[int, int] | None = None
@@ -87,8 +96,8 @@ class _Reader(Reader):
     def fetch(self, count: int, wait: float) -> list[Fetched]:
         return self._run(partial(self._fetch, count, wait))
 
-    def tend(self) -> None:
-        self._run(self._tend)
+    def maintain(self) -> None:
+        self._run(self._maintain)
 
     def leave(self) -> None:
         if self._connection is not None or self.due:
@@ -126,19 +135,21 @@ class _Reader(Reader):
             "no_wait": True,  # with `expires`, this waits for the first message alone
         }
         self._pulls += 1
-        self._wanted, self._verdict = request["batch"], None
-        connection.woken.clear()
+        self._wanted, self._pull_status = request["batch"], None
+        connection.wakeup.clear()
         topic = f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer.stream}.{self._source.group}"
         await client.publish(topic, json.dumps(request).encode(), f"{self._inbox}.{self._pulls}")
         try:
             async with asyncio.timeout(wait + min(TIMEOUT, self._renewing.seconds)):
-                await connection.woken.wait()
+                await connection.wakeup.wait()
         except TimeoutError:
             self._checking.soon()  # a leader that dies says nothing
-        if self._verdict and not self._arrived:
-            self._judge(self._verdict.get("Status", ""), self._verdict.get("Description", ""))
+        if self._pull_status and not self._arrived:
+            self._check_empty_pull(
+                self._pull_status.get("Status", ""), self._pull_status.get("Description", "")
+            )
 
-    def _judge(self, status: str, text: str) -> None:
+    def _check_empty_pull(self, status: str, text: str) -> None:
         """Why a pull brought nothing."""
         if "MaxBytes" in text:
             raise Broken(f"{self._source.name}: a message is over the consumer's max_bytes; raise that")
@@ -149,19 +160,19 @@ class _Reader(Reader):
         if message.reply:
             self._arrived.append(message)
         elif message.subject == f"{self._inbox}.{self._pulls}":
-            self._verdict = message.headers
-        if self._connection and (self._verdict or len(self._arrived) >= self._wanted):
-            self._connection.woken.set()
+            self._pull_status = message.headers
+        if self._connection and (self._pull_status or len(self._arrived) >= self._wanted):
+            self._connection.wakeup.set()
 
-    async def _tend(self, connection: Connection) -> None:
+    async def _maintain(self, connection: Connection) -> None:
         if self._checking.due():
             await self._check(connection)
             self._checking.done()
         if self.due:
-            await _tell(connection, self.due, b"")
+            await _reply_to_all(connection, self.due, b"")
             self.due.clear()
         if self._renewing.due():
-            await _tell(connection, self.handles(), b"+WPI")
+            await _reply_to_all(connection, self.handles(), b"+WPI")
             self._renewing.done()
 
     async def _check(self, connection: Connection) -> None:
@@ -172,8 +183,10 @@ class _Reader(Reader):
             self._floor, self._next_floor = max(self._next_floor[1], 0), None
 
     async def _leave(self, connection: Connection) -> None:
-        await _tell(connection, self.due, b"")
-        await _tell(connection, self.handles() + [message.reply for message in self._arrived], b"-NAK")
+        await _reply_to_all(connection, self.due, b"")
+        await _reply_to_all(
+            connection, self.handles() + [message.reply for message in self._arrived], b"-NAK"
+        )
 
     def _run(self, step: Callable[[Connection], Awaitable[R]]) -> R:
         return self._runner.run(self._connected(step))
@@ -184,8 +197,8 @@ class _Reader(Reader):
         try:
             if fresh:
                 await self._connect(connection)
-            if connection.trouble is not None:
-                raise connection.failure(connection.trouble)
+            if connection.error is not None:
+                raise connection.failure(connection.error)
             return await step(connection)
         except (SinkError, self._errors.Error, OSError) as error:
             failure = error if isinstance(error, SinkError) else connection.failure(error)
@@ -197,11 +210,11 @@ class _Reader(Reader):
         await connection.open(source._servers, source._options)
         consumer = await connection.join(source._subject, source.group, source.lease)
         if consumer.identity != self._consumer.identity:
-            self.disown()
+            self.forget_handles()
             self._arrived.clear()
         self._consumer, self._floor, self._next_floor = consumer, 0, None
         shortest_wait = min([consumer.config["ack_wait"], *(consumer.config.get("backoff") or ())])
-        self._renewing = Every(shortest_wait / 1e9 / 3)
+        self._renewing = Interval(shortest_wait / 1e9 / 3)
         self._inbox = connection.client.new_inbox()
         # The pull bounds what comes. The driver's own limits would drop messages.
         await connection.client.subscribe(
@@ -214,13 +227,13 @@ class _Reader(Reader):
             await connection.close()
 
 
-async def _tell(connection: Connection, replies: Sequence[str], word: bytes) -> None:
+async def _reply_to_all(connection: Connection, replies: Sequence[str], word: bytes) -> None:
     for reply in replies:
         await connection.client.publish(reply, word)
     if replies:
         await connection.client.flush(TIMEOUT)
-    if connection.trouble is not None:
-        raise connection.failure(connection.trouble)
+    if connection.error is not None:
+        raise connection.failure(connection.error)
 
 
 def _stamp(reply: str) -> tuple[int, int]:

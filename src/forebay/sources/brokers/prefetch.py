@@ -1,4 +1,9 @@
-"""What one worker has fetched and not yet seen settled, bounded by count and by bytes."""
+"""The messages that one worker has fetched and not yet seen settled, bounded by count and by bytes.
+
+Each fetch becomes a parcel, which waits here until the batcher has accepted all of it. The batcher's workers
+report settled positions through a queue, and `collect` passes them on to be acknowledged. `count` must
+always equal the messages fetched, less those collected and those that a closed batcher never accepted.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from forebay.errors import Closed, Full, StillPending
 from forebay.model.options import check_count
 from forebay.model.parcel import Parcel
-from forebay.sources.brokers.already_dead import Buried
+from forebay.sources.brokers.already_dead import AlreadyDead
 from forebay.sources.brokers.decoding import decode_all
 from forebay.sources.brokers.source import Fetched
 
@@ -21,25 +26,30 @@ if TYPE_CHECKING:
     from forebay.base_batcher import Face
 
 TICK = 0.1
-"""The longest that a worker waits for its batcher before it sees to the broker again."""
+"""The longest that a worker waits for its batcher before it turns to the broker again."""
 
 
 @dataclass(slots=True)
-class _Account:
+class _Progress:
+    """How much of one parcel is still unsettled."""
+
     stream: str
     unsettled: int
     size: int
     """A parcel is in memory until its last item is settled, so this is freed all at once."""
 
 
-class Hand:
-    """Used by one thread. The batcher's workers only report to it.
+class Prefetch:
+    """Owns the parcels on their way into a batcher, and the totals that bound fetching.
+
+    Only the consumer's thread uses it. The batcher's workers call `_report`, which needs no lock.
 
     Args:
         call: Calls a method of the batcher, be it plain or a coroutine, and waits for it.
 
     Attributes:
-        refused: The batcher accepts no more.
+        count: How many messages are unsettled.
+        batcher_closed: The batcher accepts no more.
     """
 
     def __init__(
@@ -54,34 +64,37 @@ class Hand:
         check_count("max_bytes", max_bytes)
         self.batcher: Any = batcher
         self.count = 0
-        self.refused = False
+        self.batcher_closed = False
         self._call, self._decode, self._max_bytes = call, decode, max_bytes
-        self._buried = Buried(batcher.options)
+        self._already_dead = AlreadyDead(batcher.options)
         self._bytes = 0
-        self._unput: deque[Parcel[Any]] = deque()
-        self._reports: deque[tuple[_Account, Sequence[int]]] = deque()
+        self._waiting: deque[Parcel[Any]] = deque()
+        self._reports: deque[tuple[_Progress, Sequence[int]]] = deque()
         self._reported = threading.Event()
 
     def room(self) -> int:
         """How many messages may be fetched now."""
-        if self._unput or self._bytes >= self._max_bytes:
+        if self._waiting or self._bytes >= self._max_bytes:
             return 0
         return max(int(self.batcher.options.capacity) - self.count, 0)
 
-    def take(self, fetched: Fetched) -> None:
+    def add(self, fetched: Fetched) -> None:
+        """Decode the messages, and queue them for `put`."""
         if not fetched.positions:
             return
         size = sum(len(each) for each in fetched.payloads if isinstance(each, bytes))
-        account = _Account(fetched.stream, len(fetched.positions), size)
-        self.count += account.unsettled
+        progress = _Progress(fetched.stream, len(fetched.positions), size)
+        self.count += progress.unsettled
         self._bytes += size
         payloads, positions = fetched.payloads, fetched.positions
-        if dead := self._buried.among(fetched.stream, min(positions), max(positions)).intersection(positions):
-            self._buried.tell(len(dead))
-            self._report(account, sorted(dead))
+        if dead := self._already_dead.among(fetched.stream, min(positions), max(positions)).intersection(
+            positions
+        ):
+            self._already_dead.log_skipped(len(dead))
+            self._report(progress, sorted(dead))
             payloads = [each for each, at in zip(payloads, positions, strict=True) if at not in dead]
             positions = [at for at in positions if at not in dead]
-        self._unput.append(
+        self._waiting.append(
             Parcel(
                 decode_all(payloads, self._decode),
                 positions,
@@ -89,42 +102,42 @@ class Hand:
                 stream=fetched.stream,
                 floor=fetched.floor,
                 kept=True,
-                on_settled=partial(self._report, account),
+                on_settled=partial(self._report, progress),
             )
         )
 
     def put(self) -> None:
         """Give the batcher what it has room for."""
         try:
-            while self._unput:
+            while self._waiting:
                 # A short wait, not none: it keeps a place in line among the batcher's other producers.
-                self._call(self.batcher.put_parcel, self._unput[0], timeout=TICK)
-                self._unput.popleft()
+                self._call(self.batcher.put_parcel, self._waiting[0], timeout=TICK)
+                self._waiting.popleft()
         except Full:
             pass
         except Closed:
-            self.refused = True
-            self.count -= sum(len(parcel.items) - parcel.accepted for parcel in self._unput)
-            self._unput.clear()
+            self.batcher_closed = True
+            self.count -= sum(len(parcel.items) - parcel.accepted for parcel in self._waiting)
+            self._waiting.clear()
 
     def collect(self, settle: Callable[[str, Sequence[int]], object]) -> None:
         """Pass on the positions that have been settled since the last call."""
         self._reported.clear()
         while self._reports:
-            account, positions = self._reports.popleft()
-            settle(account.stream, positions)
+            progress, positions = self._reports.popleft()
+            settle(progress.stream, positions)
             self.count -= len(positions)
-            account.unsettled -= len(positions)
-            if not account.unsettled:
-                self._bytes -= account.size
+            progress.unsettled -= len(positions)
+            if not progress.unsettled:
+                self._bytes -= progress.size
 
     def wait(self) -> None:
         """Wait a tick for something to settle. Nothing more is coming, so open batches need not wait."""
         if not self._reported.is_set() and not self.batcher.stats().in_flight:
             with suppress(StillPending, Closed):
                 self._call(self.batcher.flush, timeout=0)
-        self._reported.wait(0 if self._unput else TICK)
+        self._reported.wait(0 if self._waiting else TICK)
 
-    def _report(self, account: _Account, positions: Sequence[int]) -> None:
-        self._reports.append((account, positions))
+    def _report(self, progress: _Progress, positions: Sequence[int]) -> None:
+        self._reports.append((progress, positions))
         self._reported.set()

@@ -19,7 +19,7 @@ local function records(...)
     return found
 end
 local function begins(text, prefix) return text:sub(1, #prefix) == prefix end
-local function survey()
+local function find_consumers()
     local found, known = nil, false
     for _, consumer in ipairs(records('CONSUMERS', stream, group)) do
         if begins(consumer.name, '{MARK_PREFIX}') then found = consumer.name end
@@ -31,7 +31,7 @@ end
 
 # Our own consumer shows that this is still the group we joined, even if someone has tidied the mark away.
 _SAME_GROUP = """
-local found, known = survey()
+local found, known = find_consumers()
 if known and not found then
     redis.call('XGROUP', 'CREATECONSUMER', stream, group, mark)
 elseif found ~= mark then
@@ -61,7 +61,7 @@ local function oldest() return redis.call('XPENDING', stream, group)[2] end
 JOIN = f"""{_PRELUDE}
 local made = redis.pcall('XGROUP', 'CREATE', stream, group, '0', 'MKSTREAM')
 if made.err and not begins(made.err, 'BUSYGROUP') then return made end
-mark = survey() or mark
+mark = find_consumers() or mark
 redis.call('XGROUP', 'CREATECONSUMER', stream, group, mark)
 redis.call('XGROUP', 'CREATECONSUMER', stream, group, me)
 return mark

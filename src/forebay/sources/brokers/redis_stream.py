@@ -19,8 +19,8 @@ from forebay.sources.brokers.source import (
     LEASE,
     TIMEOUT,
     Drain,
-    Every,
     Fetched,
+    Interval,
     Payload,
     Reader,
     Source,
@@ -61,6 +61,8 @@ class RedisSource(Source):
 
 
 class _Reader(Reader):
+    """Owns one connection and one consumer of the group. A message's handle is its entry's id."""
+
     def __init__(self, source: RedisSource) -> None:
         super().__init__()
         self._source = source
@@ -69,7 +71,7 @@ class _Reader(Reader):
         self._me = scripts.WORKER_PREFIX + uuid4().hex
         self._mark = ""
         self._cursor = b"-"
-        self._claiming, self._renewing = Every(min(source.lease / 3, 1)), Every(source.lease / 3)
+        self._claiming, self._renewing = Interval(min(source.lease / 3, 1)), Interval(source.lease / 3)
 
     def fetch(self, count: int, wait: float) -> list[Fetched]:
         with self._connected():
@@ -87,7 +89,7 @@ class _Reader(Reader):
                 oldest, last, entries = self._run(scripts.READ, count, FETCH_BYTES)
             return self._hold(oldest, entries) if entries else []
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         with self._connected():
             self._acknowledge()
             if self._renewing.due():
@@ -129,8 +131,8 @@ class _Reader(Reader):
         floor_time = int(oldest.partition(b"-")[0])
         found = []
         for high_bits, messages in by_high_bits.items():
-            same_era = floor_time >> _TIME_BITS == high_bits[0]
-            floor = (floor_time & _TIME_MASK) << _COUNT_BITS if same_era else 0
+            same_high_bits = floor_time >> _TIME_BITS == high_bits[0]
+            floor = (floor_time & _TIME_MASK) << _COUNT_BITS if same_high_bits else 0
             source = self._source
             stream = stream_name("redis", self._mark, source._stream, source.group, *high_bits)
             origin = partial(_origin, source.name, *high_bits)
@@ -151,7 +153,7 @@ class _Reader(Reader):
                 self._client = open_client(source._url, TIMEOUT, decode_responses=False)
                 mark = self._run(scripts.JOIN, mark=scripts.MARK_PREFIX + uuid4().hex).decode()
                 if mark != self._mark:
-                    self.disown()
+                    self.forget_handles()
                     self._mark, self._cursor = mark, b"-"
             yield
         except self._errors.RedisError as error:

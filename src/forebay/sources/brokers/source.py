@@ -76,12 +76,12 @@ class Reader(ABC):
         """Up to `count` messages and about `FETCH_BYTES`, waiting at most `wait` seconds for the first."""
 
     @abstractmethod
-    def tend(self) -> None:
+    def maintain(self) -> None:
         """Acknowledge what is due, extend leases and stay in the group. Called several times a second."""
 
     @abstractmethod
     def leave(self) -> None:
-        """Acknowledge what is due, and hand back what is held."""
+        """Acknowledge what is due, and return what is held to the broker."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -105,14 +105,14 @@ class Reader(ABC):
     def handles(self) -> list[Any]:
         return [handle for held in self.held.values() for handle in held.values()]
 
-    def disown(self) -> None:
+    def forget_handles(self) -> None:
         """Forget all handles, since in a stream that has been replaced they would mean other messages."""
         self.held.clear()
         self.due.clear()
 
 
-class Every:
-    """Says when a chore is due. It is due at first."""
+class Interval:
+    """Says when a periodic task is due. It is due at first."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from io import FileIO
 
 from forebay.dead_letters import DeadLetters
-from forebay.sources.brokers.already_dead import Buried
+from forebay.sources.brokers.already_dead import AlreadyDead
 from forebay.sources.files.bookmarks import Bookmark, Bookmarks
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats import HEAD_BYTES, InputError, check_format
@@ -194,9 +194,9 @@ class FileSource:
             store, torn = DeadLetters(self._dir), (mark.stream, mark.torn_line)
             store.purge(ids=[x.id for x in store.previews() if x.id and (x.stream, x.number) == torn])
             mark.torn_line = None
-        buried = Buried(self._feed.batcher.options)
-        self._dead[mark] = buried.among(mark.stream, mark.settled.line + 1)
-        buried.tell(len(self._dead[mark]))
+        already_dead = AlreadyDead(self._feed.batcher.options)
+        self._dead[mark] = already_dead.among(mark.stream, mark.settled.line + 1)
+        already_dead.log_skipped(len(self._dead[mark]))
 
     def _recognise(self, file: FileIO, marks: Sequence[Bookmark]) -> Reading | None:
         readings = (self._reading(file, mark, mark.settled) for mark in marks)
