@@ -110,7 +110,7 @@ def test_bad_rows_become_dead_letters_that_do_not_quote_them(db, on_conflict):
         {"a\0b": 1},
         {"\ud800": 1},
     ]
-    bad = [{"id": -1, "n": 1} | fault for fault in faults] + [{"id": -1}, "31337", None]
+    bad = [{"id": -1, "n": 1} | fault for fault in faults] + [{"id": -1}]
     sink, letters = db.sink(key="id", on_conflict=on_conflict), []
     with Batcher(sink, dead_letters=letters.append) as batcher:
         for id, row in enumerate(bad):

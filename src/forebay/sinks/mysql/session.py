@@ -11,10 +11,12 @@ import pymysql
 from forebay.errors import BadItem, Broken, ForebayError
 from forebay.sinks.mysql import errors as mysql_errors
 from forebay.sinks.mysql.values import literal, text_literal
-from forebay.sinks.sql.ledger import NAME, Dialect
+from forebay.sinks.sql.dialects import MYSQL
+from forebay.sinks.sql.ledger import NAME
 from forebay.sinks.sql.server import literals
-from forebay.sinks.sql.session import Session, Target
+from forebay.sinks.sql.session import Session
 from forebay.sinks.sql.table import DEFAULT, Block, Column, Layout, Table, quoted
+from forebay.sinks.sql.target import Target
 
 _GRACE = 2.0  # lets the server's own timeout come first, since that leaves no doubt about the outcome
 _STATEMENT_BYTES = 2**20
@@ -29,12 +31,7 @@ def _name(name: str) -> str:
 
 class MySQLSession(Session):
     _db: pymysql.Connection[pymysql.cursors.Cursor]
-    dialect = Dialect(
-        "VARBINARY(256)",
-        " ENGINE=InnoDB",
-        replace_ranges=f"{_ON_DUPLICATE} ranges = VALUES(ranges)",
-        lock_existing=f"{_ON_DUPLICATE} low = low",
-    )
+    dialect = MYSQL
 
     def __init__(
         self,

@@ -10,8 +10,8 @@ from urllib.parse import parse_qsl, unquote, unquote_to_bytes
 from forebay.sinks import messages
 from forebay.sinks.connections import driver, scrub, split_url
 from forebay.sinks.sql.server import split_name
-from forebay.sinks.sql.session import OnConflict
-from forebay.sinks.sql.sink import SQLSink, check_target
+from forebay.sinks.sql.sink import SQLSink
+from forebay.sinks.sql.target import OnConflict, check_target
 
 
 def _flag(text: str) -> bool:

@@ -16,11 +16,13 @@ from forebay.errors import Broken, ForebayError
 from forebay.sinks.postgres import errors as postgres_errors
 from forebay.sinks.postgres.values import copy_text, literal, text_literal
 from forebay.sinks.postgres.wire import Wire
-from forebay.sinks.sql.ledger import NAME, Dialect
+from forebay.sinks.sql.dialects import POSTGRES
+from forebay.sinks.sql.ledger import NAME
 from forebay.sinks.sql.server import literals
-from forebay.sinks.sql.session import Session, Target
-from forebay.sinks.sql.standard import ON_SAME_PAGE, REPLACE_RANGES, conflict_clause
+from forebay.sinks.sql.session import Session
+from forebay.sinks.sql.standard import conflict_clause
 from forebay.sinks.sql.table import DEFAULT, Block, Column, Layout, Table, quoted
+from forebay.sinks.sql.target import Target
 
 _GRACE = 2.0  # lets the server's own timeout come first, since that leaves no doubt about the outcome
 _FORGET_TIMEOUT = 1.0
@@ -39,7 +41,7 @@ _COLUMNS = """
 
 class PostgresSession(Session):
     _db: Wire
-    dialect = Dialect("TEXT", "", REPLACE_RANGES, lock_existing=f"{ON_SAME_PAGE} ranges = '' WHERE false")
+    dialect = POSTGRES
 
     def __init__(
         self,

@@ -11,8 +11,8 @@ from typing import Any
 from forebay.sinks import messages
 from forebay.sinks.connections import URL_REMEDY, driver, scrub, split_url
 from forebay.sinks.sql.server import split_name
-from forebay.sinks.sql.session import OnConflict
-from forebay.sinks.sql.sink import SQLSink, check_target
+from forebay.sinks.sql.sink import SQLSink
+from forebay.sinks.sql.target import OnConflict, check_target
 
 
 class Postgres(SQLSink):

@@ -4,7 +4,8 @@ A stream's numbers are kept in pages, one ledger row each. A page holds the rang
 next page's, so a batch touches only the pages around its own numbers. The first page is never deleted
 while the stream lives, and its row is the lock that writers of the stream take.
 
-This module only writes statements and reads their answers. The session runs them.
+This module only builds statements and reads their answers, so it works on any connection. They must run in
+the transaction that writes the rows.
 """
 
 from __future__ import annotations
@@ -15,25 +16,16 @@ from typing import Any, NamedTuple
 
 from forebay.errors import BadItem, Broken
 from forebay.model.batch import DEAD, SHARED, Batch, Span
+from forebay.sinks.sql.dialects import DIALECTS, SQLITE, Dialect, ascii_lower
 from forebay.sinks.sql.ranges import Recorded
+from forebay.storage.letter_streams import REDELIVERABLE
 
 NAME = "forebay_ledger"
 FORMAT = 1
 FIRST_PAGE = -(2**63)
 RANGES_PER_PAGE = 256
 PAGES_KEPT_BELOW_FLOOR = 32
-
-
-class Dialect(NamedTuple):
-    """Where the databases' SQL differs, as far as the ledger goes."""
-
-    text: str
-    """The type of a name, which must be compared exactly."""
-    table_options: str
-    replace_ranges: str
-    """Ends an INSERT, so that a page that exists gets the new ranges."""
-    lock_existing: str | None
-    """Ends an INSERT, so that a page that exists is only locked. None if a transaction has all locks."""
+RETRY_PREFIXES = (DEAD, SHARED, REDELIVERABLE)
 
 
 @dataclass(frozen=True)
@@ -44,9 +36,12 @@ class Claim:
     floors: Mapping[str, int]
     extents: dict[str, tuple[int, int]]
     """Each stream's lowest and highest number, in the order in which every writer locks them."""
+    overwrite: bool = False
+    """A retried letter is written even if its record was pruned."""
 
     @classmethod
-    def of(cls, batch: Sequence[Any]) -> Claim | None:
+    def of(cls, batch: Sequence[Any], overwrite: bool = False) -> Claim | None:
+        """None if the batch has no identities, or the sink's caller has changed its length."""
         if not isinstance(batch, Batch):
             return None
         count, extents = 0, dict[str, tuple[int, int]]()
@@ -56,10 +51,14 @@ class Claim:
                 low, high = extents.get(name, (first, last))
                 extents[name] = first if first < low else low, last if last > high else high
         floors = {_recorded_in(stream)[0]: floor for stream, floor in batch.floors.items()}
-        return cls(batch.spans, floors, dict(sorted(extents.items()))) if count == len(batch) else None
+        if count != len(batch):
+            return None
+        return cls(batch.spans, floors, dict(sorted(extents.items())), overwrite)
 
 
 class Page(NamedTuple):
+    """A stream's first page, with its ranges as they are stored."""
+
     stream: str
     ranges: str
 
@@ -83,19 +82,34 @@ class Ledger:
     sql: str
     target: str
     dialect: Dialect
-    literal: Callable[[str], str]
+
+    @classmethod
+    def of(cls, database: str, table: str, schema: str | None = None) -> Ledger:
+        """The ledger for `table`. `database` is a key of `DIALECTS`."""
+        dialect = DIALECTS[database]
+        return cls(dialect.quote(schema, NAME), ascii_lower(table) if dialect is SQLITE else table, dialect)
+
+    def record(self, claim: Claim, execute: Callable[..., Sequence[Sequence[Any]]]) -> frozenset[int]:
+        """Lock the claim's streams, record it, and give the places of the items that are already written.
+
+        Call this first in a transaction, and then write the other items. `execute` runs the statements that
+        it is given, in order, and gives the rows of them all.
+        """
+        entry = self.enter(claim, execute(self.lock(claim), *self.read(claim)))
+        execute(*entry.statements)
+        return entry.skip
 
     def create(self) -> str:
-        text = self.dialect.text
+        text = self.dialect.name_type
         return (
             f"CREATE TABLE IF NOT EXISTS {self.sql} (target {text} NOT NULL, stream {text} NOT NULL, "
             "low BIGINT NOT NULL, ranges TEXT NOT NULL, pruned_below BIGINT, version SMALLINT NOT NULL, "
             f"PRIMARY KEY (target, stream, low)){self.dialect.table_options}"
         )
 
-    def lock(self, claim: Claim) -> list[str]:
-        ending = self.dialect.lock_existing
-        return [self._insert(((s, FIRST_PAGE, "[]") for s in claim.extents), ending)] if ending else []
+    def lock(self, claim: Claim) -> str:
+        """Locks the first page of each of the claim's streams, and makes it if it is missing."""
+        return self._insert(((s, FIRST_PAGE, "[]") for s in claim.extents), self.dialect.lock_existing)
 
     def read(self, claim: Claim) -> list[str]:
         """Queries for the pages that the claim's numbers fall in or next to."""
@@ -115,7 +129,7 @@ class Ledger:
             if version != FORMAT:
                 raise Broken(f"{NAME} has records of format {version}, not {FORMAT}; upgrade forebay")
             pages[streams[index]][low] = text
-            # A retried letter whose record is gone is written: to skip it might lose it.
+            # A letter is not skipped just because old retries were pruned: that might lose it.
             if pruned_below is not None and not streams[index].startswith(DEAD):
                 horizons[streams[index]] = pruned_below
 
@@ -129,13 +143,15 @@ class Ledger:
         place = 0
         for stream, first, last in claim.spans:
             offset, place = place - first, place + last - first + 1
+            found, pruned = set[int](), range(0)
             for name in _recorded_in(stream):
                 start = max(first, horizons[name])
-                if start > first and name == stream:
-                    _check_pruned_is_settled(stream, claim)
-                    skip += range(offset + first, min(offset + start, place))
-                if start <= last and (there := written[name].record(start, last)):
-                    skip += (offset + number for number in there)
+                pruned = range(first, min(start, last + 1))
+                if start <= last:
+                    found.update(written[name].record(start, last))
+            if unknown := [number for number in pruned if number not in found]:
+                found.update(unknown if _pruned_is_settled(stream, claim) else ())
+            skip += (offset + number for number in found)
 
         new = {
             stream: _paginate(written[stream], min(pages[stream], default=FIRST_PAGE)) for stream in streams
@@ -172,10 +188,18 @@ class Ledger:
             f"AND NOT EXISTS ({others})"
         ), Page(page.stream, text)
 
+    def recorded(self, stream: str) -> str:
+        """A query that gives a row if there is any record of `stream`."""
+        return f"SELECT 1 {self._pages(stream)} LIMIT 1"
+
     def forget(self, streams: Iterable[str] | None = None) -> str:
         """Delete the records of `streams`, or all of them."""
-        which = "" if streams is None else f" AND stream IN ({', '.join(map(self.literal, streams))})"
-        return f"DELETE FROM {self.sql} WHERE target = {self.literal(self.target)}{which}"
+        which = (
+            ""
+            if streams is None
+            else f" AND stream IN ({', '.join(map(self.dialect.name_literal, streams))})"
+        )
+        return f"DELETE FROM {self.sql} WHERE target = {self.dialect.name_literal(self.target)}{which}"
 
     def _save(self, stream: str, old: dict[int, str], new: dict[int, str], floor: int | None) -> list[str]:
         statements = []
@@ -201,8 +225,10 @@ class Ledger:
         ]
 
     def _insert(self, pages: Iterable[tuple[str, int, str]], ending: str) -> str:
-        target = self.literal(self.target)
-        values = (f"({target}, {self.literal(s)}, {low}, '{text}', {FORMAT})" for s, low, text in pages)
+        target = self.dialect.name_literal(self.target)
+        values = (
+            f"({target}, {self.dialect.name_literal(s)}, {low}, '{text}', {FORMAT})" for s, low, text in pages
+        )
         columns = "(target, stream, low, ranges, version)"
         return f"INSERT INTO {self.sql} {columns} VALUES {', '.join(values)} {ending}"
 
@@ -210,14 +236,15 @@ class Ledger:
         return f"FROM {self.sql} {self._where(stream)}"
 
     def _where(self, stream: str) -> str:
-        return f"WHERE target = {self.literal(self.target)} AND stream = {self.literal(stream)}"
+        literal = self.dialect.name_literal
+        return f"WHERE target = {literal(self.target)} AND stream = {literal(stream)}"
 
 
 def _recorded_in(stream: str) -> tuple[str, ...]:
-    """A letter that another may send too goes in its first stream as well, unless it is pruned there."""
-    if not stream.startswith(SHARED):
+    """A letter whose item may be sent again by its source is recorded in its first stream as well."""
+    if not stream.startswith((SHARED, REDELIVERABLE)):
         return (stream,)
-    origin = stream.removeprefix(SHARED)
+    origin = stream.partition(":")[2]
     return DEAD + origin, origin
 
 
@@ -231,13 +258,19 @@ def _sole_page(pages: dict[str, dict[int, str]]) -> Page | None:
     return Page(stream, texts[FIRST_PAGE]) if not others and list(texts) == [FIRST_PAGE] else None
 
 
-def _check_pruned_is_settled(stream: str, claim: Claim) -> None:
-    """A reader of the stream, which gives floors, has only been overtaken: another settled its item.
+def _pruned_is_settled(stream: str, claim: Claim) -> bool:
+    """Whether to skip an item whose record was pruned. If not, it is written.
 
-    Anyone else is retrying a `maybe_written` letter, and whether that was written is now unknown.
+    Raises:
+        BadItem: It is a retried letter, and nothing shows whether it was written.
     """
-    if stream not in claim.floors:
-        raise BadItem(
-            "the ledger's record of this item has been pruned, so it may or may not be in the table; "
-            "look, and if it is not, export the item and pipe it in"
-        )
+    if stream.startswith(SHARED):
+        return False  # only the letter's own store could have sent it, and that store kept it as a letter
+    if not stream.startswith(REDELIVERABLE) and stream in claim.floors:
+        return True  # only a reader of the stream gives floors, and another reader has overtaken this one
+    if claim.overwrite:
+        return False
+    raise BadItem(
+        "the ledger's record of this item has been pruned, so it may or may not be in the table; "
+        "look, and if it is not, retry with --overwrite (overwrite=True)"
+    )

@@ -11,13 +11,14 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol
 
 from forebay.errors import BadItem, Broken, ForebayError, Unavailable
 from forebay.rows import LONE_SURROGATE, as_mapping
-from forebay.sinks.sql.ledger import NAME, Claim, Dialect, Ledger, Page
+from forebay.sinks.sql.dialects import Dialect
+from forebay.sinks.sql.ledger import NAME, Claim, Ledger, Page
 from forebay.sinks.sql.table import Layout, Table, all_have, keys_of
+from forebay.sinks.sql.target import Target
 
 
 class Connection(Protocol):
@@ -26,21 +27,10 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
-OnConflict: TypeAlias = Literal["error", "ignore", "update"]
-
 log = logging.getLogger("forebay")
 
 _GRANT = "grant SELECT, INSERT, UPDATE and DELETE on it"
 _DO_WITHOUT = "pass ledger=False to do without exactly-once writes"
-
-
-@dataclass(frozen=True)
-class Target:
-    """Where rows go, and on what terms."""
-
-    table: str
-    key: tuple[str, ...]
-    on_conflict: OnConflict
 
 
 class Refused(ForebayError):
@@ -108,7 +98,7 @@ class Session(ABC):
         return self._table
 
     def ledger(self, table: Table) -> Ledger:
-        return Ledger(table.ledger_sql, table.name, self.dialect, self.literal)
+        return Ledger(table.ledger_sql, table.name, self.dialect)
 
     def make_room(self, keys: Sequence[Any]) -> None:  # noqa: B027 - most sessions never alter a table
         """Add the columns that `keys` need, within the transaction."""
@@ -186,7 +176,7 @@ class Session(ABC):
             if swap and self.change(swap[0]):
                 self._page = swap[1]
                 return True
-            answer = self.execute(*ledger.lock(claim), *ledger.read(claim))
+            answer = self.execute(ledger.lock(claim), *ledger.read(claim))
         entry = ledger.enter(claim, answer)
         if entry.skip != skip:
             return False

@@ -5,37 +5,18 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from forebay.errors import BadItem, ForebayError, TooLarge, Unavailable
 from forebay.model.batch import Batch
-from forebay.model.options import check_choice
 from forebay.rows import snapshot
 from forebay.sinks.connections import Connections
 from forebay.sinks.sql.ledger import NAME, Claim
-from forebay.sinks.sql.session import OnConflict, Refused, Session, Strained, Target
+from forebay.sinks.sql.session import Refused, Session, Strained
 
 R = TypeVar("R")
 
 log = logging.getLogger("forebay")
-
-
-def check_target(table: str, key: str | Iterable[str] | None, on_conflict: OnConflict) -> Target:
-    if not _is_name(table):
-        raise ValueError(f"table is {table!r}; give the name of a table")
-    if table.rpartition(".")[2].lower() == NAME:
-        raise ValueError(f"{NAME} is forebay's own table; choose another name")
-    check_choice("on_conflict", on_conflict, get_args(OnConflict))
-    columns = () if key is None else tuple(key) if isinstance(key, tuple | list) else (key,)
-    if not all(map(_is_name, columns)) or len(set(columns)) < len(columns):
-        raise ValueError(f"key is {key!r}; give a column's name, or a tuple of different ones")
-    if on_conflict == "update" and not columns:
-        raise ValueError('on_conflict "update" must know which row to update; pass key=, such as key="id"')
-    return Target(table, tuple(map(str, columns)), on_conflict)
-
-
-def _is_name(name: object) -> bool:
-    return isinstance(name, str) and name.isprintable() and bool(name)
 
 
 class SQLSink:

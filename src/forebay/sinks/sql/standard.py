@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from forebay.sinks.sql.session import Target
 from forebay.sinks.sql.table import quoted
-
-ON_SAME_PAGE = "ON CONFLICT (target, stream, low) DO UPDATE SET"
-REPLACE_RANGES = f"{ON_SAME_PAGE} ranges = excluded.ranges"
+from forebay.sinks.sql.target import Target
 
 
 def conflict_clause(target: Target, given: Sequence[str]) -> str:

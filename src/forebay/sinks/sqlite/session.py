@@ -18,10 +18,12 @@ from urllib.parse import quote
 
 from forebay.errors import BadItem, Broken, ForebayError, Unavailable
 from forebay.rows import each_to_json, plain, to_json
-from forebay.sinks.sql.ledger import NAME, Dialect
-from forebay.sinks.sql.session import Refused, Session, Target
-from forebay.sinks.sql.standard import REPLACE_RANGES, conflict_clause
+from forebay.sinks.sql.dialects import SQLITE
+from forebay.sinks.sql.ledger import NAME
+from forebay.sinks.sql.session import Refused, Session
+from forebay.sinks.sql.standard import conflict_clause
 from forebay.sinks.sql.table import Block, Column, Layout, Table, quoted, shown
+from forebay.sinks.sql.target import Target
 
 _BUSY_TIMEOUT = 0.25
 _MOST_VARIABLES = 32_766  # some builds allow more, but a prepared statement's memory grows with them
@@ -52,7 +54,7 @@ class Busy(Unavailable):
 
 class SQLiteSession(Session):
     _db: sqlite3.Connection
-    dialect = Dialect("TEXT", " WITHOUT ROWID", REPLACE_RANGES, lock_existing=None)
+    dialect = SQLITE
     no_column = "add it, or pass create=True"
 
     def __init__(self, path: str, target: Target, create: bool) -> None:

@@ -10,8 +10,9 @@ from typing import TypeVar
 
 from forebay.errors import Broken, StorageError
 from forebay.process.sqlite_fork import close_before_fork, no_fork
-from forebay.sinks.sql.session import OnConflict, Session
-from forebay.sinks.sql.sink import SQLSink, check_target
+from forebay.sinks.sql.session import Session
+from forebay.sinks.sql.sink import SQLSink
+from forebay.sinks.sql.target import OnConflict, check_target
 from forebay.sinks.sqlite.session import Busy, SQLiteSession
 
 R = TypeVar("R")
