@@ -3,13 +3,26 @@
 import gzip
 import json
 import socket
+import ssl
+import subprocess
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests import needs
+
+
+def self_signed(folder, name="IP:127.0.0.1"):
+    """A server's TLS context with a new certificate for `name`, and the path of that certificate."""
+    pem = folder / "server.pem"
+    request = f"req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName={name} -keyout -"
+    pem.write_bytes(subprocess.run([needs.program("openssl"), *request.split()], capture_output=True).stdout)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pem)
+    return context, pem
 
 
 @dataclass
@@ -32,6 +45,8 @@ class Reply:
     body: bytes = b""
     lost: bool = False
     """Act on the request, and hang up without answering."""
+    trickle: str = ""
+    """Send the "head" or the "body" a byte at a time, until the client hangs up."""
 
 
 class HTTPServer:
@@ -109,11 +124,20 @@ class _Handler(BaseHTTPRequestHandler):
         if reply.lost:
             self.close_connection = True
             return
+        if reply.trickle:
+            self._trickle(reply)
         self.send_response(reply.status)
         for name, value in ({"Content-Length": len(reply.body)} | reply.headers).items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(reply.body)
+
+    def _trickle(self, reply):
+        rest = "Content-Length: 1000000\r\n\r\n" if reply.trickle == "body" else "X-Slow: "
+        self.wfile.write(f"HTTP/1.1 {reply.status} Slow\r\n{rest}".encode())
+        while True:
+            self.wfile.write(b" ")
+            time.sleep(0.02)
 
     do_GET = do_POST
 

@@ -1,14 +1,14 @@
 import json
+import re
 import socket
-import ssl
-import subprocess
 import time
 from email.utils import formatdate
+from unittest.mock import Mock
 
 import pytest
 
 from forebay import Batch
-from forebay.errors import BadItem, Broken, TooLarge, Unavailable
+from forebay.errors import BadItem, Broken, Refusal, ServerError, TooLarge, Unavailable
 from forebay.sinks import HTTP, from_url
 from forebay.testing import check_sink
 from tests import needs
@@ -107,9 +107,10 @@ def test_400_finds_the_bad_row_and_keeps_the_answer_out_of_the_message(server):
     _, (letter,) = write(HTTP(server.url), rows(16))
     assert (letter.item, server.rows) == ({"id": 7}, rows(7) + rows(8, first=8))
     assert len({request.headers["Idempotency-Key"] for request in server.requests}) == len(server.requests)
-    with pytest.raises(BadItem, match=r"400 Bad Request$") as caught:
+    with pytest.raises(Refusal, match=r"400 Bad Request$") as caught:
         HTTP(server.url)([{"id": 7}])
-    assert caught.value.body == b"id 7 is odd"
+    assert (caught.value.code, caught.value.body) == ("400", b"id 7 is odd")
+    assert caught.value.detail == "id 7 is odd"
 
 
 @pytest.mark.parametrize(("status", "kind"), [(409, BadItem), (404, Unavailable), (202, Broken)])
@@ -160,29 +161,164 @@ def test_id_field_carries_each_identity_and_overwrites_nothing(server):
     assert isinstance(outcomes[1], BadItem)
 
 
-def test_a_certificate_is_checked(tmp_path):
-    pem = tmp_path / "server.pem"
-    request = "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    made = subprocess.run([needs.program("openssl"), *request.split(), "-keyout", "-"], capture_output=True)
-    pem.write_bytes(made.stdout)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(pem)
-    with HTTPServer(tls=context) as server:
-        with pytest.raises(Broken, match="certificate"):
-            HTTP(server.url)(rows(1))
-        HTTP(server.url, tls=ssl.create_default_context(cafile=pem))(rows(2))
-        assert server.rows == rows(2)
+def test_a_400_that_kept_the_good_rows_is_read_and_nothing_is_resent(server):
+    server.replies.append(Reply(400, body=b"[201, 400, 201]"))
+    stats, letters = write(HTTP(server.url, results=by_code), rows(3))
+    assert (len(server.requests), stats.written, [letter.item for letter in letters]) == (1, 2, [{"id": 1}])
 
 
-def test_the_name_tells_destinations_apart_and_holds_no_secret():
-    def name(rest):
-        return HTTP(f"https://{rest}").name
+def test_rows_that_a_429_did_not_take_wait_for_its_retry_after(server):
+    server.replies.append(Reply(429, {"Retry-After": "7"}, b"[201, 429]"))
+    taken, throttled = HTTP(server.url, results=by_code)(rows(2))
+    assert (taken, throttled.retry_after) == (201, 7)
 
-    hook = "T0k3n" * 5
-    assert name("me:one@127.0.0.1/in") == "https://127.0.0.1/in"
-    assert name("127.0.0.1/in?index=a&token=one") == name("127.0.0.1/in?index=a&token=two")
-    assert name("127.0.0.1/in?index=a") != name("127.0.0.1/in?index=b")
-    assert hook not in name(f"127.0.0.1/hooks/{hook}") != name(f"127.0.0.1/hooks/{hook}2")
+
+@pytest.mark.parametrize(("status", "kind"), [(400, Refusal), (401, Broken), (503, ServerError)])
+@pytest.mark.parametrize("body", [b"<html>", b"[201, 201]", b"[400, 400]", b"[201, 400, 400]"])
+def test_a_hook_that_misreads_an_error_page_is_not_believed(server, status, kind, body):
+    server.replies.append(Reply(status, body=body))
+    with pytest.raises(kind):
+        HTTP(server.url, results=by_code)(rows(2))
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        Reply(207),
+        Reply(200, {"Content-Length": 99, "Connection": "close"}, b'{"errors": true, "items": [{"cre'),
+        *(
+            Reply(202, body=json.dumps(said).encode())
+            for said in [
+                {"took": 3, "errors": True},
+                {"errors": [{"row": 1}]},
+                {"error": "bad row"},
+                {"ok": False},
+                {"status": "partial_success"},
+                {"accepted": 1, "rejected": 1},
+                {"FailedRecordCount": 1},
+                {"insertErrors": [{"index": 1}]},
+                {"quarantined_rows": 1},
+                {"partialSuccess": {"rejectedLogRecords": "1"}},
+                {"results": [{"success": True}, {"success": False}]},
+                [{"status": 202}, {"status": 400}],
+            ]
+        ),
+    ],
+    ids=lambda reply: f"{reply.status} {reply.body.decode()}",
+)
+def test_a_reply_that_reports_failure_is_neither_counted_as_written_nor_resent(server, reply):
+    server.replies.append(reply)
+    outcomes = HTTP(server.url)(rows(2))
+    assert [(type(each), each.maybe_written) for each in outcomes] == [(BadItem, True)] * 2
+    assert "pass results=" in str(outcomes[0])
+    assert outcomes[0].detail == reply.body.decode()
+
+
+LOG_LINES = [{"status": 500, "error": "boom"}, {"ok": False, "errors": ["boom"]}]
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "errors",
+        {"errors": False, "failed": 0, "error": None, "status": "ok", "partialSuccess": {}},
+        {"errors": [], "error": "none", "failures": {"count": 0}, "fail_on_error": True, "status": 200},
+        LOG_LINES,
+        {"items": LOG_LINES},
+        {"json": LOG_LINES},
+    ],
+    ids=str,
+)
+def test_a_reply_of_success_or_an_echo_of_the_rows_is_written(server, said):
+    server.replies.append(Reply(body=json.dumps(said).encode()))
+    assert HTTP(server.url)(LOG_LINES) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("encode", "body"),
+    [
+        (lambda lines: "\n".join(lines), "a\né".encode()),
+        (lambda lines: b"\x00\xff", b"\x00\xff"),
+        (lambda lines: {"lines": lines}, '{"lines":["a","é"]}'.encode()),
+    ],
+)
+def test_encode_gives_the_body_for_items_of_any_type(server, encode, body):
+    write(HTTP(server.url, encode=encode), ["a", "é"])
+    assert [request.body for request in server.requests] == [body]
+
+
+def test_encode_sees_id_field_and_cannot_change_what_is_resent(server):
+    def encode(sent):
+        return [{"event": row.pop("name"), **row} for row in sent]
+
+    batch = numbered([{"name": "a"}])
+    for options in {"id_field": "uid"}, {}, {}:
+        HTTP(server.url, encode=encode, **options)(batch)
+    sent = [request.rows for request in server.requests]
+    assert sent == [[{"event": "a", "uid": "run:0"}], [{"event": "a"}], [{"event": "a"}]]
+
+
+def test_an_encode_that_gives_no_body_blames_no_row(server):
+    with pytest.raises(Broken, match="encode gave NoneType"):
+        HTTP(server.url, encode=lambda sent: None)(rows(1))
+
+
+def test_a_function_supplies_the_next_token(server):
+    tokens = iter(["expired", "fresh"])
+    server.answer = lambda request: Reply(200 if request.headers["Authorization"] == "Bearer fresh" else 401)
+    stats, _ = write(HTTP(server.url, headers=lambda: {"Authorization": f"Bearer {next(tokens)}"}), rows(2))
+    assert (server.rows, stats.written) == (rows(2), 2)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "kind"),
+    [
+        (KeyError(PASSWORD), Broken),
+        (BadItem(PASSWORD), Broken),
+        (TimeoutError(PASSWORD), Unavailable),
+        (PASSWORD, Broken),
+        ({"Authorization": f"{PASSWORD}\n"}, Broken),
+    ],
+)
+def test_a_headers_function_that_fails_blames_no_row(server, outcome, kind):
+    with pytest.raises(kind) as caught:
+        HTTP(server.url, headers=Mock(side_effect=[outcome]))(rows(1))
+    assert (server.requests, caught.value.maybe_written) == ([], False)
+    assert PASSWORD not in str(caught.value)
+
+
+def test_the_name_tells_destinations_apart_and_shows_no_path_query_or_login():
+    rests = ["", "/hooks/abc", "/hooks/abd", "/hooks/abc?abe=1", "/hooks/abc?abe=2"]
+    names = [HTTP(f"https://127.0.0.1{rest}").name for rest in rests]
+    assert len(set(names)) == len(rests)
+    assert all(re.fullmatch(r"https://127\.0\.0\.1(/~[0-9a-f]{12})?", name) for name in names)
+    assert HTTP("https://me:one@127.0.0.1/in").name == HTTP("https://me:two@127.0.0.1/in").name
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("https://me:pw@example.test:8443/hooks/TOKEN", "https://example.test:8443/hooks/TOKEN"),
+        (f"https://example.test/hooks/{'T0k3n' * 5}/in", "https://example.test/hooks/~5e82ddf4/in"),
+        ("https://example.test/in?index=a&token=one", "https://example.test/in?~b4e3a293"),
+        ("https://example.test/in?password=a&b=c", "https://example.test/in?~3811144b"),
+    ],
+)
+def test_former_name_is_the_one_that_format_1_stored(url, name):
+    assert HTTP(url).former_name == name
+
+
+def test_a_server_that_quotes_the_request_gives_no_secret_away(server, caplog):
+    caplog.set_level("DEBUG")
+    url = server.url.replace("//", "//me:secret-1@") + "/secret-2?code=secret-3"
+    server.answer = lambda request: Reply(400, body=f"no {request.path} {request.headers}".encode())
+    sink = HTTP(url, headers={"X-Key": "secret-4"})
+    stats, (letter,) = write(sink, rows(1))
+    with pytest.raises(Refusal) as caught:
+        sink(rows(1))
+    said = f"{letter.error} {stats} {caplog.text} {caught.value.detail}"
+    assert "X-Key" in caught.value.detail
+    assert re.findall(r"secret-\d|/events|bWU6c2VjcmV0LTE", said) == []
 
 
 @pytest.mark.parametrize(
@@ -190,6 +326,9 @@ def test_the_name_tells_destinations_apart_and_holds_no_secret():
     [
         {"format": "csv"},
         {"timeout": None},
+        {"encode": "json"},
+        {"tls": False},
+        {"headers": PASSWORD},
         {"statuses": {409: ValueError}},
         {"headers": {"Authorization": f"{PASSWORD}\n"}},
         {"headers": {f"Authorization: {PASSWORD}": ""}},

@@ -12,7 +12,7 @@ from decimal import Decimal
 
 import pytest
 
-from forebay.errors import BadItem, Broken, Unavailable
+from forebay.errors import Broken, Refusal, Unavailable
 from forebay.sinks import JSONLines, from_url
 from forebay.testing import check_sink
 from tests.sinks.trials import broken_until, rows, write
@@ -81,7 +81,7 @@ def nested(depth):
 )
 def test_a_row_that_json_cannot_hold_costs_only_itself(path, make):
     first, bad, last = JSONLines(path)([{"id": 0}, make(), {"id": 1}])
-    assert (first, type(bad), last, read(path)) == (None, BadItem, None, rows(2))
+    assert (first, type(bad), last, read(path)) == (None, Refusal, None, rows(2))
 
 
 def test_threads_and_processes_never_mix_their_batches(path):
@@ -124,7 +124,7 @@ def test_a_last_line_that_only_lacks_its_end_is_kept(path, content):
 def test_a_short_write_is_taken_back(path):
     code = """
 import resource
-from forebay.errors import Broken
+from forebay.errors import Broken, Refusal
 sink([{"id": 0}])
 resource.setrlimit(resource.RLIMIT_FSIZE, (25, 25))
 try:

@@ -91,6 +91,14 @@ def test_redact_and_scrub():
     assert scrub(f"{url} refused\n p@ss and abc123", url) == "redis://[::1]:6379/0 refused *** and ***"
 
 
+def test_what_follows_a_password_in_the_query_may_be_part_of_it():
+    url = "redis://127.0.0.1/0?db=1&password=a&b=c"
+    assert (
+        scrub("db: unexpected argument 'b' with value c", url)
+        == "db: unexpected argument '***' with value ***"
+    )
+
+
 def test_no_driver_is_loaded_until_it_is_needed_and_a_missing_one_names_its_extra():
     script = """if True:
         import sys

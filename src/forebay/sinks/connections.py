@@ -7,7 +7,7 @@ import importlib
 import os
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from operator import methodcaller
 from typing import Any, Generic, TypeVar
@@ -22,6 +22,7 @@ URL_REMEDY = (
 
 _HOSTS = re.compile(r"(?:(?:\[[^\]]*\]|[^:,\[\]]*)(?::\d*)?(?:,|$))*")
 _SECRET_PARAMETER = re.compile(r"pass|pwd|secret|token|key|auth|credential|sig", re.IGNORECASE)
+_AFTER_PASSWORD = re.compile(r"(?:pass|pwd|secret)[^&=]*=[^&]*&(.*)", re.IGNORECASE)
 
 
 def driver(module: str, extra: str) -> Any:
@@ -63,13 +64,23 @@ def redact(url: str) -> str:
 
 def scrub(text: object, url: str) -> str:
     """A driver's message on one line, less any secret that it repeats from `url`."""
+    # An unescaped & in a password turns its rest into more parameters, which a driver then names.
+    after_password = _AFTER_PASSWORD.search(split_url(url).query)
+    doubtful = re.split("[&=]", after_password[1]) if after_password else []
+    return hide(str(text).replace(url, redact(url)), [*secrets_in(url), *doubtful])
+
+
+def secrets_in(url: str) -> list[str]:
+    """The password of `url`, and the value of each parameter whose name suggests a secret."""
     parts = split_url(url)
-    secrets = [parts.password or ""]
-    for name, _, value in (pair.partition("=") for pair in parts.query.split("&")):
-        if _SECRET_PARAMETER.search(name):
-            secrets.append(value)
+    pairs = (pair.partition("=") for pair in parts.query.split("&"))
+    return [parts.password or "", *(value for name, _, value in pairs if _SECRET_PARAMETER.search(name))]
+
+
+def hide(text: object, secrets: Iterable[str]) -> str:
+    """`text` on one line, with *** for each of `secrets`, whether it is percent-encoded there or not."""
     spellings = {spell(secret) for secret in secrets if secret for spell in (str, unquote, unquote_plus)}
-    clean = str(text).replace(url, redact(url))
+    clean = str(text)
     for secret in sorted(spellings, key=len, reverse=True):
         # A short secret is replaced only as a whole word. Inside other words, the gaps would reveal it.
         edge = r"\b" if len(secret) < 6 and secret.isalnum() else ""
