@@ -6,8 +6,8 @@ import asyncio
 from collections.abc import AsyncIterable, Iterable
 from typing import Any, Self, TypeVar
 
-from forebay.base_batcher import DEFAULT, Face, note_accepted
-from forebay.engine.core import Engine
+from forebay.base_batcher import DEFAULT, BaseBatcher, note_accepted
+from forebay.engine.engine import Engine
 from forebay.errors import StillPending
 from forebay.model.options import DEFAULT_TIMEOUT
 from forebay.model.parcel import Parcel
@@ -17,11 +17,11 @@ from forebay.waiting.receipt import Receipt
 
 T = TypeVar("T")
 
-PUTS_PER_TURN = 900
+PUTS_BETWEEN_YIELDS = 900
 """The most that one task puts before it lets the loop run others, give or take a batch."""
 
 
-class AsyncBatcher(Face[T]):
+class AsyncBatcher(BaseBatcher[T]):
     """`Batcher` for asyncio, with the same options, methods and errors.
 
     An async sink runs on the loop that uses the batcher, and a plain one on threads. `put_nowait`,
@@ -31,8 +31,8 @@ class AsyncBatcher(Face[T]):
     sync has. Cancelling `write`, `flush` or `close` loses nothing and disturbs no other caller.
     """
 
-    _hog = 0
-    _hog_mark = 0
+    _last_task = 0
+    _puts_at_yield = 0
     _opening: asyncio.Future[None] | None = None
 
     async def __aenter__(self) -> Self:
@@ -46,7 +46,7 @@ class AsyncBatcher(Face[T]):
         """Start the workers and take over what `dir` holds, without waiting for the first put."""
         if self._must_open():
             await self._open()
-        self._ready()
+        self._started_engine()
 
     async def put(self, item: T, *, timeout: float | None = DEFAULT) -> None:
         """As `Batcher.put`."""
@@ -58,10 +58,10 @@ class AsyncBatcher(Face[T]):
                 return
             except IndexError:
                 pass
-        await self._take_turn()
-        engine = self._ready()
-        entry = engine.putter.prepare(copy)
-        if not engine.putter.try_put(entry):
+        await self._yield_if_due()
+        engine = self._started_engine()
+        entry = engine.producer.prepare(copy)
+        if not engine.producer.try_put(entry):
             await self._put(engine, item, entry, TaskWaiter(), self._seconds(timeout))
 
     def put_nowait(self, item: T) -> None:
@@ -73,7 +73,7 @@ class AsyncBatcher(Face[T]):
     ) -> None:
         """As `Batcher.put_many`. It takes an async iterable too."""
         if not isinstance(items, AsyncIterable):
-            await self._put_many(items, TaskWaiter(), timeout, between=self._take_turn)
+            await self._put_many(items, TaskWaiter(), timeout, between=self._yield_if_due)
             return
         count = 0
         try:
@@ -86,14 +86,14 @@ class AsyncBatcher(Face[T]):
 
     async def put_parcel(self, parcel: Parcel[T], *, timeout: float | None = DEFAULT) -> None:
         """As `Batcher.put_parcel`."""
-        await self._take_turn()
-        await self._put_parcel(self._ready(), parcel, TaskWaiter(), timeout)
+        await self._yield_if_due()
+        await self._put_parcel(self._started_engine(), parcel, TaskWaiter(), timeout)
 
     async def submit(self, item: T, *, timeout: float | None = DEFAULT) -> Receipt[T]:
         """As `Batcher.submit`. Await the receipt for the item's outcome."""
         copy = self._copy(item)
-        await self._take_turn()
-        engine = self._ready()
+        await self._yield_if_due()
+        engine = self._started_engine()
         receipt = self._receipt(engine, copy)
         if entry := self._try_submit(engine, receipt, urgent=False):
             await self._put(engine, item, entry, TaskWaiter(), self._seconds(timeout))
@@ -104,37 +104,36 @@ class AsyncBatcher(Face[T]):
         copy = self._copy(item)
         if self._must_open():
             await self._open()
-        return await self._write(self._ready(), item, copy, TaskWaiter(), timeout)
+        return await self._write(self._started_engine(), item, copy, TaskWaiter(), timeout)
 
     async def flush(self, timeout: float | None = DEFAULT_TIMEOUT) -> Stats:
         """As `Batcher.flush`."""
         if self._must_open():
             await self._open()
-        return await self._ready_if_used().flush(TaskWaiter(), timeout)
+        return await self._started_if_used().flush(TaskWaiter(), timeout)
 
     async def close(self, timeout: float | None = None) -> Stats:
         """As `Batcher.close`."""
         seconds_allowed(timeout)
-        engine = self._here()
-        engine.crew.use_loop(asyncio.get_running_loop())
+        engine = self._engine_for_pid()
+        engine.pool.use_loop(asyncio.get_running_loop())
         engine.begin_close()
         return await engine.close(TaskWaiter(), timeout)
 
-    def _make_engine(self) -> Engine:
-        engine = super()._make_engine()
-        engine.crew.wait_for_loop = True
-        engine.crew.loop = asyncio._get_running_loop()
+    def _make_engine(self, parent: Engine | None) -> Engine:
+        engine = super()._make_engine(parent)
+        engine.pool.expect_loop(asyncio._get_running_loop())
         return engine
 
-    def _ready(self) -> Engine:
-        engine, loop = self._here(), asyncio._get_running_loop()
-        if loop is not engine.crew.loop and loop is not None:
-            engine.crew.use_loop(loop)
-        if engine.crew.short:
+    def _started_engine(self) -> Engine:
+        engine, loop = self._engine_for_pid(), asyncio._get_running_loop()
+        if loop is not engine.pool.loop and loop is not None:
+            engine.pool.use_loop(loop)
+        if engine.pool.needs_workers:
             engine.start()
         return engine
 
-    async def _take_turn(self) -> None:
+    async def _yield_if_due(self) -> None:
         """Yield to the loop if this task has put much since another did.
 
         This comes before the item is accepted, so that a cancelled put has accepted nothing. Tasks that put
@@ -142,26 +141,28 @@ class AsyncBatcher(Face[T]):
         """
         if self._must_open():
             await self._open()
-        books, task = self._state.books, id(asyncio.current_task())
-        puts = books.accepted + books.rejected + books.timed_out
+        counters, task = self._state.counters, id(asyncio.current_task())
+        puts = counters.accepted + counters.rejected + counters.timed_out
         if (window := self._state.window) is not None:
             puts += window.size
-        if task != self._hog:
-            self._hog, self._hog_mark = task, puts
-        elif puts - self._hog_mark >= min(
-            PUTS_PER_TURN, 2 * self.options.batch_size, self.options.capacity // 4
+        if task != self._last_task:
+            self._last_task, self._puts_at_yield = task, puts
+        elif puts - self._puts_at_yield >= min(
+            PUTS_BETWEEN_YIELDS, 2 * self.options.batch_size, self.options.capacity // 4
         ):
-            self._hog_mark = puts
+            self._puts_at_yield = puts
             await asyncio.sleep(0)
 
     def _must_open(self) -> bool:
-        return self.options.dir is not None and (self._opening is not None or not self._here().started)
+        return self.options.dir is not None and (
+            self._opening is not None or not self._engine_for_pid().started
+        )
 
     async def _open(self) -> None:
         """Open `dir` off the loop, since recovery reads it all. Those who wait keep their order."""
-        engine, loop = self._here(), asyncio.get_running_loop()
+        engine, loop = self._engine_for_pid(), asyncio.get_running_loop()
         if self._opening is None or self._opening.get_loop() is not loop:
-            engine.crew.use_loop(loop)
+            engine.pool.use_loop(loop)
 
             async def open_dir() -> None:
                 await TaskWaiter().offload(engine.start)

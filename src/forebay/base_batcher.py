@@ -12,14 +12,15 @@ from os import getpid
 from random import Random
 from typing import Any, Generic, TypeVar, Unpack
 
-from forebay.engine.calling import working_for
-from forebay.engine.core import Engine
-from forebay.engine.intake import NO_ROOM, Entry
+from forebay.engine.callers import current_job
+from forebay.engine.core.admission import NO_ROOM, Entry
+from forebay.engine.engine import Engine
 from forebay.errors import Closed, Full
 from forebay.model.batch import Sink
 from forebay.model.options import OptionArguments, Options, resolve
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Histograms, Stats
+from forebay.process.host import ProcessHost
 from forebay.waiting import Waiter, run_blocking, seconds_allowed
 from forebay.waiting.receipt import Receipt
 
@@ -44,8 +45,8 @@ def note_accepted(error: Exception, count: int) -> None:
         error.accepted = count  # type: ignore[attr-defined]
 
 
-class Face(Generic[T]):
-    """Holds one engine for each process that uses it.
+class BaseBatcher(Generic[T]):
+    """Owns one engine for each process that uses it. It takes no lock.
 
     Attributes:
         name: Its name in logs, metrics and paths.
@@ -65,7 +66,7 @@ class Face(Generic[T]):
         self._snapshot = self.options.snapshot
         self._listeners: list[Callable[[], object]] = []
         self._engine = self._new_engine()
-        self._state = self._engine.state
+        self._state = self._engine.core.state
         self._engines = {getpid(): self._engine}
 
     def __repr__(self) -> str:
@@ -73,15 +74,15 @@ class Face(Generic[T]):
 
     def stats(self) -> Stats:
         """Where every item that this process accepted is. It returns at once, from any thread."""
-        return self._here().stats()
+        return self._engine_for_pid().stats()
 
     def histograms(self) -> Histograms:
         """Batch sizes, write times and waits for room in this process."""
-        return self._here().histograms()
+        return self._engine_for_pid().histograms()
 
     def stop_accepting(self) -> None:
         """Make later and blocked puts raise `Closed`. What was accepted is still written."""
-        self._here().stop_accepting()
+        self._engine_for_pid().stop_accepting()
 
     def add_listener(self, listener: Callable[[], object]) -> None:
         """Have `listener` called when the batcher starts in a process, and again when it has closed there."""
@@ -89,42 +90,41 @@ class Face(Generic[T]):
 
     def is_calling(self) -> bool:
         """Whether the code that asks is running inside this batcher's sink or one of its callbacks."""
-        return working_for.get() is self._state
+        return current_job.owner() is self._engine.core
 
-    def _make_engine(self) -> Engine:
-        return Engine(self._sink, self.options, time.monotonic, Random())
+    def _make_engine(self, parent: Engine | None) -> Engine:
+        return Engine(
+            self._sink, self.options, ProcessHost(), time.monotonic, Random(), self._listeners, parent
+        )
 
-    def _new_engine(self) -> Engine:
-        engine = self._make_engine()
-        engine.listeners = self._listeners
+    def _new_engine(self, parent: Engine | None = None) -> Engine:
+        engine = self._make_engine(parent)
         # Weakly, or a sink that refers back to its batcher would keep both for ever.
         weakref.finalize(self, _abandon, weakref.ref(engine)).atexit = False
         return engine
 
-    def _here(self) -> Engine:
+    def _engine_for_pid(self) -> Engine:
         """This process's engine. Not every fork runs Python's hooks, so the pid is the test."""
         engine = self._engine
-        if engine.state.pid == getpid():
+        if engine.core.pid == getpid():
             return engine
-        fresh = self._new_engine()
-        fresh.inherited, fresh.state.accepting = True, engine.state.accepting
-        fresh.serial = engine.serial
-        engine.disown()
+        fresh = self._new_engine(parent=engine)
+        engine.after_fork()
         engine = self._engines.setdefault(getpid(), fresh)
-        self._state, self._engine = engine.state, engine
+        self._state, self._engine = engine.core.state, engine
         return engine
 
-    def _ready(self) -> Engine:
+    def _started_engine(self) -> Engine:
         engine = self._engine
-        if engine.crew.short or engine.state.pid != getpid():
-            engine = self._here()
+        if engine.pool.needs_workers or engine.core.pid != getpid():
+            engine = self._engine_for_pid()
             engine.start()
         return engine
 
-    def _ready_if_used(self) -> Engine:
-        """As `_ready`, but it starts nothing that would have nothing to write."""
-        engine = self._here()
-        return self._ready() if engine.started or self.options.dir is not None else engine
+    def _started_if_used(self) -> Engine:
+        """As `_started_engine`, but it starts nothing that would have nothing to write."""
+        engine = self._engine_for_pid()
+        return self._started_engine() if engine.started or self.options.dir is not None else engine
 
     def _seconds(self, timeout: float | None) -> float:
         return seconds_allowed(self.options.put_timeout if timeout is DEFAULT else timeout)
@@ -133,25 +133,25 @@ class Face(Generic[T]):
         return item if self._snapshot is None else self._snapshot(item)
 
     def _receipt(self, engine: Engine, copy: Any) -> Receipt[T]:
-        return Receipt(copy, engine.state.clock, engine.new_waiter)
+        return Receipt(copy, engine.core.clock, engine.new_waiter)
 
     async def _put(self, engine: Engine, item: T, entry: Entry, waiter: Waiter, seconds: float) -> None:
-        if not (self.options.fsync and engine.putter.try_put(entry, then_sync=False)):
-            await engine.putter.put(item, entry, waiter, seconds)
-        await engine.putter.sync(waiter, seconds)
+        if not (self.options.fsync and engine.producer.try_put(entry, then_sync=False)):
+            await engine.producer.put(item, entry, waiter, seconds)
+        await engine.producer.sync(waiter, seconds)
 
     def _put_nowait(self, item: T) -> None:
         copy = self._copy(item)
-        if self._slip_in(copy):
+        if self._try_fast_put(copy):
             return
-        engine = self._ready()
-        putter = engine.putter
-        entry = putter.prepare(copy)
-        if not putter.try_put(entry):
-            run_blocking(putter.put(item, entry, None, 0))
-            run_blocking(putter.sync(None if asyncio._get_running_loop() else engine.new_waiter(), 0))
+        engine = self._started_engine()
+        producer = engine.producer
+        entry = producer.prepare(copy)
+        if not producer.try_put(entry):
+            run_blocking(producer.put(item, entry, None, 0))
+            run_blocking(producer.sync(None if asyncio._get_running_loop() else engine.new_waiter(), 0))
 
-    def _slip_in(self, item: T) -> bool:
+    def _try_fast_put(self, item: T) -> bool:
         """Store `item` in the open window, if it has a slot. `put` spells this out to save the call."""
         if (window := self._state.window) is not None:
             try:
@@ -162,23 +162,25 @@ class Face(Generic[T]):
 
     def _try_submit(self, engine: Engine, receipt: Receipt[T], urgent: bool) -> Entry | None:
         """Accept an item with its receipt if that takes no waiting. Otherwise give its entry, to be put."""
-        window, copy = engine.state.window, receipt.item
-        # Only the intake can hurry a lot.
-        if window is not None and (window.lot.trigger or not urgent) and window.store_with(copy, receipt):
+        window, copy = engine.core.state.window, receipt.item
+        # Only admission can make a batch leave early.
+        if window is not None and (window.batch.trigger or not urgent) and window.store_with(copy, receipt):
             return None
-        entry = engine.putter.prepare(copy, receipt)
-        return None if engine.putter.try_put(entry, urgent, then_sync=not urgent) else entry
+        entry = engine.producer.prepare(copy, receipt)
+        return None if engine.producer.try_put(entry, urgent, then_sync=not urgent) else entry
 
     async def _write(self, engine: Engine, item: T, copy: Any, waiter: Waiter, timeout: float | None) -> Any:
-        putter, seconds = engine.putter, seconds_allowed(timeout)
-        deadline = engine.state.clock() + seconds
-        if putter.cannot_wait():
-            putter.refuse(item, NO_ROOM, "write cannot wait inside the batcher's own sink or calls; use put")
+        producer, seconds = engine.producer, seconds_allowed(timeout)
+        deadline = engine.core.clock() + seconds
+        if producer.cannot_wait():
+            producer.refuse(
+                item, NO_ROOM, "write cannot wait inside the batcher's own sink or calls; use put"
+            )
         receipt = self._receipt(engine, copy)
         if entry := self._try_submit(engine, receipt, urgent=True):
-            await putter.put(item, entry, waiter, seconds, urgent=True)
+            await producer.put(item, entry, waiter, seconds, urgent=True)
         result = await receipt._wait(waiter, deadline)
-        putter.see_out()
+        producer.flush_after_put()
         return result
 
     async def _put_parcel(
@@ -186,13 +188,13 @@ class Face(Generic[T]):
     ) -> None:
         seconds, before = self._seconds(timeout), parcel.accepted
         try:
-            await engine.putter.put_parcel(parcel, waiter, seconds)
+            await engine.producer.put_parcel(parcel, waiter, seconds)
         except (Full, Closed):
             if parcel.accepted > before and not parcel.kept:
-                await engine.putter.sync(waiter, seconds)
+                await engine.producer.sync(waiter, seconds)
             raise
         if not parcel.kept:
-            await engine.putter.sync(waiter, seconds)
+            await engine.producer.sync(waiter, seconds)
 
     async def _put_many(
         self,
@@ -206,18 +208,18 @@ class Face(Generic[T]):
         try:
             for item in items:
                 copy = item if snapshot is None else snapshot(item)
-                if not self._slip_in(copy):
+                if not self._try_fast_put(copy):
                     if between is not None:
                         await between()
-                    putter = self._ready().putter
-                    entry = putter.prepare(copy)
-                    if not putter.try_put(entry, then_sync=False):
-                        await putter.put(item, entry, waiter, seconds)
+                    producer = self._started_engine().producer
+                    entry = producer.prepare(copy)
+                    if not producer.try_put(entry, then_sync=False):
+                        await producer.put(item, entry, waiter, seconds)
                 count += 1
         except Exception as error:
             note_accepted(error, count)
             if count:
-                await self._engine.putter.sync(waiter, seconds)
+                await self._engine.producer.sync(waiter, seconds)
             raise
         if count:
-            await self._engine.putter.sync(waiter, seconds)
+            await self._engine.producer.sync(waiter, seconds)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, Self, TypeVar
 
-from forebay.base_batcher import DEFAULT, Face
+from forebay.base_batcher import DEFAULT, BaseBatcher
 from forebay.model.options import DEFAULT_TIMEOUT
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Stats
@@ -15,7 +15,7 @@ from forebay.waiting.receipt import Receipt
 T = TypeVar("T")
 
 
-class Batcher(Face[T]):
+class Batcher(BaseBatcher[T]):
     """Takes single items and hands bounded batches to `sink`, a plain or async function of a list.
 
     The constructor only checks the options, which docs/options.md lists. The first put, `start` or `with`
@@ -31,7 +31,7 @@ class Batcher(Face[T]):
 
     def start(self) -> None:
         """Start the workers and take over what `dir` holds, without waiting for the first put."""
-        self._ready()
+        self._started_engine()
 
     def put(self, item: T, *, timeout: float | None = DEFAULT) -> None:
         """Accept `item`, or drop it under a drop policy. When it is full, `overflow` says what happens.
@@ -52,9 +52,9 @@ class Batcher(Face[T]):
                 return
             except IndexError:
                 pass
-        engine = self._ready()
-        entry = engine.putter.prepare(copy)
-        if not engine.putter.try_put(entry):
+        engine = self._started_engine()
+        entry = engine.producer.prepare(copy)
+        if not engine.producer.try_put(entry):
             run_blocking(self._put(engine, item, entry, engine.new_waiter(), self._seconds(timeout)))
 
     def put_nowait(self, item: T) -> None:
@@ -63,16 +63,16 @@ class Batcher(Face[T]):
 
     def put_many(self, items: Iterable[T], *, timeout: float | None = DEFAULT) -> None:
         """`put` each item, taking them one at a time. An error's `accepted` says how many were taken."""
-        run_blocking(self._put_many(items, self._ready().new_waiter(), timeout))
+        run_blocking(self._put_many(items, self._started_engine().new_waiter(), timeout))
 
     def put_parcel(self, parcel: Parcel[T], *, timeout: float | None = DEFAULT) -> None:
         """Accept the items of `parcel`, in order. It raises as `put` does, and can then be put again."""
-        engine = self._ready()
+        engine = self._started_engine()
         run_blocking(self._put_parcel(engine, parcel, engine.new_waiter(), timeout))
 
     def submit(self, item: T, *, timeout: float | None = DEFAULT) -> Receipt[T]:
         """As `put`, and gives a receipt for the item's outcome."""
-        engine = self._ready()
+        engine = self._started_engine()
         receipt = self._receipt(engine, self._copy(item))
         if entry := self._try_submit(engine, receipt, urgent=False):
             run_blocking(self._put(engine, item, entry, engine.new_waiter(), self._seconds(timeout)))
@@ -86,7 +86,7 @@ class Batcher(Face[T]):
             StillPending: Time ran out, and the item may yet be written.
             Full, Closed: As for `put`. The item was not accepted.
         """
-        engine = self._ready()
+        engine = self._started_engine()
         return run_blocking(self._write(engine, item, self._copy(item), engine.new_waiter(), timeout))
 
     def flush(self, timeout: float | None = DEFAULT_TIMEOUT) -> Stats:
@@ -95,7 +95,7 @@ class Batcher(Face[T]):
         Raises:
             StillPending: Time ran out. Nothing is lost.
         """
-        engine = self._ready_if_used()
+        engine = self._started_if_used()
         return run_blocking(engine.flush(engine.new_waiter(), timeout))
 
     def close(self, timeout: float | None = None) -> Stats:
@@ -108,6 +108,6 @@ class Batcher(Face[T]):
             Unwritten: Items were left, and are now "shutdown" dead letters. Only the first close raises it.
         """
         seconds_allowed(timeout)
-        engine = self._here()
+        engine = self._engine_for_pid()
         engine.begin_close()
         return run_blocking(engine.close(engine.new_waiter(), timeout))

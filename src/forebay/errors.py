@@ -5,12 +5,20 @@ Items ride on errors as attributes and stay out of their messages, which end up 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator, Sequence
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from forebay.model.stats import Stats
-    from forebay.waiting.receipt import Receipt
+from forebay.model.stats import Stats
+
+
+class ReceiptLike(Protocol):
+    """A `Receipt`, as an error holds it. The class itself raises these errors, so it cannot be named here."""
+
+    item: Any
+
+    def done(self) -> bool: ...
+    def result(self, timeout: float | None = ...) -> Any: ...
+    def __await__(self) -> Generator[Any, None, Any]: ...
 
 
 class ForebayError(Exception):
@@ -47,7 +55,7 @@ class StillPending(ForebayError):
     """The wait ended first. The items are still held and may yet be written."""
 
     def __init__(
-        self, message: str = "", receipt: Receipt[Any] | None = None, stats: Stats | None = None
+        self, message: str = "", receipt: ReceiptLike | None = None, stats: Stats | None = None
     ) -> None:
         super().__init__(message)
         self.receipt = receipt

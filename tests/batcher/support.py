@@ -8,7 +8,8 @@ import time
 from random import Random
 
 from forebay import AsyncBatcher, Batcher
-from forebay.engine.core import Engine
+from forebay.engine.engine import Engine
+from forebay.process.host import ProcessHost
 
 PATIENCE = 20
 NEVER = 3600
@@ -132,9 +133,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 class VirtualBatcher(AsyncBatcher):
     """An `AsyncBatcher` on its loop's clock. Make it inside the loop."""
 
-    def _make_engine(self):
-        engine = Engine(self._sink, self.options, asyncio.get_running_loop().time, Random(0))
-        engine.crew.loop = asyncio.get_running_loop()
+    def _make_engine(self, parent):
+        loop = asyncio.get_running_loop()
+        engine = Engine(self._sink, self.options, ProcessHost(), loop.time, Random(0), [])
+        engine.pool.expect_loop(loop)
         return engine
 
 

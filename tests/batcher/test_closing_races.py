@@ -5,7 +5,8 @@ import threading
 import pytest
 
 from forebay import BadItem, Batcher, Closed, DeadLetters, Parcel, Unavailable, Unwritten
-from forebay.engine import lifecycle, sigterm
+from forebay.model.deadlines import DEADLINES
+from forebay.process import registry
 from forebay.storage.letter_store import LetterStore
 from forebay.storage.spool import Spool
 from forebay.testing.manual import ManualBatcher
@@ -93,7 +94,7 @@ def test_a_large_backlog_is_saved_in_several_commits(monkeypatch, forebay_home):
 
     add = LetterStore.add
     monkeypatch.setattr(LetterStore, "add", add_until_killed)
-    monkeypatch.setattr("forebay.engine.closing.FAILING_SECONDS", 0.01)
+    monkeypatch.setattr(DEADLINES, "failing_sink", 0.01)
     batcher = Batcher(Sink(lambda batch: Unavailable()), capacity=12_000, max_wait=NEVER, name="rows")
     batcher.put_many(range(12_000))
     with pytest.raises(Unwritten, match="7000 could not be saved"):
@@ -109,8 +110,8 @@ def test_a_failing_sink_leaves_time_to_save_every_backlog(counts, seconds, monke
     for batcher in batchers:
         batcher.put_many(range(batcher.options.capacity))
         assert batcher.stats().pending == batcher.options.capacity
-    monkeypatch.setattr(lifecycle, "running", lambda: [batcher._engine for batcher in batchers])
-    assert not batchers[0]._engine.drain_unasked(deadline=6)
+    monkeypatch.setattr(registry, "running", lambda: [batcher._engine for batcher in batchers])
+    assert not batchers[0]._engine.drain(deadline=6)
     assert batchers[0].now == pytest.approx(seconds)
 
 
@@ -118,8 +119,8 @@ def test_a_failing_sink_leaves_time_to_save_every_backlog(counts, seconds, monke
 def test_a_large_backlog_is_written_only_if_that_beats_saving_it(per_batch, drained, seconds, monkeypatch):
     batcher = ManualBatcher(Sink(lambda batch: batcher._time.sleep(per_batch)), capacity=200_000)
     batcher.put_many(range(200_000))
-    monkeypatch.setattr(lifecycle, "running", lambda: [batcher._engine])
-    assert batcher._engine.drain_unasked(deadline=6) == drained
+    monkeypatch.setattr(registry, "running", lambda: [batcher._engine])
+    assert batcher._engine.drain(deadline=6) == drained
     assert batcher.now == pytest.approx(seconds)
 
 
@@ -133,4 +134,4 @@ def test_after_sigterm_a_stray_wake_up_does_not_let_a_put_return():
     batcher._engine.hold_producers()
     with pytest.raises(Closed):
         batcher.put("late")
-    assert batcher.now > sigterm.SECONDS
+    assert batcher.now > DEADLINES.sigterm_total

@@ -85,7 +85,7 @@ def test_close_drains_and_closes_the_sink_last(make, background, concurrency, ca
     batcher.put_many(range(100))
     until(lambda: batcher.stats().in_flight == 20 * concurrency)
     closing = background(batcher.close)
-    until(lambda: not batcher._state.accepting)
+    until(lambda: batcher._state.phase.name != "OPEN")
     sink.gate.set()
     stats = closing.result(PATIENCE)
     assert sorted(sink.items) == list(range(100))

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forebay import BadItem, Broken, Full, Parcel, Rejected, Results, Retry, TooLarge, Unavailable, Unwritten
-from forebay.engine.failure import judge
+from forebay.engine.classify import classify
 from forebay.testing.manual import ManualBatcher
 from tests.batcher.support import Sink, poison
 
@@ -249,14 +249,16 @@ def http_error(status, **headers):
     ],
 )
 def test_default_rules(error, kind):
-    assert judge(error).kind == kind
+    assert classify(error).kind == kind
 
 
 def test_classify_comes_before_the_defaults_unless_it_fails():
-    assert judge(OSError(), [lambda error: BadItem]).kind == "bad_item"
-    assert judge(Mystery(), [lambda error: None, lambda error: Unavailable(retry_after=3)]).retry_after == 3
-    assert judge(OSError(), [lambda error: 1 / 0]).kind == "unavailable"
-    assert judge(http_error(429, **{"Retry-After": "7"})).retry_after == 7
+    assert classify(OSError(), [lambda error: BadItem]).kind == "bad_item"
+    assert (
+        classify(Mystery(), [lambda error: None, lambda error: Unavailable(retry_after=3)]).retry_after == 3
+    )
+    assert classify(OSError(), [lambda error: 1 / 0]).kind == "unavailable"
+    assert classify(http_error(429, **{"Retry-After": "7"})).retry_after == 7
 
 
 def test_a_sink_that_cannot_open_blames_no_item():

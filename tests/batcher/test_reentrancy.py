@@ -36,7 +36,7 @@ def try_put(batcher, item, sure):
 def check_outcome(batcher, sink, sure, unsure):
     capacity = batcher.options.capacity
     assert_balanced(batcher.stats(), capacity)
-    assert not batcher._state.guard.held_here()
+    assert not batcher._engine.core.lock.held_here()
     batcher.flush()
     batcher.put(1000)
     stats = batcher.close()

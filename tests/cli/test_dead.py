@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from forebay import DeadLetters
 from forebay.cli import main
-from forebay.engine import closing
+from forebay.model.deadlines import DEADLINES
 from tests.storage.items import REVERSED, RICH, Tripwire, letter, query
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -171,7 +171,7 @@ def test_retry_writes_what_it_can_and_says_what_is_left(store):
 
 
 def test_retry_into_an_outage_fails_and_keeps_the_letters(store, monkeypatch):
-    monkeypatch.setattr(closing, "FAILING_SECONDS", 0.2)
+    monkeypatch.setattr(DEADLINES, "failing_sink", 0.2)
     result = run("dead", "retry", "dir", "--to", f"{__name__}:down", status=1)
     assert "refused" in result.stderr
     assert len(store) == 6

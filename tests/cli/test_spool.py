@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from forebay import DeadLetters
-from forebay.engine import closing
+from forebay.model.deadlines import DEADLINES
 from tests.cli.test_dead import TO_SQLITE, run
 from tests.storage.items import REVERSED, Tripwire, leave_behind, letter, query
 from tests.storage.spools import open_spool
@@ -90,7 +90,7 @@ def test_drain_with_bad_rows_exits_3():
 
 
 def test_drain_into_an_outage_fails_and_keeps_the_items(monkeypatch):
-    monkeypatch.setattr(closing, "FAILING_SECONDS", 0.2)
+    monkeypatch.setattr(DEADLINES, "failing_sink", 0.2)
     leave_behind("dir", ROWS)
     assert "refused" in run("spool", "drain", "dir", "--to", "tests.cli.test_dead:down", status=1).stderr
     assert json.loads(run("spool", "info", "dir", "--json").stdout)["pending"] == 10

@@ -49,8 +49,8 @@ def wait_for(condition):
         time.sleep(0.005)
 
 def give_up_sooner():
-    from forebay.engine import closing
-    closing.FAILING_SECONDS = 0.05
+    from forebay.model.deadlines import DEADLINES
+    DEADLINES.failing_sink = 0.05
 
 class Closing:
     def __call__(self, batch):

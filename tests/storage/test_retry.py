@@ -19,7 +19,7 @@ from forebay import (
     Unavailable,
     Unreadable,
 )
-from forebay.engine import closing
+from forebay.model.deadlines import DEADLINES
 from forebay.sinks import SQLite
 from forebay.storage.letter_table import LetterTable
 from tests.storage.items import RICH, Tripwire, leave_behind, letter, query
@@ -85,7 +85,7 @@ def test_an_outage_leaves_every_letter_as_it_was(store, monkeypatch, count):
     def sink(batch):
         raise Unavailable("down")
 
-    monkeypatch.setattr(closing, "FAILING_SECONDS", 0.2)
+    monkeypatch.setattr(DEADLINES, "failing_sink", 0.2)
     store.add([letter(n) for n in range(count)])
     before = list(store)
     done = store.retry(sink, capacity=10, put_timeout=0.1)

@@ -10,7 +10,7 @@ from forebay.channels.core import NOTHING, Channel, End, Maybe
 from forebay.channels.handles import Handle, NonBlockingSender, ReceivingHandle
 from forebay.channels.stats import BroadcastStats, ChannelStats
 from forebay.errors import Closed, Lagged
-from forebay.model.options import check_count
+from forebay.model.checks import check_count
 
 T = TypeVar("T")
 

@@ -15,7 +15,8 @@ from typing import Any, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast
 
 from forebay.channels import ExecutorStats, Permit, bounded
 from forebay.errors import Closed, Full, PutTimeout
-from forebay.model.options import DEFAULT_TIMEOUT, check_choice, check_count, check_seconds
+from forebay.model.checks import check_choice, check_count, check_seconds
+from forebay.model.options import DEFAULT_TIMEOUT
 from forebay.waiting import FOREVER, seconds_allowed
 
 P = ParamSpec("P")

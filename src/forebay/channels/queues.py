@@ -10,7 +10,8 @@ from forebay.channels.core import NOTHING, End
 from forebay.channels.fifo import FifoChannel, Overflow
 from forebay.channels.handles import ClosedOnDrop, ReceivingHandle, SendingHandle, or_empty
 from forebay.errors import Closed
-from forebay.model.options import DEFAULT_TIMEOUT, check_choice, check_count, check_seconds
+from forebay.model.checks import check_choice, check_count, check_seconds
+from forebay.model.options import DEFAULT_TIMEOUT
 from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from typing import Any, Literal, ParamSpec, Self, TypeAlias, TypeVar, get_args
 from forebay.channels import ExecutorStats, Permit, bounded
 from forebay.channels.executor import ShutDown
 from forebay.errors import Closed, Full, PutTimeout
-from forebay.model.options import check_choice, check_count, check_seconds
+from forebay.model.checks import check_choice, check_count, check_seconds
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -1,1 +1,1 @@
-"""The one engine behind `Batcher` and `AsyncBatcher`. See docs/architecture.md."""
+"""One batcher in one process. docs/architecture.md describes the parts, and who may change what."""

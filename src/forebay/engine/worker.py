@@ -1,4 +1,8 @@
-"""The loop that takes jobs and does them. The same code runs on a thread and as a task."""
+"""How each job is done. The same code runs on a thread and as a task.
+
+A worker takes a job under the lock, does it without the lock, and reports the result under the lock. Whatever
+a sink or callback raises is a result: only a cancellation or a signal stops a worker.
+"""
 
 from __future__ import annotations
 
@@ -8,175 +12,208 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from forebay.engine.calling import Caller, working_for
-from forebay.engine.dispatch import Bury, Dispatch, Forget, Open, Send
-from forebay.engine.failure import Failure, describe, judge
-from forebay.engine.flight import Flight, Outcome
-from forebay.engine.graveyard import Graveyard
-from forebay.engine.loading import Load
-from forebay.engine.lot import Lot
-from forebay.engine.story import Story
+from forebay.engine.callers import Caller, current_job
+from forebay.engine.classify import classify
+from forebay.engine.core.delivery import Delivery, Outcome
+from forebay.engine.core.failure import Failure
+from forebay.engine.core.jobs import ForgetStreams, Load, OpenSink, Send, StoreDeadLetters
+from forebay.engine.core.lifecycle import CLOSED, DRAINING, SAVING, SinkState
+from forebay.engine.core.pending_batch import FailedItems, PendingBatch
+from forebay.engine.dead_letters import DeadLetterWriter
+from forebay.engine.durability.spool_manager import SpoolManager
+from forebay.engine.locked_core import LockedCore
+from forebay.engine.log import RateLimitedLog
 from forebay.errors import BadItem, Unavailable
 from forebay.model.batch import Results, Sink
+from forebay.redaction import full_text
 
 SINK = "the sink"
-CHORE_PAUSE = 1.0
-
-_STOPPED = Unavailable("the worker was stopped during the call", maybe_written=True)
-STOPPED = judge(_STOPPED)
+PAUSE_AFTER_ERROR = 1.0
+WORKER_STOPPED = classify(Unavailable("the worker was stopped during the call", maybe_written=True))
 
 
-def tell_parcels(lots: Iterable[Lot], story: Story) -> None:
-    for lot in lots:
-        for parcel, positions in lot.parcels():
+def tell_parcels(batches: Iterable[PendingBatch], log: RateLimitedLog) -> None:
+    for batch in batches:
+        for parcel, positions in batch.parcels():
             try:
                 if parcel.on_settled is not None:
                     parcel.on_settled(positions)
             except Exception as error:
-                story.say(logging.ERROR, "a parcel's on_settled raised %s", describe(error))
+                log.write(logging.ERROR, "a parcel's on_settled raised %s", full_text(error))
 
 
-class Work:
-    """What workers do. Each passes its own `Caller`."""
+class JobRunner:
+    """Owns the sink. All workers share one runner, each with its own `Caller`. Call it without the lock."""
 
-    def __init__(self, sink: Sink[Any], dispatch: Dispatch, graveyard: Graveyard, story: Story) -> None:
-        self.sink = sink
-        self.state = dispatch.state
-        self.dispatch = dispatch
-        self.graveyard = graveyard
-        self.story = story
-        self._classifiers = (self.state.options.classify, getattr(sink, "classify", None))
+    def __init__(
+        self,
+        sink: Sink[Any],
+        core: LockedCore,
+        spool: SpoolManager,
+        dead_letters: DeadLetterWriter,
+        log: RateLimitedLog,
+    ) -> None:
+        self._sink = sink
+        self._core = core
+        self._spool = spool
+        self._dead_letters = dead_letters
+        self._log = log
+        self._classifiers = (core.options.classify, getattr(sink, "classify", None))
 
-    async def turn(self, caller: Caller) -> float | None:
+    async def run_next(self, caller: Caller) -> float | None:
         """Do one job and give 0, or give the seconds to sleep, or None when there is no more to do."""
-        state = self.state
-        job = state.run(self.dispatch.next_job, caller.waiter)
+        core = self._core
+        job = core.run_now(core.scheduler.next_job, caller.waiter)
         if job is None or isinstance(job, int | float):
             return job if job is None else max(job, 0)
-        shift = working_for.begin(state)
+        marker = current_job.begin(core)
         try:
             match job:
                 case Send():
                     await self._send(job, caller)
-                case Open():
+                case OpenSink():
                     await self._open(job, caller)
-                case Bury():
-                    await self._bury(job, caller)
+                case StoreDeadLetters():
+                    await self._store(job, caller)
                 case Load():
-                    await self._load(job, caller)
-                case Forget():
-                    await self.forget(job.streams, caller)
+                    core.run_now(core.replay.loaded, job, await caller.call_blocking(self._spool.read, job))
+                    self._spool.settle_already_dead(job)
+                case ForgetStreams():
+                    await self._forget(job.streams, caller)
         except BaseException as error:
             if isinstance(error, GeneratorExit):
                 raise  # its loop has closed, and this is the garbage collector
-            state.run(self.dispatch.reclaim, caller.waiter, STOPPED)
+            core.run_now(core.results.worker_stopped, caller.waiter, WORKER_STOPPED)
             if caller.must_stop(error):
                 raise
-            state.last_error = describe(error)
-            self.story.failing("the worker", replace(judge(error), kind="broken"), state.held)
-            await caller.waiter.wait(CHORE_PAUSE)
+            core.run(core.state.note_error, failure := replace(classify(error), kind="broken"))
+            self._log.failing("the worker", failure, core.state.held)
+            await caller.waiter.wait(PAUSE_AFTER_ERROR)
         finally:
-            shift.clear()
+            marker.clear()
         return 0
 
-    async def forget(self, streams: list[str], caller: Caller) -> None:
-        if streams := [stream for stream in streams if stream not in self.dispatch.pins]:
-            await self.call_hook("forget", caller, streams)
+    async def close_sink(self, caller: Caller) -> None:
+        """What the last worker does. After an abandoned call, that is when the call returns."""
+        core, state = self._core, self._core.state
+        core.run_now(core.scheduler.begin_closing_sink, caller.waiter)
+        marker = current_job.begin(core)
+        try:
+            gone = [state.stream] if state.phase in (DRAINING, CLOSED) else []
+            if self._spool.spool is not None and state.phase is not SAVING:
+                gone = await caller.call_blocking(self._spool.close)
+            if state.sink is SinkState.OPEN:
+                if state.counters.written:
+                    await self._forget([*core.replay.finished_streams, *gone], caller)
+                await self._call_hook("close", caller)
+        finally:
+            marker.clear()
 
-    async def call_hook(self, name: str, caller: Caller, *args: object) -> None:
+    async def store_dead_letters(
+        self, failed: list[FailedItems], caller: Caller
+    ) -> tuple[int, Failure | None]:
+        """Store them, and mark in the spool those that are stored."""
+        count, failure = await self._dead_letters.write(failed, caller)
+        stored, left = [], count
+        for each in failed:
+            stored.append(each.batch.part(slice(max(left, 0))))
+            left -= len(each.batch)
+        self._spool.settle(stored)
+        return count, failure
+
+    def tell_parcels(self, batches: list[PendingBatch]) -> None:
+        if batches:
+            try:
+                tell_parcels(batches, self._log)
+            finally:
+                self._core.run(self._core.results.parcels_told, batches)
+
+    async def _forget(self, streams: list[str], caller: Caller) -> None:
+        if streams := [stream for stream in streams if stream not in self._core.replay.pins]:
+            await self._call_hook("forget", caller, streams)
+
+    async def _call_hook(self, name: str, caller: Caller, *args: object) -> None:
         """Call a method that the sink may have. Its failure loses nothing, and is only logged."""
         try:
-            if callable(hook := getattr(self.sink, name, None)):
+            if callable(hook := getattr(self._sink, name, None)):
                 await caller.call(hook, *args)
         except BaseException as error:
             if caller.must_stop(error):
                 raise
-            self.state.last_error = describe(error)
-            self.story.say(logging.ERROR, "the sink's %s() raised %s", name, describe(error))
+            self._core.run(self._core.state.note_error, failure := classify(error))
+            self._log.write(logging.ERROR, "the sink's %s() raised %s", name, failure.text)
 
-    def report(self, lots: list[Lot]) -> None:
-        if lots:
-            try:
-                tell_parcels(lots, self.story)
-            finally:
-                self.state.run(self.dispatch.reported, lots)
-
-    async def _open(self, job: Open, caller: Caller) -> None:
-        failure = None
+    async def _open(self, job: OpenSink, caller: Caller) -> None:
+        core, failure = self._core, None
         try:
-            await caller.call(self.sink.open)  # type: ignore[attr-defined]
+            await caller.call(self._sink.open)  # type: ignore[attr-defined]
         except BaseException as error:
             if caller.must_stop(error):
                 raise
-            failure = judge(error, self._classifiers)
+            failure = classify(error, self._classifiers)
             if failure.kind != "unavailable":
                 failure = replace(failure, kind="broken")  # no item has been sent, so none is at fault
-            self.story.failing(SINK, failure, self.state.held)
-        self.state.run(self.dispatch.opened, job, failure)
+            self._log.failing(SINK, failure, core.state.held)
+        core.run_now(core.results.opened, job, failure)
 
     async def _send(self, job: Send, caller: Caller) -> None:
-        state, flight, lot = self.state, job.flight, job.lot
-        floors = {lot.stream: job.floor}
-        for parcel, _ in lot.parcels():
+        core, (delivery, batch, floor) = self._core, job
+        floors = {batch.stream: int(min(floor, self._spool.floor(batch.stream)))}
+        for parcel, _ in batch.parcels():
             if parcel.stream is not None and parcel.floor is not None:
                 floors[parcel.stream] = parcel.floor
-        batch = lot.batch(
-            {each: min(floor, self.dispatch.pins.get(each, floor)) for each, floor in floors.items()}
-        )
-        setbacks = flight.setbacks
+        floors = {stream: min(floor, core.replay.pins.get(stream, floor)) for stream, floor in floors.items()}
+        setbacks = delivery.setbacks
         conclude: Callable[[float], Outcome]
         try:
-            answer = await caller.call(self.sink, batch)
+            answer = await caller.call(self._sink, batch.for_sink(floors))
         except BaseException as error:
             if caller.must_stop(error):
                 raise
-            failure: Failure | None = (thrown := judge(error, self._classifiers))
-            conclude = partial(flight.failed, thrown)
+            failure: Failure | None = (raised := classify(error, self._classifiers))
+            conclude = partial(delivery.failed, raised)
         else:
-            conclude, failure = _read_answer(flight, len(lot), answer)
-        self.report(state.run(self.dispatch.sent, flight, conclude, failure))
-        if flight.setbacks > setbacks and (setback := flight.failure) is not None:
-            self.story.failing(SINK, setback, state.held + state.backlog.count)
-        elif failure is None and not any(other.failure for other in state.flights[:]):
-            self.story.working(SINK)
+            conclude, failure, written = _read_answer(delivery, batch, answer)
+            self._spool.settle([written])
+        self.tell_parcels(core.run_now(core.results.sent, delivery, conclude, failure))
+        if delivery.setbacks > setbacks and (setback := delivery.failure) is not None:
+            self._log.failing(SINK, setback, core.state.pending)
+        elif failure is None and not any(other.failure for other in core.state.deliveries[:]):
+            self._log.recovered(SINK)
 
-    async def _bury(self, job: Bury, caller: Caller) -> None:
-        state = self.state
-        count, failure = await self.graveyard.bury(job.dooms, caller)
-        self.story.dead(state.books.dead + count, self.graveyard.where if count else "")
-        self.report(state.run(self.dispatch.buried, job, count, failure))
+    async def _store(self, job: StoreDeadLetters, caller: Caller) -> None:
+        core = self._core
+        count, failure = await self.store_dead_letters(job.failed, caller)
+        self._log.dead(core.state.counters.dead + count, self._dead_letters.where if count else "")
+        self.tell_parcels(core.run_now(core.results.stored, count, failure))
         if failure is None:
-            self.story.working("the dead-letter store")
+            self._log.recovered("the dead-letter store")
         elif caller.must_stop(failure.error):
             raise failure.error
         else:
-            self.story.failing("the dead-letter store", failure, state.held)
-
-    async def _load(self, job: Load, caller: Caller) -> None:
-        loader = self.dispatch.loader
-        self.state.run(loader.admit, job, await caller.call_apart(loader.read, job))
+            self._log.failing("the dead-letter store", failure, core.state.held)
 
 
 def _read_answer(
-    flight: Flight, count: int, answer: object
-) -> tuple[Callable[[float], Outcome], Failure | None]:
+    delivery: Delivery, batch: PendingBatch, answer: object
+) -> tuple[Callable[[float], Outcome], Failure | None, PendingBatch]:
     if not isinstance(answer, Results):
-        return lambda now: flight.succeeded(), None
+        return lambda now: delivery.succeeded(), None, batch
     results = list(answer)
-    if len(results) != count:
-        error = ValueError(f"the sink gave {len(results)} results for {count} items; it must give one each")
-        garbled = Failure("bad_item", error, describe(error))
-        return lambda now: flight.garbled(garbled), garbled
+    if len(results) != len(batch):
+        error = ValueError(
+            f"the sink gave {len(results)} results for {len(batch)} items; it must give one each"
+        )
+        garbled = Failure("bad_item", error, full_text(error))
+        return lambda now: delivery.garbled(garbled), garbled, batch.part([])
     failures = {
-        index: judge(each, [_only_as_raised])
+        index: classify(
+            each, [lambda error: BadItem]
+        )  # but for forebay's own classes, it is the item's fault
         for index, each in enumerate(results)
         if isinstance(each, BaseException)
     }
     if not failures:
-        return lambda now: flight.succeeded(results), None
-    return partial(flight.answered, results, failures), next(iter(failures.values()))
-
-
-def _only_as_raised(error: BaseException) -> type[BadItem]:
-    """Among results, any error but forebay's own `Unavailable` and `Broken` is the item's."""
-    return BadItem
+        return lambda now: delivery.succeeded(results), None, batch
+    written = batch.part([index for index in range(len(batch)) if index not in failures])
+    return partial(delivery.answered, results, failures), next(iter(failures.values())), written

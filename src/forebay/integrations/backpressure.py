@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from forebay.errors import Closed, Full
-from forebay.model.options import check_seconds
+from forebay.model.checks import check_seconds
 
 AFTER_COMMIT = "The transaction had already committed when this put was refused."
 """A note on a refusal. Such a request must not be asked to try again, since that would repeat its work."""

@@ -1,20 +1,23 @@
-"""A batcher's options: their defaults, help and checks."""
+"""A batcher's options: each one's type, default, check and help, declared once.
+
+`forebay pipe` takes its flags from these declarations, and docs/options.md its table.
+"""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, get_args
 
-from forebay.errors import SinkError
+from forebay.model.checks import check_choice, check_count, check_function, check_seconds
 from forebay.model.dead_letter import DeadLetter
 
 V = TypeVar("V")
 
 Overflow: TypeAlias = Literal["block", "reject", "drop_newest", "drop_oldest", "spill"]
-Classifier: TypeAlias = Callable[[BaseException], SinkError | type[SinkError] | None]
+Classifier: TypeAlias = Callable[[BaseException], Exception | type[Exception] | None]
 
 DEFAULT_TIMEOUT = 30.0
 DEFAULT_BATCH_SIZE = 500
@@ -25,21 +28,6 @@ class Codec(Protocol):
 
     def dumps(self, item: Any, /) -> bytes | str: ...
     def loads(self, data: bytes, /) -> Any: ...
-
-
-def check_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise ValueError(f"{name} is {value!r}; give a whole number, 1 or more")
-
-
-def check_seconds(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
-        raise ValueError(f"{name} is {value!r}; give a number of seconds, 0 or more")
-
-
-def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} is {value!r}; choose one of {', '.join(map(repr, choices))}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,73 +60,119 @@ PATIENT_RETRY = Retry(give_up_after=None)
 """The default for items that are safe elsewhere, in a spool or at their source."""
 
 
-def _option(default: V, help: str) -> V:
-    return field(default=default, metadata={"help": help})
+def _check_overflow(name: str, value: object) -> None:
+    if value == "caller_runs":
+        raise ValueError("overflow 'caller_runs' would break a batcher's order; use BoundedExecutor")
+    check_choice(name, value, get_args(Overflow))
+
+
+def _check_retry(name: str, value: object) -> None:
+    if not isinstance(value, Retry):
+        raise ValueError(f"{name} is {value!r}; give a Retry, such as Retry(attempts=3)")
+
+
+def _check_text(name: str, value: object) -> None:
+    if not isinstance(value, str) or not value:
+        raise ValueError(f"{name} is {value!r}; give some text")
+
+
+def _check_codec(name: str, value: object) -> None:
+    if not (hasattr(value, "dumps") and hasattr(value, "loads")):
+        raise ValueError(f"{name} lacks dumps or loads; give an object with both, such as the json module")
+
+
+def _check_folder(name: str, value: object) -> None:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError(f"{name} is {value!r}; give the path of a folder")
+
+
+def _option(
+    default: V, check: Callable[[str, Any], None] | None, help: str, *, flag: str = "", shown: str = ""
+) -> V:
+    """Declare an option. If its type allows None, None is not checked.
+
+    Args:
+        flag: What its flag takes: "N", "BYTES", "SECONDS", "DIR", "NAME", "CHOICE" or "SWITCH". Empty if it
+            has no flag.
+        shown: The default in words, where it depends on other things or is hard to read.
+    """
+    return field(default=default, metadata={"check": check, "help": help, "flag": flag, "shown": shown})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
-    """Checked options. Each field's metadata has its `help`; `resolve` fills in the defaults that depend."""
+    """Checked options. `resolve` fills in the defaults that depend on the sink or on other options."""
 
-    batch_size: int = _option(DEFAULT_BATCH_SIZE, "Most items in a batch.")
-    max_wait: float = _option(0.1, "Longest a batch stays open, in seconds.")
-    capacity: int = _option(10_000, "Most items held in memory, in flight included.")
-    batch_bytes: int | None = _option(None, "Most bytes in a batch.")
-    capacity_bytes: int | None = _option(None, "Most bytes held in memory.")
-    size: Callable[[Any], int] | None = _option(None, "Measures an item in bytes.")
-    concurrency: int = _option(1, "Sink calls at once.")
-    key: Callable[[Any], Hashable] | None = _option(None, "Groups items: a batch holds one key.")
-    overflow: Overflow = _option("block", "What a put does when the batcher is full.")
-    put_timeout: float | None = _option(DEFAULT_TIMEOUT, "How long a put waits for room, in seconds.")
-    retry: Retry = _option(DEFAULT_RETRY, "Backoff and its limits.")
-    classify: Classifier | None = _option(None, "Says what kind of failure an exception is.")
-    dead_letters: Callable[[DeadLetter], object] | None = _option(None, "Takes dead letters.")
-    snapshot: Callable[[Any], Any] | None = _option(None, "Copies an item as it is put.")
-    dir: str | os.PathLike[str] | None = _option(None, "Folder for the spool and the dead letters.")
-    fsync: bool = _option(False, "Sync each item to disk before its put returns.")
-    max_disk: int = _option(2**30, "Most bytes in the spool.")
-    codec: Codec | None = _option(None, "Encodes items for disk, in place of pickle.")
-    max_dead: int = _option(256 * 2**20, "Most bytes in the dead-letter store.")
-    name: str = _option("batcher", "Name in logs, metrics and paths.")
-    handle_sigterm: bool = _option(True, "Drain on SIGTERM if nobody else handles it.")
+    batch_size: int = _option(
+        DEFAULT_BATCH_SIZE, check_count, "Most items in a batch.", flag="N", shown="500, or the sink's own"
+    )
+    max_wait: float = _option(
+        0.1,
+        check_seconds,
+        "Longest a batch waits for more items, in seconds.",
+        flag="SECONDS",
+        shown="0.1, or the sink's own",
+    )
+    capacity: int = _option(10_000, check_count, "Most items held in memory, in flight included.", flag="N")
+    batch_bytes: int | None = _option(
+        None, check_count, "Most bytes in a batch. A larger item goes alone.", flag="BYTES"
+    )
+    capacity_bytes: int | None = _option(None, check_count, "Most bytes held in memory.", flag="BYTES")
+    size: Callable[[Any], int] | None = _option(None, check_function, "A function that measures an item.")
+    concurrency: int = _option(1, check_count, "Most sink calls at once.", flag="N")
+    key: Callable[[Any], Hashable] | None = _option(
+        None, check_function, "A function of the item. A batch holds one key, and each key keeps its order."
+    )
+    overflow: Overflow = _option(
+        "block", _check_overflow, "What a put does when the batcher is full.", flag="CHOICE"
+    )
+    put_timeout: float | None = _option(
+        DEFAULT_TIMEOUT, check_seconds, "How long a put waits for room, in seconds.", flag="SECONDS"
+    )
+    retry: Retry = _option(DEFAULT_RETRY, _check_retry, "Backoff, and when to give up.", shown="`Retry()`")
+    classify: Classifier | None = _option(
+        None, check_function, "A function that says what kind of failure an exception is."
+    )
+    dead_letters: Callable[[DeadLetter], object] | None = _option(
+        None, check_function, "A function that takes each dead letter.", shown="a file on disk"
+    )
+    snapshot: Callable[[Any], Any] | None = _option(
+        None, check_function, "A function that copies an item as it is put.", shown="the sink's own"
+    )
+    dir: str | os.PathLike[str] | None = _option(
+        None, _check_folder, "Folder for the spool and the dead letters.", flag="DIR"
+    )
+    fsync: bool = _option(False, None, "Sync each item to disk before its put returns.", flag="SWITCH")
+    max_disk: int = _option(2**30, check_count, "Most bytes in the spool.", flag="BYTES", shown="1 GiB")
+    codec: Codec | None = _option(None, _check_codec, "Encodes items for disk.", shown="pickle")
+    max_dead: int = _option(
+        256 * 2**20, check_count, "Most bytes in the dead-letter store.", flag="BYTES", shown="256 MiB"
+    )
+    name: str = _option(
+        "batcher", _check_text, "Name in logs, metrics and paths.", flag="NAME", shown="the sink's own"
+    )
+    handle_sigterm: bool = _option(True, None, "Drain on SIGTERM if nobody else handles it.")
 
     def __post_init__(self) -> None:
-        for name in ("capacity", "batch_size", "concurrency", "max_disk", "max_dead"):
-            check_count(name, getattr(self, name))
-        for name in ("size", "key", "classify", "dead_letters", "snapshot"):
-            if getattr(self, name) is not None and not callable(getattr(self, name)):
-                raise ValueError(f"{name} is not callable; give a function")
-        for name in ("batch_bytes", "capacity_bytes"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-                if self.size is None:
-                    raise ValueError(f"{name} needs a way to measure items; pass size=, such as size=len")
-        check_seconds("max_wait", self.max_wait)
-        if self.put_timeout is not None:
-            check_seconds("put_timeout", self.put_timeout)
-        if self.overflow == "caller_runs":  # type: ignore[comparison-overlap]
-            raise ValueError("overflow 'caller_runs' would break a batcher's order; use BoundedExecutor")
-        check_choice("overflow", self.overflow, get_args(Overflow))
+        for option in fields(self):
+            value, check = getattr(self, option.name), option.metadata["check"]
+            if check is not None and not (value is None and str(option.type).endswith(" | None")):
+                check(option.name, value)
         self._check_together()
 
     def _check_together(self) -> None:
+        for name in ("batch_bytes", "capacity_bytes"):
+            if getattr(self, name) is not None and self.size is None:
+                raise ValueError(f"{name} needs a way to measure items; pass size=, such as size=len")
         if self.batch_size > self.capacity:
             raise ValueError(f"batch_size {self.batch_size} is over capacity {self.capacity}; lower it")
         if (self.batch_bytes or 0) > (self.capacity_bytes or math.inf):
             raise ValueError(f"batch_bytes {self.batch_bytes} is over capacity_bytes; lower it")
-        if not isinstance(self.retry, Retry):
-            raise ValueError(f"retry is {self.retry!r}; give a Retry, such as Retry(attempts=3)")
-        if not isinstance(self.name, str) or not self.name:
-            raise ValueError(f"name is {self.name!r}; give some text")
-        if self.codec is not None and not (hasattr(self.codec, "dumps") and hasattr(self.codec, "loads")):
-            raise ValueError("codec lacks dumps or loads; give an object with both, such as the json module")
         if self.dir is None:
             if self.overflow == "spill":
                 raise ValueError("overflow 'spill' needs somewhere to spill to; pass dir=")
             if self.fsync:
                 raise ValueError("fsync has nothing to sync; pass dir=")
-        elif not isinstance(self.dir, str | os.PathLike) or not os.fspath(self.dir):
-            raise ValueError(f"dir is {self.dir!r}; give the path of a folder")
 
 
 class OptionArguments(TypedDict, total=False):

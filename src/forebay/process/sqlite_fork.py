@@ -10,7 +10,6 @@ held or made before gevent's patches, and uses never wait for one another.
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
 import weakref
@@ -19,6 +18,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from forebay.errors import StorageError
+from forebay.process import uwsgi
 
 FORK_PATIENCE = 10.0
 _POLL = 0.001
@@ -74,7 +74,7 @@ def no_fork(path: str | os.PathLike[str] | None = None) -> Iterator[None]:
 
 def close_before_fork(holder: Holder) -> bool:
     """Have `holder` closed before each fork. If False, forks come unannounced: keep nothing open."""
-    if "uwsgi" in sys.modules:
+    if uwsgi.is_host():
         return False
     holders = _this_process().holders
     if weakref.ref(holder) not in holders:

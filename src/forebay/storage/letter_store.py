@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import NamedTuple, get_args
 
 from forebay.errors import StorageError
+from forebay.model.checks import check_choice, check_count
 from forebay.model.dead_letter import Cause, DeadLetter
-from forebay.model.options import Codec, check_choice, check_count
+from forebay.model.options import Codec
 from forebay.storage.codec import codec_name, find_codec
 from forebay.storage.letter_rows import Row
 from forebay.storage.letter_table import FILE_NAME, LetterTable

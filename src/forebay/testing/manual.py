@@ -7,11 +7,13 @@ from random import Random
 from typing import TypeVar, Unpack
 
 from forebay.batcher import Batcher
-from forebay.engine.core import Engine
-from forebay.engine.crew import Crew, WorkingWaiter
+from forebay.engine.engine import Engine
+from forebay.engine.pool import InlineWaiter, WorkerPool
 from forebay.model.batch import Sink
+from forebay.model.checks import check_seconds
 from forebay.model.dead_letter import DeadLetter
-from forebay.model.options import OptionArguments, check_seconds
+from forebay.model.options import OptionArguments
+from forebay.process.host import ProcessHost
 from forebay.waiting import FOREVER, Waiter, run_blocking
 
 T = TypeVar("T")
@@ -44,13 +46,13 @@ class ManualBatcher(Batcher[T]):
     def advance(self, seconds: float = 0) -> None:
         """Move the clock on, doing everything that falls due on the way, each at its moment."""
         check_seconds("seconds", seconds)
-        crew, end = self._ready().crew, self.now + seconds
-        while (pause := run_blocking(crew.stand_in_turn())) is not None and self.now + pause <= end:
+        pool, end = self._started_engine().pool, self.now + seconds
+        while (pause := run_blocking(pool.run_inline())) is not None and self.now + pause <= end:
             self._time.sleep(pause)
         self._time.now = max(end, self.now)
 
-    def _make_engine(self) -> Engine:
-        return _ManualEngine(self._sink, self.options, self._time, Random(0))
+    def _make_engine(self, parent: Engine | None) -> Engine:
+        return _ManualEngine(self._sink, self.options, ProcessHost(), self._time, Random(0), self._listeners)
 
 
 class _Clock:
@@ -67,18 +69,17 @@ class _Clock:
 
 class _ManualEngine(Engine):
     def start(self) -> None:
-        self.started, self.crew.short = True, False
-        self.crew.stand_in = self.crew.stand_in or self.crew.new_caller()
-        self.state.workers = int(self.state.phase != "ended")
+        self.started = True
+        self.pool.work_inline()
 
     def new_waiter(self) -> Waiter:
-        assert isinstance(self.state.clock, _Clock)
-        return _ClockWaiter(self.crew, self.state.clock.sleep)
+        assert isinstance(self.core.clock, _Clock)
+        return _ClockWaiter(self.pool, self.core.clock.sleep)
 
 
-class _ClockWaiter(WorkingWaiter):
-    def __init__(self, crew: Crew, sleep: Callable[[float], None]) -> None:
-        super().__init__(crew)
+class _ClockWaiter(InlineWaiter):
+    def __init__(self, pool: WorkerPool, sleep: Callable[[float], None]) -> None:
+        super().__init__(pool)
         self._sleep = sleep
 
     def block(self, seconds: float) -> None:

@@ -13,7 +13,8 @@ from typing import Generic, TypeAlias, TypeVar
 
 from forebay.errors import BadItem, Unavailable
 from forebay.model.batch import Batch
-from forebay.model.options import DEFAULT_TIMEOUT, check_count, check_seconds
+from forebay.model.checks import check_count, check_seconds
+from forebay.model.options import DEFAULT_TIMEOUT
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from forebay.model.options import check_seconds
+from forebay.model.checks import check_seconds
 from forebay.waiting.threads import start_thread
 
 R = TypeVar("R")

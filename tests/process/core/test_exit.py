@@ -217,9 +217,9 @@ def test_a_daemon_thread_that_never_stops_putting_does_not_hold_up_the_exit(prog
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_interrupting_the_wait_for_a_hung_sink_saves_the_items(program, number):
     program.start("""
-        from forebay.engine import exits
+        from forebay.model.deadlines import DEADLINES
 
-        exits.HURRIED_SECONDS = 0.05
+        DEADLINES.after_interrupt = 0.05
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         events = Batcher(hang, name="events", max_wait=NEVER)
         events.put_many(range(10))

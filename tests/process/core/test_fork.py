@@ -86,7 +86,7 @@ def test_fork_while_another_thread_holds_the_lock_or_is_in_the_sink(program, pla
         events = Batcher(sink, max_wait=0)
         events.put("parent")
         if sys.argv[1] == "lock":
-            threading.Thread(target=events._state.run, args=(stay,)).start()
+            threading.Thread(target=events._engine.core.run, args=(stay,)).start()
         inside.wait()
         if child := os.fork():
             assert os.waitpid(child, 0)[1] == 0

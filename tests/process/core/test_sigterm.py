@@ -246,7 +246,7 @@ def test_a_users_handler_can_close_and_end_the_process_while_the_lock_is_held(pr
         events = Batcher(Closing(), max_wait=NEVER)
         signal.signal(signal.SIGTERM, handle)
         events.put_many(range(100))
-        events._state.run(signal.raise_signal, signal.SIGTERM)
+        events._engine.core.run(signal.raise_signal, signal.SIGTERM)
         assert sys.getprofile() is None
         """,
         status=status,

@@ -62,9 +62,9 @@ def test_sigterm_drains(program, prelude):
 def test_sigterm_saves_though_a_greenlet_never_yields(program, prelude):
     program.start(
         """
-        from forebay.engine import lifecycle
+        from forebay.model.deadlines import DEADLINES
 
-        lifecycle.terminate.__defaults__ = (0.1,)
+        DEADLINES.sigterm_writing = 0.1
         events.put_many(range(10))
         ready()
         while True:
@@ -103,9 +103,9 @@ def test_starting_a_subprocess_does_not_wait_for_the_sink(program):
     program.run(
         """
         import subprocess
-        from forebay.engine import greenlets
+        import forebay.process.gevent
 
-        greenlets.FORK_PATIENCE = NEVER
+        forebay.process.gevent.FORK_PATIENCE = NEVER
         inside, done = threading.Event(), threading.Event()
         with Batcher(lambda batch: (inside.set(), done.wait(), record(batch)), max_wait=0) as events:
             events.put(1)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
 
-from forebay.base_batcher import Face
+from forebay.base_batcher import BaseBatcher
 from forebay.channels import BroadcastStats, ChannelStats, ExecutorStats
 from forebay.model.batch import Trigger
 from forebay.model.stats import Histograms, Stats
@@ -101,13 +101,13 @@ def read(source: Source, name: str) -> Figures:
     figures = {
         Key(metric.name, name): getattr(stats, field) for field, metric in _FIELDS[type(stats)].items()
     }
-    if isinstance(source, Face) and isinstance(stats, Stats):
+    if isinstance(source, BaseBatcher) and isinstance(stats, Stats):
         for metric, detail, value in _batcher_extras(source, stats):
             figures[Key(metric, name, detail)] = value
     return figures
 
 
-def _batcher_extras(batcher: Face[Any], stats: Stats) -> Iterator[tuple[str, str, float]]:
+def _batcher_extras(batcher: BaseBatcher[Any], stats: Stats) -> Iterator[tuple[str, str, float]]:
     yield "capacity", "", batcher.options.capacity
     yield "worker_alive", "", int(stats.worker_alive)
     yield "unattended", "", 0 if stats.worker_alive else stats.pending

@@ -7,7 +7,7 @@ import threading
 import weakref
 from dataclasses import dataclass, field
 
-from forebay.base_batcher import Face
+from forebay.base_batcher import BaseBatcher
 from forebay.integrations.metrics.figures import Figures, Source, combine, read, without_gauges
 
 
@@ -40,7 +40,7 @@ class SourceRegistry:
             raise ValueError(
                 f"a {type(source).__name__} has no stats(); give a batcher, a channel's handle or an executor"
             )
-        if name is None and isinstance(source, Face):
+        if name is None and isinstance(source, BaseBatcher):
             name = source.name
         if not isinstance(name, str) or not name:
             raise ValueError(f"a {type(source).__name__} needs a name; pass it by keyword, as in jobs=sender")

@@ -17,13 +17,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from forebay.base_batcher import Face
+from forebay.base_batcher import BaseBatcher
 from forebay.errors import StorageError
 from forebay.integrations.metrics import server_detection
 from forebay.integrations.metrics.figures import Figures, Source
 from forebay.integrations.metrics.registry import SourceRegistry
 from forebay.integrations.metrics.shared_files import WorkerFile
-from forebay.process.hosts import in_uwsgi_master
+from forebay.process import uwsgi
 from forebay.storage.private import make_private
 from forebay.waiting import start_thread
 
@@ -73,7 +73,7 @@ class SharedMetrics:
             )
         if not self._registry.add(source, name):
             return
-        if isinstance(source, Face):
+        if isinstance(source, BaseBatcher):
             source.add_listener(partial(_publish_if_alive, weakref.ref(self)))
         if self._server != os.getpid():  # a master that is about to fork should have no threads
             self.publish()
@@ -92,7 +92,7 @@ class SharedMetrics:
     def after_fork(self) -> None:
         """Start publishing in a new worker that has channels. A batcher calls its listener when it starts."""
         sources = self._registry.sources()
-        if self._server == os.getppid() and not all(isinstance(source, Face) for source in sources):
+        if self._server == os.getppid() and not all(isinstance(source, BaseBatcher) for source in sources):
             self.publish()
 
     def at_exit(self) -> None:
@@ -119,7 +119,7 @@ class SharedMetrics:
         process = self._processes.setdefault(os.getpid(), _ProcessState())
         try:
             with process.lock:
-                if process.publisher is None and not in_uwsgi_master():  # it must fork with no thread
+                if process.publisher is None and not uwsgi.in_master():  # it must fork with no thread
                     process.publisher = start_thread(
                         partial(_keep_publishing, weakref.ref(self)), "forebay-metrics"
                     )

@@ -16,14 +16,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from forebay.errors import Closed, Full, StillPending
-from forebay.model.options import check_count
+from forebay.model.checks import check_count
 from forebay.model.parcel import Parcel
 from forebay.sources.brokers.already_dead import AlreadyDead
 from forebay.sources.brokers.decoding import decode_all
 from forebay.sources.brokers.source import Fetched
 
 if TYPE_CHECKING:
-    from forebay.base_batcher import Face
+    from forebay.base_batcher import BaseBatcher
 
 TICK = 0.1
 """The longest that a worker waits for its batcher before it turns to the broker again."""
@@ -54,7 +54,7 @@ class Prefetch:
 
     def __init__(
         self,
-        batcher: Face[Any],
+        batcher: BaseBatcher[Any],
         call: Callable[..., object],
         decode: Callable[[bytes], Any] | None,
         max_bytes: int,

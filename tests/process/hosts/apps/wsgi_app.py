@@ -4,9 +4,9 @@ import threading
 from shared import OPTIONS, plain_sink, put_at_import, row
 
 from forebay import Batcher
-from forebay.engine import uwsgi_master
+from forebay.process import uwsgi as uwsgi_master
 
-uwsgi_master.BARS_THREADS |= "AS_ON_3_14" in os.environ
+uwsgi_master.MASTER_FORBIDS_THREADS |= "AS_ON_3_14" in os.environ
 events = Batcher(plain_sink(), **OPTIONS)
 put_at_import(events)
 print("threads after import:", threading.active_count(), flush=True)

@@ -1,0 +1,193 @@
+"""Queued items: how they are grouped into batches, and which batch leaves next.
+
+Each key has a lane, which is its batches in order. Only the last batch of a lane takes more items, and only
+the first can leave. A batch is *ready* once it is full, has waited `max_wait` or is flushed. A ready batch
+goes on growing until it is full (*sealed*) or a worker takes it.
+
+This module knows nothing of capacity or of failure.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Hashable
+
+from forebay.engine.core.pending_batch import PendingBatch
+from forebay.model.batch import Trigger
+from forebay.model.options import Options
+
+
+class Accumulator:
+    """Owns the queued batches. Every method needs the lock.
+
+    All its other tables are derived from `batches`, and `rebuild` derives them again after an interrupt.
+    """
+
+    def __init__(self, options: Options, stream: str, on_ready: Callable[[], None]) -> None:
+        """`on_ready` is called when a batch becomes ready or `next_due` moves closer."""
+        self._batch_size = options.batch_size
+        self._batch_bytes = options.batch_bytes or math.inf
+        self._max_wait = options.max_wait
+        self._keyed = options.key is not None
+        self._stream = stream
+        self._on_ready = on_ready
+        self.serial = 0
+        self.batches: OrderedDict[PendingBatch, None] = OrderedDict()
+        self.lanes: dict[Hashable, deque[PendingBatch]] = {}
+        self._waiting: OrderedDict[PendingBatch, None] = OrderedDict()
+        self._ready: OrderedDict[Hashable, None] = OrderedDict()
+        self._busy: set[Hashable] = set()
+
+    def new_batch(self, stream: str, key: Hashable, opened_at: float, number: int) -> PendingBatch:
+        """An empty batch that is not queued."""
+        self.serial += 1
+        return PendingBatch(self.serial, stream, key, opened_at, number if stream == self._stream else 0)
+
+    def open_batch(self, stream: str, key: Hashable, size: int, now: float, number: int) -> PendingBatch:
+        """The batch that the next item of `key` belongs in. Add to it, then call `grew`."""
+        lane = self.lanes.get(key)
+        if lane and not (last := lane[-1]).sealed:
+            if last.stream == stream and last.bytes + size <= self._batch_bytes:
+                return last
+            self._seal(last, "bytes" if last.stream == stream else "time")
+        batch = self.new_batch(stream, key, now, number)
+        self.batches[batch] = None
+        self._add_to_lane(batch)
+        return batch
+
+    def grew(self, batch: PendingBatch) -> None:
+        if len(batch.items) >= self._batch_size:
+            self._seal(batch, "size")
+        elif batch.bytes >= self._batch_bytes:
+            self._seal(batch, "bytes")
+
+    def mark_ready(self, batch: PendingBatch, trigger: Trigger) -> None:
+        """Let `batch` leave as soon as the sink is free."""
+        if batch.trigger is None:
+            batch.trigger = trigger
+            self._waiting.pop(batch, None)
+            self._update_ready(batch.key)
+
+    def mark_all_ready(self, trigger: Trigger) -> None:
+        for batch in list(self._waiting):
+            self.mark_ready(batch, trigger)
+
+    def next_due(self) -> float:
+        return next(iter(self._waiting)).opened_at + self._max_wait if self._waiting else math.inf
+
+    def next_ready(self, now: float) -> PendingBatch | None:
+        while self._waiting and self.next_due() <= now:
+            self.mark_ready(next(iter(self._waiting)), "time")
+        return self.lanes[next(iter(self._ready))][0] if self._ready else None
+
+    def next_probe(self, own_keys: Collection[Hashable]) -> PendingBatch | None:
+        """A batch, ready or not, whose first item can test the sink. Another key's overtakes nothing."""
+        free = (key for key in self.lanes if key not in self._busy)
+        for keys in (self._ready, free, own_keys):
+            for key in keys:
+                if key in self.lanes:
+                    return self.lanes[key][0]
+        return None
+
+    def oldest(self) -> PendingBatch | None:
+        return next(iter(self.batches), None)
+
+    def take(self, batch: PendingBatch, limit: int) -> PendingBatch:
+        """Take up to `limit` items from the head of a lane. With `key`, the lane then waits for `release`."""
+        if self._keyed:
+            self._busy.add(batch.key)
+        if len(batch) <= limit:
+            self.remove(batch)
+            return batch
+        head = batch.part(slice(limit))
+        batch.keep_last(len(batch) - limit)
+        batch.sealed = True
+        self._update_ready(batch.key)
+        return head
+
+    def remove(self, batch: PendingBatch) -> None:
+        """Remove the batch at the head of a lane."""
+        del self.batches[batch]
+        self._waiting.pop(batch, None)
+        lane = self.lanes[batch.key]
+        lane.popleft()
+        if not lane:
+            del self.lanes[batch.key]
+        self._update_ready(batch.key)
+
+    def release(self, key: Hashable) -> None:
+        self._busy.discard(key)
+        self._update_ready(key)
+
+    def rebuild(self, busy: Collection[Hashable]) -> None:
+        """Make all else agree with `batches`. An item is in if it reached its batch's `items`."""
+        for table in (self.lanes, self._waiting, self._ready):
+            table.clear()
+        self._busy = set(busy) if self._keyed else set()
+        for batch in list(self.batches):
+            batch.numbers = batch.numbers[: len(batch)]
+            del batch.sizes[len(batch) :]
+            batch.bytes = sum(batch.sizes)
+            if batch.items:
+                self._add_to_lane(batch)
+                self.grew(batch)
+            else:
+                del self.batches[batch]
+
+    def _add_to_lane(self, batch: PendingBatch) -> None:
+        lane = self.lanes.get(batch.key)
+        if lane is None:
+            lane = self.lanes[batch.key] = deque()
+        lane.append(batch)
+        if batch.trigger is None:
+            self._waiting[batch] = None
+            if len(self._waiting) == 1:
+                self._on_ready()
+        else:
+            self._update_ready(batch.key)
+
+    def _seal(self, batch: PendingBatch, trigger: Trigger) -> None:
+        self.mark_ready(batch, trigger)
+        batch.trigger, batch.sealed = trigger, True
+
+    def _update_ready(self, key: Hashable) -> None:
+        """List the lane of `key` as ready, or unlist it."""
+        lane = self.lanes.get(key)
+        if not lane or lane[0].trigger is None or key in self._busy:
+            self._ready.pop(key, None)
+        elif key not in self._ready:
+            self._ready[key] = None
+            self._on_ready()
+
+
+class OldestItemFinder:
+    """Finds the batch that starts with the oldest queued item, for `drop_oldest`. It needs the lock.
+
+    With keys, that is not always the oldest batch, so it owns a heap of each lane's first item.
+    """
+
+    def __init__(self, accumulator: Accumulator, stream: str) -> None:
+        self._accumulator = accumulator
+        self._stream = stream
+        self._heap: list[tuple[int, int, Hashable]] = []
+        self._horizon = -1
+        """Every item up to this number was queued when the heap was made, so none can be missing from it."""
+
+    def find(self) -> PendingBatch | None:
+        first, lanes = self._accumulator.oldest(), self._accumulator.lanes
+        if first is None or len(lanes) == 1 or first.stream != self._stream:
+            return first
+        while True:
+            if not self._heap or self._heap[0][0] > self._horizon:
+                heads = [lane[0] for lane in lanes.values()]
+                self._heap = sorted((batch.numbers[0], batch.serial, batch.key) for batch in heads)
+                self._horizon = max(batch.numbers[-1] for batch in heads)
+            number, serial, key = self._heap[0]
+            if key not in lanes:
+                heapq.heappop(self._heap)
+            elif (head := lanes[key][0]).numbers[0] != number:
+                heapq.heapreplace(self._heap, (head.numbers[0], serial, key))
+            else:
+                return head

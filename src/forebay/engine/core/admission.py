@@ -1,0 +1,302 @@
+"""Whether an item is accepted, and where it goes: to memory, to disk alone, or nowhere.
+
+What must stay true: the items in memory never exceed `capacity`, counting the slots of an open window.
+Blocked producers get free room first, in the order they arrived. While any item is on disk alone, new items
+go behind it.
+
+Nothing here waits. A producer that must wait joins `State.producers`, and offers its item again when woken.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
+from itertools import repeat
+from typing import Any, TypeAlias
+
+from forebay.engine.core.accumulator import OldestItemFinder
+from forebay.engine.core.fast_path import LARGEST, Slots, SpoolAppender, SpooledWindow, Window
+from forebay.engine.core.lifecycle import OPEN
+from forebay.engine.core.pending_batch import PendingBatch, Tag, is_kept
+from forebay.engine.core.state import NestedPut, State, resolve_receipts
+from forebay.model.parcel import Parcel
+from forebay.storage.spool import SpoolFull
+from forebay.waiting import Waiter
+
+AT_MAX_DISK = "max_disk is reached"
+BUSY_AFTER = 16
+"""Items in a batch after which opening a window saves more time than it costs."""
+
+Entry: TypeAlias = tuple[Any, Hashable, int, bytes | str | None, Tag | None]
+"""An item with its key, size, encoded form and tag, all worked out before the lock is taken.
+
+Text in place of the encoded form says why the item must go straight to the dead letters.
+"""
+
+
+class Decision(Enum):
+    ACCEPTED = "accepted"
+    DROPPED = "accepted, at the cost of dropping it or older items"
+    NO_ROOM = "no room"
+    OFFER_AGAIN = "there may be room once the spool has had work done that is too slow for the lock"
+    CLOSED = "closed"
+
+
+ACCEPTED, DROPPED, NO_ROOM, OFFER_AGAIN, CLOSED = Decision
+
+
+class Admission:
+    """Owns the capacity and overflow rules. Every method needs the lock, except `offer_nested`."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.options = options = state.options
+        self.dropped: deque[PendingBatch] = deque()
+        """Dropped items wait here for the producer to release them, which may run users' code or do I/O."""
+        self.disk_error: str | None = None
+        """Why the spool refused the last item, if it did."""
+        self._spool: tuple[SpoolAppender, Callable[[SpooledWindow], Slots]] | None = None
+        self._capacity_bytes = options.capacity_bytes or math.inf
+        self._windows_allowed = options.key is None and options.size is None and not options.fsync
+        self._latest_floor = 0
+        self._busy = False
+        """The batch before the latest had enough items for a window."""
+        self._tickets: list[int] = []
+        """Those of the latest window."""
+        self._oldest = OldestItemFinder(state.accumulator, state.stream)
+
+    def use_spool(self, spool: SpoolAppender, make_slots: Callable[[SpooledWindow], Slots]) -> None:
+        self._spool = spool, make_slots
+
+    def forbid_windows(self) -> None:
+        self._windows_allowed = False
+        self.state.close_window()
+
+    def offer(self, entry: Entry, now: float, waiter: Waiter | None = None, urgent: bool = False) -> Decision:
+        """Accept an item if the policy allows it now. `waiter` is None for a caller that cannot wait."""
+        state = self.state
+        if state.window is not None or state.nested:
+            state.gather()
+        if state.phase is not OPEN:
+            return CLOSED
+        state.reserved = 1
+        ahead = state.producers.ahead_of(waiter) if state.producers.waiters else 0
+        decision = self._place(entry, now, ahead, urgent, may_open_window=True)
+        state.reserved = 0
+        return decision
+
+    def offer_parcel(
+        self, parcel: Parcel[Any], entries: Sequence[Entry] | None, now: float, waiter: Waiter | None
+    ) -> Decision:
+        """Accept as much of `parcel` as fits. `entries` is None if its items need no working out."""
+        state = self.state
+        state.gather()
+        if state.phase is not OPEN:
+            return CLOSED
+        if parcel.kept and state.backlog.count:
+            return NO_ROOM  # it is not spooled, so it cannot go behind what is on disk
+        ahead = state.producers.ahead_of(waiter)
+        state.reserved = len(parcel.items) - parcel.accepted
+        if entries is None:
+            self._place_many(parcel, now, ahead)
+        decision = ACCEPTED
+        while parcel.accepted < len(parcel.items) and decision in (ACCEPTED, DROPPED):
+            at = parcel.accepted
+            entry = (
+                entries[at] if entries else (parcel.items[at], None, 0, None, (parcel, parcel.positions[at]))
+            )
+            decision = self._place(entry, now, ahead, urgent=False, may_open_window=False)
+            parcel.accepted += decision in (ACCEPTED, DROPPED)
+        state.reserved = 0
+        return decision
+
+    def offer_nested(self, entry: Entry, now: float) -> Decision:
+        """Accept an item while the state is half changed, by leaving it for the interrupted lock holder."""
+        state = self.state
+        if state.phase is not OPEN:
+            return CLOSED
+        if self.options.dir is not None or self.options.capacity_bytes is not None:
+            return NO_ROOM
+        window = state.window
+        taken = state.held + state.reserved + len(state.nested) + (window.size if window else 0)
+        if taken + len(state.producers) >= self.options.capacity:
+            return NO_ROOM
+        item, key, size, _, tag = entry
+        self._tickets.clear()  # a window is gathered first, so a later item in it would pass this one
+        state.nested.append(NestedPut(item, key, size, tag, now))
+        return ACCEPTED
+
+    def start_waiting(self, waiter: Waiter, size: int) -> None:
+        state = self.state
+        state.producers.join(waiter, size)
+        if not state.producer_blocked and not state.producers.ahead_of(waiter):
+            state.producer_blocked = True
+            if not state.deliveries:
+                state.wake_worker()
+
+    def stop_waiting(self, waiter: Waiter, waited: float, served: bool) -> None:
+        state = self.state
+        if waiter in state.producers.waiters:
+            state.counters.put_wait_max = max(state.counters.put_wait_max, waited)
+            state.counters.histograms.put_wait_seconds.observe(waited)
+            state.producers.leave(waiter, served=served)
+            state.producer_blocked &= bool(state.producers.waiters)
+            state.producers.wake_first()
+
+    def count_rejected(self) -> None:
+        self.state.counters.rejected += 1
+
+    def count_timed_out(self) -> None:
+        self.state.counters.timed_out += 1
+
+    def _room(self, ahead: float) -> float:
+        state = self.state
+        return self.options.capacity - state.held - state.backlog.count - len(state.nested) - ahead
+
+    def _bytes_fit(self, size: int, ahead: float) -> bool:
+        if ahead:
+            size += sum(self.state.producers.waiters.values())
+        return self.state.held_bytes + size <= self._capacity_bytes
+
+    def _place(self, entry: Entry, now: float, ahead: float, urgent: bool, may_open_window: bool) -> Decision:
+        state = self.state
+        item, key, size, payload, tag = entry
+        decision = ACCEPTED
+        fits = self._room(ahead) >= 1 and (not self.options.capacity_bytes or self._bytes_fit(size, ahead))
+        if not fits:
+            policy = "block" if is_kept(tag) or isinstance(payload, str) else self.options.overflow
+            if policy == "drop_newest" or (policy == "drop_oldest" and not self._evict_for(size)):
+                return self._drop(item, tag)
+            if policy == "drop_oldest":
+                decision, fits = DROPPED, True
+            elif policy != "spill" or ahead == math.inf:
+                return NO_ROOM
+        number = state.next_number
+        state.next_number = number + 1
+        if isinstance(payload, bytes) and not self._append(number, payload, ahead):
+            policy = self.options.overflow
+            if policy == "drop_oldest" and self.disk_error == AT_MAX_DISK and self._evict_for(0):
+                return OFFER_AGAIN
+            return self._drop(item, tag) if policy.startswith("drop") else NO_ROOM
+        batch = None
+        if isinstance(payload, str):
+            state.mark_dead(item, state.stream, number, tag, payload, now)
+        elif payload is not None and (state.backlog.count or not fits):
+            state.backlog.spill(number, tag, now)
+            state.counters.spilled += 1
+            state.producer_blocked = True
+            if state.backlog.count == 1:
+                state.wake_worker()
+        else:
+            batch = state.accumulator.open_batch(state.stream, key, size, now, number)
+            state.hold(batch, item, number, size, tag)
+            if urgent and batch.trigger is None:
+                state.accumulator.mark_ready(batch, "flush")
+        state.counters.accepted += 1
+        state.redo = None
+        if (
+            may_open_window
+            and self._windows_allowed
+            and batch is not None
+            and (tag is None or payload is None)
+        ):
+            self._open_window(batch, ahead)
+        return decision
+
+    def _append(self, number: int, payload: bytes, ahead: float) -> bool:
+        assert self._spool is not None
+        state, (spool, _) = self.state, self._spool
+        if ahead and self.disk_error:
+            return False
+
+        def discard_unless_held() -> None:
+            last_numbers = (batch.numbers[: len(batch)][-1:] for batch in state.accumulator.batches)
+            if state.backlog.own.stored == stored and not any(number in last for last in last_numbers):
+                spool.discard(number)
+
+        stored = state.backlog.own.stored
+        state.redo = discard_unless_held
+        try:
+            spool.append(number, payload)
+        except SpoolFull as full:
+            self.disk_error = f"the spool cannot be written ({full.error})" if full.error else AT_MAX_DISK
+            state.redo = None
+            return False
+        self.disk_error = None
+        return True
+
+    def _place_many(self, parcel: Parcel[Any], now: float, ahead: float) -> None:
+        state = self.state
+        while (count := min(self._room(ahead), len(parcel.items) - parcel.accepted)) >= 1:
+            first = state.next_number
+            batch = state.accumulator.open_batch(state.stream, None, 0, now, first)
+            count = min(int(count), self.options.batch_size - len(batch))
+            numbers, which = range(first, first + count), slice(parcel.accepted, parcel.accepted + count)
+            state.next_number += count
+            batch.number_from(len(batch), first, count)
+            batch.tags.update(zip(numbers, zip(repeat(parcel), parcel.positions[which]), strict=True))
+            batch.items += parcel.items[which]
+            parcel.accepted += count
+            state.counters.accepted += count
+            state.grow(count, 0)
+            state.accumulator.grew(batch)
+
+    def _open_window(self, batch: PendingBatch, ahead: float) -> None:
+        state = self.state
+        if batch.floor != self._latest_floor:
+            self._busy = batch.floor - self._latest_floor >= min(BUSY_AFTER, self.options.batch_size)
+            self._latest_floor = batch.floor
+        if batch.sealed or (state.producers.waiters and not ahead):
+            return  # in the second case, new producers would use it to pass those who wait
+        if self._busy or len(batch.items) >= BUSY_AFTER:
+            # The batch's last item takes the locked path, so that the batch is sealed without delay.
+            state.reserved = wanted = min(self.options.batch_size - len(batch.items) - 1, LARGEST)
+            if (size := min(wanted, self._room(len(state.producers)))) > 1:
+                place = (batch, int(size), state.next_number, state.counters.accepted)
+                window = Window(*place) if self._spool is None else SpooledWindow(*place, *self._spool)
+                self._tickets = window.tickets
+                if not state.nested:
+                    state.window = window
+
+    def _drop(self, item: Any, tag: Tag | None) -> Decision:
+        state = self.state
+        batch = PendingBatch(0, "", None, 0, 0, [item], [0], tags={} if tag is None else {0: tag})
+        state.counters.dropped += 1
+        state.counters.accepted += 1
+        resolve_receipts(batch, "was dropped")
+        self.dropped.append(batch)
+        return DROPPED
+
+    def _evict_for(self, size: int) -> bool:
+        """Drop the oldest queued items to make room, unless even that would not be enough."""
+        state = self.state
+        if self.options.capacity_bytes:
+            in_flight = sum(sum(batch.sizes) for batch in state.in_flight())
+            if in_flight + size > self._capacity_bytes:
+                return False
+        while (batch := self._oldest.find()) is not None and not is_kept(batch.tags.get(batch.numbers[0])):
+            self._evict(batch)
+            if state.held_bytes + size <= self._capacity_bytes:
+                return True
+        return False
+
+    def _evict(self, batch: PendingBatch) -> None:
+        state = self.state
+        gone, keep, dropped = batch.part(slice(1)), len(batch) - 1, state.counters.dropped + 1
+        gone.tags = {number: batch.tags[number] for number in gone.numbers if number in batch.tags}
+
+        def evict() -> None:
+            batch.keep_last(keep)
+            batch.tags.pop(gone.numbers[0], None)
+            state.counters.dropped = dropped
+            state.release(gone, "was dropped")
+            if gone not in self.dropped:
+                self.dropped.append(gone)
+
+        state.redo = evict
+        evict()
+        state.redo = None
+        if not keep:
+            state.accumulator.remove(batch)

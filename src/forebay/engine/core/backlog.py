@@ -1,0 +1,69 @@
+"""A count of the items that are held on disk alone. The spool has the items themselves."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from forebay.engine.core.pending_batch import Tag
+
+_AGE_RESOLUTION = 1.0
+
+
+@dataclass(eq=False, slots=True)
+class StreamBacklog:
+    """One stream's items on disk: `stored - loaded` of them, from number `start` on. It needs the lock."""
+
+    stream: str
+    start: int = 0
+    stored: int = 0
+    loaded: int = 0
+    already_dead: set[int] = field(default_factory=set)
+    """Items that became dead letters just before their process died. They are skipped when read back."""
+    times: deque[tuple[int, float]] = field(default_factory=deque)
+    """When the item with each count was stored, about one a second."""
+
+    def note_time(self, now: float) -> None:
+        if self.stored == self.loaded:
+            self.times.clear()
+        if not self.times or now - self.times[-1][1] >= _AGE_RESOLUTION:
+            self.times.append((self.stored, now))
+
+    def oldest_time(self) -> float:
+        while len(self.times) > 1 and self.times[1][0] <= self.loaded:
+            self.times.popleft()
+        return self.times[0][1]
+
+
+class Backlog:
+    """Owns the counts for adopted streams, in the order adopted, then this process's. It needs the lock."""
+
+    def __init__(self, stream: str) -> None:
+        self.own = StreamBacklog(stream)
+        self.count = 0
+        self.tags: dict[int, Tag] = {}
+        """Those of this process's items, by number."""
+        self._adopted: list[StreamBacklog] = []
+
+    def streams(self) -> list[StreamBacklog]:
+        self._adopted = [each for each in self._adopted if each.loaded < each.stored]
+        return [*self._adopted, self.own] if self.own.loaded < self.own.stored else self._adopted[:]
+
+    def adopt(self, stream: str, count: int, already_dead: set[int], now: float) -> None:
+        self._adopted.append(
+            StreamBacklog(stream, stored=count, already_dead=already_dead, times=deque([(0, now)]))
+        )
+        self.count += count
+
+    def spill(self, number: int, tag: Tag | None, now: float) -> None:
+        own = self.own
+        if tag is not None:
+            self.tags[number] = tag
+        if own.stored == own.loaded:
+            own.start = number
+        own.note_time(now)
+        own.stored += 1
+        self.count += 1
+
+    def recount(self) -> None:
+        self.count = sum(each.stored - each.loaded for each in self.streams())

@@ -1,0 +1,29 @@
+"""Tells when everything accepted before a given moment is settled."""
+
+from __future__ import annotations
+
+from forebay.engine.core.lifecycle import STOPPED
+from forebay.engine.core.results import ResultRecorder
+
+
+class Flush:
+    """Remembers which items are pending when it is made, and has them sent at once. It needs the lock."""
+
+    def __init__(self, results: ResultRecorder) -> None:
+        self._results = results
+        state = results.state
+        state.gather()
+        state.accumulator.mark_all_ready("flush")
+        self._on_disk = [(backlog, backlog.stored) for backlog in state.backlog.streams()]
+        self._serial = state.accumulator.serial
+
+    def is_done(self) -> bool:
+        state = self._results.state
+        if state.phase in STOPPED:
+            return not state.pending
+        if self._on_disk:
+            if any(backlog.loaded < stored for backlog, stored in self._on_disk):
+                return False
+            self._on_disk, self._serial = [], state.accumulator.serial
+            state.accumulator.mark_all_ready("flush")
+        return all(batch.serial > self._serial for batch in (*state.oldest_batches(), *self._results.untold))

@@ -1,0 +1,56 @@
+"""What the scheduler can ask a worker to do. Each is done without the lock, and its result is reported."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple, TypeAlias
+
+from forebay.engine.core.backlog import StreamBacklog
+from forebay.engine.core.delivery import Delivery
+from forebay.engine.core.pending_batch import FailedItems, PendingBatch
+
+
+class OpenSink(NamedTuple):
+    delivery: Delivery | None
+    """The delivery that waits for it, which backs off if it fails."""
+
+
+class Send(NamedTuple):
+    delivery: Delivery
+    batch: PendingBatch
+    floor: float
+    """No item of the batch's stream that is in memory has a lower number."""
+
+
+class StoreDeadLetters(NamedTuple):
+    failed: list[FailedItems]
+
+
+class ForgetStreams(NamedTuple):
+    streams: list[str]
+
+
+class Load(NamedTuple):
+    """Read items that are on disk alone."""
+
+    backlog: StreamBacklog
+    limit: int
+    stored: int
+    free_bytes: float
+
+
+class CloseSink:
+    """What the last worker does."""
+
+
+class Loaded(NamedTuple):
+    """One item that a `Load` read."""
+
+    number: int
+    item: Any
+    key: Hashable = None
+    size: int = 0
+    error: str | None = None
+
+
+Job: TypeAlias = OpenSink | Send | StoreDeadLetters | ForgetStreams | Load | CloseSink

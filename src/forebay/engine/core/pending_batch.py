@@ -1,0 +1,160 @@
+"""A batch as the engine holds it, from its first item until it is settled."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, repeat
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
+
+from forebay.model.batch import Batch, Span, Trigger, spans_of
+from forebay.model.dead_letter import Cause, DeadLetter
+from forebay.model.parcel import Parcel, Unreadable
+from forebay.waiting.receipt import Receipt
+
+Tag: TypeAlias = Receipt[Any] | tuple[Parcel[Any], int]
+"""Who is told when an item is settled: its receipt, or its parcel along with its position there."""
+
+
+@dataclass(eq=False, slots=True)
+class PendingBatch:
+    """Owns items of one key and one stream. `numbers` runs parallel to `items`, as does `sizes` if in use.
+
+    Changing it needs the lock. Once a worker has been given it, it no longer changes, and is read without.
+    """
+
+    serial: int
+    """Counts batches in the order they were opened. Parts keep it, so that a flush can wait for them all."""
+    stream: str
+    key: Hashable
+    opened_at: float
+    floor: int
+    """No item of this process's stream that is in this batch or a later one has a lower number."""
+    items: list[Any] = field(default_factory=list, repr=False)
+    numbers: list[int] | range = range(0)
+    sizes: list[int] = field(default_factory=list)
+    tags: dict[int, Tag] = field(default_factory=dict)
+    """By number. Parts share the dict."""
+
+    bytes: int = 0
+    trigger: Trigger | None = None
+    """Set once it may leave. It can go on growing until it is `sealed` or taken."""
+    sealed: bool = False
+
+    attempt: int = 0
+    calls: int = 0
+    """Sink calls that carried its items, in any batch."""
+    maybe_written: bool = False
+    _parcels: list[tuple[Parcel[Any], list[int]]] | None = None
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def part(self, which: slice | Sequence[int]) -> PendingBatch:
+        """Some of the items, as a batch of their own with its own batch id."""
+
+        def pick(values: Sequence[Any]) -> Any:
+            return values[which] if isinstance(which, slice) else [values[i] for i in which if values]
+
+        return PendingBatch(
+            *(self.serial, self.stream, self.key, self.opened_at, self.floor),
+            *(pick(self.items), pick(self.numbers), pick(self.sizes), self.tags),
+            trigger=self.trigger,
+            calls=self.calls,
+            maybe_written=self.maybe_written,
+        )
+
+    def number_from(self, index: int, first: int, count: int) -> None:
+        """Give the items from `index` on consecutive numbers. They stay a range for as long as they can."""
+        numbers = self.numbers
+        if type(numbers) is list:
+            numbers[index:] = range(first, first + count)
+        elif not index or numbers[0] + index == first:
+            self.numbers = range(first - index, first + count)
+        else:
+            self.numbers = [*numbers[:index], *range(first, first + count)]
+
+    def keep_last(self, count: int) -> None:
+        """Forget all but the last `count` items. Doing it twice is harmless."""
+        self.numbers = self.numbers[max(len(self.numbers) - count, 0) :]
+        for values in (self.items, self.sizes):
+            del values[: max(len(values) - count, 0)]
+        self.bytes = sum(self.sizes)
+
+    def each_tag(self) -> Iterator[Tag | None]:
+        return map(self.tags.get, self.numbers) if self.tags else repeat(None, len(self.items))
+
+    def parcels(self) -> list[tuple[Parcel[Any], list[int]]]:
+        """The positions of each run of items from one parcel. Ask only once the batch has stopped growing."""
+        if self._parcels is None:
+            tags: list[Any] = [tag for tag in self.each_tag() if type(tag) is tuple] if self.tags else []
+            runs = groupby(tags, itemgetter(0))
+            self._parcels = [(parcel, list(map(itemgetter(1), run))) for parcel, run in runs]
+        return self._parcels
+
+    def spans(self) -> list[Span]:
+        runs: list[tuple[str, Sequence[int]]] = [
+            (parcel.stream, positions) for parcel, positions in self.parcels() if parcel.stream
+        ] or [(self.stream, self.numbers)]
+        if sum(len(numbers) for _, numbers in runs) == len(self) and all(
+            _consecutive(each) for _, each in runs
+        ):
+            return [Span(stream, numbers[0], numbers[-1]) for stream, numbers in runs]
+        return spans_of(self.identities())
+
+    def identities(self) -> list[tuple[str, int]]:
+        return [
+            (tag[0].stream, tag[1]) if type(tag) is tuple and tag[0].stream else (self.stream, number)
+            for number, tag in zip(self.numbers, self.each_tag(), strict=True)
+        ]
+
+    def for_sink(self, floors: Mapping[str, int]) -> Batch[Any]:
+        return Batch(
+            self.items,
+            id=f"{self.stream}-{self.numbers[0]}-{self.numbers[-1]}-{len(self.items)}",
+            key=self.key,
+            attempt=self.attempt,
+            trigger=self.trigger or "flush",
+            spans=self.spans(),
+            floors=floors,
+        )
+
+
+def _consecutive(numbers: Sequence[int]) -> bool:
+    return isinstance(numbers, range) or numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+
+
+def is_kept(tag: Tag | None) -> bool:
+    """Whether the item's source still has it."""
+    return type(tag) is tuple and tag[0].kept
+
+
+class FailedItems(NamedTuple):
+    """Items that are to become dead letters. They are pending until the letters are stored."""
+
+    batch: PendingBatch
+    cause: Cause
+    text: str
+    error: BaseException | None = None
+
+    def letters(self, now: float) -> list[DeadLetter]:
+        batch = self.batch
+        return [
+            DeadLetter(
+                item=item.data if type(item) is Unreadable else item,
+                replayable=type(item) is not Unreadable,
+                cause=self.cause,
+                error=self.text,
+                time=now,
+                attempts=batch.calls,
+                maybe_written=batch.maybe_written,
+                origin=tag[0].origin(tag[1]) if type(tag) is tuple else None,
+                stream=stream,
+                number=number,
+                numbered=type(tag) is tuple and tag[0].stream is not None,
+            )
+            for item, tag, (stream, number) in zip(
+                batch.items, batch.each_tag(), batch.identities(), strict=True
+            )
+        ]

@@ -1,0 +1,254 @@
+"""Where each item of one batcher is, the counters, and who is waiting.
+
+A pending item is in exactly one of these places:
+
+    window, nested   accepted without the lock. `gather` moves it to the accumulator
+    accumulator      queued
+    deliveries       in flight: with the sink, or waiting for a retry
+    failed           in flight: waiting to be stored as a dead letter
+    backlog          on disk alone
+
+What must stay true: `accepted + recovered == written + dead + dropped + pending`.
+
+Producers run on the main thread, where a KeyboardInterrupt can land between any two bytecodes. So each
+change that they make has one step that decides it, such as the append to a batch's `items`, and `repair`
+works out everything else again from that.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Any
+
+from forebay.engine.core.accumulator import Accumulator
+from forebay.engine.core.backlog import Backlog
+from forebay.engine.core.delivery import Delivery
+from forebay.engine.core.failure import Failure
+from forebay.engine.core.fast_path import Window
+from forebay.engine.core.lifecycle import OPEN, STOPPED, TRANSITIONS, Event, SinkState
+from forebay.engine.core.pending_batch import FailedItems, PendingBatch, Tag
+from forebay.model.options import Options
+from forebay.model.stats import Health, Histograms
+from forebay.waiting import Waiter, WaitQueue, wake_all
+from forebay.waiting.receipt import Receipt
+
+
+@dataclass(slots=True)
+class Counters:
+    accepted: int = 0
+    recovered: int = 0
+    written: int = 0
+    dead: int = 0
+    dropped: int = 0
+    rejected: int = 0
+    timed_out: int = 0
+    spilled: int = 0
+    high_watermark: int = 0
+    put_wait_max: float = 0
+    triggers: Counter[str] = field(default_factory=Counter)
+    histograms: Histograms = field(default_factory=Histograms)
+
+
+@dataclass(slots=True)
+class NestedPut:
+    """An item put by a signal handler or destructor that interrupted the lock's holder."""
+
+    item: Any
+    key: Hashable
+    size: int
+    tag: Tag | None
+    time: float
+    accepted_before: float = math.inf
+
+
+class State:
+    """Owns every pending item. Only `core/` changes it, and every method needs the lock."""
+
+    def __init__(self, options: Options, stream: str, *, sink_opens: bool) -> None:
+        self.options = options
+        self.stream = stream
+        self.counters = Counters()
+        self.phase = OPEN
+        self.sink = SinkState.UNOPENED if sink_opens else SinkState.OPEN
+        self.terminating = False
+        """True after SIGTERM. `put` then blocks for good, and saving items may not run past the deadline."""
+
+        self.window: Window | None = None
+        self.nested: deque[NestedPut] = deque()
+        self.accumulator = Accumulator(options, stream, self.wake_worker)
+        self.deliveries: list[Delivery] = []
+        self.failed: list[FailedItems] = []
+        self.backlog = Backlog(stream)
+        self.held = 0
+        """Items in memory, not yet counting those in `window` and `nested`."""
+        self.held_bytes = 0
+        self.reserved = 0
+        """Room that the lock's holder may be about to use, and that a nested put must leave alone."""
+        self.next_number = 0
+
+        self.producers = WaitQueue()
+        self.idle_workers: dict[Waiter, None] = {}
+        self.watchers: dict[Waiter, None] = {}
+        """Callers of `flush` and `close`."""
+        self.producer_blocked = False
+        """A producer waits for room, so batches should not wait out `max_wait` while the sink is free."""
+
+        self.problems: dict[str, Health] = {}
+        """Parts other than the sink's calls that are failing, each with the health that this means."""
+        self.last_error: str | None = None
+        self.redo: Callable[[], None] | None = None
+        """Finishes or undoes a change that `repair` cannot work out."""
+
+    def advance(self, event: Event) -> bool:
+        """Apply an event of the life cycle. False if it changes nothing in this phase."""
+        before = self.phase
+        self.phase = TRANSITIONS[before].get(event, before)
+        return self.phase is not before
+
+    def gather(self) -> None:
+        """Bring in what was accepted without the lock."""
+        self.close_window()
+        while self.nested:
+            put = self.nested[0]
+            if self.counters.accepted <= put.accepted_before:  # or else it got in before an interrupt
+                put.accepted_before = self.counters.accepted
+                number = self.next_number
+                self.next_number = number + 1
+                batch = self.accumulator.open_batch(self.stream, put.key, put.size, put.time, number)
+                self.hold(batch, put.item, number, put.size, put.tag)
+                self.counters.accepted += 1
+            self.nested.popleft()
+
+    def close_window(self) -> None:
+        if (window := self.window) is not None:
+            self.next_number = window.first + window.close()
+            count = len(window.batch.items) - window.start
+            self.counters.accepted = window.accepted_before + count
+            self.grow(count, 0)
+            self.window = None
+
+    def forget_window(self) -> None:
+        """In a forked child, keep items out of the parent's window. This alone needs no lock."""
+        self.window = None
+
+    def hold(self, batch: PendingBatch, item: Any, number: int, size: int, tag: Tag | None) -> None:
+        """Add an item to the batch that the accumulator has opened for it."""
+        if type(batch.numbers) is list:
+            batch.numbers.append(number)
+        else:
+            batch.number_from(len(batch.items), number, 1)
+        if tag is not None:
+            batch.tags[number] = tag
+        if self.options.size is not None:
+            batch.sizes.append(size)
+            batch.bytes += size
+        batch.items.append(item)
+        self.grow(1, size)
+        self.accumulator.grew(batch)
+
+    def mark_dead(self, item: Any, stream: str, number: int, tag: Tag | None, text: str, now: float) -> None:
+        """Hold an item that goes straight to the dead letters."""
+        batch = self.accumulator.new_batch(stream, None, now, number)
+        batch.items, batch.numbers, batch.tags = [item], [number], {} if tag is None else {number: tag}
+        self.failed.append(FailedItems(batch, "bad_item", text))
+        self.grow(1, 0)
+        self.wake_worker()
+
+    def split_failed(self, count: int) -> None:
+        """Leave at most `count` items in the first entry of `failed`."""
+        first = self.failed[0]
+        if len(first.batch) > count:
+            parts = slice(count), slice(count, None)
+            self.failed[:1] = [first._replace(batch=first.batch.part(each)) for each in parts]
+
+    def grow(self, count: int, size: int) -> None:
+        self.held += count
+        self.held_bytes += size
+        if self.held > self.counters.high_watermark:
+            self.counters.high_watermark = self.held
+
+    def release(self, batch: PendingBatch, outcome: str, details: Sequence[Any] | None = None) -> None:
+        """Free the room of a settled or dropped batch, and wake whoever waits. The caller counts it."""
+        self.held -= len(batch)
+        self.held_bytes -= sum(batch.sizes)
+        self.producer_blocked = False
+        resolve_receipts(batch, outcome, details)
+        self.producers.wake_first()
+        self.wake_watchers()
+
+    def note_error(self, failure: Failure, part: str | None = None, health: Health = "broken") -> None:
+        """Record a failure. If it names a `part`, that affects health until `note_working`."""
+        self.last_error = failure.text
+        if part is not None:
+            self.problems[part] = health
+
+    def note_working(self, part: str) -> bool:
+        """True if `part` had been failing."""
+        return self.problems.pop(part, None) is not None
+
+    def wake_worker(self) -> None:
+        """Wake one idle worker. If there is work for more, it wakes the next."""
+        for waiter in self.idle_workers:
+            if waiter.wake():
+                break
+
+    def add_watcher(self, waiter: Waiter) -> None:
+        self.watchers[waiter] = None
+
+    def remove_watcher(self, waiter: Waiter) -> None:
+        self.watchers.pop(waiter, None)
+
+    def wake_watchers(self) -> None:
+        if self.watchers:
+            wake_all(self.watchers)
+
+    @property
+    def pending(self) -> int:
+        return self.held + self.backlog.count
+
+    def in_flight(self) -> Iterator[PendingBatch]:
+        for delivery in self.deliveries:
+            yield from delivery.batches
+        for each in self.failed:
+            yield each.batch
+
+    def oldest_batches(self) -> list[PendingBatch]:
+        """Some pending batches, among which is the oldest."""
+        first = self.accumulator.oldest()
+        return [*self.in_flight()] if first is None else [first, *self.in_flight()]
+
+    def implied_accepted(self) -> int:
+        counters = self.counters
+        return counters.written + counters.dead + counters.dropped + self.pending - counters.recovered
+
+    def repair(self) -> None:
+        """Make everything consistent after a change was interrupted."""
+        self.reserved = 0
+        self.close_window()
+        if self.redo is not None:
+            self.redo()
+            self.redo = None
+        if self.phase not in STOPPED:
+            for batch in self.in_flight():
+                self.accumulator.batches.pop(batch, None)
+            self.accumulator.rebuild(busy={key for delivery in self.deliveries for key in delivery.keys})
+            batches = [*self.accumulator.batches, *self.in_flight()]
+            self.held = self.held_bytes = 0
+            self.grow(sum(map(len, batches)), sum(sum(batch.sizes) for batch in batches))
+            self.backlog.recount()
+            self.counters.accepted = self.implied_accepted()
+            self.gather()
+        wake_all([*self.producers.waiters, *self.idle_workers, *self.watchers])
+
+
+def resolve_receipts(batch: PendingBatch, outcome: str, details: Sequence[Any] | None = None) -> None:
+    if batch.tags:
+        waiters: list[Waiter] = []
+        for tag, detail in zip(batch.each_tag(), details or repeat(None), strict=False):
+            if type(tag) is Receipt:
+                waiters += tag._resolve(outcome, detail)
+        wake_all(waiters)

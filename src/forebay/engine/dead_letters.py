@@ -1,0 +1,53 @@
+"""Where a batcher's dead letters go: its store, or the user's function."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from forebay.engine.callers import Caller
+from forebay.engine.core.failure import Failure
+from forebay.engine.core.pending_batch import FailedItems
+from forebay.model.options import Options, name_of
+from forebay.redaction import full_text
+from forebay.storage.letter_store import LetterStore, home
+
+
+class DeadLetterWriter:
+    """Owns the dead-letter store. Call it without the lock."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    @cached_property
+    def folder(self) -> Path:
+        return home(self._options.name) if self._options.dir is None else Path(self._options.dir)
+
+    @cached_property
+    def store(self) -> LetterStore:
+        return LetterStore(self.folder, max_bytes=self._options.max_dead, codec=self._options.codec)
+
+    @property
+    def where(self) -> str:
+        if (function := self._options.dead_letters) is not None:
+            return f"they went to {name_of(function) or 'the dead_letters function'}"
+        return f"list them with: forebay dead list {shlex.quote(str(self.folder))}"
+
+    async def write(self, failed: Sequence[FailedItems], caller: Caller) -> tuple[int, Failure | None]:
+        """Store the items in order. Gives how many are stored, and what stopped the rest."""
+        function, count = self._options.dead_letters, 0
+        try:
+            now = time.time()
+            letters = [letter for each in failed for letter in each.letters(now)]
+            while count < len(letters):
+                if function is None:
+                    count += await caller.call_blocking(self.store.add, letters[count:])
+                else:
+                    await caller.call_blocking(function, letters[count])
+                    count += 1
+        except BaseException as error:
+            return count, Failure("broken", error, f"dead letters cannot be stored: {full_text(error)}")
+        return count, None

@@ -1,0 +1,296 @@
+"""One batcher in one process. It builds every part, hands each what it needs, and starts them."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from random import Random
+from typing import Any
+
+from forebay.engine.callers import current_job
+from forebay.engine.core import figures
+from forebay.engine.core.flush import Flush
+from forebay.engine.core.lifecycle import DRAINING, FINISHED, OPEN, STOPPED
+from forebay.engine.dead_letters import DeadLetterWriter
+from forebay.engine.durability.spool_manager import SpoolManager
+from forebay.engine.host import Host
+from forebay.engine.locked_core import LockedCore
+from forebay.engine.log import RateLimitedLog
+from forebay.engine.pool import InlineWaiter, WorkerPool
+from forebay.engine.producer import Producer
+from forebay.engine.shutdown import Shutdown
+from forebay.engine.worker import JobRunner
+from forebay.errors import StillPending, StorageError, Unwritten
+from forebay.model.batch import Sink
+from forebay.model.deadlines import DEADLINES
+from forebay.model.options import Options
+from forebay.model.stats import Histograms, Stats
+from forebay.waiting import InterruptSafeLock, ThreadWaiter, Waiter, run_blocking, seconds_allowed
+
+_serials = itertools.count()
+
+
+class Engine:
+    """Owns the parts, and the lock that lets only one caller start them. Call it without the core's lock.
+
+    Args:
+        listeners: Called when it has started, and when it has closed.
+        parent: In a forked child, the engine that the parent process used.
+    """
+
+    def __init__(
+        self,
+        sink: Sink[Any],
+        options: Options,
+        host: Host,
+        clock: Callable[[], float],
+        random: Random,
+        listeners: list[Callable[[], object]],
+        parent: Engine | None = None,
+    ) -> None:
+        self.options = options
+        self.serial: int = next(_serials) if parent is None else parent.serial
+        self.started = False
+        sink_opens = callable(getattr(sink, "open", None))
+        self.core = core = LockedCore(options, clock, random, sink_opens)
+        self.is_here = core.is_here
+        self._log = log = RateLimitedLog(options.name, clock)
+        self._dead_letters = dead_letters = DeadLetterWriter(options)
+        self._spool = spool = SpoolManager(core, dead_letters, log, self.stats)
+        runner = JobRunner(sink, core, spool, dead_letters, log)
+        self.producer = Producer(core, spool, log)
+        self.pool = WorkerPool(sink, core, runner, log, lambda: self._conclude(core.closing.sink_closed))
+        self._shutdown = Shutdown(
+            *(core, self.pool, runner, spool, dead_letters),
+            stats=self.stats,
+            unsaved_items=host.unsaved_items,
+            conclude=self._conclude,
+        )
+        # A sink may hold something from its constructor. If that ran in the parent, it is the parent's.
+        self._close_even_if_unused = hasattr(sink, "close") and not sink_opens and parent is None
+        self._host = host
+        self._listeners = listeners
+        self._starting = InterruptSafeLock(self._after_interrupted_start)
+        if parent is not None and parent.core.state.phase is not OPEN:
+            self.stop_accepting()
+        if not host.forks_run_hooks():  # nothing would close a window that a child inherits
+            core.run(core.admission.forbid_windows)
+        host.created(self)
+
+    def start(self) -> None:
+        """Start whatever is not running. It costs little when all is."""
+        if self.core.lock.held_here() or self._starting.held_here():
+            return  # the call that was interrupted, or the next, will
+        if not self.started and self.core.state.phase is OPEN:
+            try:
+                self._starting.run(self._open)
+            finally:
+                self._finish_if_unused()  # a close may have come meanwhile, and left this to us
+            self._tell_listeners()
+            if self.started:
+                self._host.started(self)
+                self.producer.flush_after_put()
+        if self.started:
+            self.pool.ensure()
+
+    def new_waiter(self) -> Waiter:
+        """A waiter for a blocking call."""
+        return ThreadWaiter() if self.pool.inline_worker is None else InlineWaiter(self.pool)
+
+    def stats(self) -> Stats:
+        core, state, spool = self.core, self.core.state, self._spool.spool
+
+        def read(accepted: int) -> Stats:
+            return figures.stats(
+                core.scheduler,
+                core.clock(),
+                accepted=accepted,
+                disk_bytes=0 if spool is None else spool.size,
+                worker_alive=self.pool.alive,
+            )
+
+        def gather_and_read() -> Stats:
+            state.gather()
+            return read(state.counters.accepted)
+
+        return read(state.implied_accepted()) if core.lock.held_here() else core.run(gather_and_read)
+
+    def histograms(self) -> Histograms:
+        return self.core.lock.run(lambda: copy.deepcopy(self.core.state.counters.histograms))
+
+    def stop_accepting(self) -> None:
+        self.core.run_soon(self.core.closing.stop_intake)
+
+    async def flush(self, waiter: Waiter, timeout: float | None) -> Stats:
+        core = self.core
+        deadline = core.clock() + seconds_allowed(timeout)
+        if self.producer.cannot_wait():
+            core.run_soon(Flush, core.results)
+            raise StillPending("flush cannot wait inside the batcher's own sink or calls", stats=self.stats())
+        flush = core.run(Flush, core.results)
+        done = await core.wait_until(
+            waiter, flush.is_done, lambda: -math.inf if self._finished() else deadline
+        )
+        if not done:
+            stats = self.stats()
+            raise StillPending(
+                f"{stats.pending} items are pending, and health is {stats.health!r}", stats=stats
+            )
+        self.producer.flush_after_put()
+        return self.stats()
+
+    def begin_close(self) -> None:
+        """Stop intake, and let the workers drain and close the sink. Any code may call it, at any time."""
+        if not self.is_here():
+            return
+        self.core.run_soon(self.core.closing.begin, self.core.clock())
+        self._finish_if_unused()
+        if self.started:
+            self.pool.stop_expecting_loop()
+            self.start()
+
+    async def close(self, waiter: Waiter, timeout: float | None) -> Stats:
+        """Wait for what `begin_close` began."""
+        deadline = self.core.clock() + seconds_allowed(timeout)
+        if self.core.lock.held_here():
+            self._host.close_interrupted(self, self.core.lock, deadline)
+        if self.producer.cannot_wait():
+            return self.stats()  # the drain goes on as soon as the caller has returned
+        try:
+            return await self._shutdown.close(waiter, deadline, unconditional=timeout is not None)
+        finally:
+            if self.core.state.phase in STOPPED:
+                self._host.close_returned(self)
+                self._tell_listeners()
+
+    def abandon(self) -> None:
+        """The batcher has been garbage-collected, so nobody is left to close it."""
+        if self.started and self.is_here():
+            self.core.run_soon(self.core.closing.begin, self.core.clock())
+
+    # What the host asks of it. `forebay.process.registry.Managed` describes each.
+
+    def can_drain(self) -> bool:
+        pool = self.pool
+        return not (
+            self.producer.cannot_wait() or pool.shares_this_thread or pool.loop_stopped or self._finished()
+        )
+
+    def drain(self, deadline: float) -> bool:
+        if self.producer.cannot_wait() or self.pool.shares_this_thread:
+            return False
+        self.pool.stop_expecting_loop()
+        self.start()
+        drained = run_blocking(self._shutdown.drain(self.new_waiter(), deadline))
+        if self._host.threads_allowed() != "all":  # the spool's thread would have done it
+            with suppress(OSError, StorageError):  # then the next start does
+                self._spool.remove_finished()
+        return drained
+
+    def stop_writing(self, deadline: float) -> None:
+        self.begin_close()
+        core = self.core
+        if core.lock.held_here():
+            return
+        blocks_workers = self.pool.shares_this_thread or current_job.owner() is core
+        writing_until = -math.inf if blocks_workers else deadline
+        run_blocking(self._shutdown.stop_writing(self.new_waiter(), writing_until, unconditional=False))
+        if self.options.dead_letters is not None:  # it may feed a batcher that is about to be closed
+            until = min(deadline + DEADLINES.handing_over, core.clock() + DEADLINES.one_call)
+            run_blocking(core.wait_until(ThreadWaiter(), self._finished, lambda: until))
+
+    def wait_until_saved(self, deadline: float) -> None:
+        if self.core.lock.held_here():
+            return
+        closing = self._shutdown.close(
+            self.new_waiter(), -math.inf, unconditional=False, last_moment=deadline, at_exit=True
+        )
+        try:
+            if left := run_blocking(closing).on_disk:
+                options = self.options
+                _report(f"batcher {options.name!r} left {left} items in {options.dir} for its next start")
+        except Unwritten as error:
+            _report(str(error))
+        self._tell_listeners()
+
+    def pause(self, change: int) -> None:
+        self.core.run_soon(self.core.scheduler.pause, change)
+
+    def is_busy(self) -> bool:
+        return len(self.core.scheduler.running) > (current_job.owner() is self.core)
+
+    def unsaved_items(self) -> int:
+        return self.core.state.held if self.options.dir is None else 0
+
+    def after_fork(self) -> None:
+        self.core.state.forget_window()
+        self._spool.after_fork()
+
+    def hold_producers(self) -> None:
+        self.core.closing.note_sigterm()
+        self.core.run_soon(self.core.admission.forbid_windows)
+
+    def call_after_each_put(self, hook: Callable[[], None] | None) -> None:
+        self.producer.set_after_put(hook)
+        self.core.run_soon(self.core.admission.forbid_windows)
+
+    def start_threads(self) -> None:
+        self.pool.allow_threads(True)
+        self._spool.start_threads()
+        self.start()
+        self._tell_listeners()
+
+    def _open(self) -> None:
+        if self.started or self.core.state.phase is not OPEN:
+            return
+        self._spool.open()
+        threads = self._host.threads_allowed()
+        self.pool.allow_threads(threads != "none")
+        if threads == "all":
+            self._spool.start_threads()
+        self._host.starting(self)
+        self.started = True
+
+    def _after_interrupted_start(self) -> None:
+        if self.core.lock.held_here():  # the spool takes it with a plain `with`, which Ctrl-C can defeat
+            self.core.lock.force_release()
+
+    def _finish_if_unused(self) -> None:
+        """Finish a close that finds nothing started. If a start is under way, that does it."""
+        if self.started or self.core.state.phase is not DRAINING or self._starting.held_here():
+            return
+        if self._starting.lock.acquire(blocking=False):
+            self._starting.lock.release()  # intake has stopped, so no later start does anything
+            if self._close_even_if_unused:
+                self.started = True
+            elif not self.started:
+                self._conclude(self.core.closing.sink_closed)
+
+    def _conclude(self, last_operation: Callable[[], None]) -> None:
+        def run_and_tell_host() -> None:
+            last_operation()
+            if self._finished():
+                self._host.finished(self)
+
+        counters = self.core.state.counters
+        if counters.dead:
+            self._log.dead(counters.dead, self._dead_letters.where, last=True)
+        self._log.dropped(counters.dropped, last=True)
+        self.core.run_soon(run_and_tell_host)
+
+    def _finished(self) -> bool:
+        return self.core.state.phase in FINISHED
+
+    def _tell_listeners(self) -> None:
+        for listener in self._listeners[:]:
+            with suppress(Exception):
+                listener()
+
+
+def _report(message: str) -> None:
+    with suppress(Exception):  # stderr may be closed by now
+        print(f"forebay: {message}", file=sys.stderr, flush=True)

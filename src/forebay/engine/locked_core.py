@@ -1,0 +1,91 @@
+"""The core, with the lock and the clock that it needs and must not hold itself."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from random import Random
+from typing import Any, TypeVar
+
+from forebay.engine.core.admission import Admission
+from forebay.engine.core.closing import Closing
+from forebay.engine.core.delivery import SinkHistory
+from forebay.engine.core.replay import Replay
+from forebay.engine.core.results import ResultRecorder
+from forebay.engine.core.scheduler import Scheduler
+from forebay.engine.core.state import State
+from forebay.model.options import Options
+from forebay.waiting import InterruptSafeLock, Waiter
+
+R = TypeVar("R")
+
+
+class LockedCore:
+    """Owns the engine's one lock. Call the core's operations through `run`.
+
+    Other parts may read a single attribute of `state` without the lock, as a hint. They never assign one.
+    """
+
+    def __init__(
+        self, options: Options, clock: Callable[[], float], random: Random, sink_opens: bool
+    ) -> None:
+        self.options = options
+        self.clock = clock
+        self.pid = os.getpid()
+        self.lock = InterruptSafeLock(self._repair)
+        self.state = state = State(options, os.urandom(16).hex(), sink_opens=sink_opens)
+        self.admission = Admission(state)
+        self.replay = Replay(state)
+        self.scheduler = Scheduler(state, self.replay, SinkHistory(options, random))
+        self.results = ResultRecorder(state, self.scheduler, self.replay)
+        self.closing = Closing(state, self.scheduler, self.results)
+        self._deferred: deque[Callable[[], object]] = deque()
+
+    def is_here(self) -> bool:
+        """False in a forked child, where all this is the parent's and the lock may be held for ever."""
+        return self.pid == os.getpid()
+
+    def run(self, operation: Callable[..., R], *args: Any) -> R:
+        """Call `operation` under the lock."""
+        result = self.lock.run(operation, *args)
+        while self.state.nested or self._deferred:
+            self.lock.run(self._catch_up)
+        return result
+
+    def run_now(self, operation: Callable[..., R], *args: Any) -> R:
+        """As `run`, with the time as the last argument. It is read under the lock, so it never goes back."""
+        return self.run(lambda: operation(*args, self.clock()))
+
+    def run_soon(self, operation: Callable[..., object], *args: Any) -> None:
+        """As `run`, from a signal handler or destructor that may have interrupted the lock's holder."""
+        if self.lock.held_here():
+            self._deferred.append(partial(operation, *args))
+        else:
+            self.run(operation, *args)
+
+    async def wait_until(
+        self, waiter: Waiter, done: Callable[[], bool], deadline: Callable[[], float]
+    ) -> bool:
+        """False if the deadline came first. Both are called under the lock, each time items are settled."""
+
+        def seconds_left() -> float | None:
+            self.state.add_watcher(waiter)
+            return None if done() else deadline() - self.clock()
+
+        try:
+            while (seconds := self.run(seconds_left)) is not None and seconds > 0:
+                await waiter.wait(seconds)
+        finally:
+            self.run_soon(self.state.remove_watcher, waiter)
+        return seconds is None
+
+    def _catch_up(self) -> None:
+        self.state.gather()
+        while self._deferred:
+            self._deferred.popleft()()
+
+    def _repair(self) -> None:
+        self.state.repair()
+        self._catch_up()

@@ -1,0 +1,231 @@
+"""The producer's side of a put that misses the lock-free window.
+
+It works out the item's key, size and encoded form without the lock, and offers the result to admission. With
+no room it joins the wait queue, and offers the item again each time it is woken.
+
+What must stay true: a put that cannot safely wait raises `Full` instead of deadlocking, and a put that raises
+has accepted nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn, TypeAlias
+
+from forebay.engine.callers import current_job
+from forebay.engine.core import figures
+from forebay.engine.core.admission import ACCEPTED, CLOSED, DROPPED, NO_ROOM, OFFER_AGAIN, Decision, Entry
+from forebay.engine.core.lifecycle import OPEN
+from forebay.engine.core.pending_batch import Tag
+from forebay.engine.durability.spool_manager import SpoolManager
+from forebay.engine.locked_core import LockedCore
+from forebay.engine.log import RateLimitedLog
+from forebay.engine.measure import measure
+from forebay.engine.worker import tell_parcels
+from forebay.errors import Closed, Full, PutTimeout
+from forebay.model.deadlines import DEADLINES
+from forebay.model.options import DEFAULT_TIMEOUT
+from forebay.model.parcel import Parcel, Unreadable
+from forebay.redaction import full_text
+from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter
+
+DISK_POLL = 0.25
+"""Other programs can free disk space, and nothing announces it."""
+INTERRUPTING = "a signal handler or destructor that interrupted it cannot wait"
+
+Offer: TypeAlias = Callable[[float, Waiter | None], Decision]
+
+
+class Producer:
+    """Owns the hook that runs after each put. All producers share one. Call it without the lock."""
+
+    def __init__(self, core: LockedCore, spool: SpoolManager, log: RateLimitedLog) -> None:
+        self._core = core
+        self._state = core.state
+        self._admission = core.admission
+        self._options = options = core.options
+        self._spool = spool
+        self._log = log
+        self._after_put: Callable[[], None] | None = None
+        self._measured = options.key is not None or options.size is not None
+        self._spooled = options.dir is not None
+
+    def prepare(self, item: Any, tag: Tag | None = None, *, kept: bool = False) -> Entry:
+        options = self._options
+        key, size = measure(options, item) if self._measured else (None, 0)
+        if size and size > (options.capacity_bytes or size):
+            raise ValueError(f"an item of {size} bytes can never fit capacity_bytes={options.capacity_bytes}")
+        return item, key, size, self._spool.encode(item) if self._spooled and not kept else None, tag
+
+    def try_put(self, entry: Entry, urgent: bool = False, then_sync: bool = True) -> bool:
+        """Accept an item if that takes no waiting of any kind. Otherwise nothing is done: call `put`."""
+        core, state = self._core, self._state
+        if (
+            state.terminating
+            or self._after_put
+            or (then_sync and self._options.fsync)
+            or core.lock.held_here()
+        ):
+            return False
+        if state.producers.waiters and not state.producers.served_caller_last():
+            return False
+        decision = core.run(self._admission.offer, entry, core.clock(), None, urgent)
+        if decision is ACCEPTED and not self._spooled:
+            return True
+        self._after_offer()
+        return decision is ACCEPTED or decision is DROPPED
+
+    async def put(
+        self, item: Any, entry: Entry, waiter: Waiter | None, seconds: float, urgent: bool = False
+    ) -> None:
+        """Accept `entry`, the prepared form of `item`. With no `waiter`, never wait for room."""
+        if self._core.lock.held_here():
+            if (decision := self._admission.offer_nested(entry, self._core.clock())) is not ACCEPTED:
+                self.refuse(item, decision, INTERRUPTING)
+            return
+        await self._admit(
+            item, partial(self._admission.offer, entry, urgent=urgent), entry[2], waiter, seconds
+        )
+
+    async def put_parcel(self, parcel: Parcel[Any], waiter: Waiter | None, seconds: float) -> None:
+        if self._core.lock.held_here():
+            self.refuse(parcel, NO_ROOM, INTERRUPTING)
+        entries = None
+        if self._measured or (self._spooled and not parcel.kept) or Unreadable in map(type, parcel.items):
+            entries = [self._prepare_in(parcel, index) for index in range(parcel.accepted, len(parcel.items))]
+            entries[:0] = entries[:1] * parcel.accepted  # only to keep the indexes
+        offer = partial(self._admission.offer_parcel, parcel, entries)
+        await self._admit(parcel, offer, 0, waiter, seconds, always_wait=parcel.kept)
+
+    async def sync(self, waiter: Waiter | None, seconds: float) -> None:
+        """Do what must be done between accepting an item and returning."""
+        if self._spool.syncer is not None:
+            await self._spool.syncer.wait(waiter, seconds or self._options.put_timeout or DEFAULT_TIMEOUT)
+        self.flush_after_put()
+
+    def set_after_put(self, hook: Callable[[], None] | None) -> None:
+        self._after_put = hook
+
+    def flush_after_put(self) -> None:
+        """Where no exit hook will run, the host has each put wait for its item to be written."""
+        if (hook := self._after_put) is not None and current_job.owner() is None:
+            hook()
+
+    def cannot_wait(self) -> bool:
+        return self._core.lock.held_here() or current_job.owner() is self._core
+
+    def refuse(self, item: Any, decision: Decision, why: str) -> NoReturn:
+        if decision is CLOSED:
+            raise Closed(f"batcher {self._options.name!r} no longer accepts items", item)
+        self._core.run_soon(self._admission.count_rejected)
+        raise Full(f"batcher {self._options.name!r} cannot take the item now: {why}", item)
+
+    def _prepare_in(self, parcel: Parcel[Any], index: int) -> Entry:
+        item, tag = parcel.items[index], (parcel, parcel.positions[index])
+        if type(item) is not Unreadable:
+            try:
+                return self.prepare(item, tag, kept=parcel.kept)
+            except Exception as error:
+                return item, None, 0, full_text(error), tag
+        return item, None, 0, item.error, tag
+
+    async def _admit(
+        self,
+        item: Any,
+        offer: Offer,
+        size: int,
+        waiter: Waiter | None,
+        seconds: float,
+        always_wait: bool = False,
+    ) -> None:
+        core = self._core
+        if self._state.terminating and current_job.owner() is None:
+            await self._block_until_killed(item, waiter)
+        if self._options.overflow == "reject" and not always_wait:
+            waiter = None
+        if waiter is not None and (current_job.owner() is core or self._interrupts_a_wait(waiter)):
+            waiter = None
+        decision = OFFER_AGAIN
+        while decision is OFFER_AGAIN:
+            try:
+                if waiter is None or not seconds:
+                    decision = core.run(offer, core.clock(), None)
+                else:
+                    decision = await self._wait_for_room(offer, size, waiter, seconds)
+            finally:
+                self._after_offer()
+        if decision is NO_ROOM and waiter is not None:
+            core.run(self._admission.count_timed_out)
+            raise PutTimeout(
+                f"batcher {self._options.name!r} had no room for {seconds:g} s: {self._why()}", item
+            )
+        if decision is CLOSED and self._state.terminating and current_job.owner() is None:
+            await self._block_until_killed(item, waiter)
+        if decision is NO_ROOM or decision is CLOSED:
+            self.refuse(item, decision, self._why())
+
+    async def _wait_for_room(self, offer: Offer, size: int, waiter: Waiter, seconds: float) -> Decision:
+        core, admission = self._core, self._admission
+        began = core.clock()
+
+        def offer_or_join(now: float) -> Decision:
+            if (decision := offer(now, waiter)) is not NO_ROOM:
+                admission.stop_waiting(waiter, now - began, served=True)
+            else:
+                admission.start_waiting(waiter, size)
+            return decision
+
+        async def keep_offering() -> Decision:
+            while (decision := core.run_now(offer_or_join)) is NO_ROOM:
+                if (left := began + seconds - core.clock()) <= 0:
+                    core.run(admission.stop_waiting, waiter, core.clock() - began, False)
+                    break
+                await waiter.wait(min(left, DISK_POLL) if admission.disk_error else left)
+            return decision
+
+        try:
+            return (
+                await keep_offering()
+            )  # a function, since Python 3.14 leaves a loop's jumps outside a `try`
+        except BaseException:
+            core.run_soon(admission.stop_waiting, waiter, core.clock() - began, False)
+            raise
+
+    async def _block_until_killed(self, item: Any, waiter: Waiter | None) -> None:
+        """After SIGTERM, keep the program from going on as though its item had been accepted."""
+        on_loop = asyncio._get_running_loop() is not None
+        if on_loop and self._state.phase is OPEN and not isinstance(waiter, TaskWaiter):
+            return  # to block the loop, or to end it with an error, would stop the sinks that run on it
+        if waiter is None and not on_loop:
+            waiter = ThreadWaiter()
+        until = self._core.clock() + DEADLINES.sigterm_total + 2
+        while waiter is not None and (left := until - self._core.clock()) > 0:
+            await waiter.wait(left)  # a wake-up may be left over from its wait for room
+        self.refuse(item, CLOSED, "")
+
+    def _interrupts_a_wait(self, waiter: Waiter) -> bool:
+        """A signal handler would queue behind the very put that it keeps from running."""
+        waiting = self._state.producers.waiters
+        if not waiting or not isinstance(waiter, ThreadWaiter):
+            return False
+        return waiter.owner in self._core.run(lambda: [other.owner for other in waiting])
+
+    def _why(self) -> str:
+        full = self._admission.disk_error or f"it is full, with {self._state.pending} items pending"
+        health = self._core.run(figures.health, self._core.scheduler)
+        return full if health == "ok" else f"{full}, and its health is {health!r}"
+
+    def _after_offer(self) -> None:
+        """Do what admission left for outside the lock."""
+        if self._spool.idle:
+            self._spool.wake()
+        while self._admission.dropped:
+            try:
+                batch = self._admission.dropped.popleft()
+            except IndexError:
+                break  # another producer took it
+            self._spool.settle([batch])
+            tell_parcels([batch], self._log)
+            self._log.dropped(self._state.counters.dropped)

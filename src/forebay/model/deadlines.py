@@ -1,0 +1,42 @@
+"""Every time limit that applies while a batcher or its process shuts down."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class ShutdownDeadlines:
+    """All are in seconds."""
+
+    # Draining, in `close()` with no timeout and at exit.
+    failing_sink: float = 5
+    """How long a sink may keep failing."""
+    one_call: float = 30
+    """How long one sink call may run."""
+    longest_backoff: float = 0.5
+    """The longest backoff meanwhile, unless the sink asked for more."""
+    after_interrupt: float = 1
+    """What is left of the wait at exit after Ctrl-C."""
+
+    # Past the deadline of `close(timeout=)`.
+    saving_to_store: float = 2
+    saving_to_function: float = 0.5
+    closing_sink: float = 0.2
+
+    # SIGTERM.
+    sigterm_writing: float = 6
+    """How long batchers may go on writing."""
+    sigterm_total: float = 7.8
+    """The process is dead by then, whatever hangs."""
+
+    # Past the deadline for writing, when several batchers close together.
+    handing_over: float = 0.3
+    """For one batcher's `dead_letters` function to feed another, before that one stops."""
+    last_write: float = 1
+    """For that other batcher to write what it was fed."""
+    saving: float = 1.6
+    """For saving everything that is left."""
+
+
+DEADLINES = ShutdownDeadlines()

@@ -1,0 +1,140 @@
+"""Drains every batcher when a process ends by itself. No one hook runs everywhere, so there are several.
+
+A process that ends in good order passes three moments. When its main code returns, batchers are flushed,
+because executors, and so asyncio's name lookups, still work. Once its threads and the program's own exit
+hooks have ended, what cannot be written is saved. After every other exit hook, batchers are closed.
+
+Two of these use `threading`'s private names, because Python offers no public hook for the first moment, and
+none at all in a forked child of `multiprocessing`.
+"""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from forebay.model.deadlines import DEADLINES
+from forebay.process import registry, sigterm, uwsgi
+
+_time_limit = math.inf
+_ended_pid: int | None = None
+
+
+def install() -> None:
+    """Add the hooks that are needed only once a batcher runs. Doing it again adds nothing."""
+    _hook_threading()
+    if (signals := sys.modules.get("celery.signals")) is not None:
+        signals.worker_process_shutdown.connect(_close, weak=False)
+
+
+def hooks_have_run() -> bool:
+    """Whether the last hook has run, so that none will drain a batcher that starts now."""
+    return _ended_pid == os.getpid()
+
+
+def _run(step: Callable[[float], object]) -> None:
+    """Take a step to its end. Ctrl-C, or a handler that raises, shortens the wait but loses nothing."""
+    global _time_limit
+    sigterm.wait_if_terminating()
+    uwsgi.ignore_stop_signals()
+    try:
+        step(time.monotonic() + _time_limit)
+    except Exception:
+        raise
+    except BaseException:
+        _time_limit = DEADLINES.after_interrupt
+        step(time.monotonic() + _time_limit)
+    sigterm.wait_if_terminating()
+
+
+def _drain_at_exit() -> None:
+    # An exception here would skip the other hooks and the wait for other threads.
+    with suppress(BaseException):
+        _run(registry.drain_all)
+
+
+def _close(**_: object) -> None:
+    global _ended_pid
+    _run(registry.close_all)
+    _ended_pid = os.getpid()
+    _run(registry.close_all)  # one that another thread started in between
+
+
+class _ExitHook:
+    """`atexit` runs its hooks and then lets go of them, which is the only moment after them all."""
+
+    called = False
+
+    def __call__(self) -> None:
+        self.called = True
+        _run(registry.flush_or_save_all)
+
+    def __del__(self) -> None:
+        # If forebay was first imported by another exit hook, this one is dropped without a call.
+        if self.called or not threading.main_thread().is_alive():
+            _close()
+
+
+@cache
+def _hook_threading() -> None:
+    # Executors still work in this hook only if their own was registered first.
+    with suppress(RuntimeError, ImportError, AttributeError):
+        importlib.import_module("concurrent.futures.thread")
+        threading._register_atexit(_drain_at_exit)  # type: ignore[attr-defined]
+
+
+def _hook_multiprocessing() -> None:
+    """A forked child of `multiprocessing` runs none of its parent's exit hooks, but does run finalizers."""
+    global _ended_pid
+    if (util := sys.modules.get("multiprocessing.util")) is None:
+        return
+    if util.is_exiting():
+        _ended_pid = os.getpid()
+
+    def finalize(_: object = None) -> None:
+        util.Finalize(None, _at_end_of_child, exitpriority=-1000)
+        sigterm.listen()
+
+    finalize()
+    util.register_after_fork(_at_end_of_child, finalize)  # a child drops those made before it bootstraps
+
+
+def _at_end_of_child() -> None:
+    multiprocessing = sys.modules["multiprocessing"]
+    is_child, threads_ended = (
+        multiprocessing.parent_process() is not None,
+        not threading.main_thread().is_alive(),
+    )
+    if is_child and not threads_ended:
+        # Before Python 3.13 the wait for other threads, which may still put, comes next.
+        if multiprocessing.get_start_method(allow_none=True) != "spawn":
+            _close_after(threading, "_shutdown")
+    elif is_child or not threads_ended:  # the second is a child of billiard, which waits for no thread
+        _close()
+
+
+def _close_after(module: Any, name: str) -> None:
+    function = getattr(module, name)
+
+    def then_close() -> None:
+        try:
+            function()
+        finally:
+            _close()
+
+    setattr(module, name, then_close)
+
+
+# On import, so that the exit hooks which a program registers later run first.
+atexit.register(_ExitHook())
+_hook_multiprocessing()
+os.register_at_fork(after_in_child=_hook_multiprocessing)

@@ -1,0 +1,104 @@
+"""uWSGI's master forks without Python's knowledge, just after it has loaded the application.
+
+If one of our threads holds the GIL then, or is asking for it, the new worker hangs. The master runs no exit
+hook either. So there each call waits until its items are written and our threads are asleep.
+
+From Python 3.14 even a sleeping thread crashes the worker, whose own threads reuse a stack that the
+interpreter still refers to. So the master then has none, and each call does the writing itself.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from forebay.process.registry import Managed
+
+PATIENCE = 5.0
+MASTER_FORBIDS_THREADS = sys.version_info >= (3, 14)
+_POLL = 0.002
+_STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+
+
+def is_host() -> bool:
+    return "uwsgi" in sys.modules
+
+
+def in_master() -> bool:
+    """With no master, the first worker loads the application and forks the rest."""
+    uwsgi = sys.modules.get("uwsgi")
+    if uwsgi is None or not hasattr(uwsgi, "worker_id"):
+        return False
+    return uwsgi.worker_id() == 0 and uwsgi.masterpid() in (0, os.getpid())
+
+
+def ignore_stop_signals() -> None:
+    """Its handlers call `exit` in C, even in a worker that is already leaving and is half drained."""
+    if is_host():
+        with suppress(ValueError):
+            for number in _STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def thread_scope() -> Iterator[None]:
+    if is_host() and "gevent" not in sys.modules:
+        # Its handlers run the exit hooks on the thread that takes the signal, and wait for this one.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    yield
+
+
+class EngineInMaster:
+    """Has each of one engine's puts wait for its write, for as long as the process is the master."""
+
+    def __init__(self, engine: Managed) -> None:
+        self._engine = engine
+        self._failed = False
+        """A sink that is down must not make every put wait."""
+
+    def begin(self) -> None:
+        _in_master.append(self)
+        self._engine.call_after_each_put(self._after_put)
+
+    def _after_put(self) -> None:
+        if not in_master():  # it has become the first worker
+            self._engine.call_after_each_put(None)
+            self._engine.start_threads()
+        elif self._drain():
+            # The sink may have fed the others, and theirs may feed this one.
+            for other in sorted(_in_master, key=lambda each: -each._engine.serial):
+                other._drain()
+            _await_sleeping_threads()
+
+    def _drain(self) -> bool:
+        if self._failed or not self._engine.can_drain():
+            return False
+        self._failed = not self._engine.drain(time.monotonic() + PATIENCE)
+        if self._failed and MASTER_FORBIDS_THREADS:
+            message = "%s: uWSGI's master cannot retry what is put during import; set lazy-apps = true"
+            logging.getLogger("forebay").error(message, self._engine.options.name)
+        return not self._failed
+
+
+_in_master: list[EngineInMaster] = []
+
+
+def _await_sleeping_threads() -> None:
+    deadline, quiet_looks = time.monotonic() + PATIENCE, 0
+    # One that has just been woken still looks asleep.
+    while quiet_looks < 2 and time.monotonic() < deadline:
+        time.sleep(_POLL)
+        quiet_looks = quiet_looks + 1 if _all_asleep() else 0
+
+
+def _all_asleep() -> bool:
+    ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("forebay-")}
+    ours.discard(threading.get_ident())
+    frames = (frame for ident, frame in sys._current_frames().items() if ident in ours)
+    return all(frame.f_code.co_name in ("block", "select") for frame in frames)

@@ -1,0 +1,45 @@
+"""The ownership rules of docs/architecture.md that import-linter cannot check."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import forebay
+
+SOURCE = Path(forebay.__file__).parent
+CORE = SOURCE / "engine" / "core"
+
+
+def foreign_assignments(code):
+    """Assignments to an attribute of anything but `self`, or of a worker or task, which the pool owns."""
+    return [
+        ast.unparse(node)
+        for node in ast.walk(ast.parse(code))
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store | ast.Del)
+        and not re.match(r"self$|worker\b|error$|weakref\.", ast.unparse(node.value))
+    ]
+
+
+def test_the_check_finds_an_assignment_to_the_state():
+    assert foreign_assignments("self.x = self._core.state.held = 1") == ["self._core.state.held"]
+
+
+def test_outside_the_core_each_part_assigns_only_its_own_attributes():
+    files = [*SOURCE.glob("*batcher.py"), *set(SOURCE.glob("engine/**/*.py")) - set(CORE.glob("*.py"))]
+    assert [found for file in files for found in foreign_assignments(file.read_text())] == []
+
+
+@pytest.mark.parametrize("module", ["time", "threading", "_thread", "asyncio", "os", "logging"])
+def test_the_core_has_no_clock_thread_or_io(module):
+    pattern = rf"^\s*(import|from) {module}\b"
+    assert [file.name for file in CORE.glob("*.py") if re.search(pattern, file.read_text(), re.M)] == []
+
+
+def test_only_process_and_integrations_name_a_server():
+    naming = {
+        file for file in SOURCE.rglob("*.py") if re.search("uwsgi|uvicorn|gevent", file.read_text(), re.I)
+    }
+    assert {file.relative_to(SOURCE).parts[0] for file in naming} <= {"process", "integrations"}
