@@ -103,6 +103,26 @@ def test_awkward_records_are_stored_all_the_same(attach):
     assert len(json.dumps(extra)) < 200_000
 
 
+def test_a_message_that_is_a_dict_or_list_becomes_json(attach):
+    class OwnFormatter(logging.Formatter):
+        def format(self, record):
+            return type(record.msg).__name__
+
+    sinks = [RecordingSink(name) for name in ("bare", "standard", "own")]
+    handlers = [attach(sink) for sink in sinks]
+    handlers[1].setFormatter(logging.Formatter("%(levelname)s %(message)s"))
+    handlers[2].setFormatter(OwnFormatter())
+    log.info({"a": 1, "é": [None, True, "100%"], 2: float("nan")})
+    log.info(["a", (1,)])
+    settle(*handlers)
+    texts = ['{"a": 1, "é": [null, true, "100%"], "2": "nan"}', '["a", [1]]']
+    assert [messages(sink.items) for sink in sinks] == [
+        texts,
+        [f"INFO {text}" for text in texts],
+        ["dict", "list"],
+    ]
+
+
 def test_levels_filters_formatters_and_rows_apply(attach):
     formatted, custom = RecordingSink("formatted"), RecordingSink("custom")
     first, second = attach(formatted, level="INFO"), attach(custom, row=lambda record: record.levelno)

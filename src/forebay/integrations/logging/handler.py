@@ -11,11 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from forebay.batcher import Batcher
-from forebay.errors import ForebayError, Full, StillPending, Unwritten
+from forebay.errors import Full, StillPending, Unwritten
 from forebay.integrations.logging.records import as_row
 from forebay.integrations.logging.recursion_filter import RecursionFilter
 from forebay.model.batch import Sink
 from forebay.model.options import Retry, name_of
+from forebay.redaction import public_text
 from forebay.sinks import from_url
 
 __all__ = ["BatchingHandler", "as_row"]
@@ -144,8 +145,7 @@ class BatchingHandler(logging.Handler):
         kind = Full if isinstance(error, Full) else type(error)
         if self._reported_error is not kind:
             self._reported_error = kind
-            why = str(error) if isinstance(error, ForebayError) else f"{type(error).__name__}: {error}"
-            _print(f"forebay: printing log records that cannot be shipped ({why})")
+            _print(f"forebay: printing log records that cannot be shipped ({public_text(error)})")
         try:
             _print(_stderr_format.format(record))
         except Exception:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import json
 import logging
 import math
 import traceback
@@ -12,6 +14,7 @@ from typing import Any
 MAX_DEPTH = 10
 MAX_VALUES = 10_000
 
+_CONTAINERS = (Mapping, list, tuple, set, frozenset)
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
@@ -32,16 +35,30 @@ def as_row(record: logging.LogRecord, formatter: logging.Formatter | None = None
         "source": _storable(f"{record.pathname}:{record.lineno}"),
         "process": record.process,
         "thread": record.threadName,
-        "extra": _to_json_value(extra, MAX_DEPTH, iter(range(MAX_VALUES, 0, -1))) if extra else None,
+        "extra": _bounded_json_value(extra) if extra else None,
     }
 
 
 def _message(record: logging.LogRecord, formatter: logging.Formatter | None) -> str:
     try:
+        # A formatter of another class may look for the dict itself, as JSON formatters do.
+        if _is_structured(record) and (formatter is None or type(formatter) is logging.Formatter):
+            record = copy.copy(record)  # other handlers get the same record
+            record.msg = json.dumps(_bounded_json_value(record.msg), ensure_ascii=False)
         return record.getMessage() if formatter is None else formatter.format(record)
     except Exception as error:
         # A mistake in a log call often shows only during the rare failure that it reports, so keep it.
         return f"{_to_text(record.msg)} % {_to_text(record.args)} (formatting raised {type(error).__name__})"
+
+
+def _is_structured(record: logging.LogRecord) -> bool:
+    """Whether the message is a container, which `logging` would show as its `repr`."""
+    has_own_text = type(record.msg).__str__ is not object.__str__
+    return isinstance(record.msg, _CONTAINERS) and not has_own_text and not record.args
+
+
+def _bounded_json_value(value: Any) -> Any:
+    return _to_json_value(value, MAX_DEPTH, iter(range(MAX_VALUES, 0, -1)))
 
 
 def _to_json_value(value: Any, depth: int, budget: Iterator[int]) -> Any:
@@ -49,7 +66,7 @@ def _to_json_value(value: Any, depth: int, budget: Iterator[int]) -> Any:
         return value
     if type(value) is int and value.bit_length() < 64:
         return value
-    if not isinstance(value, Mapping | list | tuple | set | frozenset):
+    if not isinstance(value, _CONTAINERS):
         return _to_text(value)
     if not depth:
         return "..."
