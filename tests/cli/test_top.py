@@ -55,6 +55,9 @@ def drawn(view, width=80):
         (overview(process(in_flight=9, oldest_age=20)), "slow to return: 9 items pending for up to 20 s."),
         (overview(process(in_flight=9, health="retrying")), "The sink is failing and being retried"),
         (overview(process(), process(8, in_flight=9, health="broken")), "until someone mends it (pid 8)"),
+        (overview(process(in_flight=9, health="stalled")), "A sink call has stalled: 9 items pending"),
+        (overview(process(in_flight=9, suspects=9, refusing=1, health="broken")), "refuses every item"),
+        (overview(process(in_flight=9, suspects=2, health="retrying")), "held as suspects"),
         (overview(process(queued=1, worker_alive=False)), "No worker is running"),
         (
             overview(process(queued=1, silent_for=600)),
@@ -80,8 +83,24 @@ def test_large_figures_fit_80_columns_whole():
 
 
 def test_an_error_stays_text():
-    shown = drawn(overview(process(last_error="OSError: \x1b[2J[bold]x[/]\n:smile:")))
+    shown = drawn(overview(process(error_summary="OSError: \x1b[2J[bold]x[/]\n:smile:")))
     assert r"Last error (pid 7): OSError: \x1b[2J[bold]x[/]\n:smile:" in shown
+
+
+def test_suspects_and_items_out_of_order_are_counted():
+    shown = drawn(overview(process(suspects=2, out_of_order=1), process(8, suspects=1)))
+    assert "Suspects: 3 items held" in shown
+    assert "Out of order: 1 item written early" in shown
+
+
+def test_a_status_file_neither_keeps_nor_shows_the_full_error(tmp_path):
+    status.write(tmp_path, "s", "events", Stats(dead=1, last_error="hunter2", error_summary="KeyError"))
+    path = tmp_path / "status" / "s.json"
+    assert "hunter2" not in path.read_text()
+    assert status.read_all(tmp_path)[0].stats == Stats(dead=1, error_summary="KeyError")
+    older = {**json.loads(path.read_text()), "stats": {"dead": 1, "last_error": "hunter2"}}
+    path.write_text(json.dumps(older))
+    assert status.read_all(tmp_path)[0].stats == Stats(dead=1)
 
 
 def test_rates_follow_the_status_and_fall_to_zero_when_it_stops(tmp_path, monkeypatch):

@@ -51,6 +51,48 @@ tests:
           - exp_labels: {batcher: orders, state: broken, severity: critical}
             exp_annotations: {summary: orders cannot write until someone mends the cause. See its log}
 
+  - name: a destination that refuses everything has one alert, which names the cause
+    interval: 1m
+    input_series:
+      - {series: 'forebay_health{batcher="orders",state="broken"}', values: 0x2 1x5}
+      - {series: 'forebay_refusing{batcher="orders"}', values: 0x2 1x5}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: ForebayEverythingRefused}
+      - {eval_time: 5m, alertname: ForebayBroken}
+      - eval_time: 5m
+        alertname: ForebayEverythingRefused
+        exp_alerts:
+          - exp_labels: {batcher: orders, severity: critical}
+            exp_annotations: {summary: The destination of orders refuses every item. Check what has changed there}
+
+  - name: a stalled call, suspects that stay, and an item out of order
+    interval: 1m
+    input_series:
+      - {series: 'forebay_health{batcher="orders",state="stalled"}', values: 0x2 1x30}
+      - {series: 'forebay_suspects{batcher="orders"}', values: 0x2 3x30}
+      - {series: 'forebay_suspects{batcher="brief"}', values: 0x7 1 1 0x20}
+      - {series: 'forebay_out_of_order_total{batcher="orders"}', values: 0x2 1x30}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: ForebayStalled}
+      - {eval_time: 2m, alertname: ForebayOutOfOrder}
+      - {eval_time: 5m, alertname: ForebaySuspects}
+      - eval_time: 5m
+        alertname: ForebayStalled
+        exp_alerts:
+          - exp_labels: {batcher: orders, state: stalled, severity: critical}
+            exp_annotations: {summary: A sink call of orders has not returned}
+      - eval_time: 9m
+        alertname: ForebaySuspects
+        exp_alerts:
+          - exp_labels: {batcher: orders, severity: warning}
+            exp_annotations: {summary: orders holds 3 items that failed alone. See its log}
+      - eval_time: 5m
+        alertname: ForebayOutOfOrder
+        exp_alerts:
+          - exp_labels: {batcher: orders, severity: info}
+            exp_annotations: {summary: "orders wrote an item early, to test whether its sink was back"}
+      - {eval_time: 20m, alertname: ForebayOutOfOrder}
+
   - name: refusals that last, but not one burst
     interval: 1m
     input_series:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from forebay.cli.output import command_line, count
 from forebay.dead_letters import DeadLetters
+from forebay.model.stats import Stats
 from forebay.storage import status
 from forebay.storage.disk import Disk
 from forebay.storage.layout import Layout
@@ -53,14 +54,17 @@ class Process:
     silent_for: float
 
     @property
+    def stats(self) -> Stats:
+        return self.status.stats
+
+    @property
     def frozen(self) -> bool:
         """A process with pending items reports every second, since their age changes. This one has not."""
-        return bool(self.status.stats.pending) and self.silent_for > FROZEN_SECONDS
+        return bool(self.stats.pending) and self.silent_for > FROZEN_SECONDS
 
     @property
     def oldest_age(self) -> float:
-        stats = self.status.stats
-        return stats.oldest_age + self.silent_for if stats.pending else 0
+        return self.stats.oldest_age + self.silent_for if self.stats.pending else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +81,7 @@ class Overview:
         return replace(self, processes=processes)
 
     def total(self, field: str) -> int:
-        return sum(getattr(process.status.stats, field) for process in self.processes)
+        return sum(getattr(process.stats, field) for process in self.processes)
 
     @property
     def rates(self) -> Rates:
@@ -168,18 +172,19 @@ def diagnose(view: Overview) -> Diagnosis:
 
 def _fault(view: Overview) -> str | None:
     faults: list[tuple[str, Callable[[Process], object]]] = [
-        ("Writing is broken until someone mends it", lambda each: each.status.stats.health == "broken"),
         ("Work has frozen, or status cannot be written", lambda each: each.frozen),
         (
-            "No worker is running",
-            lambda each: each.status.stats.pending and not each.status.stats.worker_alive,
+            "The destination refuses every item; check what has changed there",
+            lambda each: each.stats.refusing,
         ),
-        ("The sink is failing and being retried", lambda each: each.status.stats.health == "retrying"),
+        ("Writing is broken until someone mends it", lambda each: each.stats.health == "broken"),
+        ("No worker is running", lambda each: each.stats.pending and not each.stats.worker_alive),
+        ("A sink call has stalled", lambda each: each.stats.health == "stalled"),
+        ("Items that failed alone are held as suspects", lambda each: each.stats.suspects),
+        ("The sink is failing and being retried", lambda each: each.stats.health == "retrying"),
         (
             "A sink call is slow to return",
-            lambda each: (
-                each.status.stats.in_flight and each.oldest_age > LATE_SECONDS and not each.rates.written
-            ),
+            lambda each: each.stats.in_flight and each.oldest_age > LATE_SECONDS and not each.rates.written,
         ),
     ]
     for cause, applies in faults:

@@ -22,8 +22,9 @@ from forebay.cli.stores import file_errors
 REFRESH_SECONDS = 0.5
 POLL_SECONDS = 0.1
 
-_HEALTH_STYLES = {"ok": "green", "retrying": "yellow", "broken": "red", "frozen": "red"}
+_HEALTH_STYLES = {"ok": "green", "retrying": "yellow", "stalled": "red", "broken": "red", "frozen": "red"}
 _COLUMNS = ("queued", "in\nflight", "on\ndisk", "in/s", "out/s", "oldest", "blocked", "dead")
+_JSON_TOTALS = ("queued", "in_flight", "blocked_producers", "suspects", "out_of_order")
 
 
 @click.command()
@@ -74,12 +75,17 @@ def render(view: Overview) -> Group:
     ]
     if view.processes:
         lines.append(_table(view))
+    if suspects := view.total("suspects"):
+        held = f"{count(suspects, 'item')} held, to find out whether the item or the sink is at fault"
+        lines.append(Text(f"Suspects: {held}", "yellow"))
+    if early := view.total("out_of_order"):
+        lines.append(Text(f"Out of order: {count(early, 'item')} written early, to test the sink", "yellow"))
     if view.dead_letters:
         listing = command_line("dead", "list", view.folder)
         lines.append(Text(safe(f"{count(view.dead_letters, 'dead letter')} stored: {listing}"), "yellow"))
     errors: dict[str, list[str]] = {}
     for process in view.processes:
-        if error := process.status.stats.last_error:
+        if error := process.stats.error_summary:
             errors.setdefault(safe(error, 300), []).append(safe(process.status.pid))
     lines += [Text(f"Last error (pid {', '.join(pids)}): {error}") for error, pids in errors.items()]
     return Group(*lines)
@@ -112,14 +118,14 @@ def _cells(view: Overview) -> list[str]:
 
 
 def _health(process: Process) -> str:
-    return "frozen" if process.frozen else process.status.stats.health
+    return "frozen" if process.frozen else process.stats.health
 
 
 def _as_json(view: Overview) -> dict[str, Any]:
     return {
         "name": view.name,
         "diagnosis": diagnose(view).sentence,
-        **{field: view.total(field) for field in ("queued", "in_flight", "blocked_producers")},
+        **{field: view.total(field) for field in _JSON_TOTALS},
         **{field: view.total(field) + view.left_behind for field in ("on_disk", "pending")},
         "left_behind": view.left_behind,
         "oldest_age": view.oldest_age,
@@ -132,7 +138,8 @@ def _as_json(view: Overview) -> dict[str, Any]:
                 "time": process.status.time,
                 "frozen": process.frozen,
                 "rates": process.rates._asdict(),
-                **asdict(process.status.stats),
+                **asdict(process.stats),
+                "last_error": process.stats.error_summary,
             }
             for process in view.processes
         ],

@@ -19,11 +19,40 @@ groups:
           summary: "{{ $labels.batcher }} has held an item for {{ $value | humanizeDuration }}"
 
       - alert: ForebayBroken
-        expr: forebay_health{state="broken"} == 1
+        expr: forebay_health{state="broken"} == 1 unless ignoring(state) forebay_refusing > 0
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.batcher }} cannot write until someone mends the cause. See its log"
+
+      - alert: ForebayEverythingRefused
+        expr: forebay_refusing > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The destination of {{ $labels.batcher }} refuses every item. Check what has changed there"
+
+      - alert: ForebayStalled
+        expr: forebay_health{state="stalled"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A sink call of {{ $labels.batcher }} has not returned"
+
+      - alert: ForebaySuspects
+        expr: forebay_suspects > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.batcher }} holds {{ $value }} items that failed alone. See its log"
+
+      - alert: ForebayOutOfOrder
+        expr: >
+          increase(forebay_out_of_order_total[10m]) > 0
+          or (forebay_out_of_order_total > 0 unless last_over_time(forebay_out_of_order_total[1h] offset 10m))
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.batcher }} wrote an item early, to test whether its sink was back"
 
       - alert: ForebayRefusals
         expr: >

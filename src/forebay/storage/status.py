@@ -1,4 +1,8 @@
-"""The small file in which each process on a `dir` shows its figures."""
+"""The small file in which each process on a `dir` shows its figures.
+
+`Stats.last_error` may quote an item, so it is never written here. Older releases wrote it, so it is never
+read either.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,14 @@ import os
 import socket
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
 from forebay.model.stats import Stats
 
 FOLDER = "status"
+
+_PUBLIC_FIELDS = {field.name for field in fields(Stats)} - {"last_error"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +36,12 @@ class Status:
 def write(dir: str | os.PathLike[str], stream: str, name: str, stats: Stats) -> None:
     folder = Path(dir, FOLDER)
     folder.mkdir(mode=0o700, exist_ok=True)
-    status = Status(stream, name, socket.gethostname(), os.getpid(), time.time(), stats)
-    draft = folder / f"{stream}.new"
-    draft.write_text(json.dumps(asdict(status)), encoding="ascii")
-    draft.replace(folder / f"{stream}.json")
+    status = Status(
+        stream, name, socket.gethostname(), os.getpid(), time.time(), replace(stats, last_error=None)
+    )
+    temporary = folder / f"{stream}.new"
+    temporary.write_text(json.dumps(asdict(status)), encoding="ascii")
+    temporary.replace(folder / f"{stream}.json")
 
 
 def remove(dir: str | os.PathLike[str], stream: str) -> None:
@@ -43,11 +51,13 @@ def remove(dir: str | os.PathLike[str], stream: str) -> None:
 
 
 def read_all(dir: str | os.PathLike[str]) -> list[Status]:
-    """Every status in `dir`. A file that has just gone, or that a power cut emptied, is passed over."""
+    """Every status in `dir`. A file that has just gone, or that a power cut emptied, is skipped."""
     found = []
     for path in sorted(Path(dir, FOLDER).glob("*.json")):
         with suppress(OSError, ValueError, TypeError, KeyError):
             values = json.loads(path.read_bytes())
-            stats = Stats(**{field.name: values["stats"][field.name] for field in fields(Stats)})
+            stats = Stats(
+                **{name: values["stats"][name] for name in _PUBLIC_FIELDS.intersection(values["stats"])}
+            )
             found.append(Status(**{**values, "stats": stats}))
     return found

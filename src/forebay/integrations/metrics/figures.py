@@ -11,12 +11,12 @@ from forebay.channels import BroadcastStats, ChannelStats, ExecutorStats
 from forebay.model.batch import Trigger
 from forebay.model.stats import Histograms, Stats
 
-HEALTH = ("closed", "ok", "retrying", "broken")
+HEALTH = ("closed", "ok", "retrying", "stalled", "broken")
 """From best to worst. A figure is an index into it, so that the greatest is the worst."""
 SUM = "sum"
 
 _SECONDS = ("oldest_age", "put_wait_max", "send_wait_max")
-_MAXIMA = (*_SECONDS, "high_watermark")
+_MAXIMA = (*_SECONDS, "high_watermark", "refusing")
 
 
 class Source(Protocol):

@@ -24,6 +24,7 @@ from forebay.integrations.metrics.figures import Figures, Source
 from forebay.integrations.metrics.registry import SourceRegistry
 from forebay.integrations.metrics.shared_files import WorkerFile
 from forebay.process import uwsgi
+from forebay.redaction import public_text
 from forebay.storage.private import make_private
 from forebay.waiting import start_thread
 
@@ -131,7 +132,8 @@ class SharedMetrics:
         except (OSError, StorageError) as error:
             if not process.failing:
                 log.error(
-                    "workers cannot share their metrics (%s); give the Collector another folder=", error
+                    "workers cannot share their metrics (%s); give the Collector another folder=",
+                    public_text(error),
                 )
             process.failing = True
             return None
