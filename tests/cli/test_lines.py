@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from forebay.model.parcel import Unreadable
 from forebay.sources.files.decode import MAX_DEPTH, MAX_LINE, decode_line, decode_lines
 from forebay.sources.files.formats import InputError, can_judge, check_format
-from forebay.sources.files.lines import Cutter, Place
+from forebay.sources.files.lines import LineParser, Place
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
@@ -102,9 +102,9 @@ def test_the_stated_depth_is_the_limit(number):
     assert isinstance(decode(nested(MAX_DEPTH + 1)), Unreadable)
 
 
-def cut(*blocks, cutter=None):
-    cutter = cutter or Cutter(3)
-    chunks = [*(chunk for block in blocks for chunk in cutter.feed(block)), cutter.finish()]
+def cut(*blocks, parser=None):
+    parser = parser or LineParser(3)
+    chunks = [*(chunk for block in blocks for chunk in parser.feed(block)), parser.finish()]
     return [pair for chunk in chunks for pair in zip(chunk.numbers, chunk.rows, strict=True)], chunks[-1].end
 
 

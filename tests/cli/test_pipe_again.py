@@ -29,7 +29,7 @@ def test_a_line_that_is_read_again_after_it_became_a_letter_is_written_once(retr
     query("CREATE TRIGGER no BEFORE INSERT ON events WHEN new.id = 2 BEGIN SELECT raise(ABORT, 'no'); END")
     write(lines([1, 2, 3]))
     with monkeypatch.context() as patch:
-        patch.setattr(FileSource, "tend", lambda self: None)  # killed before it saved its progress
+        patch.setattr(FileSource, "poll", lambda self: None)  # killed before it saved its progress
         run(status=3)
     query("DROP TRIGGER no")
     if retry_first:

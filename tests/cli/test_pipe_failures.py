@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from forebay import DeadLetters, Stats
-from forebay.cli.supervisor import Patience
+from forebay.cli.supervisor import TimeLimits
 from tests.cli.piping import DB, finish, function, ids, lines, noted, pipe, piping, send, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -121,24 +121,24 @@ def test_what_stdin_leaves_is_a_dead_letter_only_if_it_is_bad_or_the_spool_is_fu
     ],
 )
 def test_how_long_an_outage_is_borne(settings, stats, stopping, seconds):
-    patience = Patience(**settings)
-    assert patience.verdict(stats, 100, stopping=stopping) is None
-    assert patience.verdict(stats, 99.9 + seconds, stopping=stopping) is None
-    assert f"{seconds} s" in patience.verdict(stats, 100 + seconds, stopping=stopping)
+    limits = TimeLimits(**settings)
+    assert limits.failure(stats, 100, stopping=stopping) is None
+    assert limits.failure(stats, 99.9 + seconds, stopping=stopping) is None
+    assert f"{seconds} s" in limits.failure(stats, 100 + seconds, stopping=stopping)
 
 
-def test_idleness_progress_and_endless_input_never_run_out_of_patience():
-    idle, moving, endless = Patience(1), Patience(1), Patience(endless=True)
+def test_idleness_progress_and_endless_input_never_time_out():
+    idle, moving, endless = TimeLimits(1), TimeLimits(1), TimeLimits(endless=True)
     for hour in range(3):
-        assert idle.verdict(Stats(pending=1, queued=1), hour * 3600, stopping=False) is None
-        assert moving.verdict(replace(DOWN, written=hour), hour * 3600, stopping=False) is None
-        assert endless.verdict(DOWN, hour * 3600, stopping=False) is None
+        assert idle.failure(Stats(pending=1, queued=1), hour * 3600, stopping=False) is None
+        assert moving.failure(replace(DOWN, written=hour), hour * 3600, stopping=False) is None
+        assert endless.failure(DOWN, hour * 3600, stopping=False) is None
 
 
 def test_put_timeout_is_for_one_line_and_not_for_the_whole_run():
-    patience = Patience(put_timeout=2)
+    limits = TimeLimits(put_timeout=2)
     for second in range(10):
-        assert patience.out_of_room(Stats(accepted=second, blocked_producers=1), second) is None
-    assert patience.out_of_room(Stats(accepted=9), 100) is None
-    assert patience.out_of_room(Stats(accepted=9, blocked_producers=1), 200) is None
-    assert "--put-timeout" in patience.out_of_room(Stats(accepted=9, blocked_producers=1), 202)
+        assert limits.out_of_room(Stats(accepted=second, blocked_producers=1), second) is None
+    assert limits.out_of_room(Stats(accepted=9), 100) is None
+    assert limits.out_of_room(Stats(accepted=9, blocked_producers=1), 200) is None
+    assert "--put-timeout" in limits.out_of_room(Stats(accepted=9, blocked_producers=1), 202)

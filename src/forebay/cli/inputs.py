@@ -48,11 +48,11 @@ class Input:
         """Feed the batcher until the end, or until `stop` is set."""
         raise NotImplementedError
 
-    def tend(self) -> float | None:
+    def poll(self) -> float | None:
         """Called often while `read` runs. Gives the share that has been read, if there is an end."""
         return None
 
-    def conclude(self, stats: Stats) -> Stats:
+    def finish(self, stats: Stats) -> Stats:
         """Called once `read` has ended and the batcher has closed. Gives the final figures."""
         return stats
 
@@ -79,12 +79,12 @@ class FileInput(Input):
     def read(self) -> None:
         self._file.read()
 
-    def tend(self) -> float | None:
-        self._file.tend()
+    def poll(self) -> float | None:
+        self._file.poll()
         return None if self.endless else min(self._file.place.offset / (self._file.size or 1), 1)
 
-    def conclude(self, stats: Stats) -> Stats:
-        self._file.tend()
+    def finish(self, stats: Stats) -> Stats:
+        self._file.poll()
         return stats
 
     def complete(self) -> bool:
@@ -125,7 +125,7 @@ class StreamInput(Input):
     def read(self) -> None:
         self._stream.read()
 
-    def conclude(self, stats: Stats) -> Stats:
+    def finish(self, stats: Stats) -> Stats:
         left, options = self._stream.leftovers(), self._batcher.options
         letters = _spool(left, options, stats.disk_bytes) if left and options.dir else left
         spooled = len(left) - len(letters)

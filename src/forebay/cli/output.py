@@ -18,7 +18,7 @@ from rich.console import Console
 from forebay.model.stats import Stats
 
 
-class _Remarks(Console):
+class _StderrConsole(Console):
     def on_broken_pipe(self) -> None:
         # Rich would exit. But Ctrl-C also ends the `tee` in `2>&1 | tee log`, and the drain must go on.
         with open(os.devnull, "w") as nowhere:
@@ -26,7 +26,7 @@ class _Remarks(Console):
 
 
 out = Console(markup=False, emoji=False, highlight=False)
-err = _Remarks(markup=False, emoji=False, highlight=False, stderr=True)
+err = _StderrConsole(markup=False, emoji=False, highlight=False, stderr=True)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON on stdout.")
 
@@ -107,7 +107,7 @@ def closing_line(stats: Stats, seconds: float) -> str:
     return f"{' and '.join(came)} in {seconds:.1f} s: {', '.join(went)}."
 
 
-class _Say(logging.Handler):
+class _PlainHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage(), "red" if record.levelno >= logging.ERROR else "yellow")
 
@@ -119,7 +119,7 @@ def showing_logs(*, without: Collection[str] = ()) -> Iterator[None]:
     Args:
         without: The topics of messages that the command would only repeat.
     """
-    logger, handler = logging.getLogger("forebay"), _Say(logging.WARNING)
+    logger, handler = logging.getLogger("forebay"), _PlainHandler(logging.WARNING)
     handler.addFilter(lambda record: getattr(record, "forebay_topic", None) not in without)
     logger.addHandler(handler)
     try:

@@ -19,7 +19,7 @@ from forebay.cli.flags import as_flags, batcher_flags
 from forebay.cli.inputs import BrokerInput, Input, choose_input, letter_folder
 from forebay.cli.output import Exit, Failure, say
 from forebay.cli.progress import progress_bar
-from forebay.cli.supervisor import Patience, Supervisor
+from forebay.cli.supervisor import TimeLimits, Supervisor
 from forebay.model.options import Options
 
 # Giving up is the supervisor's decision, and ends the run instead of making dead letters of good rows.
@@ -90,10 +90,10 @@ def pipe(
     _refuse_loop(source, sink)
     options = {name: value for name, value in flags.items() if value is not None}
     _fit_to_source(options, reader)
-    supervisor = Supervisor(Patience(max_outage, reader.endless, options.get("put_timeout")))
+    supervisor = Supervisor(TimeLimits(max_outage, reader.endless, options.get("put_timeout")))
     with ExitStack() as cleanup:
         cleanup.enter_context(supervisor.handling_signals())
-        cleanup.enter_context(output.showing_logs(without=_said_at_the_end(reader)))
+        cleanup.enter_context(output.showing_logs(without=_topics_of_closing_line(reader)))
         if dead_letters:
             from forebay.cli.broker import PatientLetters
 
@@ -111,7 +111,7 @@ def pipe(
     context.exit(Exit.after(stats, failed=bool(supervisor.errors) or not reader.complete()))
 
 
-def _said_at_the_end(reader: Input) -> list[str]:
+def _topics_of_closing_line(reader: Input) -> list[str]:
     ends_by_itself = reader.kept and not reader.endless
     return ["broken", "dead"] if ends_by_itself else ["broken"]
 
@@ -162,9 +162,9 @@ def _run(reader: Input, batcher: Batcher[Any], supervisor: Supervisor, cleanup: 
 
     being_typed = reader.name == "stdin" and os.isatty(0)
     with progress_bar(os.path.basename(reader.name), wanted=not being_typed) as show:
-        stats = supervisor.run(batcher, reader.read, lambda stats: show(stats, reader.tend()))
+        stats = supervisor.run(batcher, reader.read, lambda stats: show(stats, reader.poll()))
     try:
-        return reader.conclude(stats) if supervisor.reader_ended else stats
+        return reader.finish(stats) if supervisor.reader_ended else stats
     except (ForebayError, OSError) as error:
         supervisor.errors.append(str(error))
         return stats

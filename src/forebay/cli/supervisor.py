@@ -23,13 +23,13 @@ FIRST_OUTAGE_SECONDS = 15.0
 _TICK_SECONDS = 0.1
 _FAILING_DRAIN_SECONDS = 5.0
 _SILENT_DRAIN_SECONDS = 30.0
-_LAST_CALL_SECONDS = 0.3
+_ABORT_SECONDS = 0.3
 _READER_SECONDS = 5.0
 _UNREAD = "so the rest of SOURCE was not read"
 
 
 @dataclass
-class Patience:
+class TimeLimits:
     """How long a destination may settle nothing. It has no clock of its own.
 
     Attributes:
@@ -57,7 +57,7 @@ class Patience:
             return None
         return f"no room came for {self.put_timeout:g} s, {_UNREAD}; raise --put-timeout or --capacity"
 
-    def verdict(self, stats: Stats, now: float, *, stopping: bool) -> str | None:
+    def failure(self, stats: Stats, now: float, *, stopping: bool) -> str | None:
         """Why the run must fail, or None to carry on."""
         if stats.health == "broken":
             return (stats.last_error or "the destination is broken").removeprefix("Broken: ")
@@ -92,12 +92,12 @@ class Supervisor:
         reader_ended: False if the reader had to be left behind.
     """
 
-    def __init__(self, patience: Patience) -> None:
+    def __init__(self, limits: TimeLimits) -> None:
         self.stop = threading.Event()
         self.errors: list[str] = []
         self.bad_input = False
         self.reader_ended = False
-        self._patience = patience
+        self._limits = limits
         self._signals = 0
         self._crash: BaseException | None = None
 
@@ -116,20 +116,20 @@ class Supervisor:
                 signal.signal(number, handler)
 
     def run(
-        self, batcher: Batcher[Any], read: Callable[[], object], tend: Callable[[Stats], object]
+        self, batcher: Batcher[Any], read: Callable[[], object], poll: Callable[[Stats], object]
     ) -> Stats:
-        """Call `read` on a thread, and `tend` on every tick, until all is settled. Then close `batcher`."""
+        """Call `read` on a thread, and `poll` on every tick, until all is settled. Then close `batcher`."""
         reader = threading.Thread(target=self._read, args=(batcher, read), name="forebay-reader", daemon=True)
         reader.start()
         drained = False
         try:
-            drained = self._watch(batcher, reader, tend)
+            drained = self._watch(batcher, reader, poll)
         except (ForebayError, OSError) as error:
             self.errors.append(str(error))
         finally:
             self.stop.set()
             try:
-                stats = batcher.close(timeout=None if drained else _LAST_CALL_SECONDS)
+                stats = batcher.close(timeout=None if drained else _ABORT_SECONDS)
             except Unwritten as error:
                 stats = error.stats or batcher.stats()
                 if stats.pending or not self.errors:  # else the closing line says where they were saved
@@ -141,22 +141,22 @@ class Supervisor:
         return stats
 
     def _watch(
-        self, batcher: Batcher[Any], reader: threading.Thread, tend: Callable[[Stats], object]
+        self, batcher: Batcher[Any], reader: threading.Thread, poll: Callable[[Stats], object]
     ) -> bool:
         while True:
             reading = reader.is_alive()
             stats = batcher.stats()
-            tend(stats)
+            poll(stats)
             if not reading and not stats.pending:
                 return True
             if self._signals and not self.stop.is_set():
                 say("Stopping: writing what has been read. Interrupt again not to wait.")
                 self.stop.set()
-            if not self.stop.is_set() and (why := self._patience.out_of_room(stats, time.monotonic())):
+            if not self.stop.is_set() and (why := self._limits.out_of_room(stats, time.monotonic())):
                 self._stop_reading(why)
-            verdict = self._patience.verdict(stats, time.monotonic(), stopping=self.stop.is_set())
-            if verdict or self._signals > 1:
-                self.errors.append(verdict or "interrupted again before everything was written")
+            failure = self._limits.failure(stats, time.monotonic(), stopping=self.stop.is_set())
+            if failure or self._signals > 1:
+                self.errors.append(failure or "interrupted again before everything was written")
                 return False
             if reading:
                 reader.join(_TICK_SECONDS)

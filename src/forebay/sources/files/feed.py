@@ -37,7 +37,7 @@ class Feed:
 
     def __init__(self, batcher: Batcher[Any], stop: threading.Event) -> None:
         self.batcher = batcher
-        self._in_hand: Parcel[Any] | None = None
+        self._offered: Parcel[Any] | None = None
         self.stop = stop
         self._changed = threading.Condition()
         self._pending: deque[_Pending] = deque()
@@ -59,13 +59,13 @@ class Feed:
             parcel["on_settled"] = lambda numbers: self._settle(pending, numbers)
             self._join(pending)
         if chunk.rows:
-            self._in_hand = Parcel(chunk.rows, chunk.numbers, origin=lambda line: f"{name}:{line}", **parcel)
-            self.batcher.put_parcel(self._in_hand, timeout=None)
-            self._in_hand = None
+            self._offered = Parcel(chunk.rows, chunk.numbers, origin=lambda line: f"{name}:{line}", **parcel)
+            self.batcher.put_parcel(self._offered, timeout=None)
+            self._offered = None
 
-    def left_in_hand(self, chunks: Iterable[Chunk] = ()) -> Iterator[tuple[int, Row | Unreadable]]:
+    def unaccepted(self, chunks: Iterable[Chunk] = ()) -> Iterator[tuple[int, Row | Unreadable]]:
         """The numbered rows that the batcher refused, then those of `chunks`."""
-        if (parcel := self._in_hand) is not None:
+        if (parcel := self._offered) is not None:
             yield from islice(zip(parcel.positions, parcel.items, strict=True), parcel.accepted, None)
         for chunk in chunks:
             yield from zip(chunk.numbers, chunk.rows, strict=True)

@@ -30,7 +30,7 @@ class _Stopped(Exception):
 class FileSource:
     """The file keeps its lines, so none is spooled, and those left unwritten are not dead letters.
 
-    One thread calls `read` while another calls `tend`.
+    One thread calls `read` while another calls `poll`.
 
     Attributes:
         start, place: Where this run took up the file at the path, and how far it has put it.
@@ -56,7 +56,7 @@ class FileSource:
     def read(self) -> None:
         """Read to the end, or until the feed is stopped."""
         try:
-            reading = self._take_up()
+            reading = self._identify()
             while True:
                 self._put_new(reading)
                 if reading.overwritten:
@@ -72,7 +72,7 @@ class FileSource:
         self._put_last(reading, may_grow=True)
         self.finished = True
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Save the progress, and look for a new file at the path. Call it often, and after the last write."""
         for mark in tuple(self._marks):
             if mark.settled != mark.saved:
@@ -85,7 +85,7 @@ class FileSource:
         for file in (self._file, *self._successors.files):
             file.close()
 
-    def _take_up(self) -> Reading:
+    def _identify(self) -> Reading:
         """Find the file's bookmark, after finishing any file that was rotated away since the last run."""
         marks = self._bookmarks.find(self._path, inode(self._file))
         if self._from_start:
@@ -203,7 +203,7 @@ class FileSource:
         return next(filter(Reading.recognise, readings), None)
 
     def _carry_on(self, old: Reading, file: FileIO) -> Reading | None:
-        reading = self._reading(file, old.mark, old.cutter.place)
+        reading = self._reading(file, old.mark, old.parser.place)
         return reading if reading.recognise() else None
 
     def _reading(self, file: FileIO, mark: Bookmark, start: Place) -> Reading:

@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
         return self._replace(rows=[self.rows[x] for x in rest], numbers=[self.numbers[x] for x in rest])
 
 
-class Cutter:
+class LineParser:
     """Holds the unfinished line, of which it keeps no more than proves it too long.
 
     Args:

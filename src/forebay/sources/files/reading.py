@@ -9,7 +9,7 @@ from io import FileIO
 
 from forebay.model.parcel import Unreadable
 from forebay.sources.files.bookmarks import Bookmark, Bookmarks
-from forebay.sources.files.lines import Chunk, Cutter, Place
+from forebay.sources.files.lines import Chunk, LineParser, Place
 from forebay.sources.files.rotation import modified
 
 _BLOCK_BYTES = 2**21
@@ -39,7 +39,7 @@ class Reading:
         self._offset = start.offset
         self._hash = hashlib.sha256()
         self._recent = self._sample(min(start.offset, _SAMPLE_BYTES))
-        self.cutter = Cutter(most_lines, start, mid_line=self._recent[-1:] not in (b"", b"\n"))
+        self.parser = LineParser(most_lines, start, mid_line=self._recent[-1:] not in (b"", b"\n"))
 
     def recognise(self) -> bool:
         """Whether the file starts with all that the bookmark has seen. Call it first, for an old bookmark."""
@@ -69,11 +69,11 @@ class Reading:
             self._hash.update(memoryview(block)[finished:])
             self._offset += len(block)
             self._recent = (self._recent + block[-_SAMPLE_BYTES:])[-_SAMPLE_BYTES:]
-            yield from self.cutter.feed(block)
+            yield from self.parser.feed(block)
 
     def last_chunk(self, *, may_grow: bool) -> tuple[Chunk, bool]:
         """A last line that has no newline, and whether that is all of it, as it is for a whole object."""
-        chunk = self.cutter.finish()
+        chunk = self.parser.finish()
         if may_grow and chunk.rows and isinstance(chunk.rows[0], Unreadable):
             self.mark.torn_line = chunk.end.line
             self._bookmarks.save(self.mark)

@@ -12,7 +12,7 @@ from forebay.model.dead_letter import DeadLetter
 from forebay.model.parcel import Unreadable
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats import can_judge, check_format
-from forebay.sources.files.lines import Chunk, Cutter
+from forebay.sources.files.lines import Chunk, LineParser
 
 _READ_BYTES = 2**16
 _POLL_SECONDS = 0.1
@@ -46,7 +46,7 @@ class StreamSource:
                 stream=stream,
                 number=number,
             )
-            for number, row in self._feed.left_in_hand(self._chunks)
+            for number, row in self._feed.unaccepted(self._chunks)
         ]
 
     def _cut(self) -> Iterator[Chunk]:
@@ -57,11 +57,11 @@ class StreamSource:
                 whole = False
                 break
         check_format(self.name, head, whole=whole)
-        cutter = Cutter(self._feed.batcher.options.batch_size)
-        yield from cutter.feed(head)
+        parser = LineParser(self._feed.batcher.options.batch_size)
+        yield from parser.feed(head)
         for block in blocks:
-            yield from cutter.feed(block)
-        yield cutter.finish()
+            yield from parser.feed(block)
+        yield parser.finish()
 
     def _blocks(self) -> Iterator[bytes]:
         while not self._feed.stop.is_set():
