@@ -1,4 +1,4 @@
-"""Turns DEST, a URL or `module:function`, into a sink."""
+"""Turns DEST, a URL or `module:name`, and the flags that go with it, into a sink."""
 
 from __future__ import annotations
 
@@ -7,73 +7,146 @@ import os
 import pkgutil
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, TypeVar
 
 import click
 
-from forebay import Batcher, Sink
+from forebay import AsyncBatcher, Batcher, Sink
 from forebay.cli.flags import as_flags
 from forebay.cli.output import Failure, keep_stdout_for_json, safe
 
-_FUNCTION = re.compile(r"[\w.]+:[\w.]+")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_IMPORTABLE = re.compile(r"[\w.]+:[\w.]+")
+
+
+def _columns(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(column for each in given for column in each.split(","))
+
+
+_COLUMNS: dict[str, Any] = {"metavar": "COLUMN", "multiple": True, "callback": _columns}
+
+# By the name of the sink's argument. A flag that is left out is None or empty.
+DESTINATION_FLAGS: dict[str, dict[str, Any]] = {
+    "table": {"metavar": "NAME", "help": "The table, stream, subject or topic."},
+    "create": {
+        "is_flag": True,
+        "default": None,
+        "help": "Make the table, and add columns as keys appear. SQLite does so unless --extra or "
+        "--extra-column is given.",
+    },
+    "extra": {
+        "type": click.Choice(["error", "ignore"]),
+        "help": "What becomes of a key that has no column.  [default: error]",
+    },
+    "extra_column": {"metavar": "COLUMN", "help": "Keep the keys that have no column here, as JSON."},
+    "key": {**_COLUMNS, "help": "The key for --on-conflict. Repeat it for several columns."},
+    "on_conflict": {
+        "type": click.Choice(["error", "ignore", "update"]),
+        "help": "What a row whose key is already there does.  [default: error]",
+    },
+    "add": {**_COLUMNS, "help": "On update, add to this column. Repeatable."},
+    "newer": {"metavar": "COLUMN", "help": "Update only if this column is not older than the table's."},
+    "ledger": {
+        "flag_value": False,
+        "default": None,
+        "help": "Do without the table forebay_ledger. A crash can then repeat rows.",
+    },
+}
+
+
+def destination_flags(command: F) -> F:
+    """Add the flags that `open_sink` takes as keyword arguments."""
+    for name, settings in reversed(DESTINATION_FLAGS.items()):
+        command = click.option(_flag(name), name, **settings)(command)
+    return command
+
+
+def _flag(name: str) -> str:
+    return "--no-ledger" if name == "ledger" else f"--{name.replace('_', '-')}"
 
 
 def open_sink(dest: str, table: str | None = None, **options: Any) -> Sink[Any]:
-    """The sink that `dest` names, not yet connected. A SQLite table is made and widened as needed.
+    """The sink that `dest` names, not yet connected.
+
+    Its attribute `destination` holds the arguments that open it again, for `forebay dead retry`.
 
     Args:
         options: For the sink's constructor, such as `key` and `on_conflict`. Empty ones are left out.
     """
-    options = {name: value for name, value in options.items() if value not in (None, ())}
+    options = {name: value for name, value in options.items() if value not in (None, (), [])}
     if "://" in dest:
-        return _from_url(dest, table, options)
-    if not _FUNCTION.fullmatch(dest) or dest.startswith(("sqlite:", "jsonl:")):
+        sink = _from_url(dest, table, options)
+    elif _IMPORTABLE.fullmatch(dest) and not dest.startswith(("sqlite:", "jsonl:")):
+        sink = _from_module(dest, {**options, "table": table} if table else options)
+    else:
         # DEST is not repeated: a mistyped URL may hold a password.
         raise click.UsageError(
             "DEST is neither a URL nor module:function; "
             "give one such as sqlite:///events.db, jsonl:///out.jsonl or myapp:save"
         )
-    if given := [*options, *(["table"] if table else [])]:
-        raise click.UsageError(f"--{given[0].replace('_', '-')} means nothing to a function; leave it out")
-    return _from_module(dest)
+    with suppress(AttributeError):  # a built-in function or a bound method takes no attribute
+        sink.destination = {"dest": dest, "table": table, **options}  # type: ignore[attr-defined]
+    return sink
+
+
+def import_object(name: str) -> Any:
+    """What `module:name` stands for, found in the current folder or on the Python path."""
+    keep_stdout_for_json()
+    # A console script has its own folder on the path, where `python -m` has the current one.
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        if os.environ.get("DJANGO_SETTINGS_MODULE") and find_spec("django"):
+            import_module("django").setup()
+        return pkgutil.resolve_name(name)
+    except SystemExit:
+        raise click.UsageError(
+            f'importing {name} ends the program; put what runs it under if __name__ == "__main__"'
+        ) from None
+    except Exception as error:
+        cause = safe(f"{type(error).__name__}: {error}")
+        if ".py:" in name:
+            cause += f"; write {name.replace('.py:', ':')}"
+        raise click.UsageError(f"cannot load {name} from this folder or the Python path: {cause}") from None
+
+
+def takes_one_argument(function: Any) -> bool:
+    """Otherwise each call would raise a `TypeError`, and the rows would get the blame."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # some built-in functions have no signature
+    return True
 
 
 def _from_url(url: str, table: str | None, options: dict[str, Any]) -> Sink[Any]:
     from forebay.sinks import from_url
 
-    if url.lower().startswith("sqlite"):
+    if url.lower().startswith("sqlite") and not options.keys() & {"extra", "extra_column"}:
         options.setdefault("create", True)
     if not table:
         from forebay.sources.brokers.urls import parse
 
         with suppress(ValueError):  # a broker's may be spelt as for SOURCE, with the name at its end
             _, url, table, _ = parse(url)
-    try:
-        return from_url(url, table, **options)
-    except (ValueError, TypeError) as error:
-        raise click.UsageError(as_flags(error)) from None
-    except ImportError as error:
-        raise Failure(str(error)) from None
+    return _construct(from_url, url, table, **options)
 
 
-def _from_module(dest: str) -> Sink[Any]:
-    keep_stdout_for_json()
-    # A console script has its own folder on the path, where `python -m` has the current one.
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    try:
-        sink: Sink[Any] = pkgutil.resolve_name(dest)
-    except SystemExit:
-        raise click.UsageError(
-            f'importing {dest} ends the program; put what runs it under if __name__ == "__main__"'
-        ) from None
-    except Exception as error:
-        cause = safe(f"{type(error).__name__}: {error}")
-        if ".py:" in dest:
-            cause += f"; write {dest.replace('.py:', ':')}"
-        raise click.UsageError(f"cannot load {dest} from this folder or the Python path: {cause}") from None
-    if isinstance(sink, type) or not _takes_a_batch(sink):
+def _from_module(dest: str, options: dict[str, Any]) -> Sink[Any]:
+    found = import_object(dest)
+    if isinstance(found, type) and hasattr(found, "_meta"):
+        return _construct(import_module("forebay.integrations.django").DjangoModel, found, **options)
+    if options:
+        raise click.UsageError(f"{_flag(next(iter(options)))} means nothing to a function; leave it out")
+    sink: Sink[Any] = found._sink if isinstance(found, Batcher | AsyncBatcher) else found
+    if isinstance(sink, type) or not takes_one_argument(sink):
         raise click.UsageError(f"{dest} is not a sink; name a function or object that takes a list of rows")
     try:
         Batcher(sink, handle_sigterm=False)  # which checks it, and starts nothing
@@ -82,12 +155,10 @@ def _from_module(dest: str) -> Sink[Any]:
     return sink
 
 
-def _takes_a_batch(sink: Sink[Any]) -> bool:
-    """Otherwise each call would raise a `TypeError`, and the rows would get the blame."""
+def _construct(make: Callable[..., Sink[Any]], *arguments: Any, **options: Any) -> Sink[Any]:
     try:
-        inspect.signature(sink, follow_wrapped=False).bind([])
-    except TypeError:
-        return False
-    except ValueError:
-        pass  # some built-in functions have no signature
-    return True
+        return make(*arguments, **options)
+    except (ValueError, TypeError) as error:
+        raise click.UsageError(as_flags(error)) from None
+    except ImportError as error:
+        raise Failure(str(error)) from None

@@ -14,12 +14,12 @@ from jiter import to_json
 
 from forebay import Batcher, ForebayError, Retry, Sink, Stats, Unreadable
 from forebay.cli import output
-from forebay.cli.destination import open_sink
+from forebay.cli.destination import DESTINATION_FLAGS, destination_flags, open_sink
 from forebay.cli.flags import as_flags, batcher_flags
 from forebay.cli.inputs import BrokerInput, Input, choose_input, letter_folder
 from forebay.cli.output import Exit, Failure, say
 from forebay.cli.progress import progress_bar
-from forebay.cli.supervisor import TimeLimits, Supervisor
+from forebay.cli.supervisor import Supervisor, TimeLimits
 from forebay.model.options import Options
 
 # Giving up is the supervisor's decision, and ends the run instead of making dead letters of good rows.
@@ -30,19 +30,7 @@ _CAPACITY_BYTES = 32 * 2**20
 @click.command()
 @click.argument("source")
 @click.argument("dest")
-@click.option(
-    "--table",
-    metavar="NAME",
-    help="The table, stream, subject or topic to write. In SQLite it is made and widened as needed.",
-)
-@click.option(
-    "--key", metavar="COLUMN", multiple=True, help="The key for --on-conflict. Repeat it for several."
-)
-@click.option(
-    "--on-conflict",
-    type=click.Choice(["error", "ignore", "update"]),
-    help="What a row whose key is already there does.  [default: error]",
-)
+@destination_flags
 @click.option("--follow", is_flag=True, help="Keep reading the file as it grows and is rotated.")
 @click.option("--from-start", is_flag=True, help="Write the whole file again, whatever --dir remembers.")
 @click.option("--group", metavar="NAME", help="The consumer group, when SOURCE is a broker.")
@@ -62,9 +50,6 @@ def pipe(
     /,
     source: str,
     dest: str,
-    table: str | None,
-    key: tuple[str, ...],
-    on_conflict: str | None,
     follow: bool,
     from_start: bool,
     group: str | None,
@@ -85,8 +70,7 @@ def pipe(
       forebay pipe app.log postgresql:///app --table log --dir state --follow
     """
     reader = choose_input(source, follow=follow, from_start=from_start, group=group)
-    columns = tuple(column for given in key for column in given.split(","))
-    sink = open_sink(dest, table, key=columns, on_conflict=on_conflict)
+    sink = open_sink(dest, **{name: flags.pop(name) for name in DESTINATION_FLAGS})
     _refuse_loop(source, sink)
     options = {name: value for name, value in flags.items() if value is not None}
     _fit_to_source(options, reader)
