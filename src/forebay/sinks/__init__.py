@@ -9,6 +9,8 @@ from forebay.sinks.urls import from_url as from_url
 
 if TYPE_CHECKING:
     from forebay.sinks.clickhouse import ClickHouse as ClickHouse
+    from forebay.sinks.elasticsearch import Elasticsearch as Elasticsearch
+    from forebay.sinks.files import Files as Files
     from forebay.sinks.http import HTTP as HTTP
     from forebay.sinks.jsonlines import JSONLines as JSONLines
     from forebay.sinks.kafka import Kafka as Kafka

@@ -36,10 +36,12 @@ SINKS = (
     SinkKind("SQLAlchemy", "sqlalchemy"),
     SinkKind("ClickHouse", "clickhouse", ("clickhouse", "clickhouses", "clickhousedb"), "table"),
     SinkKind("HTTP", "http", ("http", "https")),
+    SinkKind("Elasticsearch", "elasticsearch", ("elasticsearch", "opensearch"), "index"),
     SinkKind("RedisStream", "redis_stream", ("redis", "rediss"), "stream"),
     SinkKind("NATS", "nats", ("nats", "tls"), "subject"),
     SinkKind("Kafka", "kafka", ("kafka",), "topic"),
     SinkKind("JSONLines", "jsonlines", ("jsonl", "file"), takes_path=True),
+    SinkKind("Files", "files", ("files", "s3", "gs", "gcs", "abfs", "az")),
 )
 
 BY_NAME = {kind.name: kind for kind in SINKS}

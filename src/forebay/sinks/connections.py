@@ -21,7 +21,7 @@ URL_REMEDY = (
 )
 
 _HOSTS = re.compile(r"(?:(?:\[[^\]]*\]|[^:,\[\]]*)(?::\d*)?(?:,|$))*")
-_SECRET_PARAMETER = re.compile(r"pass|pwd|secret|token|key|auth|credential|sig", re.IGNORECASE)
+SECRET_NAME = re.compile(r"pass|pwd|secret|token|key|auth|credential|sig", re.IGNORECASE)
 _AFTER_PASSWORD = re.compile(r"(?:pass|pwd|secret)[^&=]*=[^&]*&(.*)", re.IGNORECASE)
 
 
@@ -56,6 +56,16 @@ def split_url(url: str) -> SplitResult:
     raise ValueError(f"the URL is malformed or ambiguous; {URL_REMEDY}")
 
 
+def local_path(scheme: str, rest: str) -> str:
+    """The path in a URL such as `sqlite:///app.db`, given what follows its `://`."""
+    host, _, path = rest.partition("/")
+    if host or not path:
+        raise ValueError(f"a {scheme}:// URL names a path, after three slashes; write {scheme}:///PATH")
+    if "?" in path:
+        raise ValueError(f"a {scheme}:// URL takes no parameters; remove them, or write a ? in a name as %3F")
+    return unquote(f"/{path}" if scheme == "file" else path)
+
+
 def redact(url: str) -> str:
     """`url` without its user, password and query, for names and messages."""
     parts = split_url(url)
@@ -74,7 +84,7 @@ def secrets_in(url: str) -> list[str]:
     """The password of `url`, and the value of each parameter whose name suggests a secret."""
     parts = split_url(url)
     pairs = (pair.partition("=") for pair in parts.query.split("&"))
-    return [parts.password or "", *(value for name, _, value in pairs if _SECRET_PARAMETER.search(name))]
+    return [parts.password or "", *(value for name, _, value in pairs if SECRET_NAME.search(name))]
 
 
 def hide(text: object, secrets: Iterable[str]) -> str:

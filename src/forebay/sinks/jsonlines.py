@@ -116,7 +116,7 @@ class JSONLines:
             if self._fsync:
                 os.fsync(fd)
                 if size == 0:
-                    _sync_folder(self.path.resolve().parent)
+                    sync_folder(self.path.resolve().parent)
         except BaseException:
             try:
                 os.ftruncate(fd, size)
@@ -137,7 +137,7 @@ def _is_torn(tail: bytes) -> bool:
     return False
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: str | Path) -> None:
     fd = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(fd)

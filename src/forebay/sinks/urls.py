@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import inspect
 from typing import Any
-from urllib.parse import unquote
 
 from forebay.model.batch import Sink
 from forebay.sinks.catalog import BY_SCHEME
+from forebay.sinks.connections import local_path
 
 
 def from_url(url: str, table: str | None = None, **options: Any) -> Sink[Any]:
     """The sink for a URL as SQLAlchemy spells it, not yet connected. A `+driver` in it is ignored.
 
-    For `sqlite` and `jsonl`, three slashes begin a relative path and four an absolute one. A `file` URL
-    is absolute with three, as everywhere else.
+    For `sqlite`, `jsonl` and `files`, three slashes begin a relative path and four an absolute one. A `file`
+    URL is absolute with three, as everywhere else.
 
     Args:
-        table: The table, stream, subject or topic.
+        table: The table, index, stream, subject or topic.
         options: For the sink's constructor, such as `create`, `key` and `on_conflict`.
 
     Raises:
@@ -31,22 +31,14 @@ def from_url(url: str, table: str | None = None, **options: Any) -> Sink[Any]:
         raise ValueError(f"the URL is of no known kind; begin it with one of {'://, '.join(BY_SCHEME)}://")
     kind = BY_SCHEME[scheme]
     if kind.table and not table:
-        raise ValueError(f"a {scheme}:// URL needs the name of a {kind.table}; pass table=")
+        article = "an" if kind.table[0] in "aeiou" else "a"
+        raise ValueError(f"a {scheme}:// URL needs the name of {article} {kind.table}; pass table=")
     if table and not kind.table:
         raise ValueError(f"a {scheme}:// URL has no table; leave it out")
 
     sink_class = kind.load()
     if unknown := options.keys() - inspect.signature(sink_class).parameters.keys():
         raise ValueError(f"{min(unknown)} does not apply to a {scheme}:// URL; leave it out")
-    place = _local_path(scheme, rest) if kind.takes_path else url
+    place = local_path(scheme, rest) if kind.takes_path else url
     sink: Sink[Any] = sink_class(place, table, **options) if kind.table else sink_class(place, **options)
     return sink
-
-
-def _local_path(scheme: str, rest: str) -> str:
-    host, _, path = rest.partition("/")
-    if host or not path:
-        raise ValueError(f"a {scheme}:// URL names a file, after three slashes; write {scheme}:///PATH")
-    if "?" in path:
-        raise ValueError(f"a {scheme}:// URL takes no parameters; remove them, or write a ? in a name as %3F")
-    return unquote(f"/{path}" if scheme == "file" else path)

@@ -36,7 +36,8 @@ class Endpoint:
 
     Args:
         name: What messages call it.
-        headers: The user's, which overrule `content_type` and the URL's login.
+        authorization: That header's value, in place of the URL's login.
+        headers: The user's, which overrule all of the sink's own.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Endpoint:
         name: str,
         *,
         content_type: str,
+        authorization: str = "",
         headers: Headers | None,
         gzip: bool,
         timeout: float,
@@ -69,8 +71,8 @@ class Endpoint:
         self._own_headers = {"Content-Type": content_type}
         if gzip:
             self._own_headers["Content-Encoding"] = "gzip"
-        if login.strip(":"):
-            self._own_headers["Authorization"] = basic_login(login)
+        if authorization or login.strip(":"):
+            self._own_headers["Authorization"] = authorization or basic_login(login)
         self._headers = headers if callable(headers) else self._with_own({} if headers is None else headers)
         # A server may quote the request, and any long part of the path or query may be a token.
         words = re.split("[/?&=]", self.target)
