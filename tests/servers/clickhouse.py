@@ -31,6 +31,9 @@ class ClickHouseServer(Server):
         (self.folder / "next.json").write_text(json.dumps(config))
         (self.folder / "next.json").replace(self.folder / "config.json")
 
+    def version(self):
+        return tuple(map(int, self.sql("SELECT version() AS v")[0]["v"].split(".")))
+
     def sql(self, statement):
         """Run a statement, needing no password, and give its rows as dicts."""
         try:

@@ -1,0 +1,114 @@
+"""Numbers, text and other single values as ClickHouse's columns hold them. These are `Fit` functions."""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from collections.abc import Mapping
+from decimal import ROUND_HALF_UP, Context, Decimal
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import Any
+from uuid import UUID
+
+from forebay.rows import plain, to_json
+
+_NUMBER = re.compile(r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)\s*", re.ASCII | re.IGNORECASE)
+_UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
+_TRUTH = {
+    "true": True,
+    "t": True,
+    "yes": True,
+    "1": True,
+    "false": False,
+    "f": False,
+    "no": False,
+    "0": False,
+}
+
+
+def _exact(value: Any) -> Decimal:
+    if not (_NUMBER.fullmatch(value) if isinstance(value, str) else isinstance(value, int | float | Decimal)):
+        raise TypeError("not a number")
+    return Decimal(float.__repr__(value) if isinstance(value, float) else value)
+
+
+def integer(allowed: range, value: Any) -> int:
+    number = value if type(value) is int else _exact(value)
+    if not allowed.start <= number < allowed.stop or int(number) != number:
+        raise ValueError("not a whole number in range")
+    return int(number)
+
+
+def floating(kind: str, value: Any) -> float:
+    """A fraction is rounded to the column's precision. A whole number must keep its digits."""
+    if type(value) is float and kind == "Float64":
+        return value
+    exact = _exact(value)
+    stored = float(exact)
+    if kind != "Float64":
+        packed = struct.pack(">f", stored)
+        (stored,) = struct.unpack(">f", packed if kind == "Float32" else packed[:2] + bytes(2))
+    if exact.is_finite() and (math.isinf(stored) or (exact and not stored)):
+        raise ValueError("out of range")
+    if isinstance(value, int) and stored != value:
+        raise ValueError("too many digits")
+    return stored
+
+
+def decimal(precision: int, scale: int, value: Any) -> Decimal:
+    """Rounded to the column's scale, with halves away from zero, as in the SQL sinks."""
+    context = Context(prec=precision, rounding=ROUND_HALF_UP)
+    number = _exact(value).quantize(Decimal(1).scaleb(-scale), context=context)
+    if not number.is_finite():
+        raise ValueError("not a number")
+    return number
+
+
+def boolean(value: Any) -> bool:
+    return _TRUTH[value.strip().lower()] if isinstance(value, str) else bool(integer(range(2), value))
+
+
+def string(value: Any) -> bytes:
+    """Bytes as they are, text as UTF-8, and anything else as the JSON sinks would spell it."""
+    if type(value) is str:
+        return value.encode()
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if not isinstance(value, str | int | float | list | tuple | dict):
+        value = plain(value)
+    return str.encode(value if isinstance(value, str) else to_json(value))
+
+
+def fixed_string(size: int, value: Any) -> bytes:
+    if len(data := string(value)) > size:
+        raise ValueError("too long")
+    return data.ljust(size, b"\0")
+
+
+def enum(numbers: Mapping[str, int], value: Any) -> int:
+    """A label, or the number that the column gives one. Where labels are numbers, only the label counts."""
+    if isinstance(value, str) or any(map(_NUMBER.fullmatch, numbers)):
+        return numbers[string(value).decode()]
+    if type(value) is not int or value not in numbers.values():
+        raise ValueError("not a member")
+    return value
+
+
+def uuid(value: Any) -> UUID:
+    if isinstance(value, UUID):
+        return value
+    if not _UUID.fullmatch(value):
+        raise ValueError("not a UUID")
+    return UUID(value)
+
+
+def ipv4(value: Any) -> IPv4Address:
+    return IPv4Address(string(value).decode())
+
+
+def ipv6(value: Any) -> IPv4Address | IPv6Address:
+    address = ip_address(string(value).decode())
+    if getattr(address, "scope_id", None):
+        raise ValueError("the zone would be dropped")
+    return address
