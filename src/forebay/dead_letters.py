@@ -18,9 +18,9 @@ from forebay.model.batch import Sink
 from forebay.model.dead_letter import Cause, DeadLetter
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Stats
-from forebay.storage.letter_rows import LONGEST_ERROR, Row, storable
+from forebay.storage.letter_rows import Row, storable_error
 from forebay.storage.letter_store import LetterStore, matching
-from forebay.storage.letter_streams import RetriedStreams, Way
+from forebay.storage.letter_streams import RetriedStreams, RetryStream
 from forebay.storage.letter_table import LetterTable
 
 _PARCEL_SIZE = 500
@@ -47,7 +47,7 @@ class DeadLetters(LetterStore):
     """The dead letters in a batcher's `dir`, or in `$FOREBAY_HOME/<name>`.
 
     It is safe to use from any thread or process, while batchers add to it. A store that is not there yet
-    reads as empty. Where a method takes `ids` or `cause`, it acts on the letters that match both.
+    reads as empty. A method that takes `ids`, `cause`, `error` or `since` acts on the letters that match all.
 
     Args:
         path: The folder, or the store's own file.
@@ -56,7 +56,15 @@ class DeadLetters(LetterStore):
     """
 
     def retry(
-        self, sink: Sink[Any], *, ids: Iterable[int] | None = None, cause: Cause | None = None, **options: Any
+        self,
+        sink: Sink[Any],
+        *,
+        ids: Iterable[int] | None = None,
+        cause: Cause | None = None,
+        error: str | None = None,
+        since: float | None = None,
+        overwrite: bool = False,
+        **options: Any,
     ) -> Retried:
         """Send the letters to `sink`, through a batcher with `options`, and remove each once it is written.
 
@@ -64,15 +72,22 @@ class DeadLetters(LetterStore):
         that could not be decoded is sent if it can be now. If the sink is down, it gives up as `close` does.
         A sink with a ledger gets each letter once, even if this is killed and run again. It blocks: from a
         coroutine, use `asyncio.to_thread`.
+
+        Args:
+            overwrite: Let an upsert replace a row whose key exists. Otherwise it stays a letter, since the
+                row may be newer.
         """
         ids = None if ids is None else list(ids)
-        total = self.count(ids=ids, cause=cause)
+        total = self.count(ids=ids, cause=cause, error=error, since=since)
         if not total:
             return Retried()
-        with _alone(self._table):
-            run = _Run(self._table, RetriedStreams(self._table, *matching(ids, cause)), sink, options)
+        if callable(for_retry := getattr(sink, "for_retry", None)):
+            sink = for_retry(overwrite=overwrite)
+        where, values = matching(ids=ids, cause=cause, error=error, since=since)
+        with _only_retry(self.table):
+            run = _RetryRun(self.table, RetriedStreams(self.table, where, values), sink, options)
             try:
-                for parcel in run.parcels(self._decoded(ids, cause, revive=True)):
+                for parcel in run.parcels(self._decoded(where, values, decode_records=True)):
                     if not _put(run.batcher, parcel):
                         break  # the sink is down, and the rest stay where they are
             finally:
@@ -80,8 +95,8 @@ class DeadLetters(LetterStore):
         if run.store_error is not None:
             raise run.store_error
         left = max(total - stats.written - stats.dead - run.unreplayable, 0)
-        error = (stats.last_error if left else None) or run.error
-        return Retried(stats.written, stats.dead, run.unreplayable, left, error)
+        last_error = (stats.last_error if left else None) or run.error
+        return Retried(stats.written, stats.dead, run.unreplayable, left, last_error)
 
 
 def _put(batcher: Batcher[Any], parcel: Parcel[Any]) -> bool:
@@ -95,7 +110,9 @@ def _put(batcher: Batcher[Any], parcel: Parcel[Any]) -> bool:
             return False
 
 
-class _Run:
+class _RetryRun:
+    """Owns the batcher of one retry, and updates the store as that settles the letters."""
+
     def __init__(
         self, table: LetterTable, streams: RetriedStreams, sink: Sink[Any], options: dict[str, Any]
     ) -> None:
@@ -107,25 +124,27 @@ class _Run:
         self._failures: dict[int, DeadLetter] = {}
         self._lock = threading.Lock()
         self._settled: list[int] = []
-        self._booked = self._due = 0
+        self._recorded = self._due = 0
 
     def parcels(self, letters: Iterable[tuple[Row, DeadLetter]]) -> Iterator[Parcel[Any]]:
-        for way, run in groupby(self._replayable(letters), key=lambda each: each[0]):
+        for stream, run in groupby(self._replayable(letters), key=lambda each: each[0]):
             while self.store_error is None and (some := list(islice(run, _PARCEL_SIZE))):
-                yield self._parcel(way, some)
+                yield self._parcel(stream, some)
 
     def close(self) -> Stats:
         try:
             return self.batcher.close()
         finally:
             with self._lock:
-                self._book()
+                self._update_store()
 
     def _keep_in_store(self, letter: DeadLetter) -> None:
         self._failures[int(letter.origin or "")] = letter
         self.error = letter.error
 
-    def _replayable(self, letters: Iterable[tuple[Row, DeadLetter]]) -> Iterator[tuple[Way, int, DeadLetter]]:
+    def _replayable(
+        self, letters: Iterable[tuple[Row, DeadLetter]]
+    ) -> Iterator[tuple[RetryStream, int, DeadLetter]]:
         for row, letter in letters:
             if letter.replayable:
                 yield *self._streams.identity(row), letter
@@ -134,32 +153,38 @@ class _Run:
                 if row.codec is not None:  # most likely its class cannot be imported here
                     self.error = f"letter {row.id}: {letter.error}"
 
-    def _parcel(self, way: Way, some: Sequence[tuple[Way, int, DeadLetter]]) -> Parcel[Any]:
+    def _parcel(
+        self, stream: RetryStream, some: Sequence[tuple[RetryStream, int, DeadLetter]]
+    ) -> Parcel[Any]:
         ids = {position: letter.id or 0 for _, position, letter in some}
         return Parcel(
             [letter.item for _, _, letter in some],
             list(ids),
             origin=lambda position: str(ids[position]),
-            stream=way.stream,
-            floor=way.floor,
+            stream=stream.name,
+            floor=stream.floor,
             kept=True,
             on_settled=lambda positions: self._settle([ids[position] for position in positions]),
         )
 
     def _settle(self, ids: Sequence[int]) -> None:
-        """A batch can hold a parcel for every letter, so the store is changed once all have been heard of."""
+        """A batch can hold a parcel for every letter, so the store is changed once all have reported."""
         with self._lock:
             if not self._settled:
                 stats = self.batcher.stats()
                 self._due = stats.written + stats.dead
             self._settled += ids
-            if self._booked + len(self._settled) >= self._due and self._book() and self._streams.obsolete:
+            if (
+                self._recorded + len(self._settled) >= self._due
+                and self._update_store()
+                and self._streams.obsolete
+            ):
                 self._forget()
 
-    def _book(self) -> bool:
+    def _update_store(self) -> bool:
         """Remove the letters that are written, and note the errors of the rest. True if any was removed."""
         ids, self._settled = self._settled, []
-        self._booked += len(ids)
+        self._recorded += len(ids)
         failed = {each: self._failures.pop(each) for each in ids if each in self._failures}
         written = [each for each in ids if each not in failed]
         try:
@@ -171,7 +196,7 @@ class _Run:
                     "UPDATE letters SET error = ?, attempts = attempts + ?, "
                     "maybe_written = maybe_written OR ? WHERE id = ?",
                     [
-                        (storable(letter.error[:LONGEST_ERROR]), letter.attempts, letter.maybe_written, each)
+                        (storable_error(letter.error), letter.attempts, letter.maybe_written, each)
                         for each, letter in failed.items()
                     ],
                 )
@@ -186,11 +211,11 @@ class _Run:
         forget = getattr(self._sink, "forget", None)
         if callable(forget) and not inspect.iscoroutinefunction(forget):
             forget(streams)
-        self._streams.forgotten()
+        self._streams.mark_forgotten()
 
 
 @contextmanager
-def _alone(table: LetterTable) -> Iterator[None]:
+def _only_retry(table: LetterTable) -> Iterator[None]:
     """Two retries at once would each send every letter."""
     descriptor = os.open(f"{table.file}.retry", os.O_RDWR | os.O_CREAT, 0o600)
     try:

@@ -88,10 +88,10 @@ def test_a_wrong_folder_or_id_is_named_and_changes_nothing(store):
 
 
 def test_list_is_short_however_many_letters_there_are(store):
-    store.add([letter(n, error=f"error {n % 100}") for n in range(1000)])
+    store.add([letter(n, error=f"Error{chr(65 + n % 25)}: failed") for n in range(1000)])
     lines = run("dead", "list", "dir").stdout.splitlines()
-    assert len(lines) < 110
-    assert lines[-2] == "and 806 with 82 other errors"
+    assert len(lines) < 60
+    assert lines[-2] == "and 606 with 17 other errors"
 
 
 def test_odd_numbers_keep_their_digits_and_json_stays_json():

@@ -26,10 +26,11 @@ class File:
             data[span] = self.data[span]
         return bytes(data)
 
-    def after_kill(self):
-        twin = File(self.data)
-        twin.durable, twin.dirty = self.durable, set(self.dirty)
-        return twin
+    def after_kill(self, twins):
+        if self not in twins:
+            twins[self] = twin = File(self.data)
+            twin.durable, twin.dirty = self.durable, set(self.dirty)
+        return twins[self]
 
     def after_power_cut(self, luck):
         if not luck():
@@ -42,11 +43,12 @@ class Folder:
         self.entries = dict(entries)
         self.durable = dict(entries)
 
-    def after_kill(self):
-        twins = {node: node.after_kill() for node in {*self.entries.values(), *self.durable.values()}}
-        twin = Folder({name: twins[node] for name, node in self.entries.items()})
-        twin.durable = {name: twins[node] for name, node in self.durable.items()}
-        return twin
+    def after_kill(self, twins):
+        """`twins` keeps a node that has several names one node."""
+        if self not in twins:
+            twins[self] = twin = Folder({name: node.after_kill(twins) for name, node in self.entries.items()})
+            twin.durable = {name: node.after_kill(twins) for name, node in self.durable.items()}
+        return twins[self]
 
     def after_power_cut(self, luck):
         names = sorted({*self.entries, *self.durable})
@@ -73,6 +75,7 @@ class Map:
 class Lock:
     def __init__(self, file):
         self.file, file.holder = file, self
+        self.identity = file
 
     def release(self):
         if self.file.holder is self:
@@ -95,7 +98,7 @@ class FakeDisk:
         self.failed_syncs_revert = False
 
     def after_kill(self):
-        return FakeDisk(self.root.after_kill())
+        return FakeDisk(self.root.after_kill({}))
 
     def after_power_cut(self, random):
         """Each unsynced name and sector has reached the platter, or not, by itself."""
@@ -140,6 +143,9 @@ class FakeDisk:
     def time_and_size(self, path):
         return 0, len(self.node(path).data)
 
+    def identity(self, path):
+        return self.node(path)
+
     def read(self, path, start=0, stop=None):
         return bytes(self.node(path).data[start:stop])
 
@@ -163,6 +169,12 @@ class FakeDisk:
         self._step("allocate")
         file.data += bytes(size)
         return Map(self, file)
+
+    def grow(self, path, size):
+        entries, name = self._place(path)
+        if name not in entries or len(entries[name].data) < size:
+            self._step("allocate")
+            entries[name] = File(bytes(size))
 
     def rename(self, path, to):
         self._step("rename")

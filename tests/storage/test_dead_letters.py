@@ -2,7 +2,6 @@ import errno
 import json
 import multiprocessing
 import os
-import pickle
 import sqlite3
 import stat
 import threading
@@ -12,6 +11,7 @@ from contextlib import closing
 import pytest
 
 from forebay import DeadLetters, StorageError
+from forebay.storage import letter_pickles
 from forebay.storage.letter_store import home
 from tests.storage.items import RICH, Reversed, Tripwire, letter
 
@@ -67,9 +67,11 @@ def test_an_item_with_no_json_form_is_still_replayable(store):
 
 def test_an_item_whose_class_is_gone_comes_as_bytes(store, monkeypatch):
     store.add([letter(RICH), letter(1)])
-    data = pickle.dumps(RICH, 5)
-    monkeypatch.delattr("tests.storage.items.Point")
-    assert [(each.item, each.replayable) for each in store] == [(data, False), (1, True)]
+    with monkeypatch.context() as patch:
+        patch.delattr("tests.storage.items.Point")
+        gone, fine = store
+    assert (letter_pickles.load_item(gone.item), gone.replayable) == (RICH, False)
+    assert (fine.item, fine.replayable) == (1, True)
 
 
 def test_looking_never_unpickles(store, tmp_path):
@@ -172,7 +174,7 @@ def test_threads_and_forked_processes_share_a_new_store(store):
 def test_a_newer_a_foreign_and_a_damaged_file_are_each_named(store, tmp_path):
     store.add([letter(1)])
     with closing(sqlite3.connect(file_of(store))) as newer, closing(sqlite3.connect(tmp_path / "app")) as app:
-        newer.execute("PRAGMA user_version = 2")
+        newer.execute("PRAGMA user_version = 3")
         app.execute("CREATE TABLE letters (id)")
     (tmp_path / "junk").write_bytes(b"junk" * 500)
     for path, cause in [(store.path, "upgrade"), ("app", "not a dead-letter store"), ("junk", "damaged")]:

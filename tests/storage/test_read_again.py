@@ -17,7 +17,7 @@ def refuse(batch):
 
 class Scene:
     def __init__(self, folder):
-        self.folder, self.database = folder, folder / "app.db"
+        self.folder, self.database, self.stream = folder, folder / "app.db", "source"
 
     def sink(self):
         return SQLite(self.database, "events", create=True)
@@ -26,7 +26,7 @@ class Scene:
         """Put `numbers` of one source, as a worker with `dir` would. Gives its store."""
         with Batcher(sink or self.sink(), dir=self.folder / dir, name="events", batch_size=5) as batcher:
             rows = [{"n": n} for n in numbers]
-            batcher.put_parcel(Parcel(rows, numbers, stream="source", floor=floor, kept=True))
+            batcher.put_parcel(Parcel(rows, numbers, stream=self.stream, floor=floor, kept=True))
         return DeadLetters(self.folder / dir)
 
     def retry(self, store):
@@ -60,6 +60,7 @@ def test_written_by_another_worker_and_then_retried(scene):
 
 @pytest.mark.parametrize("pruned_first", [False, True])
 def test_retried_and_then_read_again(scene, pruned_first):
+    scene.stream = "file-1"  # No other store's worker reads a piped file, so pruning hides nothing.
     store = scene.read([1, 2], refuse)
     if pruned_first:
         scene.prune()
@@ -68,16 +69,28 @@ def test_retried_and_then_read_again(scene, pruned_first):
     assert scene.rows(below=1000) == [1, 2]
 
 
-@pytest.mark.parametrize("pruned", ["never", "first", "between"])
-def test_a_letter_in_each_of_two_stores(scene, pruned):
+def test_a_letter_in_each_of_two_stores(scene):
     one, other = scene.read([1, 2], refuse), scene.read([2, 3], refuse, dir="other")
-    if pruned == "first":
-        scene.prune()
     scene.retry(one)
-    if pruned == "between":
-        scene.prune()
     scene.retry(other)
-    assert scene.rows(below=1000) == [1, 2, 3]
+    assert scene.rows() == [1, 2, 3]
+
+
+def test_a_letter_that_another_worker_may_have_written_stays_once_its_record_is_pruned(scene):
+    store = scene.read([1, 2], refuse)
+    scene.read([1], dir="other")
+    scene.prune()
+    done = store.retry(scene.sink())
+    assert (done.written, done.failed, scene.rows(below=1000)) == (0, 2, [1])
+    assert all("pruned" in each.error for each in store)
+
+
+def test_a_letter_that_was_retried_from_another_store_is_skipped_even_after_pruning(scene):
+    one, other = scene.read([1, 2], refuse), scene.read([2], refuse, dir="other")
+    scene.retry(one)
+    scene.prune()
+    scene.retry(other)
+    assert scene.rows(below=1000) == [1, 2]
 
 
 def spooled_letter(folder):

@@ -97,8 +97,8 @@ class Simulation:
         self.held += [stream for stream, _ in self.spool.adopt()]
 
     def tell_ledger(self):
-        for stream, floor in self.spool.floors().items():
-            self.floors[stream] = max(floor, self.floors.get(stream, 0))
+        for stream in self.held:
+            self.floors[stream] = max(self.spool.floor(stream), self.floors.get(stream, 0))
         self.forget(self.spool.finished())
 
     def forget(self, streams):

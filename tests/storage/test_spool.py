@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from forebay.errors import StorageError
 from forebay.model.ranges import Ranges, runs
-from forebay.storage.layout import check_of
+from forebay.storage.manifest import check_of
 from forebay.storage.spool import SpoolFull
 from tests.bytecodes import ctrl_c_at
 from tests.storage.spools import fill, numbers, open_spool, payload, read_all, replay, replayed_numbers
@@ -90,7 +90,7 @@ def test_floors_follow_the_lowest_unsettled_number(folder):
     seen = []
     for settled in ([1], [0], [2], [5, 6]):
         spool.settle(spool.stream, settled)
-        seen.append(spool.floors()[spool.stream])
+        seen.append(spool.floor(spool.stream))
     assert seen == [0, 2, 5, 7]
     spool.close()
 
@@ -99,9 +99,9 @@ def test_with_fsync_a_floor_waits_for_the_sync(folder):
     spool = open_spool(folder, fsync=True)
     fill(spool, range(10))
     spool.settle(spool.stream, range(10))
-    assert spool.floors() == {spool.stream: 0}
+    assert spool.floor(spool.stream) == 0
     assert spool.sync() == 10
-    assert spool.floors() == {spool.stream: 10}
+    assert spool.floor(spool.stream) == 10
     spool.close()
 
 
@@ -196,16 +196,14 @@ def test_threads_append_read_settle_and_sync_at_once(folder):
             if lane == 0:
                 spool.sync()
 
-    with lock:
-        fill(spool, range(1))
+    fill(spool, range(1))
     threads = [threading.Thread(target=consume, args=(lane,), daemon=True) for lane in range(3)]
     for thread in threads:
         thread.start()
     number = 1
     while number < total:
         try:
-            with lock:
-                spool.append(number, payload(number))
+            spool.append(number, payload(number))
             number += 1
         except SpoolFull:
             os.sched_yield()
@@ -277,7 +275,7 @@ def test_a_closed_spool_holds_no_descriptor_and_does_nothing(folder):
     spool.settle(stream, range(3))
     spool.discard(2)
     assert [spool.adopt(), spool.read(stream, 0, 9), spool.finished(), spool.close()] == [[]] * 4
-    assert (spool.floors(), spool.sync()) == ({}, 0)
+    assert (spool.floor(stream), spool.sync()) == (0, 0)
     with pytest.raises(SpoolFull):
         spool.append(3, b"late")
     assert len(replay(folder)) == 6
@@ -332,7 +330,7 @@ def test_another_name_is_refused_even_when_the_spool_is_empty(folder):
 def test_a_newer_format_is_refused_untouched(folder):
     folder.mkdir(0o700)
     (folder / "forebay.json").write_text(
-        json.dumps({"format": 2, "name": "events", "check": check_of("events", 2)})
+        json.dumps({"format": 3, "name": "events", "check": check_of("events", 3)})
     )
     with pytest.raises(StorageError, match="upgrade forebay"):
         open_spool(folder)

@@ -1,4 +1,4 @@
-"""`forebay dead`: look at, export, retry and purge dead letters. Only `retry` decodes items."""
+"""`forebay dead`: look at, export, retry and purge dead letters. Only `retry` imports items' classes."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ import functools
 import json
 import logging
 import os
+import re
 import sys
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
+from datetime import datetime
 from decimal import Decimal
-from itertools import islice
 from pathlib import Path
-from typing import Any, TypedDict, get_args
+from typing import Any, get_args
 
 import click
 
@@ -23,24 +25,23 @@ from forebay.cli.stores import destination_options, file_errors, import_from_her
 from forebay.dead_letters import DeadLetters
 from forebay.model.dead_letter import Cause, DeadLetter
 from forebay.model.options import Codec
-from forebay.storage.letter_store import Group, home
+from forebay.storage.letter_groups import Group
+from forebay.storage.letter_store import Filter, home, matching
 from forebay.storage.letter_table import FILE_NAME
 
-_GROUPS_SHOWN = 20
-_LETTERS_SHOWN = 60
+_GROUPS_SHOWN = 10
+_LETTERS_PER_GROUP = 3
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _REMEDY = "no: export it, repair it and pipe it again; if only its class was missing, restore that and retry"
-
-
-class _Filter(TypedDict):
-    ids: list[int] | None
-    cause: Cause | None
 
 
 @dataclass(frozen=True)
 class _Chosen:
+    """The letters that a command's arguments select."""
+
     folder: Path
     store: DeadLetters
-    filter: _Filter
+    filter: Filter
 
     def previews(self) -> Iterable[DeadLetter]:
         return self.store.previews(**self.filter)
@@ -52,6 +53,25 @@ class _Id(click.IntRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         value = str(value).removeprefix("#")  # as `list` shows it
         return super().convert(value, param, ctx)
+
+
+def _moment(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip()):
+        return max(time.time() - float(age[1]) * _SECONDS[age[2]], 0)
+    try:
+        return max(datetime.fromisoformat(text.strip()).timestamp(), 0)
+    except (ValueError, OverflowError):
+        raise click.BadParameter(
+            "give an age such as 30m, 2h or 7d, or a time such as 2026-03-02T09:00"
+        ) from None
+
+
+def _not_empty(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
+    if text == "":  # It would match every letter, as when a shell variable is unset.
+        raise click.BadParameter("give some text to look for")
+    return text
 
 
 def _existing(_context: click.Context, _argument: click.Parameter, given: str | None) -> Path:
@@ -71,10 +91,25 @@ def _choosing_letters(command: Callable[..., None]) -> Callable[..., None]:
         "--id", "ids", multiple=True, type=_Id(1), metavar="N", help="Only this letter. Repeatable."
     )
     @click.option("--cause", type=click.Choice(get_args(Cause)), help="Only letters with this cause.")
+    @click.option(
+        "--error", metavar="TEXT", callback=_not_empty, help="Only letters whose error has this text."
+    )
+    @click.option(
+        "--since",
+        metavar="WHEN",
+        callback=_moment,
+        help="Only letters from this time on, or as recent as 2h or 7d.",
+    )
     @json_option
     @functools.wraps(command)
     def choose(
-        folder: Path, listed: tuple[int, ...], ids: tuple[int, ...], cause: Cause | None, **rest: Any
+        folder: Path,
+        listed: tuple[int, ...],
+        ids: tuple[int, ...],
+        cause: Cause | None,
+        error: str | None,
+        since: float | None,
+        **rest: Any,
     ) -> None:
         store, wanted = DeadLetters(folder), [*listed, *ids]
         with file_errors():
@@ -84,7 +119,8 @@ def _choosing_letters(command: Callable[..., None]) -> Callable[..., None]:
             if not store.count():
                 for file in sorted(folder.glob(f"*/{FILE_NAME}")):
                     say(f"A folder inside has its own: {command_line('dead', 'list', file.parent)}")
-            command(_Chosen(folder, store, {"ids": wanted or None, "cause": cause}), **rest)
+            only = Filter(ids=wanted or None, cause=cause, error=error, since=since)
+            command(_Chosen(folder, store, only), **rest)
 
     return choose
 
@@ -100,7 +136,7 @@ def dead() -> None:
 @dead.command("list")
 @_choosing_letters
 def list_(chosen: _Chosen, as_json: bool) -> None:
-    """List dead letters, grouped by error. With --json, an array of them all.
+    """List dead letters, grouped by kind of error. With --json, an array of them all.
 
     \b
     Example:
@@ -109,12 +145,12 @@ def list_(chosen: _Chosen, as_json: bool) -> None:
     if as_json:
         _print_array(chosen.previews())
         return
-    groups = chosen.store.groups(**chosen.filter)
-    for group in groups[:_GROUPS_SHOWN]:
-        _print_group(chosen, group, _LETTERS_SHOWN // min(len(groups), _GROUPS_SHOWN))
-    if hidden := groups[_GROUPS_SHOWN:]:
-        _line(f"and {sum(group.letters for group in hidden):,} with {count(len(hidden), 'other error')}")
-    total = sum(group.letters for group in groups)
+    groups = chosen.store.groups_with_ids(_LETTERS_PER_GROUP, **chosen.filter)
+    for group, ids in groups[:_GROUPS_SHOWN]:
+        _print_group(group, chosen.store.previews(ids=ids))
+    if hidden := [group.letters for group, _ in groups[_GROUPS_SHOWN:]]:
+        _line(f"and {sum(hidden):,} with {count(len(hidden), 'other error')}")
+    total = sum(group.letters for group, _ in groups)
     more = f" In full: {command_line('dead', 'show', chosen.folder)} [ID]" if total else ""
     _line(f"{count(total, 'dead letter')}.{more}")
 
@@ -155,18 +191,29 @@ def export(chosen: _Chosen, as_json: bool) -> None:
     """Print the items as JSON Lines, to repair and pipe again. They stay in the store.
 
     Input that could not be read comes out as it came in, or as a JSON string if it spans lines. With --json,
-    each line is a whole letter, with its item inside.
+    each line is a whole letter, with its item inside. An item that has no JSON form is left out, and the exit
+    status is then 1.
 
     \b
     Example:
       forebay dead export ./spool > repair.jsonl
     """
     _say_if_none(chosen)
-    stdout = sys.stdout.buffer
-    for letter in chosen.previews():
+    stdout, left_out = sys.stdout.buffer, []
+    for row in chosen.store.table.rows(*matching(**chosen.filter)):
+        letter, whole = row.preview()
+        if not whole:
+            left_out.append(letter.id)
+            continue
         line = _record(letter).encode() if as_json else _one_line(letter)
         stdout.write((safe(_decoded(line)).encode() if stdout.isatty() else line) + b"\n")
     stdout.flush()
+    if left_out:
+        show = command_line("dead", "show", chosen.folder, str(left_out[0]))
+        raise Failure(
+            f"{count(len(left_out), 'dead letter')} could not be exported, since only a repr or the encoded "
+            f"bytes of the item can be shown; see {show}, and retry instead of purging"
+        )
 
 
 @dead.command()
@@ -229,14 +276,13 @@ def _line(text: str, style: str | None = None) -> None:
     out.print(safe(text), style=style, soft_wrap=True)
 
 
-def _print_group(chosen: _Chosen, group: Group, shown: int) -> None:
+def _print_group(group: Group, first_letters: Iterable[DeadLetter]) -> None:
     _line(f"{group.letters:,} {group.cause}: {safe(group.error, 300)}", "bold")
-    letters = chosen.store.previews(ids=chosen.filter["ids"], cause=group.cause, error=group.error)
-    for letter in islice(letters, shown):
+    for letter in first_letters:
         columns = (f"#{letter.id}", local_time(letter.time), letter.origin, safe(_text(letter), 60))
         _line("  " + "  ".join(filter(None, columns)))
-    if group.letters > shown:
-        _line(f"  and {group.letters - shown:,} more, the last at {local_time(group.last_time)}")
+    if group.letters > _LETTERS_PER_GROUP:
+        _line(f"  and {group.letters - _LETTERS_PER_GROUP:,} more, the last at {local_time(group.last_time)}")
 
 
 def _print_array(letters: Iterable[DeadLetter]) -> None:

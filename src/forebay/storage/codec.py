@@ -10,7 +10,7 @@ from typing import Any, cast
 from forebay.errors import StorageError
 from forebay.model.options import Codec
 
-_PICKLE_PROTOCOL = 5  # fixed, so that every supported Python reads what any other wrote
+PICKLE_PROTOCOL = 5  # fixed, so that every supported Python reads what any other wrote
 
 
 class Encoded(bytes):
@@ -33,7 +33,7 @@ class Encoded(bytes):
 
 def encode(codec: Codec | None, item: Any) -> bytes:
     if codec is None:
-        return pickle.dumps(item, _PICKLE_PROTOCOL)
+        return pickle.dumps(item, PICKLE_PROTOCOL)
     data = codec.dumps(item)
     return data.encode() if isinstance(data, str) else bytes(memoryview(data))
 

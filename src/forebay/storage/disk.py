@@ -19,6 +19,7 @@ class FileLock:
 
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
+        self.identity = _identity(os.fstat(file.fileno()))
 
     def release(self) -> None:
         if not self._file.closed:
@@ -46,6 +47,10 @@ class Disk:
         status = os.stat(path)
         return status.st_mtime_ns, status.st_size
 
+    def identity(self, path: str) -> object:
+        """The same for all the names of one file."""
+        return _identity(os.stat(path))
+
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
         # Not `open`, which makes twice the system calls, and each waits its turn for the GIL.
         with _opened(path, os.O_RDONLY) as descriptor:
@@ -66,12 +71,16 @@ class Disk:
     def allocate(self, path: str, size: int) -> mmap.mmap:
         """Make and map a file of zeros. Its space is reserved, or a full disk would be a SIGBUS."""
         with _opened(path, os.O_RDWR | os.O_CREAT | os.O_EXCL) as descriptor:
-            if sys.platform == "darwin":
-                _write(descriptor, 0, bytes(size))
-            else:
-                # One big write would be cached as one huge page, all of which each sync then has to write.
-                os.posix_fallocate(descriptor, 0, size)
+            _reserve_space(descriptor, size)
             return mmap.mmap(descriptor, size)
+
+    def grow(self, path: str, size: int) -> None:
+        """See that a file of zeros is there, and takes up at least `size` bytes."""
+        with suppress(FileNotFoundError):
+            if os.stat(path).st_size >= size:
+                return
+        with _opened(path, os.O_WRONLY | os.O_CREAT) as descriptor:
+            _reserve_space(descriptor, size)
 
     def rename(self, path: str, to: str) -> None:
         os.replace(path, to)
@@ -106,12 +115,15 @@ class Disk:
         file = io.FileIO(path, "a", opener=lambda path, flags: os.open(path, flags, 0o600))
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock = FileLock(file)
+            if lock.identity != self.identity(path):  # Its holder has moved the lock to another file.
+                raise BlockingIOError
         except BaseException as error:
             file.close()
             if isinstance(error, BlockingIOError):
                 return None
             raise
-        return FileLock(file)
+        return lock
 
     def is_locked(self, path: str) -> bool:
         try:
@@ -131,6 +143,18 @@ def _opened(path: str, flags: int) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _identity(status: os.stat_result) -> object:
+    return status.st_dev, status.st_ino
+
+
+def _reserve_space(descriptor: int, size: int) -> None:
+    if sys.platform == "darwin":
+        _write(descriptor, 0, bytes(size))
+    else:
+        # One big write would be cached as one huge page, all of which each sync then has to write.
+        os.posix_fallocate(descriptor, 0, size)
 
 
 def _write(descriptor: int, offset: int, data: bytes) -> None:

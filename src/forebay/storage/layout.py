@@ -1,9 +1,8 @@
-"""The names in a batcher's `dir`, and whose it is."""
+"""The names in a batcher's `dir`, and the files there that belong to no one part."""
 
 from __future__ import annotations
 
-import hashlib
-import json
+import errno
 import logging
 import re
 import time
@@ -13,9 +12,9 @@ from typing import NamedTuple
 from forebay.errors import StorageError
 from forebay.storage.disk import Disk
 from forebay.storage.frames import Damage, Shape
-from forebay.storage.moves import moved_together
 
-VERSION = 1
+VERSION = 2
+"""The format of all that this package stores."""
 NEW = ".new"
 MOST_DAMAGED_FILES = 1000
 MOST_DAMAGED_BYTES = 64 * 2**20
@@ -27,6 +26,8 @@ log = logging.getLogger("forebay")
 
 
 class PartName(NamedTuple):
+    """When the part's run began, the run's stream, and the hash of its batcher's name."""
+
     started: int
     stream: str
     check: str
@@ -40,17 +41,16 @@ class PartName(NamedTuple):
         return f"{self.started:020}-{self.stream}-{self.check}"
 
 
-def check_of(name: str, version: int = VERSION) -> str:
-    return hashlib.sha256(f"{version}:{name}".encode(errors="surrogatepass")).hexdigest()[:16]
-
-
 class Layout:
+    """Knows the paths in one `dir`. It holds no state, so any thread may use it."""
+
     def __init__(self, disk: Disk, folder: str) -> None:
         self.disk = disk
         self.folder = folder
         self.manifest = f"{folder}/forebay.json"
         self.spool = f"{folder}/spool"
         self.damaged = f"{folder}/damaged"
+        self.reserve = f"{folder}/reserve"
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -74,59 +74,27 @@ class Layout:
         except FileNotFoundError:
             return None
 
-    def new_part(self, name: str, stream: str) -> PartName:
+    def new_part(self, stream: str, check: str) -> PartName:
         """A name that sorts after every part there is, even if the clock was set back."""
         started = max([time.time_ns(), *(part.started + 1 for part in self.parts())])
-        return PartName(started, stream, check_of(name))
+        return PartName(started, stream, check)
 
-    def owner(self) -> str | None:
-        """The name of the batcher whose folder this is, or None if that is missing or damaged."""
+    def keep_reserve(self, size: int) -> None:
+        """Set `size` bytes aside for dead letters, which must be stored before the spool can shrink."""
         try:
-            found = json.loads(self.disk.read(self.manifest))
-            version, name = int(found["format"]), str(found["name"])
-        except (FileNotFoundError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
-            return None
-        if version > VERSION and found.get("check") != check_of(name):
-            raise StorageError(f"{self.folder} has format {version}, from a newer release; upgrade forebay")
-        return name if found.get("check") == check_of(name) else None
+            self.disk.grow(self.reserve, size)
+        except OSError as error:
+            if error.errno != errno.EFBIG:  # A limit on one file's size does not mean that the disk is full.
+                raise
 
-    def signed_as(self, name: str) -> str:
-        """The name by which this folder knows the batcher `name`: its old one, if they have been moved."""
-        if (owner := self.owner()) is None or owner == name:
-            return name
-        signed_in = str(json.loads(self.disk.read(self.manifest)).get("folder"))
-        return owner if moved_together(owner, signed_in, name, self.folder) else name
-
-    def check_owner(self, name: str) -> bool:
-        """Refuse the folder of another batcher. False if it has yet to be signed."""
-        owner = self.owner()
-        if owner is None and any(part.check != check_of(name) for part in self.parts()):
-            raise StorageError(
-                f"{self.folder} holds the items of a batcher that is not named {name!r}; "
-                "give each batcher a dir of its own"
-            )
-        if owner not in (None, name):
-            raise StorageError(
-                f"{self.folder} belongs to the batcher named {owner!r}, not {name!r}; give each batcher a "
-                f"dir of its own or, if the destination is the same or has moved, pass name={owner!r}"
-            )
-        return owner is not None
-
-    def sign(self, name: str, scratch: str) -> None:
-        """Record whose folder this is, by way of a file in `scratch`, unless another gets there first."""
-        if self.check_owner(name):
-            return
-        draft = f"{scratch}/forebay.json{NEW}"
-        text = json.dumps({"format": VERSION, "name": name, "check": check_of(name), "folder": self.folder})
-        self.disk.create(draft, f"{text}\n".encode())
+    def free_reserve(self) -> bool:
+        """Give back the space that was set aside. False if there was none."""
         try:
-            self.disk.link(draft, self.manifest)
-        except FileExistsError:
-            if not self.check_owner(name):
-                self.disk.rename(draft, self.manifest)
-                log.warning("%s was damaged, and has been written again", self.manifest)
-        with suppress(OSError):
-            self.disk.remove(draft)
+            _, size = self.disk.time_and_size(self.reserve)
+            self.disk.remove(self.reserve)
+        except OSError:
+            return False
+        return size > 0
 
     def remove_part(self, path: str) -> None:
         """Remove a part that has no segments. Whatever is left does no harm, and is tried again later."""
@@ -136,7 +104,7 @@ class Layout:
                     self.disk.remove(f"{path}/{name}")
             self.disk.remove_folder(path)
 
-    def sweep(self) -> None:
+    def remove_old_drafts(self) -> None:
         """Remove the parts whose makers were killed before they had named them."""
         long_ago = time.time_ns() - 3600 * 10**9
         for name in self.names(self.spool):
@@ -155,7 +123,7 @@ class Layout:
             data = damage.data.rstrip(b"\0")
             which = "bytes" if len(data) <= MOST_DAMAGED_BYTES else f"first {MOST_DAMAGED_BYTES:,} bytes"
             data = data[:MOST_DAMAGED_BYTES]
-            self._make_way(len(data))
+            self._remove_oldest_damage(len(data))
             self.disk.create(path, data)
             kept = f"its {which} are kept in {path}"
         except (OSError, StorageError) as error:
@@ -169,11 +137,11 @@ class Layout:
             kept,
         )
 
-    def _make_way(self, size: int) -> None:
+    def _remove_oldest_damage(self, size: int) -> None:
         """Delete the oldest copies of damage, until the bounds allow another of `size` bytes."""
         copies = []
         for name in filter(_DAMAGED.fullmatch, self.disk.names(self.damaged)):
-            with suppress(FileNotFoundError):  # another process makes way too
+            with suppress(FileNotFoundError):  # Another process is deleting them too.
                 copies.append((*self.disk.time_and_size(path := f"{self.damaged}/{name}"), path))
         for count, (_, length, path) in enumerate(sorted(copies, reverse=True), 2):
             size += length

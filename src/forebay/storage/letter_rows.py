@@ -1,20 +1,29 @@
-"""A dead letter as a row of the store, and back."""
+"""A dead letter as a row of the store, and back. docs/formats.md describes the columns."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from forebay.errors import BadItem
 from forebay.model.dead_letter import Cause, DeadLetter
 from forebay.model.options import Codec
+from forebay.storage import letter_pickles
 from forebay.storage.codec import Encoded, codec_name, decode, encode
+from forebay.storage.letter_pickles import safe_repr, standard_fields
 
-LONGEST_ERROR = 4000
+_LONGEST_ERROR = 4000
 _ROW_OVERHEAD = 100  # the numbers, SQLite's cell header, and the index entry
+_CLASS_IN_REPR = re.compile(r'"<?(?:[\w.<>]+\.)?(\w+)(?:\(|: | object at )')
+
+Form: TypeAlias = Literal["pickles", "item", "text", "bytes", "repr"]
+
+_Content: TypeAlias = tuple[Form, str | None, bytes, str | None, bool]
+"""The columns from `form` on."""
 
 
 class Row(NamedTuple):
@@ -31,59 +40,69 @@ class Row(NamedTuple):
     number: int | None
     numbered: bool
     pinned: bool
-    form: str
+    form: Form
     codec: str | None
     data: bytes
     json: str | None
+    has_repr: bool | None = None
+    """None in a row of format 1."""
 
     @classmethod
     def of(cls, letter: DeadLetter, codec: Codec | None) -> Row:
-        form, data = _stored(letter, codec)
-        spooled_by = letter.item.codec if isinstance(letter.item, Encoded) else None
+        # Keyword arguments would take twice as long, and this runs for each item that is saved at shutdown.
         return cls(
-            id=None,
-            cause=letter.cause,
-            error=storable(letter.error[:LONGEST_ERROR]),
-            time=letter.time,
-            attempts=letter.attempts,
-            maybe_written=letter.maybe_written,
-            origin=letter.origin and storable(letter.origin),
-            stream=letter.stream,
-            number=letter.number,
-            numbered=letter.numbered,
-            pinned=letter.maybe_written and letter.stream is not None and letter.number is not None,
-            form=form,
-            codec=codec_name(codec) if form == "item" else spooled_by,
-            data=data,
-            json=_as_json(letter.item) if form == "item" else None,
+            None,
+            letter.cause,
+            storable_error(letter.error),
+            letter.time,
+            letter.attempts,
+            letter.maybe_written,
+            letter.origin and storable(letter.origin),
+            letter.stream,
+            letter.number,
+            letter.numbered,
+            letter.maybe_written and letter.stream is not None and letter.number is not None,
+            *_content(letter, codec),
         )
 
     @property
     def size(self) -> int:
+        """About how many bytes it takes in the file."""
         texts = (self.error, self.origin, self.stream, self.stream, self.codec, self.json)
         return _ROW_OVERHEAD + len(self.data) + sum(len(text.encode()) for text in texts if text)
 
-    def preview(self) -> DeadLetter:
-        """The letter, with JSON text standing in for an item that would have to be decoded."""
+    def preview(self) -> tuple[DeadLetter, bool]:
+        """The letter with JSON text for its item, and whether that holds all of the item. No code is run."""
+        if self.form == "pickles":
+            try:
+                text, whole = _as_json(letter_pickles.load_fields(self.data))
+            except Exception:
+                return self._letter(self.data, replayable=False), False
+            return self._letter(text, replayable=True), whole and not self.has_repr
         if self.form == "item":
-            return self._letter(self.json, replayable=True)
+            text = self.data.decode() if self.json is None else self.json
+            has_repr = _repr_in_format_1(text, self.data) if self.has_repr is None else self.has_repr
+            return self._letter(text, replayable=True), not has_repr
         raw = self.data if self.form == "bytes" else self.data.decode(errors="surrogatepass")
-        return self._letter(raw, replayable=False)
+        # Bytes that have a codec are a spool record that could not be decoded.
+        return self._letter(raw, replayable=False), self.form != "repr" and self.codec is None
 
-    def letter(self, find_codec: Callable[[str], Codec | None], *, revive: bool) -> DeadLetter:
+    def letter(self, find_codec: Callable[[str], Codec | None], *, decode_records: bool) -> DeadLetter:
         """The letter with its item or, if that can no longer be decoded, with its bytes.
 
         Args:
-            revive: Try again to decode a spool record that was set aside because that failed.
+            decode_records: Try again to decode a spool record that became a letter because that failed.
         """
-        if self.codec is None or not (self.form == "item" or revive):
-            return self.preview()
+        if self.codec is None or (self.form == "bytes" and not decode_records):
+            return self.preview()[0]
         codec = find_codec(self.codec)
         try:
-            return self._letter(decode(codec, self.data), replayable=True)
+            pickles = self.form == "pickles"
+            item = letter_pickles.load_item(self.data) if pickles else decode(codec, self.data)
         except Exception as error:
             why = f"its item cannot be decoded ({type(error).__name__}: {error}); before that: {self.error}"
             return dataclasses.replace(self._letter(self.data, replayable=False), error=why)
+        return self._letter(item, replayable=True)
 
     def _letter(self, item: Any, *, replayable: bool) -> DeadLetter:
         return DeadLetter(
@@ -107,37 +126,58 @@ def storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _stored(letter: DeadLetter, codec: Codec | None) -> tuple[str, bytes]:
+@lru_cache(maxsize=1)
+def storable_error(error: str) -> str:
+    return storable(error[:_LONGEST_ERROR])
+
+
+def _content(letter: DeadLetter, codec: Codec | None) -> _Content:
     item = letter.item
     if letter.replayable:
-        with suppress(Exception):
-            return "item", encode(codec, item)
+        try:
+            if codec is not None:
+                return _with_codec(item, codec)
+            data, has_repr = letter_pickles.dump(item)
+            return "pickles", "pickle", data, None, has_repr
+        except Exception:
+            text, whole = _item_as_json(item)
+            if whole:  # It cannot be retried, but it can be exported.
+                return "text", None, text.encode(), None, False
     elif isinstance(item, bytes | bytearray):
-        return "bytes", bytes(item)
+        return "bytes", item.codec if isinstance(item, Encoded) else None, bytes(item), None, False
     elif isinstance(item, str):
-        return "text", item.encode(errors="surrogatepass")
-    return "repr", _repr(item).encode(errors="surrogatepass")
+        return "text", None, item.encode(errors="surrogatepass"), None, False
+    return "repr", None, safe_repr(item).encode(errors="surrogatepass"), None, True
 
 
-def _repr(item: object) -> str:
-    try:
-        return repr(item)
-    except Exception:
-        return object.__repr__(item)
+def _with_codec(item: Any, codec: Codec) -> _Content:
+    """Only the codec can read its own bytes, so JSON is kept beside them, unless they are JSON."""
+    data = encode(codec, item)
+    text, whole = _item_as_json(item)
+    with suppress(ValueError, RecursionError):
+        if json.loads(data.decode()) == json.loads(text):
+            return "item", codec_name(codec), data, None, not whole
+    return "item", codec_name(codec), data, text, not whole
 
 
-def _as_json(item: object) -> str:
-    """As the sinks spell it, so that an export gives the same rows, and else in some form to repair."""
+def _item_as_json(item: object) -> tuple[str, bool]:
+    fields, has_repr = standard_fields(item)
+    text, whole = _as_json(fields)
+    return text, whole and not has_repr
+
+
+def _as_json(fields: object) -> tuple[str, bool]:
+    """JSON as the sinks write it, so that an export gives the same rows. False if it is only a `repr`."""
     from forebay.rows import plain, to_json  # here, so that `import forebay` loads no extension
 
-    def plain_or_repr(value: object) -> object:
-        try:
-            return plain(value)
-        except BadItem:
-            return _repr(value)
+    with suppress(Exception):
+        return to_json(fields), True
+    with suppress(Exception):  # NaN and lone surrogates are left for the user to repair.
+        return storable(json.dumps(fields, ensure_ascii=False, default=plain)), True
+    return json.dumps(safe_repr(fields)), False  # a cycle, or a key that JSON cannot spell
 
-    with suppress(Exception):
-        return to_json(item)
-    with suppress(Exception):
-        return storable(json.dumps(item, ensure_ascii=False, default=plain_or_repr))
-    return json.dumps(_repr(item))  # a cycle, or a key that JSON cannot spell
+
+def _repr_in_format_1(text: str, data: bytes) -> bool:
+    """Format 1 did not record that. A `repr` shows as a string that begins with a class in the pickle."""
+    names = {name.encode() for name in _CLASS_IN_REPR.findall(text)}
+    return any(len(name) < 256 and b"\x8c%c%b" % (len(name), name) in data for name in names)

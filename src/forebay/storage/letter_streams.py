@@ -1,6 +1,8 @@
 """The identity under which each dead letter is retried, and when a ledger may forget it.
 
-docs/ledger.md gives the reasons.
+A retry must write a letter once even if it is killed and run again, and must not repeat an item that its
+source or its spool has sent meanwhile. The prefix of the stream that a letter is sent in tells the ledger
+which records to check. docs/ledger.md gives the cases.
 """
 
 from __future__ import annotations
@@ -18,19 +20,22 @@ from forebay.storage.letter_table import LetterTable
 REDELIVERABLE = "forebay.dead?:"
 """As `SHARED`, for letters whose items a worker with another store may have written, such as a broker's."""
 
+_FILE_STREAM = "file-"
+"""A piped file's stream is known only in one `dir`, so no worker with another store can send it."""
+
 STREAMS_REMEMBERED = 16
 """The latest streams to be retried stay in the ledger, in case an older copy of the store is put back."""
 
 
-class Way(NamedTuple):
-    """The `stream` and `floor` of a parcel of letters."""
+class RetryStream(NamedTuple):
+    """The stream that a parcel of letters is retried in."""
 
-    stream: str
+    name: str
     floor: int | None = None
 
 
 class RetriedStreams:
-    """One retry's view of a store, which it must have to itself.
+    """Owns the store's record of retried streams during one retry, which must have the store to itself.
 
     Args:
         where, values: Select the letters that it will send.
@@ -49,26 +54,29 @@ class RetriedStreams:
         chosen = table.query(f"SELECT stream, max(numbered) {sendable} AND {where} GROUP BY 1", values)
         numbered: dict[str, int] = json.loads(earlier)
         live = self._floors.keys() | {part.stream for part in layout.parts()}
-        spent = [stream for stream in numbered if stream not in live][:-STREAMS_REMEMBERED]
+        emptied = [stream for stream in numbered if stream not in live][:-STREAMS_REMEMBERED]
         # A source can always read its stream again. A run with no spool to show for it may still be going.
-        ended = [stream for stream in spent if self._beside_spool and not numbered[stream]]
-        self.obsolete = [*(DEAD + stream for stream in spent), *ended]
+        ended = [stream for stream in emptied if self._beside_spool and not numbered[stream]]
+        self.obsolete = [*(DEAD + stream for stream in emptied), *ended]
         for stream, flag in chosen:
             numbered[stream] = numbered.pop(stream, 0) or flag
-        self._numbered, self._spent = numbered, spent
+        self._numbered, self._emptied = numbered, emptied
         self._save()
 
-    def identity(self, row: Row) -> tuple[Way, int]:
+    def identity(self, row: Row) -> tuple[RetryStream, int]:
         if row.stream is None or row.number is None:
-            return Way(DEAD + self._store), row.id or 0
+            return RetryStream(DEAD + self._store), row.id or 0
         if row.pinned:
-            return Way(row.stream), row.number
-        prefix = SHARED if row.numbered or self._beside_spool else DEAD
-        return Way(prefix + row.stream, self._floors.get(row.stream)), row.number
+            return RetryStream(row.stream), row.number
+        if row.numbered and not row.stream.startswith(_FILE_STREAM):
+            prefix = REDELIVERABLE
+        else:
+            prefix = SHARED if row.numbered or self._beside_spool else DEAD
+        return RetryStream(prefix + row.stream, self._floors.get(row.stream)), row.number
 
-    def forgotten(self) -> None:
+    def mark_forgotten(self) -> None:
         """The sink has been told of the `obsolete` streams."""
-        for stream in self._spent:
+        for stream in self._emptied:
             del self._numbered[stream]
         self._save()
 

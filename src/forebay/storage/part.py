@@ -1,26 +1,29 @@
-"""The segments of one stream: reading them, settling them and deleting them."""
+"""The segments of one stream: reading them, settling them and deleting them.
+
+A part's floor tells a ledger which numbers it may forget. So the floor never passes a record that a crash
+could bring back: not before its mark is written or its segment is deleted, and with `fsync`, not before that
+is synced.
+"""
 
 from __future__ import annotations
 
 from _thread import RLock
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
-from forebay.model.ranges import runs
-from forebay.storage.disk import FileLock
+from forebay.model.ranges import Ranges, runs
 from forebay.storage.frames import Damage, Record, read_records, read_segment
 from forebay.storage.layout import NEW, Layout, PartName
 from forebay.storage.segment import Segment
-from forebay.waiting import InterruptSafeLock
 
 _MOST_REPORTS = 10
 
 
-class _Window(NamedTuple):
+class _Loaded(NamedTuple):
     """The records of one segment from number `start` to `stop`, which end at offset `end`."""
 
     segment: Segment
@@ -31,7 +34,7 @@ class _Window(NamedTuple):
 
 
 class Part:
-    """Each method takes `lock` to look at or change the state, and leaves it for I/O.
+    """Owns one part's segments. Each method takes `lock` to use the state, and leaves it for I/O.
 
     Attributes:
         codec: The name of the codec that wrote its records.
@@ -44,30 +47,31 @@ class Part:
         self.disk = layout.disk
         self.name = name
         self.path = layout.path(name)
+        self.lock_path = f"{self.path}/lock"
         self.lock = lock
         self.fsync = fsync
         self.codec = codec
-        self.file_lock: FileLock | None = None
         self.segments: list[Segment] = []
         self.size = 0
         self.next = 0
         self.removed: list[int] = []
-        self._window: _Window | None = None
-        self._marking = InterruptSafeLock()
+        self._loaded: _Loaded | None = None
 
-    def recover(self) -> int:
-        """Take stock of a part whose owner has ended, and count the records to replay."""
+    def recover(self, cancelled: Callable[[], bool]) -> int | None:
+        """Read a part whose process has ended, and count the records to replay. None if cancelled."""
         self.disk.check_private(self.path)
-        self.disk.check_private(f"{self.path}/lock")
+        self.disk.check_private(self.lock_path)
         self.codec = self.layout.codec(self.name) or self.codec
         count = 0
         for shape in self.layout.shapes(self.name):
+            if cancelled():
+                return None
             segment = Segment(self.path, shape)
             self.disk.check_private(segment.path)
             records, damage = read_segment(shape, self.disk.read(segment.path))
             self._report(segment, damage)
             following = records[-1][0] + 1 if records else shape.first
-            segment.at = (following, shape.size, shape.size)
+            segment.end = (following, shape.size, shape.size)
             segment.keep_only(records, shape.first, following)
             self.segments.append(segment)
             self.size += shape.size
@@ -77,7 +81,7 @@ class Part:
         for name in self.layout.names(self.path):
             if name.endswith(NEW):
                 self.disk.remove(f"{self.path}/{name}")
-        self.reap(self.segments)
+        self.delete_settled(self.segments)
         return count
 
     def floor(self) -> int:
@@ -93,50 +97,53 @@ class Part:
                 segment, start = self._first_unsettled(start)
                 if segment is None:
                     return []
-                window = self._window
-                if window and window.segment is segment and window.start <= start < window.stop:
-                    index = bisect_left(window.records, start, key=itemgetter(0))
-                    rest = map(window.records.__getitem__, range(index, len(window.records)))
+                loaded = self._loaded
+                if loaded and loaded.segment is segment and loaded.start <= start < loaded.stop:
+                    index = bisect_left(loaded.records, start, key=itemgetter(0))
+                    rest = map(loaded.records.__getitem__, range(index, len(loaded.records)))
                     return list(islice((each for each in rest if each[0] not in segment.gone), limit))
-                stop, end = segment.next, segment.look()
-                if not (window and window.segment is segment and window.stop <= start):
-                    window = _Window(segment, segment.first, segment.first, segment.shape.body, [])
-                self._window = None
-            self._load(segment, window.stop, stop, window.end, end)
+                stop, end = segment.next, segment.expose()
+                if not (loaded and loaded.segment is segment and loaded.stop <= start):
+                    loaded = _Loaded(segment, segment.first, segment.first, segment.shape.body, [])
+                self._loaded = None
+            self._load(segment, loaded.stop, stop, loaded.end, end)
 
-    def settle(self, numbers: Sequence[int]) -> None:
-        work = []
-        with self.lock:
-            for segment in self.segments[self._index(numbers[0]) : self._index(numbers[-1]) + 1]:
-                some = numbers[bisect_left(numbers, segment.first) : bisect_left(numbers, segment.next)]
-                if some:
-                    work.append((segment, runs(some)))
-        for segment, settled in work:
-            # Marks come first, or the floor could pass a record that a kill would have replayed.
-            marked = False
-            with suppress(OSError):
-                self._marking.run(segment.mark, self.disk, settled)
-                marked = True
-            with self.lock:
-                if not marked:
-                    segment.unmarked = min(segment.unmarked, settled[0][0])
-                for start, stop in settled:
-                    segment.gone.add(start, stop)
-        self.reap([segment for segment, _ in work])
+    def settle(self, numbers: Sequence[int]) -> list[Segment]:
+        """With the lock held, note `numbers` in memory. Gives the segments to pass to `write_marks`."""
+        touched = []
+        for segment in self.segments[self._index(numbers[0]) : self._index(numbers[-1]) + 1]:
+            some = numbers[bisect_left(numbers, segment.first) : bisect_left(numbers, segment.next)]
+            for start, stop in runs(some):
+                segment.to_mark.add(start, stop)  # first, since it holds the floor back
+                segment.gone.add(start, stop)
+            touched.append(segment)
+        return touched
 
-    def reap(self, candidates: Sequence[Segment]) -> None:
-        """Delete those that are settled. One that will not go is tried again with the next."""
+    def write_marks(self, segment: Segment) -> None:
+        """Write the marks that are due, and delete the segment if it is settled. Calls must not overlap."""
         with self.lock:
-            done = [each for each in dict.fromkeys([*self.segments[:1], *candidates]) if each.settled]
-            for segment in done:
-                self.seal(segment)
+            for start, stop in _pairs(segment.to_mark):
+                segment.marking.add(start, stop)
+            segment.to_mark = Ranges()
+        if due := _pairs(segment.marking):
+            try:
+                segment.mark(self.disk, due)
+            except OSError:
+                with self.lock:
+                    segment.unmarked = min(segment.unmarked, due[0][0])
+            segment.marking = Ranges()
+        self.delete_settled([segment])
+
+    def delete_settled(self, candidates: Sequence[Segment]) -> None:
+        """Delete those that are settled. One that cannot be deleted is tried again with the next."""
+        with self.lock:
+            segments = dict.fromkeys([*self.segments[:1], *candidates])
+            done = [each for each in segments if each.settled and self._close_segment(each)]
         for segment in done:
+            segment.unmap()
             with suppress(OSError):
                 self.disk.remove(segment.path)
                 self._forget(segment)
-
-    def seal(self, segment: Segment) -> None:
-        """Make sure that nothing more is appended to `segment`."""
 
     def sync_removals(self) -> None:
         if covered := len(self.removed):
@@ -144,9 +151,9 @@ class Part:
             with self.lock:
                 del self.removed[:covered]
 
-    def retire(self) -> bool:
+    def remove_if_empty(self) -> bool:
         """Remove the part if it is empty. True if no power cut can bring back a record of it."""
-        self.reap(self.segments)
+        self.delete_settled(self.segments)
         if self.segments:
             return False
         try:
@@ -158,9 +165,9 @@ class Part:
         self.layout.remove_part(self.path)
         return True
 
-    def release(self) -> None:
-        if self.file_lock is not None:
-            self.file_lock.release()
+    def _close_segment(self, segment: Segment) -> bool:
+        """With the lock held, see that nothing more is appended to `segment`. False if it must stay open."""
+        return True
 
     def _index(self, number: int) -> int:
         return max(bisect_right(self.segments, number, key=attrgetter("first")) - 1, 0)
@@ -188,10 +195,10 @@ class Part:
             ]
             segment.unmarked = min([segment.unmarked, *lost[:1]])
             segment.keep_only(records, start, stop)
-            self._window = _Window(segment, start, stop, end, records)
+            self._loaded = _Loaded(segment, start, stop, end, records)
         if lost:
             self._report(segment, damage or [Damage(offset + len(data), "records missing")])
-            self.reap([segment])
+            self.delete_settled([segment])
 
     def _report(self, segment: Segment, damage: Sequence[Damage]) -> None:
         if len(damage) > _MOST_REPORTS:
@@ -207,5 +214,9 @@ class Part:
                 self.next = max(self.next, segment.next)
                 self.segments.remove(segment)
                 self.size = self.size - segment.shape.size if self.segments else 0
-            if self._window and self._window.segment is segment:
-                self._window = None
+            if self._loaded and self._loaded.segment is segment:
+                self._loaded = None
+
+
+def _pairs(ranges: Ranges) -> list[tuple[int, int]]:
+    return list(zip(ranges.edges[::2], ranges.edges[1::2], strict=True))

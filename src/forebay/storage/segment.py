@@ -14,14 +14,15 @@ from forebay.storage.layout import NEW
 
 
 class Segment:
-    """The spool's lock guards its fields. Methods that take a `Disk` are called without it, but `allocate`.
+    """The spool's lock guards its fields. `unmap` and the methods that take a `Disk` are called without it.
 
     Attributes:
-        at: The number after its last record, the offset after that record, and the offset of that record.
+        end: The number after its last record, the offset after that record, and the offset of that record.
             They are one value so that an append takes effect in one step.
-        seen: The offset up to which a reader or a sync has looked.
+        exposed: The offset up to which a reader or a sync may have read it.
         gone: Numbers that are settled, skipped or lost.
-        unmarked: The lowest number whose mark may not have reached the file.
+        to_mark, marking: Settled numbers whose marks are yet to be written, and are being written.
+        unmarked: The lowest number whose mark could not be written, or may have been lost.
         durable_floor: `floor`, as of the last sync.
     """
 
@@ -29,9 +30,11 @@ class Segment:
         self.path = f"{folder}/{shape.name}"
         self.shape = shape
         self.first = shape.first
-        self.at = (shape.first, shape.body, shape.body)
-        self.seen = shape.body
+        self.end = (shape.first, shape.body, shape.body)
+        self.exposed = shape.body
         self.gone = Ranges()
+        self.to_mark = Ranges()
+        self.marking = Ranges()
         self.unmarked = math.inf
         self.durable_floor = shape.first
         self.map: mmap.mmap | None = None
@@ -39,11 +42,15 @@ class Segment:
 
     @property
     def next(self) -> int:
-        return self.at[0]
+        return self.end[0]
+
+    @property
+    def empty(self) -> bool:
+        return self.next == self.first
 
     @property
     def synced(self) -> bool:
-        return self._unsynced[0] >= self.at[1]
+        return self._unsynced[0] >= self.end[1]
 
     @property
     def settled(self) -> bool:
@@ -52,12 +59,13 @@ class Segment:
     @property
     def floor(self) -> int:
         """The number below which nothing in the file would be replayed."""
-        return int(min(self.gone.first_missing(self.first), self.unmarked))
+        waiting = self.to_mark.edges[:1] + self.marking.edges[:1]
+        return int(min(self.gone.first_missing(self.first), self.unmarked, *waiting))
 
-    def look(self) -> int:
+    def expose(self) -> int:
         """The offset after the last record, all of which may now be read without the lock."""
-        self.seen = self.at[1]
-        return self.seen
+        self.exposed = self.end[1]
+        return self.exposed
 
     def keep_only(self, records: Sequence[Record], start: int, stop: int) -> None:
         """Note that from `start` to `stop` there is nothing but `records`."""
@@ -68,22 +76,22 @@ class Segment:
 
     def allocate(self, disk: Disk) -> mmap.mmap:
         body = self.shape.body
-        self.map = disk.allocate(self.path + NEW, self.shape.size)
-        self.map[: len(MAGIC)] = MAGIC
-        self.map[body : body + len(END)] = END
+        self.map = mapped = disk.allocate(self.path + NEW, self.shape.size)
+        mapped[: len(MAGIC)] = MAGIC
+        mapped[body : body + len(END)] = END
         disk.rename(self.path + NEW, self.path)
-        return self.map
+        return mapped
 
-    def take_back(self, number: int) -> None:
-        """Erase what an interrupted append of `number` left, unless it is whole and has been seen."""
-        following, end, last = self.at
-        if following == number + 1 and self.seen <= last < end:
-            self.at = (number, last, last)
+    def erase_last(self, number: int) -> None:
+        """Erase what an interrupted append of `number` left, unless it is whole and may have been read."""
+        following, end, last = self.end
+        if following == number + 1 and self.exposed <= last < end:
+            self.end = (number, last, last)
         if self.map is not None:
-            end = self.at[1]
+            end = self.end[1]
             self.map[end:] = END.ljust(self.shape.size - end, b"\0")
 
-    def seal(self) -> None:
+    def unmap(self) -> None:
         mapped, self.map = self.map, None
         if mapped is not None:
             mapped.close()

@@ -1,8 +1,18 @@
 """Items on disk, from the moment they are accepted until they are settled.
 
-The invariants:
+A `dir` holds one part for each run of a process, and a part is a row of segment files. A process appends to
+its own part, and adopts the parts of processes that have ended. Settling an item writes a mark beside its
+record, and a segment is deleted once all its records are settled.
 
-- A record whose `append` returned is replayed after a kill, unless it was settled. Once `sync` has covered
+The spool shares the engine's lock, and does no I/O while that is held. So the steps that the engine takes
+under it only change memory, and each leaves its I/O to a second call, made without the lock:
+
+    try_append, check_room  ->  allocate
+    note_settled, discard   ->  write_marks
+
+What must stay true:
+
+- A record that was appended is replayed after a kill, unless its mark was written. Once `sync` has covered
   it, the same holds after a power cut.
 - A part has one holder at a time, and only the process that made it appends to it.
 - Nothing below a floor, and nothing of a finished stream, is ever replayed.
@@ -12,34 +22,42 @@ The invariants:
 from __future__ import annotations
 
 import errno
+import math
 import os
 from _thread import RLock
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
-from forebay.errors import StorageError
+from forebay.errors import ForebayError, StorageError
 from forebay.model.options import Codec
+from forebay.storage.adoption import AdoptedParts
 from forebay.storage.codec import Encoded, codec_name
 from forebay.storage.disk import Disk
-from forebay.storage.frames import Record
-from forebay.storage.layout import Layout, PartName, log
+from forebay.storage.frames import LONGEST_PAYLOAD, Record, size_for
+from forebay.storage.layout import Layout
 from forebay.storage.part import Part
-from forebay.storage.writer import SpoolFull, Writer
-
-__all__ = ["Spool", "SpoolFull"]
+from forebay.storage.segment import Segment
+from forebay.storage.writer import Writer
+from forebay.waiting import InterruptSafeLock
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class Spool:
-    """This process's part of `dir`, and the parts it has adopted.
+class SpoolFull(ForebayError):
+    """There is no room for a record now. `error` is what the disk said, or None if `max_disk` was reached."""
 
-    `append` is called with `lock` held. Every other method takes it, briefly, and leaves it for slow I/O.
+    def __init__(self, error: OSError | None = None) -> None:
+        super().__init__(f"the spool cannot be written ({error})" if error else "max_disk is reached")
+        self.error = error
+
+
+class Spool:
+    """Owns this process's part of `dir`, and the parts that it has adopted.
+
     Only `sync`, `finished` and `close` wait for the disk to make something durable.
 
-    Attributes:
-        peers: How many other live parts the last `adopt` saw.
+    Args:
+        former_name: The batcher's name in format 1, if that was another.
 
     Raises:
         StorageError: `dir` is another batcher's or user's, is in a newer format, or cannot be used.
@@ -55,49 +73,128 @@ class Spool:
         fsync: bool,
         lock: RLock,
         codec: Codec | None = None,
+        former_name: str | None = None,
         disk: Disk | None = None,
     ) -> None:
-        self.peers = 0
         self._lock = lock
+        self._max_disk = max_disk
         self._layout = layout = Layout(disk or Disk(), os.path.abspath(dir))
-        self._adopted: dict[str, Part] = {}
-        self._scanning: list[Part] = []
-        self._complained: set[str] = set()
-        self._spent: set[str] = set()  # finished, though a stray file may keep the folder there
+        self._to_mark: dict[Segment, Part] = {}
+        self._allocating = InterruptSafeLock()
+        self._marking = InterruptSafeLock()
         try:
             layout.disk.make_private(layout.folder)
-            name = layout.signed_as(name)
-            layout.check_owner(name)
             self._own = Writer(
                 layout,
                 lock,
-                owner=name,
+                name=name,
+                former_name=former_name,
                 stream=stream,
                 codec=codec_name(codec),
                 fsync=fsync,
                 max_disk=max_disk,
-                adopted_size=partial(_total_size, self._adopted),
             )
-            self._establish()
+            self._adopted = AdoptedParts(self._own)
+            self._create_own_part()
         except OSError as error:
             raise StorageError(f"cannot use {dir}: {error}; mend that, or choose another dir") from error
-        self.append = self._own.append
+        self.try_append = self._own.try_append
+
+    # These do no I/O, so the lock may be held.
 
     @property
     def size(self) -> int:
         """The bytes in the segments that are held."""
         with self._lock:
-            return self._own.size + _total_size(self._adopted)
+            return self._own.size + sum(part.size for part in self._adopted.parts.values())
+
+    @property
+    def peers(self) -> int:
+        """How many parts the last `adopt` left because they were in use."""
+        return self._adopted.peers
+
+    @property
+    def more_to_adopt(self) -> bool:
+        """The last `adopt` stopped at its `max_bytes`."""
+        return self._adopted.stopped_early
+
+    @property
+    def has_marks_to_write(self) -> bool:
+        return bool(self._to_mark)
+
+    def check_room(self, length: int) -> None:
+        """After `try_append` has failed, see whether `allocate` can help a payload of `length` bytes.
+
+        Raises:
+            SpoolFull: Not until more is settled.
+            ValueError: Never.
+        """
+        if (least := size_for(length)) > self._max_disk or length > LONGEST_PAYLOAD:
+            raise ValueError(
+                f"an item of {length:,} bytes can never fit the spool (max_disk is {self._max_disk:,}, and "
+                "an item is under 4 GiB); raise max_disk, or put smaller items"
+            )
+        if self._own.closed:
+            raise SpoolFull(OSError(errno.EBADF, "the spool is closed"))
+        with self._lock:
+            can_free = self._own.has_empty_segment
+            if not can_free and self.size + least > self._max_disk:
+                raise SpoolFull
 
     def discard(self, number: int) -> None:
-        """After an `append` that was interrupted, see that its record is never read or replayed."""
-        if not self._own.closed:
-            self._own.discard(number)
+        """After a `try_append` that was interrupted, see that its record is never read or replayed."""
+        with self._lock:
+            self._own.erase_last(number)
+            self.note_settled(self._own.name.stream, [number])
+
+    def note_settled(self, stream: str, numbers: Sequence[int]) -> None:
+        """Note ascending `numbers` as never to be read again. A kill replays them until `write_marks`."""
+        if numbers and (part := self._part(stream)):
+            with self._lock:
+                self._to_mark.update(dict.fromkeys(part.settle(numbers), part))
+
+    def floor(self, stream: str) -> int:
+        """The number below which nothing of `stream` can ever be replayed. 0 if it is not held."""
+        return part.floor() if (part := self._part(stream)) else 0
+
+    # These do I/O, so the lock must not be held.
+
+    def allocate(self, number: int, length: int) -> None:
+        """Make a segment for a payload of `length` bytes, numbered `number` or higher, unless there is one.
+
+        Another thread may take the room first, so `try_append` can still fail.
+
+        Raises:
+            SpoolFull, ValueError: As from `check_room`, or the disk has no room.
+        """
+        if self._allocating.held_here():
+            raise SpoolFull(OSError(errno.EDEADLK, "a signal handler interrupted the making of a segment"))
+        if not self._own.closed and (error := self._allocating.run(self._allocate, number, length)):
+            raise SpoolFull(error) from error
+        if not self._own.fits(number, length):
+            self.check_room(length)
+
+    def append(self, number: int, payload: bytes) -> None:
+        """`try_append`, with `allocate` when that is needed."""
+        while True:
+            with self._lock:
+                if self.try_append(number, payload):
+                    return
+            self.check_room(len(payload))
+            self.allocate(number, len(payload))
 
     def settle(self, stream: str, numbers: Sequence[int]) -> None:
-        """Note ascending `numbers` as never to be replayed, and delete the segments that this empties."""
-        if numbers and (part := self._part(stream)):
-            part.settle(numbers)
+        """`note_settled`, and then `write_marks`."""
+        self.note_settled(stream, numbers)
+        self.write_marks()
+
+    def floors(self) -> dict[str, int]:
+        return {stream: self.floor(stream) for stream in [self._own.name.stream, *self._adopted.parts]}
+
+    def write_marks(self) -> None:
+        """Record all that has been settled so far, and delete the segments that this empties."""
+        if self._to_mark and not self._marking.held_here():
+            self._marking.run(self._write_marks)
 
     def read(self, stream: str, start: int, limit: int) -> list[Record]:
         """Up to `limit` unsettled records from number `start`, in order. Empty only if there are no more.
@@ -111,33 +208,12 @@ class Spool:
             return []
         return [(number, Encoded.by(part.codec, data)) for number, data in part.read(start, limit)]
 
-    def adopt(self) -> list[tuple[str, int]]:
-        """Take over the parts of processes that have ended, oldest first: their streams and record counts."""
-        adopted, peers = [], 0
-        for name in self._others():
-            part = Part(self._layout, name, self._lock, self._own.fsync, self._own.codec)
-            self._scanning.append(part)  # so that a child forked meanwhile lets go of its lock
-            try:
-                part.file_lock = part.disk.lock(f"{part.path}/lock")
-                if part.file_lock is None:
-                    peers += 1
-                    continue
-                count = part.recover()
-                with self._lock:
-                    if not self._own.closed:
-                        self._adopted[name.stream] = part
-                        adopted.append((name.stream, count))
-            except FileNotFoundError:
-                pass  # its holder has just finished it
-            except (OSError, StorageError) as error:
-                self._complain(part.path, error)
-                peers += 1  # it is worth another look
-            finally:
-                if not adopted or adopted[-1][0] != name.stream:
-                    part.release()
-                self._scanning.remove(part)
-        self.peers = peers
-        return adopted
+    def adopt(self, max_bytes: float = math.inf) -> list[tuple[str, int]]:
+        """Take over the parts of processes that have ended, oldest first: their streams and record counts.
+
+        Counting reads each part through. It stops before the part that would take that past `max_bytes`.
+        """
+        return self._adopted.adopt(max_bytes)
 
     def sync(self) -> int:
         """Make all that was appended durable, and give a number below which every record is. One thread only.
@@ -148,53 +224,38 @@ class Spool:
         if self._own.closed:
             return self._own.durable
         durable = self._own.sync()
-        for part in self._parts()[1:]:
+        for part in list(self._adopted.parts.values()):
             with suppress(OSError):  # it only holds back a floor
                 part.sync_removals()
         return durable
 
-    def floors(self) -> dict[str, int]:
-        """For each stream held, the number below which nothing can ever be replayed."""
-        return {part.name.stream: part.floor() for part in self._parts()}
-
     def finished(self) -> list[str]:
         """The adopted streams that are now gone for good, each given once."""
-        gone = []
-        for part in self._parts()[1:]:
-            if all(segment.settled for segment in part.segments[:]) and part.retire():
-                with self._lock:
-                    if self._adopted.pop(part.name.stream, None):
-                        gone.append(part.name.stream)
-                        self._spent.add(part.name.stream)
-                part.release()
-        return gone
+        return self._adopted.remove_finished()
 
     def close(self) -> list[str]:
         """Let go of every part, remove the empty ones, and give their streams."""
+        if self._own.closed:
+            return []
         with self._lock:
-            parts = self._parts()
             self._own.stop()
-            self._adopted.clear()
-        try:
-            return [part.name.stream for part in parts if part.retire()]
-        finally:
-            for part in parts:
-                part.release()
+        return self._close() if self._allocating.held_here() else self._allocating.run(self._close)
 
     def abandon(self) -> None:
         """Let go in a forked child. It takes no lock, writes nothing, and leaves the parent's locks held."""
         self._own.stop()
-        for part in [self._own, *self._adopted.values(), *self._scanning]:
-            if part.file_lock is not None:
-                part.file_lock.abandon()
-        self._adopted.clear()
+        self._own.unmap()
+        self._to_mark.clear()
+        self._adopted.abandon()
+        if self._own.file_lock is not None:
+            self._own.file_lock.abandon()
 
-    def _establish(self) -> None:
+    def _create_own_part(self) -> None:
         try:
-            self._layout.sweep()
-            self._own.establish()
+            self._layout.remove_old_drafts()
+            self._own.create()
         except BaseException as error:
-            # On a full disk the backlog must still drain. `append` makes the part once there is room.
+            # On a full disk the backlog must still drain. `allocate` makes the part once there is room.
             if not (isinstance(error, OSError) and error.errno in _NO_SPACE):
                 self.close()
                 raise
@@ -202,30 +263,40 @@ class Spool:
     def _part(self, stream: str) -> Part | None:
         if self._own.closed:
             return None
-        return self._own if stream == self._own.name.stream else self._adopted.get(stream)
+        return self._own if stream == self._own.name.stream else self._adopted.parts.get(stream)
 
-    def _parts(self) -> list[Part]:
-        """Those held, this process's own first."""
-        with self._lock:
-            return [] if self._own.closed else [self._own, *self._adopted.values()]
-
-    def _others(self) -> list[PartName]:
-        own = self._own
+    def _allocate(self, number: int, length: int) -> OSError | None:
+        if self._own.closed or self._own.fits(number, length):
+            return None
+        if not self._lock._is_owned():  # type: ignore[attr-defined]
+            self.write_marks()
+        self._own.drop_empty_segments()
         try:
-            found = [] if own.closed else self._layout.parts()
-        except OSError as error:
-            self._complain(self._layout.spool, error)
-            return []
-        with self._lock:
-            self._spent &= {name.stream for name in found}
-            known = {own.name.stream, *self._adopted, *self._spent}
-        return [name for name in found if name.check == own.name.check and name.stream not in known]
+            if (room := self._max_disk - self.size) >= size_for(length):
+                self._own.add_segment(number, length, room)
+        except (OSError, StorageError) as error:
+            return error if isinstance(error, OSError) else OSError(str(error))
+        return None
 
-    def _complain(self, path: str, error: Exception) -> None:
-        if path not in self._complained:
-            self._complained.add(path)
-            log.error("cannot replay %s for now, and its items stay there: %s", path, error)
+    def _write_marks(self) -> None:
+        for segment, part in list(self._to_mark.items()):
+            part.write_marks(segment)
+            with self._lock:
+                if not segment.to_mark.edges:
+                    self._to_mark.pop(segment, None)
 
-
-def _total_size(parts: dict[str, Part]) -> int:
-    return sum(part.size for part in parts.values())
+    def _close(self) -> list[str]:
+        own, gone = self._own, []
+        try:
+            own.drop_empty_segments()
+            own.unmap()
+            self.write_marks()
+            gone += [own.name.stream] if own.remove_if_empty() else []
+        finally:
+            if own.file_lock is not None:
+                own.file_lock.release()
+            gone += self._adopted.close()
+        with suppress(OSError):
+            if not self._layout.parts():
+                self._layout.free_reserve()
+        return gone

@@ -11,6 +11,7 @@ from forebay.errors import StorageError
 from forebay.storage.disk import Disk
 from forebay.storage.frames import Shape, read_segment
 from forebay.storage.layout import Layout, PartName
+from forebay.storage.manifest import read_owner
 
 
 class Flaw(NamedTuple):
@@ -43,7 +44,8 @@ class Survey:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._layout = layout = Layout(Disk(), os.fspath(folder))
-        self.name = layout.owner()
+        owner = read_owner(layout)
+        self.name = None if owner is None else owner.name
         if self.name is None and not layout.parts():
             raise StorageError(f"{layout.folder} holds no spool; give the folder that a batcher has as dir")
         self.kept_aside = [f"{layout.damaged}/{name}" for name in layout.names(layout.damaged)]

@@ -1,41 +1,41 @@
-"""The part that this process appends to."""
+"""The part that this process appends to.
+
+Records are copied into the last segment, the tail, which is mapped into memory. `try_append` does only that,
+so it may run under the engine's lock. When the tail is full, `add_segment` makes the next without the lock.
+Both run on producers' threads, where Ctrl-C can land between any two bytecodes, so each step of either leaves
+a state that is sound.
+"""
 
 from __future__ import annotations
 
 import errno
 from _thread import RLock
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from zlib import crc32
 
-from forebay.errors import ForebayError, StorageError
-from forebay.storage.frames import END, FRAME, LONGEST_PAYLOAD, Shape, size_for
+from forebay.storage.disk import FileLock
+from forebay.storage.frames import END, FRAME, Shape, size_for
 from forebay.storage.layout import NEW, Layout
+from forebay.storage.manifest import claim, write_owner
 from forebay.storage.part import Part
 from forebay.storage.segment import Segment
 
 _SMALLEST_SEGMENT = 2**15
 _LARGEST_SEGMENT = 2**20
 _PAGE = 4096
+_EMPTY_STORE_AND_JOURNAL = 2**17
 _HEADER = FRAME.size
 _END = len(END)
 _pack = FRAME.pack
 
 
-class SpoolFull(ForebayError):
-    """Nothing was appended. `error` is what the disk said, or None if `max_disk` was reached."""
-
-    def __init__(self, error: OSError | None = None) -> None:
-        super().__init__(f"the spool cannot be written: {error}" if error else "the spool is at max_disk")
-        self.error = error
-
-
 class Writer(Part):
-    """`append` runs on producers' threads, so Ctrl-C can land anywhere in it. Each step leaves a sound state.
+    """Owns the tail, the part's own lock file, and what is known to be durable.
 
-    Args:
-        adopted_size: Gives the bytes of `max_disk` that other parts take up.
+    Attributes:
+        owner: The batcher, as the manifest should record it.
+        durable: The number below which every record has been synced.
     """
 
     def __init__(
@@ -43,75 +43,108 @@ class Writer(Part):
         layout: Layout,
         lock: RLock,
         *,
-        owner: str,
+        name: str,
+        former_name: str | None,
         stream: str,
         codec: str,
         fsync: bool,
         max_disk: int,
-        adopted_size: Callable[[], int],
     ) -> None:
-        super().__init__(layout, layout.new_part(owner, stream), lock, fsync, codec)
+        self.owner = claim(layout, name, former_name)
+        super().__init__(layout, layout.new_part(stream, self.owner.check), lock, fsync, codec)
         self.closed = False
-        self._owner = owner
+        self.durable = 0
+        self.file_lock: FileLock | None = None
+        self._names = name, former_name
         self._max_disk = max_disk
-        self._adopted_size = adopted_size
-        self._established = self._anchored = False
-        self._durable = 0
+        self._created = self._folders_synced = False
         self._last_used = 0
+        self._allocating: Segment | None = None
         # The open segment, its map, marker, first number, slots and last usable offset: all in one load.
         self._no_tail = (Segment("", Shape(0, 0, b"")), None, b"", 0, 0, 0)
         self._tail: tuple[Segment, Any, bytes, int, int, int] = self._no_tail
 
-    def establish(self) -> None:
+    def create(self) -> None:
         """Make and lock the part. It gets its name last, so nobody can adopt it first."""
         if self.name not in self.layout.parts():
             draft = self.path + NEW
             self.disk.make_private(self.layout.spool)
             self.disk.make_private(draft)
-            self.layout.sign(self._owner, draft)
+            write_owner(self.layout, *self._names, scratch=draft)
             self.file_lock = self.file_lock or self.disk.lock(f"{draft}/lock")
             if self.file_lock is None:
                 raise BlockingIOError(errno.EAGAIN, "another process holds the lock", draft)
             self.disk.create(f"{draft}/lock", self.codec.encode())
             self.disk.rename(draft, self.path)
-        self._established = True
+        self._created = True
 
-    def append(self, number: int, payload: bytes) -> None:
-        """Add a record, which then survives `kill -9`. The lock must be held. Numbers rise, and may skip.
+    def try_append(self, number: int, payload: bytes) -> bool:
+        """Add a record, which then survives `kill -9`. False if it needs a new segment, and is not added.
 
-        Raises:
-            SpoolFull: There is no room now, and nothing was added.
-            ValueError: There never will be.
+        The lock must be held. Numbers rise, and may skip.
         """
         segment, mapped, marker, first, slots, limit = self._tail
-        following, start, _ = segment.at
+        following, start, _ = segment.end
         slot, length = number - first, len(payload)
         stop = start + _HEADER + length
         if stop > limit or slot >= slots:
-            self._roll(number, length)
-            self.append(number, payload)
-            return
+            return False
         if number != following:
             if number < following:
                 raise ValueError(f"record {number} would follow record {following - 1}")
             segment.gone.add(following, number)
         mapped[start : stop + _END] = _pack(marker, slot, length, crc32(payload, slot + 1)) + payload + END
-        segment.at = (number + 1, stop, start)
+        segment.end = (number + 1, stop, start)
+        return True
 
-    def discard(self, number: int) -> None:
+    def fits(self, number: int, length: int) -> bool:
+        """Whether `try_append` would take such a record now."""
+        segment, _, _, first, slots, limit = self._tail
+        return segment.end[1] + _HEADER + length <= limit and number - first < slots
+
+    @property
+    def has_empty_segment(self) -> bool:
+        """The tail has no record yet, or is still being made."""
+        return self._allocating is not None or (self._tail is not self._no_tail and self._tail[0].empty)
+
+    def erase_last(self, number: int) -> None:
+        """Erase what an interrupted `try_append` of `number` left. The lock must be held."""
+        self._tail[0].erase_last(number)
+
+    def drop_empty_segments(self) -> None:
+        """Delete a tail that was never used, and what an `add_segment` that was interrupted left."""
         with self.lock:
-            if self.segments:
-                self.segments[-1].take_back(number)
+            self._allocating = None
+            if self._tail[0].empty:
+                self._tail = self._no_tail
             self.size = sum(segment.shape.size for segment in self.segments)
-        self.settle([number])
-        self.reap(self.segments[-2:])
+        self.delete_settled(self.segments[-2:])
+
+    def add_segment(self, number: int, length: int, room: int) -> None:
+        """Make a tail of at most `room` bytes for a record of `length` bytes, numbered `number` or higher.
+
+        The lock must not be held, and calls must not overlap.
+        """
+        least = size_for(length)
+        # Segments grow with the traffic, and stay a fraction of the bound, since space comes back in wholes.
+        wanted = max(2 * max(self._last_used, self._tail[0].end[1]), _SMALLEST_SEGMENT)
+        wanted = max(least, min(wanted, _LARGEST_SEGMENT, max(self._max_disk // 8, 512), room))
+        smallest = min(wanted, max(least, _PAGE))
+        if not self._created:
+            self.create()
+        try:
+            self._open_segment(number, wanted)
+        except OSError:
+            if smallest == wanted:
+                raise
+            self._open_segment(number, smallest)
 
     def sync(self) -> int:
         with self.lock:
             following = max([self.next, *(segment.next for segment in self.segments[-2:])])
-            recent = self.segments[self._index(self._durable) :]
-            work = [(each, each.look(), each.floor) for each in recent if not each.synced]
-            unnamed = any(each.next > self._durable <= each.first for each in recent)
+            recent = self.segments[self._index(self.durable) :]
+            work = [(each, each.expose(), each.floor) for each in recent if not each.synced]
+            has_new_file = any(each.next > each.first >= self.durable for each in recent)
         for segment, end, floor in work:
             try:
                 segment.sync(self.disk, end)
@@ -126,79 +159,63 @@ class Writer(Part):
                 segment.durable_floor = floor
         if self.removed:
             self.sync_removals()
-        elif unnamed:
+        elif has_new_file:
             self.disk.sync(self.path)
-        if recent and not self._anchored:
+        if recent and not self._folders_synced:
             self.disk.sync(self.layout.manifest)
             self.disk.sync(f"{self.path}/lock")
             self.disk.sync_ancestors(self.path)
-            self._anchored = True
-        self._durable = following
+            self._folders_synced = True
+        self.durable = following
         return following
-
-    @property
-    def durable(self) -> int:
-        return self._durable
-
-    def seal(self, segment: Segment) -> None:
-        if self._tail[0] is segment:
-            self._tail = self._no_tail
-            self._last_used = segment.at[1]
-        segment.seal()
 
     def stop(self) -> None:
         """Take no more records. It neither locks nor writes, so a forked child may call it."""
         self.closed = True
-        for segment in self.segments[-2:]:
-            self.seal(segment)
+        self._tail = self._no_tail
 
-    def retire(self) -> bool:
-        if not self._established:
+    def remove_if_empty(self) -> bool:
+        if not self._created:
             self.layout.remove_part(self.path + NEW)
-        return super().retire()
+        return super().remove_if_empty()
 
-    def _roll(self, number: int, length: int) -> None:
-        least = size_for(length)
-        if least > self._max_disk or length > LONGEST_PAYLOAD:
-            raise ValueError(
-                f"an item of {length:,} bytes can never fit the spool (max_disk is {self._max_disk:,}, and "
-                "an item is under 4 GiB); raise max_disk, or put smaller items"
-            )
-        if self.closed:
-            raise SpoolFull(OSError(errno.EBADF, "the spool is closed"))
-        self.reap(self.segments[-2:])
-        room = self._max_disk - self.size - self._adopted_size()
-        if least > room:
-            raise SpoolFull
-        # Segments grow with the traffic, and stay a fraction of the bound, since space comes back in wholes.
-        wanted = max(2 * max(self._last_used, self._tail[0].at[1]), _SMALLEST_SEGMENT)
-        wanted = max(least, min(wanted, _LARGEST_SEGMENT, max(self._max_disk // 8, 512), room))
-        modest = min(wanted, max(least, _PAGE))
-        try:
-            try:
-                self._open(Shape.new(number, wanted))
-            except OSError:
-                if modest == wanted:
-                    raise
-                self._open(Shape.new(number, modest))
-        except OSError as error:
-            raise SpoolFull(error) from error
-        except StorageError as error:
-            raise SpoolFull(OSError(str(error))) from error
+    def unmap(self) -> None:
+        for segment in self.segments[-2:]:
+            segment.unmap()
 
-    def _open(self, shape: Shape) -> None:
-        if not self._established:
-            self.establish()
-        if self.segments:
-            self.seal(self.segments[-1])
-        segment = Segment(self.path, shape)
-        self.segments.append(segment)  # before its file, so that a file is never left unaccounted for
-        self.size += shape.size
+    def _close_segment(self, segment: Segment) -> bool:
+        if segment is self._allocating or (segment is self._tail[0] and segment.empty):
+            return False  # A producer is about to use it.
+        if segment is self._tail[0]:
+            self._close_tail()
+        return True
+
+    def _close_tail(self) -> None:
+        if self._tail is not self._no_tail:
+            self._last_used = self._tail[0].end[1]
+            self._tail = self._no_tail
+
+    def _open_segment(self, number: int, size: int) -> None:
+        # The dead letters of a segment's items must fit somewhere before the segment can be deleted.
+        self.layout.keep_reserve(min(2 * size + _EMPTY_STORE_AND_JOURNAL, self._max_disk // 16))
+        with self.lock:
+            self._close_tail()
+            earlier = self.segments[-1:]
+            shape = Shape.new(max([number, self.next, *(each.next for each in earlier)]), size)
+            self._allocating = segment = Segment(self.path, shape)
+            self.segments.append(segment)  # before its file, so that a file is never left unaccounted for
+            self.size += size
+        for each in earlier:
+            each.unmap()
         try:
             mapped = segment.allocate(self.disk)
         except BaseException:
             with suppress(OSError):
                 self.disk.remove(segment.path + NEW)
-            self.reap([segment])
+            self._allocating = None
+            self.delete_settled([segment])
             raise
-        self._tail = (segment, mapped, shape.marker, shape.first, shape.slots, shape.size - _END)
+        with self.lock:
+            if not self.closed:
+                self._tail = (segment, mapped, shape.marker, shape.first, shape.slots, size - _END)
+            self._allocating = None

@@ -1,0 +1,92 @@
+"""What a dead-letter store remembers of where its letters were bound, so that a retry needs no arguments.
+
+No credential is stored. A password is taken out of the URL, since the drivers have other places to find one.
+A URL with anything else that may be secret is not stored at all: without it, it could lead somewhere else.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+_FILE_URL = re.compile(r"(sqlite|jsonl|file)(\+\w+)?:///", re.IGNORECASE)
+_HARMLESS_PARAMETER = re.compile(
+    r"(host|hostaddr|port|dbname|user|service|passfile|unix_socket|charset|db|secure|application_name"
+    r"|\w*timeout|target_session_attrs|channel_binding"
+    r"|ssl|ssl_?(mode|cert|key|ca|rootcert|crl|verify_\w+))=.*"
+)
+_ENVIRONMENT = ("DJANGO_SETTINGS_MODULE",)
+
+
+class Destination(NamedTuple):
+    """How to build a batcher's sink again.
+
+    Attributes:
+        dest: A URL or `module:name`. None if the sink has none, or if it cannot be stored safely.
+        options: The other arguments of the command line's `open_sink`.
+        had_password: One was taken out of `dest`.
+        cwd, environment: What relative paths and imports were resolved with.
+        folder: Where the store was. If it has been moved or copied since, the rest may no longer hold.
+    """
+
+    dest: str | None
+    options: dict[str, Any]
+    batch_size: int
+    had_password: bool = False
+    cwd: str | None = None
+    environment: dict[str, str] = {}  # noqa: RUF012 - never changed
+    folder: str | None = None
+
+    @classmethod
+    def of(cls, sink: object, batch_size: int) -> Destination:
+        """From the sink's `destination` attribute, which holds the arguments of `open_sink`."""
+        given = getattr(sink, "destination", None)
+        if not isinstance(given, dict) or not isinstance(given.get("dest"), str):
+            return cls(None, {}, batch_size)
+        options = {name: value for name, value in given.items() if name not in ("dest", "password")}
+        dest, cwd = without_password(given["dest"]), None
+        with suppress(OSError):
+            cwd = os.getcwd()
+        environment = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}
+        had_password = dest != given["dest"] or bool(given.get("password"))
+        return cls(dest, options, batch_size, had_password, cwd, environment)
+
+    @classmethod
+    def loads(cls, text: str) -> Destination:
+        return cls(**json.loads(text))
+
+    def dumps(self) -> str:
+        try:
+            return json.dumps(self._asdict())
+        except (TypeError, ValueError):  # An option is a function or an object.
+            return Destination(None, {}, self.batch_size).dumps()
+
+
+def without_password(dest: str) -> str | None:
+    """`dest` as it may be stored, or None if it may not be."""
+    if "://" not in dest or _FILE_URL.match(dest):
+        return dest
+    try:
+        scheme, netloc, path, query, fragment = urlsplit(dest)
+    except ValueError:
+        return None
+    login, _, host = netloc.rpartition("@")
+    user, colon, _ = login.partition(":")
+    parameters = [each for each in query.split("&") if each]
+    if parameters and parameters[-1].startswith("password="):  # Elsewhere, the rest could be part of it.
+        parameters.pop()
+    if (
+        fragment
+        or "@" in path + "".join(parameters)  # An unescaped / or ? has made a password look like a host.
+        or not all(map(_HARMLESS_PARAMETER.fullmatch, parameters))
+        or (scheme.startswith("http") and (login or path.strip("/")))
+        or (user and not colon and not scheme.startswith(("postgres", "mysql", "mariadb")))  # a token
+    ):
+        return None
+    return (
+        f"{scheme}://{user}{'@' if user else ''}{host}{path}{'?' if parameters else ''}{'&'.join(parameters)}"
+    )
