@@ -7,7 +7,7 @@ from forebay.errors import BadItem, Broken, Refusal, SinkError, Unavailable
 STRAINED = frozenset({"53200", "57014"})
 """The server ran out of memory or time. If it keeps doing so, the batch is too large."""
 
-_REPLY_LOST = frozenset({"08000", "08006", "08007", "08S01", "40003", "57P01", "57P02"})
+_REPLY_LOST = frozenset({"08000", "08003", "08006", "08007", "08S01", "40003", "57P01", "57P02"})
 
 # A type's parser raises these for a bad value (ltree, tsquery, jsonpath and hstore do), and the server
 # raises them for a bad statement too. So they do not say who is at fault.
