@@ -224,6 +224,10 @@ def test_a_destination_that_is_not_empty_is_refused():
     ("call", "module", "extra"),
     [
         ("HTTP('http://127.0.0.1')", "urllib3", "http"),
+        ("Elasticsearch('http://127.0.0.1', 't')", "urllib3", "http"),
+        ("Files('out')", "fsspec", "files"),
+        ("Files('out', format='parquet')", "pyarrow", "files"),
+        ("Files('s3://bucket')", "s3fs", "s3"),
         ("ClickHouse('clickhouse://127.0.0.1', 't')", "clickhouse_connect", "clickhouse"),
         ("RedisStream('redis://127.0.0.1', 't')", "redis", "redis"),
         ("NATS('nats://127.0.0.1', 't')", "nats", "nats"),

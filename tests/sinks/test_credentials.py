@@ -16,6 +16,7 @@ DRIVERS = {
     "mysql": "pymysql",
     "clickhouse": "clickhouse_connect",
     "http": "urllib3",
+    "elasticsearch": "urllib3",
     "redis": "redis",
     "nats": "nats",
     "kafka": "confluent_kafka",

@@ -3,7 +3,9 @@
 import json
 
 import pytest
+from click.testing import CliRunner
 
+from forebay.cli import main
 from forebay.errors import BadItem, Broken, Refusal, TooLarge, Unavailable
 from forebay.model.batch import DEAD, SHARED
 from forebay.sinks import Elasticsearch, elasticsearch, from_url
@@ -57,6 +59,18 @@ def test_conforms(server):
         deduplicates="items",
         secrets=[PASSWORD],
     )
+
+
+def test_pipe_and_dead_retry_take_its_url(server, tmp_path):
+    server.fault = lambda action, source: error(400, "mapper_parsing_exception") if source["id"] else None
+    (tmp_path / "in.jsonl").write_text('{"id": 0}\n{"id": 1}\n')
+    state, dest = str(tmp_path / "state"), [server.url.replace("http", "elasticsearch"), "--table", "events"]
+    assert (
+        CliRunner().invoke(main, ["pipe", str(tmp_path / "in.jsonl"), *dest, "--dir", state]).exit_code == 3
+    )
+    server.fault = lambda action, source: None
+    assert CliRunner().invoke(main, ["dead", "retry", state, "--to", *dest]).exit_code == 0
+    assert list(server.documents.values()) == rows(2)
 
 
 def test_what_goes_on_the_wire(server):

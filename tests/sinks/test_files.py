@@ -5,12 +5,15 @@ import gzip
 import json
 import os
 from datetime import UTC, date, datetime
+from pathlib import Path
 from unittest.mock import Mock
 from uuid import uuid4
 
 import pytest
+from click.testing import CliRunner
 
 from forebay import Batch
+from forebay.cli import main
 from forebay.errors import Broken, Unavailable
 from forebay.sinks import Files, from_url
 from forebay.sinks.files import paths
@@ -121,6 +124,16 @@ def test_any_fsspec_store_will_do():
     (path,) = sink(batch)
     sink(batch)
     assert fsspec.filesystem("memory").cat(folder, recursive=True, on_error="omit") == {path: b'{"id":0}\n'}
+
+
+def test_pipe_and_dead_retry_take_its_urls(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in.jsonl").write_text('{"id": 0}\n{"id": "one"}\n{"id": 2}\n')
+    piped = CliRunner().invoke(main, ["pipe", "in.jsonl", "files:///typed?format=parquet", "--dir", "state"])
+    retried = CliRunner().invoke(main, ["dead", "retry", "state", "--to", "files:///rest"])
+    assert (piped.exit_code, retried.exit_code) == (3, 0)
+    assert [read(path) for path in objects(tmp_path / "typed")] == [[{"id": 0}, {"id": 2}]]
+    assert [read(path) for path in objects(tmp_path / "rest")] == [[{"id": "one"}]]
 
 
 def test_a_path_and_its_urls_are_one_destination(tmp_path, monkeypatch):

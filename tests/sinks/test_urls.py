@@ -22,6 +22,8 @@ LOGIN = "app:hunter2@127.0.0.1"
         (f"MariaDB://{LOGIN}/db", "t", "MySQL", "pymysql"),
         (f"clickhouse://{LOGIN}/db", "t", "ClickHouse", "clickhouse_connect"),
         (f"https://{LOGIN}/in?token=hunter2", None, "HTTP", "urllib3"),
+        (f"opensearch+https://{LOGIN}?api_key=hunter2", "t", "Elasticsearch", "urllib3"),
+        ("s3://bucket/events?endpoint_url=http://127.0.0.1", None, "Files", "s3fs"),
         (f"rediss://{LOGIN}/0", "t", "RedisStream", "redis"),
         (f"nats://{LOGIN}", "t", "NATS", "nats"),
         (f"tls://{LOGIN}", "t", "NATS", "nats"),
@@ -103,6 +105,7 @@ def test_no_driver_is_loaded_until_it_is_needed_and_a_missing_one_names_its_extr
     script = """if True:
         import sys
         drivers = "psycopg pymysql clickhouse_connect urllib3 redis nats confluent_kafka".split()
+        drivers += "fsspec pyarrow s3fs sqlalchemy".split()
         sys.modules.update(dict.fromkeys(drivers))
         from forebay.sinks import catalog, from_url
         [kind.load() for kind in catalog.BY_SCHEME.values()]

@@ -31,7 +31,7 @@ _SCALARS = frozenset({type(None), bool, int, float, Decimal, str, bytes, date, t
 
 def normal_row(row: Any) -> Row:
     """`row` as a dict that holds only dicts, lists and the scalars that Arrow has. Raises `Refusal`."""
-    fields: Row = _normal(as_mapping(row), 0)
+    fields: Row = _normal(row if type(row) is dict else as_mapping(row), 0)
     if not fields:
         raise Refusal("a row has no keys, which Parquet cannot hold", code="row")
     return fields
@@ -124,15 +124,14 @@ def to_table(rows: Sequence[Row], schema: Any) -> tuple[Any, list[Refusal | None
         values = [row.get(field.name) for row in rows]
         array = _exact_array(values, field)
         if array is None:
-            message = (
-                f'a value does not fit the column "{field.name}" ({field.type}); convert it, or pass schema='
-            )
+            message = f'a value does not fit the column "{field.name}"; convert it, or pass schema='
+            refusal = Refusal(message, code="value", detail=f"its type is {field.type}")
             for place in _misfits(values, field, 0):
                 values[place] = None
-                refusals[place] = refusals[place] or Refusal(message, code="value")
+                refusals[place] = refusals[place] or refusal
             array = pa.array(values, field.type)
         arrays.append(array)
-    fits = pa.array([refusal is None for refusal in refusals], pa.bool_())
+    fits = pa.array([each is None for each in refusals], pa.bool_())
     return pa.Table.from_arrays([array.filter(fits) for array in arrays], schema=schema), refusals
 
 
