@@ -9,6 +9,7 @@ from forebay.cli import main
 from forebay.errors import BadItem, Broken, Refusal, TooLarge, Unavailable
 from forebay.model.batch import DEAD, SHARED
 from forebay.sinks import Elasticsearch, elasticsearch, from_url
+from forebay.storage.letter_streams import REDELIVERABLE
 from forebay.testing import check_sink
 from tests import needs
 from tests.servers.http import HTTPServer, Reply
@@ -154,14 +155,14 @@ def test_a_data_stream_is_noticed_once(server):
     assert (sink([{"_id": "a"}]), sink([{"_id": "b"}]), len(server.requests)) == (["a"], ["b"], 3)
 
 
-@pytest.mark.parametrize("prefix", [DEAD, SHARED])
+@pytest.mark.parametrize("prefix", [DEAD, SHARED, REDELIVERABLE, ""])
 def test_a_retried_letter_keeps_its_id_and_replaces_nothing_unless_told_to(server, prefix):
     server.documents = {"run:0": {"n": 0}, "a": {"n": 20}}
     letters = numbered([{"n": 0}, {"_id": "a", "n": 10}, {"_id": "b"}], stream=prefix + "run")
-    resent, stale, new = Elasticsearch(server.url, "events")(letters)
+    resent, stale, new = Elasticsearch(server.url, "events").for_retry()(letters)
     assert (resent, type(stale), new) == ("run:0", BadItem, "b")
     assert server.documents == {"run:0": {"n": 0}, "a": {"n": 20}, "b": {}}
-    Elasticsearch(server.url, "events", overwrite=True)(letters)
+    Elasticsearch(server.url, "events").for_retry(overwrite=True)(letters)
     assert server.documents["a"] == {"n": 10}
 
 

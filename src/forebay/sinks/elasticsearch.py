@@ -7,17 +7,18 @@ action `index`, which replaces the document. A data stream allows only `create`,
 
 from __future__ import annotations
 
+import copy
 import json
 import re
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote, unquote
 from uuid import UUID
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
-from forebay.model.batch import DEAD, SHARED, Results
+from forebay.model.batch import Results
 from forebay.recognition.http_status import failure_for
 from forebay.redaction import public_url
 from forebay.rows import as_mapping, snapshot
@@ -30,6 +31,7 @@ LARGEST_REQUEST = 16 * 2**20
 
 _SCHEME = re.compile(r"(?:elasticsearch|opensearch)(?:\+(https?))?|(https?)")
 _BULK_PARAMETERS = ("pipeline", "refresh", "require_alias", "routing", "wait_for_active_shards")
+_RETRY_PREFIX = re.compile(r"^forebay\.dead[^:]*:")
 _LONGEST_ID = 512
 _CONFLICT = 409
 _CREATE_ONLY = "op_type of create"
@@ -42,8 +44,6 @@ class _Document(NamedTuple):
     id: str
     source: bytes
     has_own_id: bool
-    may_be_stale: bool
-    """It is a retried dead letter, and a newer document with its `_id` may have been written since."""
 
 
 class Elasticsearch:
@@ -57,7 +57,6 @@ class Elasticsearch:
             `_bulk` parameters `pipeline`, `refresh`, `require_alias`, `routing` and `wait_for_active_shards`.
         index: An index, alias or data stream.
         api_key: The encoded key, in place of a login.
-        overwrite: A retried dead letter may replace the document that has its `_id`.
         headers, gzip, timeout, tls: As for `HTTP`.
     """
 
@@ -70,7 +69,6 @@ class Elasticsearch:
         index: str,
         *,
         api_key: str | None = None,
-        overwrite: bool = False,
         headers: Headers | None = None,
         gzip: bool = False,
         timeout: float = messages.TIMEOUT,
@@ -97,7 +95,7 @@ class Elasticsearch:
         parameters["filter_path"] = "error,items.*.status,items.*.error"
         query = "&".join(f"{name}={value}" for name, value in parameters.items())
         self._target = f"{self._endpoint.target.rstrip('/')}/{quote(index, safe='')}/_bulk?{query}"
-        self._overwrite = overwrite
+        self._rows_may_be_stale = False
         self._is_data_stream = False
 
     def __repr__(self) -> str:
@@ -110,18 +108,22 @@ class Elasticsearch:
     def close(self) -> None:
         self._endpoint.close()
 
+    def for_retry(self, *, overwrite: bool = False) -> Self:
+        """A copy for retrying dead letters. Without `overwrite` it leaves existing documents alone."""
+        twin = copy.copy(self)
+        twin._rows_may_be_stale = not overwrite
+        return twin
+
     def _pack(self, labelled: tuple[Any, str]) -> _Document:
         row, label = labelled
         fields = dict(as_mapping(row))
         own_id = fields.pop("_id", None)
-        identity = label.removeprefix(SHARED).removeprefix(DEAD)  # as before it became a dead letter
-        if own_id is None:
-            return _Document(identity, messages.encode(fields), has_own_id=False, may_be_stale=False)
-        may_be_stale = identity != label and not self._overwrite
-        return _Document(_id_text(own_id), messages.encode(fields), True, may_be_stale)
+        # A retried dead letter keeps the `_id` that it had at first.
+        id = _RETRY_PREFIX.sub("", label) if own_id is None else _id_text(own_id)
+        return _Document(id, messages.encode(fields), own_id is not None)
 
     def _send(self, documents: list[_Document]) -> list[Any]:
-        may_replace = not self._is_data_stream
+        may_replace = not (self._is_data_stream or self._rows_may_be_stale)
         outcomes = self._bulk(documents, may_replace)
         if may_replace and any(
             isinstance(each, Refusal) and _CREATE_ONLY in each.detail for each in outcomes
@@ -140,8 +142,7 @@ class Elasticsearch:
     def _bulk(self, documents: list[_Document], may_replace: bool) -> list[Any]:
         lines = []
         for document in documents:
-            replaces = may_replace and document.has_own_id and not document.may_be_stale
-            action = b"index" if replaces else b"create"
+            action = b"index" if may_replace and document.has_own_id else b"create"
             lines.append(
                 b'{"%b":{"_id":%b}}\n%b\n' % (action, json.dumps(document.id).encode(), document.source)
             )
@@ -164,7 +165,7 @@ class Elasticsearch:
 
     def _outcome(self, document: _Document, item: dict[str, Any], answer: Answer) -> str | SinkError:
         status = item["status"]
-        if status == _CONFLICT and document.may_be_stale:
+        if status == _CONFLICT and document.has_own_id and self._rows_may_be_stale:
             return BadItem(
                 "the index has a document with this _id, which may be newer than this letter; "
                 "to replace it anyway, retry with --overwrite (overwrite=True)"
