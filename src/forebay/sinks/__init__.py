@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from forebay.sinks.nats import NATS as NATS
     from forebay.sinks.postgres import Postgres as Postgres
     from forebay.sinks.redis_stream import RedisStream as RedisStream
+    from forebay.sinks.sqlalchemy import SQLAlchemy as SQLAlchemy
     from forebay.sinks.sqlite import SQLite as SQLite
 else:  # hidden from type checkers, which would let any misspelt name pass
     __all__ = [*BY_NAME, "from_url"]

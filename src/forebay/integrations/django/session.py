@@ -1,0 +1,90 @@
+"""The steps of a write, on one of Django's connections."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from django.db import models, transaction
+
+from forebay.integrations.django.fields import Fields
+from forebay.sinks.orm.conflicts import Key
+from forebay.sinks.orm.session import OrmSession
+from forebay.sinks.sql.table import Row
+from forebay.sinks.sql.target import Target
+
+
+class DjangoSession(OrmSession):
+    """Writes with `bulk_create`, from instances of its own, so no key is ever stamped on an item."""
+
+    def __init__(self, connection: Any, fields: Fields, target: Target) -> None:
+        super().__init__(target)
+        self.vendor = connection.vendor
+        self.nested = connection.in_atomic_block
+        self.unique_keys = fields.unique_keys
+        self._connection = connection
+        self._fields = fields
+        self._objects = fields.model._base_manager.using(connection.alias)  # a default manager may hide rows
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with transaction.atomic(using=self._connection.alias):
+            if self.vendor == "sqlite":
+                self.execute(f"DELETE FROM {self._connection.ops.quote_name(self.target.table)} WHERE 0")
+            yield
+            if self.nested:  # foreign keys are deferred to a commit that may never come
+                self._connection.check_constraints(table_names=[self.target.table])
+
+    def execute(self, statement: str) -> Sequence[Sequence[Any]]:
+        with self._connection.cursor() as cursor:
+            cursor.execute(statement)
+            return list(cursor.fetchall()) if cursor.description else []
+
+    def row_of(self, item: Any) -> Row:
+        return self._fields.converted(item, self.vendor)
+
+    def find(self, names: tuple[str, ...], keys: Sequence[Key], *, lock: bool) -> Sequence[Row]:
+        # One IN for each value of the other columns is much quicker to build than a condition for each key.
+        varied = max(range(len(names)), key=lambda place: len({key[place] for key in keys}))
+        groups = defaultdict(list)
+        for key in keys:
+            others = tuple(pair for place, pair in enumerate(zip(names, key, strict=True)) if place != varied)
+            groups[others].append(key[varied])
+        matching = models.Q()
+        for others, values in groups.items():
+            matching |= models.Q(*others, (f"{names[varied]}__in", values))
+        found = self._objects.filter(matching).order_by(*names)
+        if not lock:
+            return list(found.values(*names))
+        no_key = self._connection.features.has_select_for_no_key_update
+        return list(found.select_for_update(no_key=no_key).values(*self._fields.by_name))
+
+    def insert(self, rows: Sequence[Row]) -> None:
+        self._objects.bulk_create([self._fields.model(**row) for row in rows])
+
+    def update(self, changes: Sequence[tuple[Row, Row]]) -> None:
+        fields, features = self._fields, self._connection.features
+        auto_now = [name for name, field in fields.stamped.items() if field.auto_now]
+        alike = defaultdict(list)
+        for current, changed in changes:
+            changed = {name: value for name, value in changed.items() if name not in fields.primary_key}
+            if changed:
+                alike[frozenset(changed)].append(fields.model(**self._insertable(current) | changed))
+        # The rows exist and are locked, so this upsert always updates. `bulk_update` is ten times as slow.
+        for names, instances in alike.items():
+            self._objects.bulk_create(
+                instances,
+                update_conflicts=True,
+                update_fields=[*names, *auto_now],
+                unique_fields=fields.primary_key if features.supports_update_conflicts_with_target else None,
+            )
+
+    def _insertable(self, current: Row) -> Row:
+        """Django reads JSON's null as None, but writes None as NULL."""
+        return current | {
+            name: models.Value(None, field)
+            for name, field in self._fields.by_name.items()
+            if current[name] is None and not field.null
+        }

@@ -1,0 +1,133 @@
+"""Rows into a Django model's table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, Error, connections, models, router
+
+from forebay.integrations.django.fields import Fields
+from forebay.integrations.django.session import DjangoSession
+from forebay.process.sqlite_fork import no_fork
+from forebay.sinks.connections import Connections
+from forebay.sinks.orm.session import translating
+from forebay.sinks.orm.sink import OrmSink, Work, with_names
+from forebay.sinks.sql.dialects import DIALECTS
+from forebay.sinks.sql.table import Row, shown
+from forebay.sinks.sql.target import Names, OnConflict, check_target
+
+
+class DjangoModel(OrmSink):
+    """Writes instances of `model`, or dicts of its fields, each batch in one transaction, exactly once.
+
+    As with `bulk_create`, `save` is not called and no signal is sent. The items are never changed.
+
+    Args:
+        using: The database's alias. By default the routers choose.
+        key: The field, or tuple of fields, on which rows conflict. The model must declare it unique.
+        on_conflict: Whether such a row is a bad item (`"error"`), is skipped (`"ignore"`), or sets the
+            fields that it gives on the row that is there (`"update"`). An instance gives all of its fields.
+        add: Fields that an update adds to.
+        newer: A field. An update is skipped if its value there is older than the row's.
+        ledger: Record progress in `forebay_ledger`, so that a resent item is not written twice.
+
+    Attributes:
+        destination: How `forebay dead retry` makes this sink again.
+    """
+
+    def __init__(
+        self,
+        model: type[Any],
+        using: str | None = None,
+        *,
+        key: Names = None,
+        on_conflict: OnConflict = "error",
+        add: Names = (),
+        newer: str | None = None,
+        ledger: bool = True,
+    ) -> None:
+        _check_model(model)
+        if using is not None and using not in connections:
+            raise ValueError(f"using is {using!r}; choose from DATABASES: {', '.join(connections)}")
+        self._fields = fields = Fields(model)
+        target = check_target(model._meta.db_table, key, on_conflict, add, newer)
+        target = with_names(target, fields.names, fields.unique_keys)
+        for name in fields.stamped.keys() & {*target.key, target.newer}:
+            raise ValueError(
+                f"Django overwrites {shown(str(name))} as it writes, so key= and newer= cannot use it; "
+                "replace its auto_now or auto_now_add with a default"
+            )
+        has_ledger = ledger and connections[using or DEFAULT_DB_ALIAS].vendor in DIALECTS
+        super().__init__(f"django:{model._meta.label}{f'@{using}' if using else ''}", target, has_ledger)
+        self._connections = Connections(partial(_new_connection, model, using), reusable=lambda *_: True)
+        if model.__module__ != "__main__":
+            options = {"key": key, "on_conflict": on_conflict, "add": add, "newer": newer, "ledger": ledger}
+            self.destination = {"dest": f"{model.__module__}:{model.__qualname__}", "using": using, **options}
+        # An update sets what its item gives, so only the fields that find and order rows get defaults.
+        self._defaults = {
+            name: field.get_default
+            for name, field in fields.by_name.items()
+            if field.has_default()
+            and not field.is_relation  # its default may run a query
+            and (name in (*target.key, target.newer) or (callable(field.default) and not target.updates))
+        }
+
+    def snapshot(self, item: Any) -> Row:
+        """The item as a dict. Defaults such as `timezone.now` are filled in now, and not at the write."""
+        row = self._fields.read(item)
+        for name, default in self._defaults.items():
+            if name not in row:
+                row[name] = default()
+        return row
+
+    def close(self) -> None:
+        """Close the connections. Writing again opens new ones."""
+        self._connections.close()
+
+    def _run(self, work: Work) -> None:
+        with self._connections.borrow() as own, translating(), _in_use(own) as connection:
+            work(DjangoSession(connection, self._fields, self._target))
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, models.base.ModelBase):
+        raise ValueError(f"model is a {type(model).__name__}; give a model class: DjangoModel(PageView)")
+    meta = model._meta
+    if meta.abstract or meta.concrete_model._meta.parents:
+        raise ValueError(f"{meta.label} is abstract or spans several tables, so bulk_create cannot write it")
+
+
+def _new_connection(model: Any, using: str | None) -> Any:
+    connection = connections.create_connection(using or router.db_for_write(model))
+    connection.inc_thread_sharing()  # any of the batcher's threads may borrow or close it
+    return connection
+
+
+@contextmanager
+def _in_use(own: Any) -> Iterator[Any]:
+    """The connection for one write: this thread's if that is open, as in a test, and otherwise `own`.
+
+    Afterwards it is treated as at the end of a request: closed if it has failed or is past `CONN_MAX_AGE`.
+    """
+    threads = connections[own.alias]
+    connection = own if threads.connection is None else threads
+    if (settings := threads.settings_dict)["OPTIONS"].get("pool"):
+        # A pool that was opened in a server's master would be shared by all the workers that it forks.
+        options = {name: value for name, value in settings["OPTIONS"].items() if name != "pool"}
+        own.settings_dict = settings | {"OPTIONS": options, "CONN_MAX_AGE": None}
+    is_sqlite = own.vendor == "sqlite"
+    with no_fork(str(settings["NAME"])) if is_sqlite else nullcontext():
+        connections[own.alias] = connection
+        try:
+            yield connection
+        finally:
+            connections[own.alias] = threads
+            own.queries_log.clear()  # with DEBUG, it keeps every batch
+            with suppress(Error):
+                if connection is own and is_sqlite:
+                    own.close()
+                elif not connection.in_atomic_block:
+                    connection.close_if_unusable_or_obsolete()

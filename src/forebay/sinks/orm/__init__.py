@@ -1,0 +1,1 @@
+"""What `SQLAlchemy` and `DjangoModel` share: the ledger, upserts and the checks on values."""

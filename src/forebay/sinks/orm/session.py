@@ -1,0 +1,156 @@
+"""One batch's transaction on a connection that an ORM provides.
+
+The transaction locks and updates the ledger first, and then writes the items that the ledger did not have.
+That order is right at any isolation level, and the level is the application's choice. Its price is that the
+batches of one stream are written one at a time.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from forebay.errors import BadItem, Broken, Refusal, SinkError, Unavailable
+from forebay.recognition import recognize
+from forebay.recognition.databases import column_of
+from forebay.redaction import full_text
+from forebay.sinks.orm import conflicts
+from forebay.sinks.sql.dialects import DIALECTS
+from forebay.sinks.sql.ledger import NAME, Claim, Ledger
+from forebay.sinks.sql.table import Row, shown
+from forebay.sinks.sql.target import Target
+
+_TRIES_PER_KEY_RACE = 3
+
+
+class OrmSession(conflicts.Table, ABC):
+    """Owns the order of a write's steps, and what their errors mean. A subclass does each step with its ORM.
+
+    Attributes:
+        vendor: The kind of database, such as "postgresql".
+        nested: The caller has a transaction open on this connection, as a test does. The write is then a
+            savepoint. It needs no ledger, since it has no commit whose reply could be lost.
+    """
+
+    vendor: str
+    schema: str | None = None
+    nested: bool
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @abstractmethod
+    def transaction(self) -> AbstractContextManager[None]:
+        """A transaction, or a savepoint if `nested`. In SQLite it holds the write lock from its start."""
+
+    @abstractmethod
+    def execute(self, statement: str) -> Sequence[Sequence[Any]]:
+        """Run a statement that has no parameters, and give its rows, if any."""
+
+    @abstractmethod
+    def row_of(self, item: Any) -> Row:
+        """An item's values, converted for their columns. It raises `Refusal` if they cannot be."""
+
+    def write(self, batch: Sequence[Any], claim: Claim | None) -> None:
+        claim = claim if self.vendor in DIALECTS and not self.nested else None
+        tries = 1 if self.target.on_conflict == "error" else _TRIES_PER_KEY_RACE
+        for tries_left in reversed(range(tries)):
+            try:
+                return self._write_creating_ledger(batch, claim)
+            except BadItem as error:
+                # A duplicate key here may be one that another writer has inserted since it was looked for.
+                if isinstance(error, Refusal) or error.code is None:
+                    raise
+                if self.target.on_conflict == "ignore" and not self.target.key and len(batch) == 1:
+                    return None  # it repeats a unique index that the model does not describe
+                if not tries_left:
+                    raise
+        return None
+
+    def forget(self, streams: Sequence[str]) -> None:
+        if self.vendor in DIALECTS and not self.nested:
+            with translating(), self.transaction():
+                self.execute(self._ledger().forget(streams))
+
+    def _write_creating_ledger(self, batch: Sequence[Any], claim: Claim | None) -> None:
+        try:
+            self._write_once(batch, claim)
+        except _LedgerUnusable:
+            # Even with IF NOT EXISTS this can fail, as for the loser of a race. The next write will tell.
+            try:
+                with translating(), self.transaction():
+                    self.execute(self._ledger().create())
+            except (BadItem, Broken):
+                pass
+            self._write_once(batch, claim)
+
+    def _write_once(self, batch: Sequence[Any], claim: Claim | None) -> None:
+        committing = False
+        try:
+            with translating(), self.transaction():
+                skip = frozenset[int]() if claim is None else self._ledger().record(claim, self._on_ledger)
+                with _refusing_values():
+                    rows = [self.row_of(item) for place, item in enumerate(batch) if place not in skip]
+                    conflicts.write(self, rows, self.target, self.target.may_be_stale(batch))
+                committing = True
+        except Unavailable as error:
+            error.maybe_written = committing and error.code != "SQLITE_BUSY"
+            raise
+
+    def _ledger(self) -> Ledger:
+        return Ledger.of(self.vendor, self.target.table, self.schema)
+
+    def _on_ledger(self, *statements: str) -> list[Sequence[Any]]:
+        try:
+            with translating():
+                return [row for statement in statements for row in self.execute(statement)]
+        except (BadItem, Broken) as error:
+            raise _LedgerUnusable(
+                f"cannot use {NAME}: {error}; pass ledger=False to do without exactly-once writes, or grant "
+                f"SELECT, INSERT, UPDATE and DELETE on it once an owner has run: {self._ledger().create()}",
+                code=error.code,
+                detail=error.detail,
+            ) from None
+
+
+class _LedgerUnusable(Broken):
+    """The ledger's table is missing, or this role may not use it."""
+
+
+@contextmanager
+def translating() -> Iterator[None]:
+    """Raise what an ORM's or a driver's error means. It is not chained, since it quotes the rows."""
+    try:
+        yield
+    except SinkError:
+        raise
+    except Exception as error:
+        if (meaning := recognize(error)) is None:
+            raise
+        meaning.detail = full_text(_original(error))
+        if column := column_of(error.__cause__ or error):
+            meaning.args = (f"{meaning}: {shown(column)}",)
+        raise meaning from None
+
+
+@contextmanager
+def _refusing_values() -> Iterator[None]:
+    """An ORM or a driver that cannot encode a value raises one of Python's own errors."""
+    try:
+        yield
+    except Exception as error:
+        cause = _original(error)
+        name = type(cause).__name__
+        if isinstance(cause, ValueError | TypeError | LookupError | ArithmeticError | RecursionError) or (
+            name == "ValidationError"
+        ):
+            message = f"converting a value for the database raised {name}"
+            raise Refusal(message, code=name, detail=full_text(cause)) from None
+        raise
+
+
+def _original(error: BaseException) -> BaseException:
+    """SQLAlchemy wraps an error in one whose message adds the statement and the whole batch."""
+    return getattr(error, "orig", None) or error

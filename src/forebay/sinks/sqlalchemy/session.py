@@ -1,0 +1,99 @@
+"""The steps of a write, on a SQLAlchemy connection."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import sqlalchemy as sa
+
+from forebay.sinks.orm.conflicts import Key
+from forebay.sinks.orm.session import OrmSession
+from forebay.sinks.sql.dialects import DIALECTS
+from forebay.sinks.sql.table import Row
+from forebay.sinks.sql.target import Target
+from forebay.sinks.sqlalchemy.columns import Columns
+
+
+class SQLAlchemySession(OrmSession):
+    """Writes with Core statements, so the columns' types, `default` and `onupdate` apply on any dialect."""
+
+    def __init__(self, connection: sa.Connection, columns: Columns, target: Target) -> None:
+        super().__init__(target)
+        self.vendor = connection.dialect.name
+        self.schema = connection.schema_for_object(columns.table)
+        self.nested = connection.in_transaction()
+        self.unique_keys = columns.unique_keys
+        self._connection = connection
+        self._columns = columns
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        connection = self._connection
+        if self.nested:
+            self._begin_in_sqlite()
+            with connection.begin_nested():
+                yield
+            return
+        if self.vendor != "sqlite" and connection.default_isolation_level:
+            # An engine set to AUTOCOMMIT would have no transaction. The pool restores the engine's setting.
+            level = "READ COMMITTED" if self.vendor in DIALECTS else connection.default_isolation_level
+            connection.execution_options(isolation_level=level)
+        with connection.begin():
+            self._begin_in_sqlite()
+            yield
+
+    def execute(self, statement: str) -> Sequence[Sequence[Any]]:
+        result = self._connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
+        return result.all() if result.returns_rows else []
+
+    def row_of(self, item: Any) -> Row:
+        return self._columns.converted(item)
+
+    def find(self, names: tuple[str, ...], keys: Sequence[Key], *, lock: bool) -> Sequence[Row]:
+        by_name, target = self._columns.by_name, self.target
+        key = [by_name[name] for name in names]
+        matching: sa.ColumnElement[bool]
+        if len(key) == 1:
+            matching = key[0].in_([value for (value,) in keys])
+        else:  # not every database has IN for tuples, or uses an index for it
+            matching = sa.or_(*(sa.and_(*(c == v for c, v in zip(key, each, strict=True))) for each in keys))
+        wanted = [*names, *target.add, *([target.newer] if target.newer else [])]
+        query = sa.select(*(by_name[name] for name in wanted)).where(matching)
+        if lock:
+            query = query.order_by(*key).with_for_update(key_share=True)
+        return [dict(zip(wanted, row, strict=True)) for row in self._connection.execute(query)]
+
+    def insert(self, rows: Sequence[Row]) -> None:
+        # A statement takes its columns from its first row, and would drop the other rows' extra keys.
+        for _, alike in groupby(rows, dict.keys):
+            self._connection.execute(self._columns.table.insert(), list(map(self._parameters, alike)))
+
+    def update(self, changes: Sequence[tuple[Row, Row]]) -> None:
+        by_name = self._columns.by_name
+        key = {f"forebay_key_{place}": name for place, name in enumerate(self.target.key)}
+        statement = self._columns.table.update().where(*(by_name[key[at]] == sa.bindparam(at) for at in key))
+        alike = defaultdict(list)
+        for current, changed in changes:
+            changed = {name: value for name, value in changed.items() if not by_name[name].primary_key}
+            if changed:
+                where = {parameter: current[name] for parameter, name in key.items()}
+                alike[frozenset(changed)].append(self._parameters(changed) | where)
+        for parameters in alike.values():
+            self._connection.execute(statement, parameters)
+
+    def _parameters(self, row: Row) -> Row:
+        by_name = self._columns.by_name
+        return {by_name[name].key: value for name, value in row.items()}
+
+    def _begin_in_sqlite(self) -> None:
+        """Python's driver begins a transaction only at the first write, and in autocommit mode never."""
+        if self.vendor == "sqlite":
+            driver: Any = self._connection.connection.driver_connection
+            if not driver.in_transaction:
+                self.execute("BEGIN IMMEDIATE")
+            else:
+                self._connection.execute(self._columns.table.delete().where(sa.false()))  # takes the lock

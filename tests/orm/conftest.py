@@ -1,0 +1,38 @@
+from contextlib import closing
+
+import pytest
+
+from tests import needs
+from tests.servers.mysql import MariaDBServer
+from tests.servers.postgres import PostgresServer
+from tests.sinks.sql.databases import MariaDBDatabase, PostgresDatabase, SQLiteDatabase
+
+MODULES = {"django": "with_django", "sync": "with_sqlalchemy", "async": "with_sqlalchemy"}
+
+
+@pytest.fixture(scope="package")
+def postgres_server():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def mariadb_server():
+    with MariaDBServer("--default-time-zone=+05:00") as server:
+        yield server
+
+
+@pytest.fixture
+def orm(request, tmp_path):
+    """An ORM on an empty database, chosen by a parameter such as "django-postgres"."""
+    library, database = request.param.split("-")
+    needs.module("django" if library == "django" else "sqlalchemy")
+    if database == "sqlite":
+        db = SQLiteDatabase(tmp_path / "app.db")
+    else:
+        kind = PostgresDatabase if database == "postgres" else MariaDBDatabase
+        db = kind(request.getfixturevalue(f"{database}_server"))
+    # Imported only now: pytest-django takes over a Django that is configured while tests are collected.
+    module = needs.module(f"tests.orm.{MODULES[library]}")
+    with closing((module.AsyncOrm if library == "async" else module.Orm)(database, db)) as orm:
+        yield orm

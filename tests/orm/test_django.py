@@ -1,0 +1,206 @@
+"""What only Django has: `put_on_commit`, its middleware, and its kinds of field and connection."""
+
+import asyncio
+import sys
+import types
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import pytest
+
+from forebay import AsyncBatcher, Batcher, Closed, Full, PutTimeout
+from forebay.testing import ManualBatcher, RecordingSink
+from tests import needs
+from tests.orm.support import numbered, on
+from tests.servers.process import wait_until
+
+needs.module("django")
+
+from django.db import connections, models, transaction  # noqa: E402
+from django.http import HttpResponse  # noqa: E402
+from django.test import AsyncClient, Client, override_settings  # noqa: E402
+from django.urls import path  # noqa: E402
+
+from forebay.integrations.django import Backpressure, DjangoModel, put_on_commit  # noqa: E402
+
+sqlite = on("django-sqlite")
+
+
+@sqlite
+def test_put_on_commit_puts_only_what_is_committed_as_it_was(orm):
+    with ManualBatcher(orm.sink()) as batcher:
+        put_on_commit(batcher, {"n": 0})
+        with suppress(KeyError), transaction.atomic():
+            put_on_commit(batcher, {"n": -1})
+            raise KeyError
+        with transaction.atomic():
+            event = orm.Event(n=1, owner=orm.Owner.objects.create())
+            put_on_commit(batcher, event)
+            event.n = -2
+            with suppress(KeyError), transaction.atomic():
+                put_on_commit(batcher, event)
+                raise KeyError
+            with pytest.raises(ValueError, match="not saved"):
+                put_on_commit(batcher, {"owner": orm.Owner()})
+            assert batcher.stats().accepted == 1
+    assert orm.rows("n", "owner") == [(0, None), (1, 1)]
+
+
+@sqlite
+def test_put_on_commit_takes_an_async_batcher_and_applies_a_snapshot_once(orm):
+    sink = RecordingSink()
+    batcher = AsyncBatcher(sink, snapshot=repr)
+    with transaction.atomic():
+        put_on_commit(batcher, item := [1])
+        item.append(2)
+    asyncio.run(batcher.close())
+    assert sink.items == ["[1]"]
+    with pytest.raises(TypeError, match=r"put_on_commit\(batcher, item\)"):
+        put_on_commit(item, batcher)
+
+
+class Patient(Backpressure):
+    retry_after = 2.5
+
+
+def raising_middleware(get_response):
+    def middleware(request):
+        raise Full
+
+    return middleware
+
+
+def ask(view, *middleware, client=Client):
+    urls = types.ModuleType("urls")
+    urls.urlpatterns = [path("", view)]
+    names = [f"{__name__}.{each.__name__}" for each in (Patient, *middleware)]
+    with override_settings(ROOT_URLCONF=urls, MIDDLEWARE=names):
+        response = client(raise_request_exception=False).get("/")
+        return asyncio.run(response) if client is AsyncClient else response
+
+
+@sqlite
+@pytest.mark.parametrize("client", [Client, AsyncClient])
+@pytest.mark.parametrize(
+    ("error", "status"), [(PutTimeout("secret"), 429), (Closed(), 503), (KeyError(), 500)]
+)
+def test_only_refusals_become_429_or_503(orm, client, error, status):
+    def view(request):
+        raise error
+
+    response = ask(view, client=client)
+    assert (response.status_code, response.get("Retry-After")) == (status, None if status == 500 else "3")
+    assert b"secret" not in response.content
+
+
+@sqlite
+def test_a_refusal_in_another_middleware_is_answered_too(orm):
+    assert ask(lambda request: HttpResponse(), raising_middleware).status_code == 429
+
+
+@sqlite
+def test_a_request_that_has_committed_is_not_asked_to_try_again(orm):
+    @transaction.atomic
+    def view(request):
+        put_on_commit(batcher, orm.Owner.objects.create().pk)
+
+    batcher = Batcher(RecordingSink())
+    batcher.close()
+    assert (ask(view).status_code, orm.Owner.objects.count()) == (500, 1)
+
+
+@sqlite
+def test_a_time_with_no_zone_is_in_djangos_and_a_decimal_must_be_readable(orm, recwarn):
+    letters = orm.send([{"at": datetime(2026, 1, 1, 7)}, {"price": 1000}])
+    assert orm.column("at") == [datetime(2026, 1, 1, 12, tzinfo=UTC)]
+    assert (len(letters), len(recwarn)) == (1, 0)
+
+
+@sqlite
+def test_custom_fields_expressions_files_and_hidden_rows(orm):
+    from django.core.files.base import ContentFile
+    from django.db.models.functions import Upper
+    from django.utils.translation import gettext_lazy
+
+    class Tags(models.TextField):
+        def get_prep_value(self, value):
+            return ",".join(value) if isinstance(value, list) else value
+
+    class Visible(models.Manager):
+        def get_queryset(self):
+            return super().get_queryset().none()
+
+    class Note(models.Model):
+        id = models.IntegerField(primary_key=True)
+        tags = Tags(default="")
+        title = models.CharField(max_length=9)
+        file = models.FileField()
+        data = models.JSONField(default=dict)
+        objects = Visible()
+
+        class Meta:
+            app_label = "shop"
+
+    with connections["default"].schema_editor() as editor:
+        editor.create_model(Note)
+    orm.Note = Note
+    null = models.Value(None, models.JSONField())
+    first = [
+        Note(id=1, tags=["a", "b"], file="a.txt", data=null),
+        {"pk": 2, "title": Upper(models.Value("x"))},
+    ]
+    assert orm.send(first, "Note") == []
+    assert orm.send([{"id": 1, "title": gettext_lazy("Yes")}], "Note", key="pk", on_conflict="update") == []
+    assert orm.db.rows(table="shop_note") == [(1, "a,b", "Yes", "a.txt", "null"), (2, "", "X", "", "{}")]
+    with pytest.raises(ValueError, match="not in storage yet"):
+        orm.sink("Note").snapshot(Note(file=ContentFile(b"", "b.txt")))
+
+
+def others(orm):
+    query = "SELECT 1 FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+    return len(orm.db.sql(query))
+
+
+@on("django-postgres")
+def test_connections_last_as_conn_max_age_says_and_keep_no_queries(orm):
+    orm.configure(CONN_MAX_AGE=0)
+    orm.sink()(numbered([{}]))
+    wait_until(lambda: others(orm) == 0)
+    orm.configure(CONN_MAX_AGE=None)
+    with override_settings(DEBUG=True), Batcher(sink := orm.sink(), concurrency=2) as batcher:
+        batcher.write({})
+        assert others(orm) >= 1
+        with sink._connections.borrow() as connection:
+            assert connection.queries == []
+    wait_until(lambda: others(orm) == 0)
+
+
+@on("django-postgres")
+def test_the_applications_pool_is_not_opened(orm, monkeypatch):
+    monkeypatch.setitem(sys.modules, "psycopg_pool", None)  # so that opening it would fail
+    orm.configure(OPTIONS={"pool": True, "sslmode": "disable"})
+    orm.sink()(numbered([{"n": 1}]))
+    assert orm.db.rows("n") == [(1,)]
+
+
+@on("django-postgres")
+def test_a_role_that_cannot_make_the_ledger_is_told_what_to_do(orm):
+    orm.db.add_user("secret")
+    orm.db.grant("ALL", "events")
+    orm.configure(USER="app", PASSWORD="secret")
+    with pytest.raises(Exception, match=r"ledger=False.*CREATE TABLE IF NOT EXISTS") as raised:
+        orm.sink()(numbered([{"n": 1}]))
+    orm.db.sql(str(raised.value).partition("has run: ")[2])
+    orm.db.grant("SELECT, INSERT, UPDATE, DELETE", "forebay_ledger")
+    orm.sink()(numbered([{"n": 1}]))
+    assert orm.column("n") == [1]
+
+
+@sqlite
+def test_mistakes_are_named(orm):
+    with pytest.raises(ValueError, match="give a model class"):
+        DjangoModel(orm.Event())
+    with pytest.raises(ValueError, match="choose from DATABASES: default"):
+        DjangoModel(orm.Event, using="replica")
+    with pytest.raises(ValueError, match="auto_now"):
+        DjangoModel(orm.Event, key="slug", on_conflict="update", newer="changed")

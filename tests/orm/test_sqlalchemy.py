@@ -1,0 +1,153 @@
+"""What only SQLAlchemy has: its kinds of engine, table and column."""
+
+import asyncio
+import enum
+import logging
+from datetime import datetime
+
+import pytest
+
+from forebay import AsyncBatcher, BadItem, Batcher, Broken, Unavailable
+from forebay.sinks import SQLAlchemy
+from tests import needs
+from tests.orm.support import numbered, on
+
+sa = needs.module("sqlalchemy")
+orm_api = needs.module("sqlalchemy.orm")
+sqlite = on("sync-sqlite")
+
+
+@on("sync-sqlite", "sync-postgres", "async-postgres")
+def test_an_engine_in_autocommit_still_writes_whole_batches(orm):
+    orm.configure(isolation_level="AUTOCOMMIT")
+    sink = orm.sink()
+    with pytest.raises(BadItem):
+        orm.write(sink, numbered([{"n": 1}, {"slug": "a"}, {"slug": "a"}]))
+    orm.write(sink, numbered([{"n": 2}]))
+    assert orm.column("n") == [2]
+
+
+@on("sync-postgres")
+def test_the_ledger_follows_a_translated_schema(orm):
+    orm.db.sql("DROP SCHEMA IF EXISTS acme CASCADE; CREATE SCHEMA acme")
+    engine = orm.engine.execution_options(schema_translate_map={None: "acme"})
+    orm.Owner.metadata.create_all(engine)
+    for each in (engine, orm.engine):
+        SQLAlchemy(each, orm.Event)(numbered([{"n": 1}]))
+    assert orm.db.rows("n", "acme.events") == orm.db.rows("n") == [(1,)]
+
+
+class Colour(enum.Enum):
+    RED = "r"
+
+
+@sqlite
+def test_a_table_with_enums_computed_columns_and_defaults_that_need_the_row(orm):
+    orm.Paint = sa.Table(
+        "paint",
+        sa.MetaData(),
+        sa.Column("n", sa.Integer),
+        sa.Column("colour", sa.Enum(Colour)),
+        sa.Column("finish", sa.Enum("matt", "gloss")),
+        sa.Column("at", sa.DateTime),
+        sa.Column("twice", sa.Integer, sa.Computed("n * 2")),
+        sa.Column("next", sa.Integer, default=lambda context: context.get_current_parameters()["n"] + 1),
+    )
+    orm.Paint.create(orm.engine)
+    good = [
+        {"n": 1, "colour": Colour.RED},
+        {"n": 2, "colour": "RED"},
+        {"n": 3, "colour": "r", "finish": "matt"},
+    ]
+    good[0]["at"] = "2026-01-01T05:30:00+05:30"
+    bad = [{"n": 4, "colour": "blue"}, {"n": 5, "finish": "satin"}, {"n": 6, "twice": 1}]
+    assert [letter.item for letter in orm.send(good + bad, "Paint")] == bad
+    with orm.engine.connect() as connection:
+        assert connection.execute(orm.Paint.select()).all() == [
+            (1, Colour.RED, None, datetime(2026, 1, 1), 2, 2),
+            (2, Colour.RED, None, None, 4, 3),
+            (3, Colour.RED, "matt", None, 6, 4),
+        ]
+
+
+@sqlite
+def test_instances_from_a_session(orm):
+    snapshot = orm.sink().snapshot
+    with orm_api.Session(orm.engine) as session:
+        session.add_all([owner := orm.Owner(), stored := orm.Event()])
+        session.commit()
+    assert snapshot({"owner": owner})["owner_id"] == 1
+    with pytest.raises(ValueError, match="expired"):
+        snapshot(stored)
+    with pytest.raises(ValueError, match='"events" holds rows of another table'):
+        orm.sink("Owner").snapshot(orm.Owner(events=[orm.Event()]))
+
+
+@sqlite
+def test_subclasses_in_one_table_keep_their_kind(orm):
+    class Base(orm_api.DeclarativeBase):
+        pass
+
+    class Animal(Base):
+        __tablename__ = "animals"
+        __mapper_args__ = {"polymorphic_on": "kind", "polymorphic_identity": "animal"}  # noqa: RUF012
+        id = sa.Column(sa.Integer, primary_key=True)
+        kind = sa.Column(sa.String)
+
+    class Dog(Animal):
+        __mapper_args__ = {"polymorphic_identity": "dog"}  # noqa: RUF012
+        tricks = sa.Column(sa.Integer)
+
+    Base.metadata.create_all(orm.engine)
+    SQLAlchemy(orm.engine, Animal)([{}, Dog(tricks=2)])
+    SQLAlchemy(orm.engine, Dog)([{}])
+    assert orm.db.rows(table="animals") == [(1, "animal", None), (2, "dog", 2), (3, "dog", None)]
+
+
+@sqlite
+def test_another_dialect_says_that_it_is_at_least_once(orm, caplog):
+    orm.engine.dialect.name = "other"
+    with caplog.at_level(logging.WARNING, "forebay"):
+        sink = orm.sink(key="slug", on_conflict="update", add="n")
+    assert ("at least once" in caplog.text, sink.has_ledger) == (True, False)
+    for _ in range(2):
+        sink(numbered([{"slug": "a", "n": 1}]))
+    assert orm.column("n") == [2]
+
+
+@on("async-postgres")
+def test_an_async_engine_works_with_either_batcher_while_the_application_uses_it(orm):
+    async def query():
+        async with orm.engine.connect() as connection:
+            return await connection.scalar(sa.text("SELECT count(*) FROM events"))
+
+    async def application():
+        async with AsyncBatcher(orm.sink()) as batcher:
+            await batcher.write({"n": 0})
+        threaded = Batcher(orm.sink(), concurrency=2)
+        for n in (1, 2):
+            await asyncio.to_thread(threaded.write, {"n": n})
+            assert await query() == n + 1
+        return await asyncio.to_thread(threaded.close)
+
+    stats = orm.runner.run(application())
+    assert (stats.last_error, orm.db.rows(table="forebay_ledger")) == (None, [])
+
+
+@on("sync-postgres")
+def test_a_wrong_password_blames_no_row_and_is_shown_nowhere(orm):
+    orm.db.add_user("right")
+    engine = sa.create_engine(orm.url().set(username="app", password="canary"))
+    sink = SQLAlchemy(engine, orm.Event)
+    assert sink.name == f"postgresql://127.0.0.1:{orm.db.server.port}/postgres/events"
+    with pytest.raises((Broken, Unavailable)) as raised:
+        sink([{}])
+    assert "canary" not in f"{raised.value} {raised.value.detail}"
+
+
+@sqlite
+def test_mistakes_are_named(orm):
+    with pytest.raises(ValueError, match="give an Engine"):
+        SQLAlchemy("sqlite://", orm.Event)
+    with pytest.raises(ValueError, match="give a Table or a mapped class"):
+        SQLAlchemy(orm.engine, "events")
