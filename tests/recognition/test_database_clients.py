@@ -124,12 +124,18 @@ def with_django(port, statement):
 )
 def test_postgres_errors_go_by_their_sqlstate(run, postgres):
     kinds = KINDS | {
+        "SELECT pg_terminate_backend(pg_backend_pid())": MAYBE_SENT,
         "DO $$ BEGIN RAISE deadlock_detected; END $$": NOT_SENT,
         "DO $$ BEGIN RAISE config_file_error; END $$": None,  # which drivers call an OperationalError
     }
     assert {statement: kind_of(raised_by(run, postgres, statement)) for statement in kinds} == kinds
     assert recognize(raised_by(run, postgres, "INSERT INTO t (id) VALUES (2)")).code == "23502"
     assert kind_of(raised_by(run, needs.free_port(), "SELECT 1")) == NOT_SENT
+
+
+def test_a_login_that_postgres_refuses_is_broken(postgres):
+    for url in f"postgresql://nobody:dummy@{HOST}:{postgres}/postgres", f"{postgres_url(postgres)}_missing":
+        assert kind_of(raised_by(needs.module("psycopg").connect, url)) == Broken
 
 
 def test_a_value_that_the_driver_cannot_send_is_a_refusal(postgres):

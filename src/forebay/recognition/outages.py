@@ -34,6 +34,7 @@ _NOT_SENT_MESSAGE = re.compile(
     "connection failed|connection to server (at|on)|connection is bad|could not (connect|translate host)"
     "|failed to resolve host|QueuePool limit|connection pool exhausted"
 )
+_LOGIN_REFUSED_MESSAGE = re.compile('authentication failed|no password supplied|" does not exist|pg_hba')
 
 
 def before_sending(error: BaseException) -> SinkError | None:
@@ -52,7 +53,9 @@ def before_sending(error: BaseException) -> SinkError | None:
     if _errno(error) in _NO_CONNECTION or _has_name(error, _CONNECTING):
         return Unavailable("cannot connect")
     may_say_so = _has_name(error, _IN_TRANSIT) or "PoolError" in names
-    if may_say_so and _NOT_SENT_MESSAGE.match(message(error)):
+    if may_say_so and _NOT_SENT_MESSAGE.match(text := message(error)):
+        if _LOGIN_REFUSED_MESSAGE.search(text):
+            return Broken("the login was refused; check the user, password and database")
         return Unavailable("cannot connect")
     return None
 
