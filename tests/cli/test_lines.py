@@ -1,18 +1,18 @@
 """From bytes to rows, with no files or batcher."""
 
-import gzip
 import json
-import lzma
 from decimal import Decimal
+from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forebay.model.parcel import Unreadable
 from forebay.sources.files.decode import MAX_DEPTH, MAX_LINE, decode_line, decode_lines
-from forebay.sources.files.formats import InputError, can_judge, check_format
-from forebay.sources.files.lines import LineParser, Place
+from forebay.sources.files.formats import parser_for
+from forebay.sources.files.formats.base import ReadOptions
+from forebay.sources.files.records import InputError, Place, Sample
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
@@ -23,10 +23,10 @@ ROWS = [{"id": 1, "tags": [{"a": 1}]}, {"id": 2}]
 ROW = b'{"id": 1}\n'
 
 
-def decode(line):
-    before, row, after = decode_lines([b"{}", line, b"{}"])
+def decode(line, exact=False):
+    before, row, after = decode_lines([b"{}", line, b"{}"], exact)
     assert before == after == {}
-    assert repr(row) == repr(decode_line(line))
+    assert repr(row) == repr(decode_line(line, exact))
     return row
 
 
@@ -56,6 +56,29 @@ def test_what_json_writes_comes_back_the_same(row, ensure_ascii):
 def test_a_number_keeps_its_value(text, value):
     assert repr(decode(f'{{"a": {text}}}'.encode())) == repr({"a": value})
     assert repr(decode(f'{{"a": [{{"b": {text} }}]}}'.encode())) == repr({"a": [{"b": value}]})
+
+
+@pytest.mark.parametrize(
+    "text", ["12345678.123456789", "0.10000000000000001", "9007199254740993.0", "9.000000000000001"]
+)
+def test_an_exact_number_keeps_every_digit(text):
+    row = decode(f'{{"a": {text}, "b": [{text}, 1573120787.4111934, 1.50]}}'.encode(), exact=True)
+    assert Decimal(str(row["a"])) == Decimal(str(row["b"][0])) == Decimal(text)
+    assert list(map(repr, row["b"][1:])) == ["1573120787.4111934", "1.5"]
+
+
+@pytest.mark.parametrize(
+    ("part", "count", "limit"),
+    [
+        (b"{}", 250_000, "250,000 objects"),
+        (b"[]", 250_000, "250,000 objects"),
+        (b"0", 2_000_001, "2,000,000 values"),
+    ],
+)
+def test_a_record_that_would_take_too_much_memory_names_the_limit(part, count, limit):
+    values = b",".join([part] * count)
+    assert limit in decode_lines([b'{"a":[%b]}' % values])[0].error
+    assert decode_lines([b'{"a":"%b"}' % values]) == [{"a": values.decode()}]
 
 
 @pytest.mark.parametrize(
@@ -102,26 +125,95 @@ def test_the_stated_depth_is_the_limit(number):
     assert isinstance(decode(nested(MAX_DEPTH + 1)), Unreadable)
 
 
-def cut(*blocks, parser=None):
-    parser = parser or LineParser(3)
-    chunks = [*(chunk for block in blocks for chunk in parser.feed(block)), parser.finish()]
-    return [pair for chunk in chunks for pair in zip(chunk.numbers, chunk.rows, strict=True)], chunks[-1].end
+def parser(name, head, whole=True):
+    return parser_for(Sample(name, head, whole, lambda: [head]), ReadOptions(chunk_records=3))
 
 
-@given(st.lists(st.integers(0, 80), max_size=6))
-def test_how_the_bytes_arrive_makes_no_difference(breaks):
-    data = '\ufeff{"a": "é\u2028"}\r\n\r\n  \nbad\r\n\ufeff{"a": 2}\n\n{"a": 3}'.encode()
-    edges = [0, *sorted(breaks), len(data)]
-    rows, end = cut(*(data[start:stop] for start, stop in zip(edges, edges[1:], strict=False)))  # noqa: RUF007
-    assert [number for number, _ in rows] == [1, 4, 5, 7]
-    assert [getattr(row, "data", row) for _, row in rows] == [{"a": "é\u2028"}, "bad", {"a": 2}, {"a": 3}]
-    assert end == Place(len(data), 7)
+def check_format(name, head, whole):
+    parser(name, head, whole).check()
+
+
+def can_judge(head):
+    return parser("input", head, whole=False).can_check()
+
+
+def cut(data, breaks=(), name="input", start=Place()):  # noqa: B008
+    """The numbered rows of `data`, fed in blocks, and the end of each chunk."""
+    reader = parser(name, data[: 2**20], len(data) < 2**20)
+    reader.start_at(start, data[: start.offset][-1:])
+    edges = [start.offset, *sorted(max(each, start.offset) for each in breaks), len(data)]
+    chunks = [chunk for begin, end in pairwise(edges) for chunk in reader.feed(data[begin:end])]
+    chunks += reader.finish()
+    rows = [pair for chunk in chunks for pair in zip(chunk.numbers, chunk.rows, strict=True)]
+    return rows, [chunk.end for chunk in chunks]
+
+
+AWKWARD = {
+    "in.jsonl": (
+        '\ufeff{"a": "é\u2028"}\r\n\r\n  \nbad\r\n\ufeff{"a": 2}\n\n\0\0{"a": 3}',
+        {1: {"a": "é\u2028"}, 4: "bad", 5: {"a": 2}, 7: {"a": 3}},
+    ),
+    "in.json": (
+        '\ufeff [{"a": "]\\\\"},\r\n{"a": [{"b": "}\\""}]} , 5, "x,]", '
+        '{"a": "b\n}, {"a": NaN},{},]\n[{"a": 3}]\n',
+        {
+            1: {"a": "]\\"},
+            2: {"a": [{"b": '}"'}]},
+            3: "5",
+            4: '"x,]"',
+            5: '{"a": "b\n}',
+            6: '{"a": NaN}',
+            7: {},
+            8: {"a": 3},
+        },
+    ),
+    "in.csv": (
+        '\ufeffTitle\r\n\r\na;b\r\n1;"é\r\n""x"""\r\n;\r\n2\r3;"y\n4;z\na;b\n5;"v"\n6;w;x\n7;',
+        {
+            4: {"a": 1, "b": 'é\r\n"x"'},
+            7: "2",
+            8: '3;"y',
+            9: {"a": 4, "b": "z"},
+            11: {"a": 5, "b": "v"},
+            12: "6;w;x",
+            13: {"a": 7, "b": None},
+        },
+    ),
+    "in.tsv": (
+        'a\tb\n1\t"Al" Y\n2\t"x\ty"\n3\t5" disk\n',
+        {2: {"a": 1, "b": '"Al" Y'}, 3: {"a": 2, "b": "x\ty"}, 4: {"a": 3, "b": '5" disk'}},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+@settings(derandomize=True, max_examples=40)
+@given(st.lists(st.integers(0, 100), max_size=6) | st.just(range(100)))
+def test_neither_how_the_bytes_arrive_nor_where_reading_resumes_makes_a_difference(name, breaks):
+    data, expected = AWKWARD[name][0].encode(), AWKWARD[name][1]
+    rows, ends = cut(data, breaks, name)
+    assert [(number, getattr(row, "data", row)) for number, row in rows] == list(expected.items())
+    for end in ends:
+        assert cut(data, breaks, name, end)[0] == [each for each in rows if each[0] > end.number]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "record", "end"),
+    [("in.json", b"[", b'{"id":"%b"},', b"]"), ("in.csv", b"id\n0\n", b"%b\r\n", b"")],
+)
+def test_a_record_over_the_limit_costs_only_itself(name, start, record, end):
+    data = start + record % b"a" + record % (b"x" * (MAX_LINE + 2**20)) + record % b"b" + end
+    rows, ends = cut(data, range(0, len(data), 2**20), name)
+    before, over, after = (row for _, row in rows[-3:])
+    assert (before, after, len(over.data)) == ({"id": "a"}, {"id": "b"}, 2**16)
+    assert "16 MiB" in over.error
+    assert ends[-1].offset == len(data.rstrip(b",]"))
 
 
 def test_the_stated_length_is_the_limit():
     longest = b'{"a":"' + b"x" * (MAX_LINE - 8) + b'"}'
     data = longest + b"\n" + longest + b" " * 2**20 + b"x\n" + ROW
-    ((_, fits), (_, over), last), end = cut(data)
+    ((_, fits), (_, over), last), (*_, end) = cut(data)
     assert len(fits["a"]) == MAX_LINE - 8
     assert "16 MiB" in over.error
     assert (last, end) == ((3, {"id": 1}), Place(len(data), 3))
@@ -141,8 +233,10 @@ def test_the_stated_length_is_the_limit():
         (b'id\tdata\n1\t{"a": 1}\n', "CSV"),
         (b"word\n" * 50, "not JSON Lines"),
         (ROW.replace(b"\n", b"\r") * 3, "CR alone"),
-        (gzip.compress(ROW), "gzip"),
-        (lzma.compress(ROW), "xz"),
+        (b'web-1 | {"level": 1, "a": 2}\n' * 4, "other text before the JSON object"),
+        (b'2026-03-02 09:14:07,123 {"level": 1}\n', "other text before the JSON object"),
+        (b"[1, 2]\n[3, 4]\n", "array of values on each line"),
+        (b'[{"a": 1}]\n[{"a": 2}]\n', "--format json"),
         *((ROW.decode().encode(name), "UTF-16") for name in ("utf-16", "utf-16-le", "utf-16-be")),
         *((ROW.decode().encode(name), "UTF-32") for name in ("utf-32", "utf-32-le", "utf-32-be")),
     ],

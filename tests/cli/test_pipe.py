@@ -107,7 +107,7 @@ def test_a_batch_size_over_the_usual_capacity_raises_it():
 
 def test_long_lines_are_bounded_by_their_bytes(monkeypatch):
     monkeypatch.setattr("forebay.sources.files.feed.HELD_BYTES", 2**20)
-    monkeypatch.setattr("forebay.sources.files.reading._BLOCK_BYTES", 2**18)
+    monkeypatch.setattr("forebay.sources.files.content.BLOCK_BYTES", 2**18)
     write("".join(json.dumps({"id": id, "text": "x" * 2**18}) + "\n" for id in range(30)))
     figures = json.loads(pipe("in.jsonl", function("time.sleep(0.02)"), "--json").stdout)
     assert figures["written"] == 30
@@ -134,7 +134,10 @@ def test_text_from_the_user_never_acts_on_the_terminal():
     ("arguments", "message"),
     [
         (("missing.jsonl", *DB), "cannot read missing.jsonl"),
-        ((".", *DB), "is a folder"),
+        (("missing*.jsonl", *DB), "no file has that name or matches it"),
+        (("in.jsonl", "-", *DB), "only files can be one of several"),
+        (("in.jsonl", *DB, "--encoding", "zip"), "not a text encoding"),
+        (("in.jsonl", *DB, "--map", "os:getcwd"), "takes a row"),
         (("in.jsonl", "events.db"), "neither a URL nor module:function"),
         (("in.jsonl", "user:hunter2@localhost/db"), "neither a URL"),
         (("in.jsonl", "oracle://user:hunter2@localhost/db"), "no known kind"),

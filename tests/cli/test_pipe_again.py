@@ -8,7 +8,7 @@ import pytest
 
 from forebay import DeadLetters
 from forebay.sinks import SQLite
-from forebay.sources.files.file import FileSource
+from forebay.sources.files.loader import Loader
 from tests.cli.piping import DB, append, ids, lines, pipe, query, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -29,7 +29,9 @@ def test_a_line_that_is_read_again_after_it_became_a_letter_is_written_once(retr
     query("CREATE TRIGGER no BEFORE INSERT ON events WHEN new.id = 2 BEGIN SELECT raise(ABORT, 'no'); END")
     write(lines([1, 2, 3]))
     with monkeypatch.context() as patch:
-        patch.setattr(FileSource, "poll", lambda self: None)  # killed before it saved its progress
+        patch.setattr(
+            Loader, "save_progress", lambda self, written: None
+        )  # killed before it saved its progress
         run(status=3)
     query("DROP TRIGGER no")
     if retry_first:

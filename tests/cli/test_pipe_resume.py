@@ -74,7 +74,7 @@ def test_a_replaced_file_is_read_from_its_start(new):
 
 
 def test_a_file_overwritten_while_it_is_read_is_not_spliced(monkeypatch):
-    monkeypatch.setattr("forebay.sources.files.reading._BLOCK_BYTES", len(lines(range(100, 110))))
+    monkeypatch.setattr("forebay.sources.files.content.BLOCK_BYTES", len(lines(range(100, 110))))
     write(lines(range(100, 200)))
     write(lines(range(200, 300)), "new")
     dest = function("note(rows)\nif rows[0]['id'] == 100: __import__('shutil').copy('new', 'in.jsonl')")
@@ -93,14 +93,14 @@ def test_an_edited_file_is_neither_skipped_nor_doubled_unasked():
     assert (run("--from-start"), run(), len(ids())) == (2000, 0, 4000)
 
 
-def test_files_are_told_apart_by_path_and_known_again_after_a_rename_or_a_copy():
+def test_a_file_is_known_by_its_content_under_any_name():
     write(lines([1]), "a.jsonl")
     write(lines([1]), "b.jsonl")
-    assert (run(name="a.jsonl"), run(name="b.jsonl"), run(name="./a.jsonl")) == (1, 1, 0)
+    assert (run(name="a.jsonl"), run(name="b.jsonl"), run(name="./a.jsonl")) == (1, 0, 0)
     os.rename("a.jsonl", "c.jsonl")
     write(lines([1, 2]), "new")
     os.replace("new", "b.jsonl")
-    assert (run(name="c.jsonl"), run(name="b.jsonl"), ids()) == (0, 1, [1, 1, 2])
+    assert (run(name="c.jsonl"), run(name="b.jsonl"), run(name="c.jsonl"), ids()) == (0, 1, 0, [1, 2])
 
 
 @pytest.mark.parametrize(("rotate", "name"), [(os.rename, "old.jsonl"), (shutil.copy, "in.jsonl.1")])
@@ -128,7 +128,7 @@ def test_files_that_came_and_went_between_runs_are_read_in_order(first_survives)
     for day, id, ending in [(4, 3, ".10"), (4, 4, ".9"), (5, 5, "-20260302"), (6, -2, ".bak"), (7, 6, "")]:
         write_on(day, lines([id]), f"in.jsonl{ending}")
     write_on(8, lines([6]), "in.jsonl.1")  # copied, and not yet truncated
-    run()
+    run(status=0 if first_survives else 1)
     assert (run(), ids()) == (0, [1, 2, 3, 4, 5, 6] if first_survives else [1, 3, 4, 5, 6])
 
 
@@ -145,7 +145,7 @@ def test_a_kill_between_a_commit_and_its_checkpoint(replaced):
         write(lines(range(500, 600)))
     with piping(*arguments, 7) as process:
         status, _, stderr = finish(process)
-    assert status == 0
+    assert status == (1 if replaced else 0)
     assert ids() == ([*range(30), *range(500, 600)] if replaced else list(range(100)))
     assert ("is gone" in stderr) == replaced
 

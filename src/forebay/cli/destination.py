@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import click
 
 from forebay import AsyncBatcher, Batcher, Sink
-from forebay.cli.flags import as_flags
+from forebay.cli.flags import as_flags, flag_for
 from forebay.cli.output import Failure, keep_stdout_for_json, safe
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -62,24 +62,23 @@ DESTINATION_FLAGS: dict[str, dict[str, Any]] = {
 def destination_flags(command: F) -> F:
     """Add the flags that `open_sink` takes as keyword arguments."""
     for name, settings in reversed(DESTINATION_FLAGS.items()):
-        command = click.option(_flag(name), name, **settings)(command)
+        command = click.option(flag_for(name), name, **settings)(command)
     return command
 
 
-def _flag(name: str) -> str:
-    return "--no-ledger" if name == "ledger" else f"--{name.replace('_', '-')}"
-
-
-def open_sink(dest: str, table: str | None = None, **options: Any) -> Sink[Any]:
+def open_sink(dest: str, table: str | None = None, *, json_text: bool = True, **options: Any) -> Sink[Any]:
     """The sink that `dest` names, not yet connected.
 
     Its attribute `destination` holds the arguments that open it again, for `forebay dead retry`.
 
     Args:
+        json_text: False for rows read from JSON, in which a string is never the text of another JSON value.
         options: For the sink's constructor, such as `key` and `on_conflict`. Empty ones are left out.
     """
     options = {name: value for name, value in options.items() if value not in (None, (), [])}
     if "://" in dest:
+        if not json_text and _takes(dest, "json_text"):
+            options["json_text"] = False
         sink = _from_url(dest, table, options)
     elif _IMPORTABLE.fullmatch(dest) and not dest.startswith(("sqlite:", "jsonl:")):
         sink = _from_module(dest, {**options, "table": table} if table else options)
@@ -126,6 +125,13 @@ def takes_one_argument(function: Any) -> bool:
     return True
 
 
+def _takes(url: str, option: str) -> bool:
+    from forebay.sinks.catalog import BY_SCHEME
+
+    kind = BY_SCHEME.get(re.split("[+:]", url.lower())[0])
+    return kind is not None and option in inspect.signature(_construct(kind.load)).parameters
+
+
 def _from_url(url: str, table: str | None, options: dict[str, Any]) -> Sink[Any]:
     from forebay.sinks import from_url
 
@@ -144,7 +150,7 @@ def _from_module(dest: str, options: dict[str, Any]) -> Sink[Any]:
     if isinstance(found, type) and hasattr(found, "_meta"):
         return _construct(import_module("forebay.integrations.django").DjangoModel, found, **options)
     if options:
-        raise click.UsageError(f"{_flag(next(iter(options)))} means nothing to a function; leave it out")
+        raise click.UsageError(f"{flag_for(next(iter(options)))} means nothing to a function; leave it out")
     sink: Sink[Any] = found._sink if isinstance(found, Batcher | AsyncBatcher) else found
     if isinstance(sink, type) or not takes_one_argument(sink):
         raise click.UsageError(f"{dest} is not a sink; name a function or object that takes a list of rows")

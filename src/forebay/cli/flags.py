@@ -1,4 +1,4 @@
-"""The batcher's options as flags, with the help and defaults that `Options` declares."""
+"""The batcher's options as flags, made from what `Options` declares, and options in messages as flags."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from forebay.cli.output import safe
+from forebay.cli.output import safe, with_flags
 from forebay.model.options import Options, Overflow
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,51 +21,47 @@ def _not_a_url(_context: click.Context, _option: click.Parameter, text: str | No
     return text
 
 
-# The other options take functions or objects, or are the command's own business.
-_FLAGS: dict[str, dict[str, Any]] = {
-    "dir": {"type": click.Path(file_okay=False), "metavar": "DIR", "callback": _not_a_url},
-    "batch_size": {"type": int, "metavar": "N"},
-    "max_wait": {"type": float, "metavar": "SECONDS"},
-    "capacity": {"type": int, "metavar": "N"},
-    "batch_bytes": {"type": int, "metavar": "BYTES"},
-    "capacity_bytes": {"type": int, "metavar": "BYTES"},
-    "concurrency": {"type": int, "metavar": "N"},
-    "overflow": {
-        "type": click.Choice(get_args(Overflow)),
-        "help": "What a line from stdin or a FIFO does with no room; reject stops reading and fails. "
-        "A file or broker just waits.  [default: block]",
-    },
-    "put_timeout": {
-        "type": float,
-        "metavar": "SECONDS",
-        "help": "Stop reading and fail once a line has waited this long for room.  [default: no limit]",
-    },
-    "fsync": {"is_flag": True},
-    "max_disk": {"type": int, "metavar": "BYTES"},
-    "max_dead": {"type": int, "metavar": "BYTES"},
-    "name": {"metavar": "NAME"},
+_BY_KIND: dict[str, dict[str, Any]] = {
+    "N": {"type": int},
+    "BYTES": {"type": int},
+    "SECONDS": {"type": float},
+    "NAME": {},
+    "DIR": {"type": click.Path(file_okay=False), "callback": _not_a_url},
+    "CHOICE": {"type": click.Choice(get_args(Overflow)), "metavar": None},
+    "SWITCH": {"is_flag": True, "metavar": None},
 }
 
-_NAME = "|".join([*_FLAGS, "key", "on_conflict", "table"])
+# These options mean something narrower to a command that reads its items than to a program that puts them.
+_HELP = {
+    "overflow": "What a line from stdin or a FIFO does with no room; reject stops reading and fails. "
+    "A file or broker just waits.  [default: block]",
+    "put_timeout": "Stop reading and fail once a line has waited this long for room.  [default: no limit]",
+}
+
+_DECLARED = [option for option in fields(Options) if option.metadata["flag"]]
+_NAME = "|".join([*(option.name for option in _DECLARED), "key", "on_conflict", "table", "create", "ledger"])
 # A name is taken for an option if it starts the message, has an underscore or comes before an equals sign.
-_OPTION = re.compile(rf'(?:^|\b(?=\w+[_=]))({_NAME})\b(="|=|)')
+_OPTION = re.compile(rf'(?:^|(?<![\w-])(?=\w+[_=]))({_NAME}|extra_column|extra|add|newer)\b(="|=|)')
 
 
 def batcher_flags(command: F) -> F:
     """Add the flags. One that is left out is None, so that the batcher picks the default."""
-    declared = {field.name: field for field in fields(Options)}
-    for name, settings in reversed(_FLAGS.items()):
-        default = "from DEST" if name == "name" else declared[name].default
-        text = declared[name].metadata["help"] + (f"  [default: {default}]" if default else "")
-        flag = click.option(f"--{name.replace('_', '-')}", default=None, **{"help": text} | settings)
-        command = flag(command)
+    for option in reversed(_DECLARED):
+        kind, default = option.metadata["flag"], option.metadata["shown"] or option.default
+        text = _HELP.get(option.name) or option.metadata["help"] + (
+            f"  [default: {default}]" if default else ""
+        )
+        settings = {"metavar": kind, "help": text, **_BY_KIND[kind]}
+        command = click.option(flag_for(option.name), default=None, **settings)(command)
     return command
 
 
+def flag_for(option: str) -> str:
+    return "--no-ledger" if option == "ledger" else f"--{option.replace('_', '-')}"
+
+
 def as_flags(error: Exception) -> str:
-    """Respell the options in an error: `max_wait` and `key="id"` become `--max-wait` and `--key "id"`."""
-
-    def flag(name: re.Match[str]) -> str:
-        return "--" + name[1].replace("_", "-") + (" " if name[2] == '="' else "") + name[2].lstrip("=")
-
-    return safe(_OPTION.sub(flag, str(error)))
+    """Respell an error about options: `max_wait` and `key="id"` become `--max-wait` and `--key "id"`."""
+    return safe(
+        _OPTION.sub(lambda name: flag_for(name[1]) + ' "' * (name[2] == '="'), with_flags(str(error)))
+    )

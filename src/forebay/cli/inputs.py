@@ -1,27 +1,49 @@
-"""The three kinds of SOURCE: how each is read, and what becomes of what it leaves unwritten."""
+"""What `pipe` needs of a SOURCE, and the two kinds that are not regular files: streams and brokers."""
 
 from __future__ import annotations
 
 import os
-import stat
 import sys
 import threading
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 from uuid import uuid4
 
 import click
 
-from forebay import Batcher, DeadLetter, DeadLetters, Stats, StorageError
-from forebay.cli.output import command_line, count, safe
+from forebay import Batcher, DeadLetter, Sink, Stats, StorageError
+from forebay.cli.output import command_line, count
+from forebay.cli.table import Table
 from forebay.model.options import Options
-from forebay.sources.files.feed import Feed
-from forebay.sources.files.file import FileSource
+from forebay.sources.files.feed import Feed, Transform
+from forebay.sources.files.formats.base import ReadOptions
+from forebay.sources.files.loader import Stopped
 from forebay.sources.files.stream import StreamSource
 from forebay.storage.codec import encode
-from forebay.storage.letter_store import home
+from forebay.storage.destination import Destination
+from forebay.storage.letter_store import LetterStore, home
 from forebay.storage.spool import Spool, SpoolFull
+
+
+@dataclass
+class Run:
+    """The parts of one run that its input works with. `stop` is set when reading should end."""
+
+    sink: Sink[Any]
+    batcher: Batcher[Any]
+    table: Table
+    options: ReadOptions
+    transform: Transform | None
+    stop: threading.Event
+
+    def feed(self) -> Feed:
+        return Feed(self.batcher, self.stop, self.transform)
+
+    def prepare(self) -> None:
+        """Fit the reading to the destination. It may wait for that, so call it on the reader's thread."""
+        self.options.exact = self.table.keeps_every_digit()
+        self.options.chunk_records = min(self.batcher.options.batch_size, self.options.chunk_records)
 
 
 def letter_folder(batcher: Batcher[Any]) -> str:
@@ -41,14 +63,14 @@ class Input:
     kept = True
     endless = False
 
-    def open(self, batcher: Batcher[Any], stop: threading.Event, cleanup: ExitStack) -> None:
-        self._batcher, self._stop = batcher, stop
+    def open(self, run: Run, cleanup: ExitStack) -> None:
+        self._run = run
 
     def read(self) -> None:
         """Feed the batcher until the end, or until `stop` is set."""
         raise NotImplementedError
 
-    def poll(self) -> float | None:
+    def poll(self, stats: Stats) -> float | None:
         """Called often while `read` runs. Gives the share that has been read, if there is an end."""
         return None
 
@@ -60,49 +82,13 @@ class Input:
         """False if the run stopped short of an end that it was meant to reach."""
         return True
 
+    def errors(self) -> list[str]:
+        """The faults that did not stop the reading, but fail the run."""
+        return []
+
     def remarks(self, stats: Stats) -> list[str]:
         """Sentences for the closing line."""
         raise NotImplementedError
-
-
-class FileInput(Input):
-    def __init__(self, path: str, *, follow: bool, from_start: bool) -> None:
-        self.name, self.endless, self._from_start = path, follow, from_start
-
-    def open(self, batcher: Batcher[Any], stop: threading.Event, cleanup: ExitStack) -> None:
-        super().open(batcher, stop, cleanup)
-        self._file = FileSource(
-            self.name, Feed(batcher, stop), follow=self.endless, from_start=self._from_start
-        )
-        cleanup.callback(self._file.close)
-
-    def read(self) -> None:
-        self._file.read()
-
-    def poll(self) -> float | None:
-        self._file.poll()
-        return None if self.endless else min(self._file.place.offset / (self._file.size or 1), 1)
-
-    def finish(self, stats: Stats) -> Stats:
-        self._file.poll()
-        return stats
-
-    def complete(self) -> bool:
-        return self.endless or self._file.finished
-
-    def remarks(self, stats: Stats) -> list[str]:
-        said = []
-        if self._file.start.line:
-            said.append(f"Resumed after line {self._file.start.line:,}.")
-        if stats.pending or not self.complete():
-            if self._batcher.options.dir:
-                way_out = "run this again to carry on"
-            elif stats.written:
-                way_out = "without --dir, running this again repeats those written"
-            else:
-                way_out = "run this again to write them"
-            said.append(f"The unwritten lines stay in {self.name}; {way_out}.")
-        return said
 
 
 class StreamInput(Input):
@@ -114,33 +100,38 @@ class StreamInput(Input):
         self._path = path
         self.name = "stdin" if path == "-" else path
 
-    def open(self, batcher: Batcher[Any], stop: threading.Event, cleanup: ExitStack) -> None:
-        super().open(batcher, stop, cleanup)
+    def open(self, run: Run, cleanup: ExitStack) -> None:
+        super().open(run, cleanup)
         descriptor = 0
         if self._path != "-":
             descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)  # or it waits for a FIFO's writer
             cleanup.callback(os.close, descriptor)
-        self._stream = StreamSource(descriptor, self.name, Feed(batcher, stop))
+        self._stream = StreamSource(descriptor, self.name, run.feed(), run.options)
 
     def read(self) -> None:
-        self._stream.read()
+        with suppress(Stopped):
+            self._run.prepare()
+            if self._run.options.format in ("csv", "tsv"):
+                self._run.options.columns.table()  # if this fails, nothing has been taken from the stream
+            self._stream.read()
 
     def finish(self, stats: Stats) -> Stats:
-        left, options = self._stream.leftovers(), self._batcher.options
+        left, options = self._stream.leftovers(), self._run.batcher.options
         letters = _spool(left, options, stats.disk_bytes) if left and options.dir else left
         spooled = len(left) - len(letters)
         if options.dead_letters:
             for letter in letters:
                 options.dead_letters(letter)
         else:
-            store, stored = DeadLetters(letter_folder(self._batcher), max_bytes=options.max_dead), 0
-            while stored < len(letters):
-                stored += store.add(letters[stored:])
+            destination = Destination.of(self._run.sink, options.batch_size)
+            LetterStore(letter_folder(self._run.batcher), destination=destination).add(
+                letters, unbounded=True
+            )
         gains = {"accepted": len(left), "dead": len(letters), "pending": spooled, "on_disk": spooled}
         return replace(stats, **{name: getattr(stats, name) + gain for name, gain in gains.items()})
 
     def remarks(self, stats: Stats) -> list[str]:
-        if not (stats.pending and (folder := self._batcher.options.dir)):
+        if not (stats.pending and (folder := self._run.batcher.options.dir)):
             return []
         drain = command_line("spool", "drain", folder, "--to", "DEST")
         return [f"The spool holds {count(stats.pending, 'line')}, for the next run or {drain}."]
@@ -160,7 +151,7 @@ def _spool(left: list[DeadLetter], options: Options, used: int) -> list[DeadLett
             lock=lock,
         )
         with closing(spool):
-            with lock, suppress(SpoolFull, ValueError):
+            with suppress(SpoolFull, ValueError):
                 for number, letter in enumerate(left):
                     if letter.replayable:
                         spool.append(number, encode(None, letter.item))
@@ -180,31 +171,7 @@ class BrokerInput(Input):
         self._read = open_broker(url, group)
 
     def read(self) -> None:
-        self._read(self._batcher, self._stop)
+        self._read(self._run.batcher, self._run.stop)
 
     def remarks(self, stats: Stats) -> list[str]:
         return ["The unwritten messages stay with the broker."] if stats.pending else []
-
-
-def choose_input(source: str, *, follow: bool, from_start: bool, group: str | None) -> Input:
-    if "://" in source:
-        found: Input = BrokerInput(source, group)
-    elif group:
-        raise click.UsageError("--group is for a broker's URL; leave it out")
-    elif source != "-" and _is_regular(source):
-        return FileInput(source, follow=follow, from_start=from_start)
-    else:
-        found = StreamInput(source)
-    if follow or from_start:
-        raise click.UsageError(f"{'--follow' if follow else '--from-start'} is for a file; leave it out")
-    return found
-
-
-def _is_regular(path: str) -> bool:
-    try:
-        mode = os.stat(path).st_mode
-    except OSError as error:
-        raise click.UsageError(safe(f"cannot read {path}: {error.strerror}")) from None
-    if stat.S_ISDIR(mode):
-        raise click.UsageError(safe(f"{path} is a folder; give a JSON Lines file, or - for stdin"))
-    return stat.S_ISREG(mode)

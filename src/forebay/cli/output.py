@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import re
 import shlex
 import sys
 from collections.abc import Collection, Iterator
@@ -27,6 +28,14 @@ class _StderrConsole(Console):
 
 out = Console(markup=False, emoji=False, highlight=False)
 err = _StderrConsole(markup=False, emoji=False, highlight=False, stderr=True)
+
+_ADVICE = {
+    "ledger=False": "--no-ledger",
+    r"(create|overwrite)=True": r"--\1",
+    r"extra_column=\B": "--extra-column",
+    r'extra="(\w+)"': r"--extra \1",
+    "name=": "--name ",
+}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON on stdout.")
 
@@ -51,7 +60,7 @@ class Failure(click.ClickException):
     exit_code = Exit.FAILED
 
     def format_message(self) -> str:
-        return safe(self.message)
+        return safe(with_flags(self.message))
 
 
 def safe(text: object, limit: int | None = None) -> str:
@@ -60,6 +69,13 @@ def safe(text: object, limit: int | None = None) -> str:
     if limit is not None and len(shown) > limit:
         shown = shown[: limit - 1] + "…"
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in shown)
+
+
+def with_flags(message: str) -> str:
+    """`message` with a sink's advice, such as "pass create=True", in the command's own terms."""
+    for argument, flag in _ADVICE.items():
+        message = re.sub(rf"(?:(?<=pass )|(?<=or )|(?<=with )){argument}", flag, message)
+    return message
 
 
 def say(text: object, style: str | None = None) -> None:
@@ -94,12 +110,23 @@ def figures(stats: Stats, **more: object) -> dict[str, object]:
     return {**more, **asdict(stats)}
 
 
-def closing_line(stats: Stats, seconds: float) -> str:
-    """One sentence in which what came in adds up to where it went."""
-    came = [f"Read {stats.accepted:,}"] if stats.accepted or not stats.recovered else []
+def closing_line(stats: Stats, seconds: float, *, skipped: int = 0, ignored: int = 0) -> str:
+    """One sentence in which what came in adds up to where it went.
+
+    Args:
+        skipped: Rows that `--map` left out, which the batcher never saw.
+        ignored: Rows that the batcher counts as written, but that the table kept its own row in place of.
+    """
+    read = stats.accepted + skipped
+    came = [f"Read {read:,}"] if read or not stats.recovered else []
     if stats.recovered:
         came.append(f"{'recovered' if came else 'Recovered'} {stats.recovered:,}")
-    went = [f"{stats.written:,} written", count(stats.dead, "dead letter")]
+    ignored = min(ignored, stats.written)
+    went = [f"{stats.written - ignored:,} written", count(stats.dead, "dead letter")]
+    if ignored:
+        went.append(f"{ignored:,} ignored as already in the table")
+    if skipped:
+        went.append(f"{skipped:,} skipped by --map")
     if stats.dropped:
         went.append(f"{stats.dropped:,} dropped")
     if stats.pending:
@@ -109,7 +136,7 @@ def closing_line(stats: Stats, seconds: float) -> str:
 
 class _PlainHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage(), "red" if record.levelno >= logging.ERROR else "yellow")
+        say(with_flags(record.getMessage()), "red" if record.levelno >= logging.ERROR else "yellow")
 
 
 @contextmanager

@@ -1,10 +1,9 @@
-"""`forebay pipe`: from a file, stdin or a broker into a destination."""
+"""`forebay pipe`: from files, stdin or a broker into a destination."""
 
 from __future__ import annotations
 
 import gc
 import os
-import re
 import time
 from contextlib import ExitStack, closing, suppress
 from typing import Any
@@ -12,14 +11,17 @@ from typing import Any
 import click
 from jiter import to_json
 
-from forebay import Batcher, ForebayError, Retry, Sink, Stats, Unreadable
+from forebay import Batcher, DeadLetters, ForebayError, Retry, Sink, Stats, Unreadable
 from forebay.cli import output
+from forebay.cli.arguments import TEXT_FLAGS, choose_input, read_options, text_flags
 from forebay.cli.destination import DESTINATION_FLAGS, destination_flags, open_sink
 from forebay.cli.flags import as_flags, batcher_flags
-from forebay.cli.inputs import BrokerInput, Input, choose_input, letter_folder
+from forebay.cli.inputs import BrokerInput, Input, Run, letter_folder
+from forebay.cli.mapping import RowMapper
 from forebay.cli.output import Exit, Failure, say
 from forebay.cli.progress import progress_bar
 from forebay.cli.supervisor import Supervisor, TimeLimits
+from forebay.cli.table import Table
 from forebay.model.options import Options
 
 # Giving up is the supervisor's decision, and ends the run instead of making dead letters of good rows.
@@ -28,11 +30,15 @@ _CAPACITY_BYTES = 32 * 2**20
 
 
 @click.command()
-@click.argument("source")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.argument("dest")
 @destination_flags
-@click.option("--follow", is_flag=True, help="Keep reading the file as it grows and is rotated.")
-@click.option("--from-start", is_flag=True, help="Write the whole file again, whatever --dir remembers.")
+@text_flags
+@click.option(
+    "--map", "map_with", metavar="MODULE:FUNCTION", help="Turns each row into a row, or None to skip it."
+)
+@click.option("--follow", is_flag=True, help="Keep reading as files grow, are rotated or appear.")
+@click.option("--from-start", is_flag=True, help="Write the files again, whatever --dir remembers.")
 @click.option("--group", metavar="NAME", help="The consumer group, when SOURCE is a broker.")
 @click.option("--dead-letters", metavar="URL", help="Send dead letters to a broker instead of the store.")
 @click.option(
@@ -48,8 +54,9 @@ _CAPACITY_BYTES = 32 * 2**20
 def pipe(
     context: click.Context,
     /,
-    source: str,
+    sources: tuple[str, ...],
     dest: str,
+    map_with: str | None,
     follow: bool,
     from_start: bool,
     group: str | None,
@@ -58,23 +65,28 @@ def pipe(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Write JSON Lines, or a broker's messages, to a destination.
+    """Write files, or a broker's messages, to a destination.
 
-    SOURCE is a file, - for stdin, or a broker: nats://HOST/SUBJECT, redis://HOST/0/STREAM or
-    kafka://HOST/TOPIC. DEST is a URL or module:function. A line that cannot be written becomes a dead
-    letter, and the rest carries on. With --dir, a file is resumed where it was left.
+    SOURCE is a file, a folder or a pattern; - for stdin; or a broker: nats://HOST/SUBJECT,
+    redis://HOST/0/STREAM or kafka://HOST/TOPIC. Files are JSON Lines, JSON arrays, CSV or TSV, and may be
+    compressed. DEST is a URL or module:function. A row that cannot be written becomes a dead letter, and the
+    rest carry on. With --dir, no row is loaded twice.
 
     \b
       forebay pipe events.jsonl sqlite:///events.db --table events
-      gzip -dc events.jsonl.gz | forebay pipe - myapp:save
-      forebay pipe app.log postgresql:///app --table log --dir state --follow
+      forebay pipe 'sales/*.csv.gz' postgresql:///shop --table sales --create --dir state
+      forebay pipe app.log myapp:save --dir state --follow
     """
-    reader = choose_input(source, follow=follow, from_start=from_start, group=group)
-    sink = open_sink(dest, **{name: flags.pop(name) for name in DESTINATION_FLAGS})
-    _refuse_loop(source, sink)
+    reader = choose_input(sources, follow=follow, from_start=from_start, group=group)
+    sink = open_sink(dest, json_text=False, **{name: flags.pop(name) for name in DESTINATION_FLAGS})
+    _refuse_loop(sources, sink)
+    mapper = RowMapper(map_with) if map_with else None
+    text_options = {name: flags.pop(name) for name in TEXT_FLAGS}
     options = {name: value for name, value in flags.items() if value is not None}
-    _fit_to_source(options, reader)
-    supervisor = Supervisor(TimeLimits(max_outage, reader.endless, options.get("put_timeout")))
+    _fit_to_source(options, text_options, reader)
+    limits = TimeLimits(max_outage, reader.endless, options.get("put_timeout"))
+    supervisor = Supervisor(limits)
+    table = Table(sink, supervisor.stop, limits.outage_limit(never_worked=True))
     with ExitStack() as cleanup:
         cleanup.enter_context(supervisor.handling_signals())
         cleanup.enter_context(output.showing_logs(without=_topics_of_closing_line(reader)))
@@ -83,16 +95,27 @@ def pipe(
 
             letters = PatientLetters(dead_letters, supervisor.stop)
             options["dead_letters"] = cleanup.enter_context(closing(letters))
-        batcher = _batcher(sink, options)
+        reading = read_options(table, mapped=mapper is not None, **text_options)
+        run = Run(sink, _batcher(sink, options), table, reading, mapper, supervisor.stop)
         began = time.monotonic()
-        stats = _run(reader, batcher, supervisor, cleanup)
-        if stats.accepted or stats.recovered or not supervisor.bad_input:
-            say(_closing_line(reader, batcher, stats, time.monotonic() - began))
+        stats = _run(reader, run, supervisor, cleanup)
+        counts = {"skipped": mapper.skipped} if mapper else {}
+        if ignored := getattr(sink, "ignored", 0):
+            counts["ignored"] = ignored
+        errors = [*reader.errors(), *supervisor.errors]
+        if (
+            stats.accepted
+            or stats.recovered
+            or any(counts.values())
+            or not (supervisor.bad_input or reader.errors())
+        ):
+            summary = output.closing_line(stats, time.monotonic() - began, **counts)
+            say(" ".join([summary, *reader.remarks(stats), *_letter_remarks(run.batcher, stats)]))
         if as_json:
-            output.print_json(output.figures(stats, read=stats.accepted))
-        for error in supervisor.errors:
-            say(f"Error: {error}", "red")
-    context.exit(Exit.after(stats, failed=bool(supervisor.errors) or not reader.complete()))
+            output.print_json(output.figures(stats, read=stats.accepted + counts.get("skipped", 0), **counts))
+        for error in errors:
+            say(f"Error: {output.with_flags(error)}", "red")
+    context.exit(Exit.after(stats, failed=bool(errors) or not reader.complete()))
 
 
 def _topics_of_closing_line(reader: Input) -> list[str]:
@@ -100,13 +123,17 @@ def _topics_of_closing_line(reader: Input) -> list[str]:
     return ["broken", "dead"] if ends_by_itself else ["broken"]
 
 
-def _refuse_loop(source: str, sink: Sink[Any]) -> None:
-    with suppress(OSError, TypeError):
-        if os.path.samestat(os.stat(0 if source == "-" else source), os.stat(getattr(sink, "path", ""))):
-            raise click.UsageError("SOURCE and DEST are the same file; write to another")
+def _refuse_loop(sources: tuple[str, ...], sink: Sink[Any]) -> None:
+    for source in sources:
+        with suppress(OSError, TypeError):
+            if os.path.samestat(os.stat(0 if source == "-" else source), os.stat(getattr(sink, "path", ""))):
+                raise click.UsageError("SOURCE and DEST are the same file; write to another")
 
 
-def _fit_to_source(options: dict[str, Any], reader: Input) -> None:
+def _fit_to_source(options: dict[str, Any], text_options: dict[str, Any], reader: Input) -> None:
+    for name, value in text_options.items() if isinstance(reader, BrokerInput) else ():
+        if value is not None:
+            raise click.UsageError(f"{TEXT_FLAGS[name][0]} is for a file or stdin; leave it out")
     if "put_timeout" in options and isinstance(reader, BrokerInput):
         raise click.UsageError(
             "a broker is read only as room comes, so --put-timeout cannot apply; use --max-outage"
@@ -116,7 +143,8 @@ def _fit_to_source(options: dict[str, Any], reader: Input) -> None:
 
 
 def _batcher(sink: Sink[Any], options: dict[str, Any]) -> Batcher[Any]:
-    options.setdefault("capacity", max(Options().capacity, 2 * options.get("batch_size", 0)))
+    batch_size = options.get("batch_size") or getattr(sink, "batch_size", None) or 0
+    options.setdefault("capacity", max(Options().capacity, 2 * batch_size))
     if options.get("overflow", "block") != "block" or "put_timeout" in options:
         # Then the batcher must be the one to find that memory is full, and not the reader before it.
         options.setdefault("capacity_bytes", max(_CAPACITY_BYTES, options.get("batch_bytes", 0)))
@@ -132,21 +160,22 @@ def _size(item: Any) -> int:
     return len(item.data if isinstance(item, Unreadable) else to_json(item, fallback=str))
 
 
-def _run(reader: Input, batcher: Batcher[Any], supervisor: Supervisor, cleanup: ExitStack) -> Stats:
+def _run(reader: Input, run: Run, supervisor: Supervisor, cleanup: ExitStack) -> Stats:
+    batcher = run.batcher
     try:
         batcher.start()
-        reader.open(batcher, supervisor.stop, cleanup)
+        reader.open(run, cleanup)
     except (ForebayError, OSError) as error:
         batcher.close(timeout=0)
-        raise Failure(re.sub(r"\bname=", "--name ", str(error))) from error
+        raise Failure(str(error)) from error
 
     # Rows hold no cycles, yet by default every few hundred of them set off a search for some.
     cleanup.callback(gc.set_threshold, *gc.get_threshold())
     gc.set_threshold(100_000)
 
     being_typed = reader.name == "stdin" and os.isatty(0)
-    with progress_bar(os.path.basename(reader.name), wanted=not being_typed) as show:
-        stats = supervisor.run(batcher, reader.read, lambda stats: show(stats, reader.poll()))
+    with progress_bar(os.path.basename(reader.name.rstrip("/")), wanted=not being_typed) as show:
+        stats = supervisor.run(batcher, reader.read, lambda stats: show(stats, reader.poll(stats)))
     try:
         return reader.finish(stats) if supervisor.reader_ended else stats
     except (ForebayError, OSError) as error:
@@ -154,10 +183,13 @@ def _run(reader: Input, batcher: Batcher[Any], supervisor: Supervisor, cleanup: 
         return stats
 
 
-def _closing_line(reader: Input, batcher: Batcher[Any], stats: Stats, seconds: float) -> str:
-    sentences = [output.closing_line(stats, seconds), *reader.remarks(stats)]
-    if stats.dead and batcher.options.dead_letters is None:
-        sentences.append(
-            f"See the dead letters: {output.command_line('dead', 'list', letter_folder(batcher))}"
-        )
-    return " ".join(sentences)
+def _letter_remarks(batcher: Batcher[Any], stats: Stats) -> list[str]:
+    if batcher.options.dead_letters is not None:
+        return []
+    folder, earlier = letter_folder(batcher), 0
+    with suppress(ForebayError, OSError):
+        earlier = max(DeadLetters(folder).count() - stats.dead, 0)
+    said = [f"Still waiting from earlier runs: {output.count(earlier, 'dead letter')}."] if earlier else []
+    if stats.dead or earlier:
+        said.append(f"See the dead letters: {output.command_line('dead', 'list', folder)}")
+    return said

@@ -15,6 +15,7 @@ import click
 
 from forebay import Batcher, Closed, ForebayError, Full, Stats, Unwritten
 from forebay.cli.output import say
+from forebay.errors import SinkError
 
 OUTAGE_SECONDS = 900.0
 FIRST_OUTAGE_SECONDS = 15.0
@@ -65,7 +66,7 @@ class TimeLimits:
         if self._stalled_at is None or settled != self._settled or not (stats.in_flight or failing):
             self._settled, self._stalled_at = settled, now
             return None
-        limit = self._limit(failing and not stats.written)
+        limit = self.outage_limit(never_worked=failing and not stats.written)
         if stopping:
             limit = min(limit, _FAILING_DRAIN_SECONDS if failing else _SILENT_DRAIN_SECONDS)
         if now - self._stalled_at < limit:
@@ -74,7 +75,7 @@ class TimeLimits:
         remedy = "" if stopping else "; check it, or wait longer with --max-outage"
         return f"the destination has taken nothing for {limit:g} s: {cause}{remedy}"
 
-    def _limit(self, never_worked: bool) -> float:
+    def outage_limit(self, *, never_worked: bool) -> float:
         if self.max_outage is not None:
             return self.max_outage
         if self.endless:
@@ -179,7 +180,8 @@ class Supervisor:
             )
         except (ForebayError, click.ClickException, OSError, ValueError) as error:
             self.bad_input = True
-            self.errors.append(str(error))
+            detail = error.detail if isinstance(error, SinkError) else ""
+            self.errors.append(": ".join(filter(None, [str(error), detail])))
         except BaseException as error:
             self._crash = error
         with suppress(ForebayError):  # closed first, which `run` reports

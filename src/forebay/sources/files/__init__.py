@@ -1,6 +1,9 @@
-"""JSON Lines from files and pipes, as `forebay pipe` reads them.
+"""Files and pipes, as `forebay pipe` reads them.
 
-Bytes are checked once (`formats`), cut into numbered lines (`lines`), decoded (`decode`) and put (`feed`).
-They come from a pipe (`stream`) or from a file (`file`, `reading`, `rotation`), whose progress is kept
-in `bookmarks`.
+`content` turns a file's bytes into UTF-8 text, a parser from `formats` turns that into chunks of numbered
+rows, and `feed` puts the chunks into the batcher. `stream` does this for a pipe, which can be read only once.
+
+Regular files can be read again, so their progress is kept. `listing` finds them and `source` goes through
+them. `rotation` finds what has become of a path's earlier content, `loader` recognises content by its entry
+in `bookmarks`, and `reading` makes one pass through it.
 """

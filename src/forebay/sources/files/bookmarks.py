@@ -1,4 +1,9 @@
-"""How far each file has been read, kept in `DIR/files` so that the next run carries on from there."""
+"""How far each file has been read, kept in `DIR/files` so that the next run carries on from there.
+
+A `Bookmark` belongs to some content, wherever it is and however it is compressed. A `Visit` belongs to a
+path, and says which content was there last, so that its rotation can be noticed. docs/formats.md has the
+tables.
+"""
 
 from __future__ import annotations
 
@@ -9,21 +14,25 @@ import os
 import sqlite3
 import threading
 import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from forebay.errors import StorageError
-from forebay.sources.files.lines import Place
+from forebay.sources.files.records import Place
 from forebay.storage.disk import Disk
 from forebay.storage.private import make_private
 
-VERSION = 1
+VERSION = 2
 
-_SCHEMA = """CREATE TABLE IF NOT EXISTS bookmarks
-    (stream TEXT PRIMARY KEY, path BLOB, from_dir BLOB, inode TEXT, state TEXT)"""
-_SAVE = """INSERT INTO bookmarks VALUES (?, ?, ?, ?, ?) ON CONFLICT (stream) DO UPDATE
-    SET path = excluded.path, from_dir = excluded.from_dir, inode = excluded.inode, state = excluded.state"""
+_SCHEMA = (
+    "CREATE TABLE contents (stream TEXT PRIMARY KEY, first_record TEXT, state TEXT)",
+    "CREATE INDEX contents_by_first_record ON contents (first_record)",
+    "CREATE TABLE paths (path BLOB PRIMARY KEY, from_dir BLOB, state TEXT)",
+    "CREATE INDEX paths_by_from_dir ON paths (from_dir)",
+)
 
 
 @dataclass(eq=False)
@@ -31,40 +40,80 @@ class Bookmark:
     """One file's content, and the progress through it.
 
     Attributes:
-        stream: With a line's number, its identity in a ledger. No other content ever gets this name.
-        first_line: A hash, which tells most other files from this one without reading them.
+        first_record: A hash, which tells most other files from this one without reading them.
+        path: The file that the latest rows came from.
+        stream: With a record's number, its identity in a ledger. No other content ever gets this name.
         seen, digest: The length and hash of all that may have been put. They are saved before it is put:
-            otherwise, after a kill, a new file's lines could pass for lines that the ledger already has.
-        modified: The file's own time of change, in nanoseconds, when it was begun or `seen` last grew.
-        torn_line: The number of a last line that became a dead letter, but may yet be finished.
-        settled: Every line before this is written or a dead letter.
+            otherwise, after a kill, a new file's rows could pass for rows that the ledger already has.
+        checkpoints: Offsets up to `seen`, each with the start of the hash up to there. They show whether a
+            shorter file is an earlier copy.
+        modified: The file's time of change, in nanoseconds, when it was begun.
+        signature: That of a file which held exactly this content when it had been read to its end, or None
+            if the end has not been reached.
+        torn: The number of a last record that became a dead letter, but may yet be finished.
+        closed: Its file was deleted and then read to its end, so nothing can have been added since.
+        written, in_ledger: A run that read it has written rows; and did so with a ledger.
+        settled: Every record before this is written or a dead letter.
         saved: The last `settled` that reached the disk.
+        put: Every record before this is settled, or has been put in this run.
     """
 
+    first_record: str
     path: str
-    inode: int
     stream: str = field(default_factory=lambda: f"file-{uuid.uuid4().hex}")
-    first_line: str = ""
     seen: int = 0
     digest: str = hashlib.sha256().hexdigest()
+    checkpoints: list[tuple[int, str]] = field(default_factory=list)
     modified: int = 0
-    torn_line: int | None = None
+    signature: list[int] | None = None
+    torn: int | None = None
+    closed: bool = False
+    written: bool = False
+    in_ledger: bool = False
     settled: Place = field(default_factory=Place)
     saved: Place = field(default_factory=Place)
+    put: Place = field(default_factory=Place)
 
     def advance(self, place: Place) -> None:
         self.settled = place
+
+    def is_all_put(self) -> bool:
+        return self.signature is not None and self.put.offset >= self.seen
+
+
+@dataclass
+class Visit:
+    """What was at a path when it was last looked at.
+
+    Attributes:
+        streams: Its contents, oldest first: the last two, and any that is not all settled. One that has no
+            bookmark had no rows.
+        location: The path with its links resolved.
+        signature: See `listing.signature`.
+        grew: Its latest content has been seen to grow, as a log does.
+        missing: Earlier contents that were looked for in vain, until that has been reported.
+        source: The SOURCE that named it.
+    """
+
+    path: str
+    streams: list[str]
+    location: str
+    signature: list[int]
+    grew: bool = False
+    missing: list[str] = field(default_factory=list)
+    source: str = ""
 
 
 class Bookmarks:
     """The bookmarks in a batcher's `dir`, or in memory without one. Any thread may use it.
 
-    While it is open, no other process can open it for the same `path`.
+    Several processes may share it. Each claims the paths and the contents that it reads, until it closes.
     """
 
-    def __init__(self, directory: str | os.PathLike[str] | None, path: str) -> None:
+    def __init__(self, directory: str | os.PathLike[str] | None) -> None:
         self.lock = threading.RLock()
         """Held to change fields of a bookmark that must be saved together."""
+        self.claimed: dict[str, Bookmark] = {}
         self._file: str | Path = ":memory:"
         self._dir = os.path.realpath(directory or "/")
         self._lock_file: int | None = None
@@ -73,32 +122,84 @@ class Bookmarks:
             folder = Path(directory, "files")
             make_private(folder)
             Disk().sync_ancestors(str(folder))
-            self._keep_others_out(folder, path)
+            self._lock_file = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
             self._file = folder / "bookmarks.sqlite3"
-        if self._run("PRAGMA user_version")[0][0] > VERSION:
-            raise StorageError(f"{self._file} is from a newer release; upgrade forebay")
-        for statement in ("PRAGMA synchronous = EXTRA", f"PRAGMA user_version = {VERSION}", _SCHEMA):
-            self._run(statement)
-        self._follow_move(path)
+        self._run("PRAGMA synchronous = EXTRA")
+        with self._transaction():
+            [(version,)] = self._run("PRAGMA user_version")
+            if version > VERSION:
+                raise StorageError(f"{self._file} is from a newer release; upgrade forebay")
+            if version < VERSION:
+                self._upgrade()
 
-    def find(self, path: str, inode: int) -> list[Bookmark]:
-        """Those of files that had this path or this inode, newest first."""
-        sql = "SELECT path, state FROM bookmarks WHERE path = ? OR inode = ? ORDER BY rowid DESC"
-        found = self._run(sql, os.fsencode(path), str(inode))
-        marks = [Bookmark(os.fsdecode(place), **json.loads(state)) for place, state in found]
-        for mark in marks:
-            mark.settled = mark.saved = Place(*mark.settled)
-        return marks
+    def starting_with(self, first_record: str) -> list[Bookmark]:
+        return self._marks("first_record = ?", first_record)
 
-    def save(self, mark: Bookmark) -> None:
+    def get(self, streams: Iterable[str]) -> list[Bookmark]:
+        return [mark for stream in streams for mark in self._marks("stream = ?", stream)]
+
+    def latest(self, count: int) -> list[Bookmark]:
+        return self._marks("1 ORDER BY rowid DESC LIMIT ?", count)
+
+    def claim(self, mark: Bookmark, name: str) -> Bookmark:
+        """The one object that stands for `mark` in this process, once no other process is reading it."""
+        self.claim_name(mark.stream, name)
         with self.lock:
-            state = vars(mark).copy()
-            del state["path"], state["saved"]
-            self._run(_SAVE, mark.stream, *self._spellings(mark.path), str(mark.inode), json.dumps(state))
+            return self.claimed.setdefault(mark.stream, mark)
+
+    def claim_name(self, key: str, name: str) -> None:
+        # One byte of one file stands for each key, so thousands of claims take one descriptor.
+        byte = int.from_bytes(hashlib.sha256(os.fsencode(key)).digest()[:7])
+        try:
+            if self._lock_file is not None:
+                fcntl.lockf(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        except (BlockingIOError, PermissionError):
+            raise StorageError(
+                f"another forebay pipe is reading {name} with this --dir; let it finish, or stop it"
+            ) from None
+
+    def save(self, *marks: Bookmark) -> None:
+        sql = (
+            "INSERT INTO contents VALUES (?, ?, ?) ON CONFLICT (stream) DO UPDATE SET state = excluded.state"
+        )
+        with self._transaction():
+            states = [vars(mark).copy() for mark in marks]
+            for state in states:
+                del state["saved"], state["put"]
+                self._run(sql, state.pop("stream"), state.pop("first_record"), json.dumps(state))
+        for mark, state in zip(marks, states, strict=True):
             mark.saved = state["settled"]
 
-    def forget(self, mark: Bookmark) -> None:
-        self._run("DELETE FROM bookmarks WHERE stream = ?", mark.stream)
+    def forget(self, marks: Iterable[Bookmark]) -> None:
+        with self._transaction():
+            for mark in marks:
+                self._run("DELETE FROM contents WHERE stream = ?", mark.stream)
+                self.claimed.pop(mark.stream, None)
+
+    def start_over(self) -> list[Bookmark]:
+        """Forget every path, and give every bookmark, for the caller to forget."""
+        self._run("DELETE FROM paths")
+        return self._marks("1")
+
+    def visit_at(self, path: str) -> Visit | None:
+        """A file that has moved along with the dir, even to another disk, is as far from it as it was."""
+        resolved = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        for column, value in ("path", path), ("path", resolved), ("from_dir", self._from_dir(resolved)):
+            if visits := self._visits(f"{column} = ?", os.fsencode(value)):
+                return visits[0]
+        return None
+
+    def visits(self) -> list[Visit]:
+        return self._visits("1")
+
+    def save_visit(self, visit: Visit) -> None:
+        state = vars(visit).copy()
+        folder, name = os.path.split(path := state.pop("path"))
+        from_dir = os.fsencode(self._from_dir(os.path.join(os.path.realpath(folder), name)))
+        self._run("REPLACE INTO paths VALUES (?, ?, ?)", os.fsencode(path), from_dir, json.dumps(state))
+
+    def forget_visit(self, visit: Visit) -> None:
+        self._run("DELETE FROM paths WHERE path = ?", os.fsencode(visit.path))
 
     def close(self) -> None:
         with self.lock:
@@ -108,29 +209,66 @@ class Bookmarks:
                 os.close(self._lock_file)
                 self._lock_file = None
 
-    def _follow_move(self, path: str) -> None:
-        """A file that has moved along with the dir, even to another disk, is as far from it as it was."""
-        whole, from_dir = self._spellings(path)
-        if self._run("SELECT 1 FROM bookmarks WHERE path = ? LIMIT 1", whole):
-            sql = "UPDATE bookmarks SET from_dir = ? WHERE path = ? AND from_dir != ?"
-            self._run(sql, from_dir, whole, from_dir)
-        else:
-            self._run("UPDATE bookmarks SET path = ? WHERE from_dir = ?", whole, from_dir)
+    def _from_dir(self, path: str) -> str:
+        return os.path.relpath(path, self._dir)
 
-    def _spellings(self, path: str) -> tuple[bytes, bytes]:
-        return os.fsencode(path), os.fsencode(os.path.relpath(path, self._dir))
+    def _visits(self, where: str, *values: object) -> list[Visit]:
+        found = self._run(f"SELECT path, state FROM paths WHERE {where}", *values)
+        return [Visit(os.fsdecode(path), **json.loads(state)) for path, state in found]
 
-    def _keep_others_out(self, folder: Path, path: str) -> None:
-        name = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32]
-        descriptor = os.open(folder / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            raise StorageError(
-                f"another forebay pipe is reading {path} with this --dir; let it finish, or stop it"
-            ) from None
-        self._lock_file = descriptor
+    def _marks(self, where: str, *values: object) -> list[Bookmark]:
+        marks = []
+        for stream, first, state in self._run(f"SELECT * FROM contents WHERE {where}", *values):
+            if not (mark := self.claimed.get(stream)):
+                mark = Bookmark(first, stream=stream, **json.loads(state))
+                mark.settled = mark.saved = mark.put = Place(*mark.settled)
+            marks.append(mark)
+        return marks
+
+    def _upgrade(self) -> None:
+        """Make the tables, and fill them from version 1's `bookmarks`, which had a row for each content."""
+        for statement in (*_SCHEMA, f"PRAGMA user_version = {VERSION}"):
+            self._run(statement)
+        if not self._run("SELECT 1 FROM sqlite_master WHERE name = 'bookmarks'"):
+            return
+        streams: dict[bytes, list[str]] = {}
+        for stream, path, from_dir, _, text in self._run("SELECT * FROM bookmarks ORDER BY rowid"):
+            old = json.loads(text)
+            settled = Place(*old["settled"])
+            self.save(
+                Bookmark(
+                    old["first_line"],
+                    os.fsdecode(path),
+                    stream,
+                    old["seen"],
+                    old["digest"],
+                    modified=old["modified"],
+                    signature=[] if settled.offset >= old["seen"] else None,
+                    torn=old["torn_line"],
+                    written=settled.number > 0,
+                    in_ledger=settled.number > 0,
+                    settled=settled,
+                )
+            )
+            streams.setdefault(path, []).append(stream)
+            signature = [old["inode"], old["seen"], old["modified"], 0]
+            state = {"streams": streams[path], "location": os.fsdecode(path), "signature": signature}
+            self._run("REPLACE INTO paths VALUES (?, ?, ?)", path, from_dir, json.dumps(state))
+        self._run("DROP TABLE bookmarks")
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self.lock:
+            if self._connection is not None and self._connection.in_transaction:
+                yield
+                return
+            self._run("BEGIN IMMEDIATE")
+            try:
+                yield
+                self._run("COMMIT")
+            finally:
+                if self._connection is not None:
+                    self._connection.rollback()
 
     def _run(self, sql: str, *values: object) -> list[Any]:
         try:

@@ -1,4 +1,8 @@
-"""Turns lines into rows. A value arrives as it was written, or its line is `Unreadable`."""
+"""Turns the text of JSON objects into rows. A value arrives as it was written, or its record is `Unreadable`.
+
+Records are parsed with floats, which is quick. Only those that may hold a number which a float would change
+are parsed again, with decimals.
+"""
 
 from __future__ import annotations
 
@@ -8,84 +12,151 @@ import sys
 from codecs import BOM_UTF8
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any, TypeAlias
+from typing import Any
 
-from jiter import from_json
+from jiter import from_json, to_json
 
 from forebay.model.parcel import Unreadable
-
-Row: TypeAlias = dict[str, Any]
+from forebay.sources.files.records import Row
 
 MAX_LINE = 16 * 2**20
 MAX_DEPTH = 200  # the parser's own limit
+MAX_VALUES = 2_000_000
+MAX_STRUCTURES = 250_000
+"""Objects, arrays and keys in one record. Once parsed, each can take a hundred times its length."""
 
-_KEPT_OF_LONG_LINE = 2**16
+_KEPT_OF_LONG_RECORD = 2**16
 _FLOAT_DIGITS = 17
 _KINDS = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
-# Reduced to its shape, a number that may not fit a float shows as 18 digits or a 3-digit exponent.
+# In a text's shape each digit is 0, so a number that may not fit a float shows as a long run of them, or as
+# an exponent of three.
 _SHAPES = bytes.maketrans(b"123456789E]} \t\r\n", b"000000000e,,,,,,")
 _NOT_IN_SHAPES = b".+-"
-_LONG_DIGITS = b"0" * (_FLOAT_DIGITS + 1)
+_LONG_DIGITS = {False: b"0" * (_FLOAT_DIGITS + 1), True: b"0" * (sys.float_info.dig + 1)}
 _LONG_EXPONENT = re.compile(rb"e000+,")
+_ALL_BUT_1_TO_9 = bytes(set(range(256)) - set(b"123456789"))
 
 
-def decode_lines(lines: Sequence[bytes]) -> list[Row | Unreadable]:
+def decode_lines(lines: Sequence[bytes], exact: bool = False) -> list[Row | Unreadable]:
     """As `decode_line` for each, but quicker."""
     text = b"\n".join(lines)
-    if len(text) > MAX_LINE:
-        return list(map(decode_line, lines))
-    rows: list[Row | Unreadable] = []
+    if len(text) > MAX_STRUCTURES and any(len(line) > MAX_STRUCTURES and over_limit(line) for line in lines):
+        return [decode_line(line, exact) for line in lines]
+    rows: list[Any] = []
     for line in lines:
         try:
-            row = from_json(line, allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys")
+            rows.append(from_json(line, allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys"))
         except ValueError:
-            row = None
-        rows.append(row if type(row) is dict else decode_line(line))
-    if _may_not_fit(text.translate(_SHAPES, _NOT_IN_SHAPES)):
-        for index, line in enumerate(lines):
-            if _may_not_fit(line.translate(_SHAPES, _NOT_IN_SHAPES)):
-                rows[index] = decode_line(line)
+            rows.append(None)
+    if set(map(type, rows)) != {dict} or _changes_a_number(text, rows, exact):
+        for index, (line, row) in enumerate(zip(lines, rows, strict=True)):
+            if type(row) is not dict or _changes_a_number(line, row, exact):
+                rows[index] = decode_line(line, exact)
     return rows
 
 
-def decode_line(line: bytes) -> Row | Unreadable:
-    """The JSON object in `line`. A number with more digits than a float holds becomes a `Decimal`."""
-    if len(line) > MAX_LINE:
-        error = f"the line is over the limit of {MAX_LINE >> 20} MiB, so only its start is kept; shorten it"
-        return _unreadable(line[:_KEPT_OF_LONG_LINE], error)
+def decode_line(line: bytes, exact: bool = False) -> Row | Unreadable:
+    """The JSON object in `line`, with each number as `float_if_it_fits` gives it."""
+    if refusal := over_limit(line):
+        return refusal
     try:
-        text = line.removeprefix(BOM_UTF8).rstrip(b"\r")  # files joined with cat have a mark on later lines
-        value = from_json(text, allow_inf_nan=False, catch_duplicate_keys=True, float_mode="decimal")
+        value = from_json(
+            without_padding(line), allow_inf_nan=False, catch_duplicate_keys=True, float_mode="decimal"
+        )
         if type(value) is not dict:
             kind = _KINDS.get(type(value), "a number")
-            return _unreadable(line, f"the line is {kind}, not a JSON object")
-        return {key: _with_floats(inner) for key, inner in value.items()}
+            return unreadable(line, f"the record is {kind}, not a JSON object")
+        _use_floats(value, exact)
+        return value
     except (ValueError, ArithmeticError) as error:
-        return _unreadable(line, _explain(line, error))
+        return unreadable(line, _explain(line, error))
 
 
-def _may_not_fit(shape: bytes) -> bool:
-    return _LONG_DIGITS in shape or _LONG_EXPONENT.search(shape) is not None
+def without_padding(line: bytes) -> bytes:
+    """Files joined with cat have a byte-order mark on later lines, and a crash can leave NULs before one."""
+    return line.lstrip(b"\0").removeprefix(BOM_UTF8).rstrip(b"\r")
 
 
-def _with_floats(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _with_floats(inner) for key, inner in value.items()}
-    if type(value) is list:
-        return [_with_floats(inner) for inner in value]
-    return _float_if_it_fits(value) if type(value) is Decimal else value
+def over_limit(record: bytes) -> Unreadable | None:
+    """The dead letter for a JSON record that would take too much memory to parse."""
+    if len(record) > MAX_LINE:
+        return too_long(record)
+    if len(record) > MAX_STRUCTURES and _too_many(record) and (what := _too_many(_STRING.sub(b"", record))):
+        return unreadable(record, f"the record is over the limit of {what}; split it")
+    return None
 
 
-def _float_if_it_fits(exact: Decimal) -> float | Decimal:
-    near = float(exact)
-    if math.isinf(near) or (exact and not near):
+def too_long(record: bytes) -> Unreadable:
+    error = f"the record is over the limit of {MAX_LINE >> 20} MiB, so only its start is kept; shorten it"
+    return Unreadable(unreadable(record[:_KEPT_OF_LONG_RECORD], "").data, error)
+
+
+def unreadable(record: bytes, error: str) -> Unreadable:
+    record = record.removesuffix(b"\n").removesuffix(b"\r")
+    try:
+        return Unreadable(record.decode(), error)
+    except UnicodeDecodeError:
+        return Unreadable(record, "the record is not UTF-8; name its encoding with --encoding")
+
+
+def parsed_size(records: Sequence[bytes]) -> int:
+    """The length of JSON records, plus an allowance for nesting if they are long enough for it to matter."""
+    size = sum(map(len, records))
+    if size > 256 * len(records):
+        size += 16 * sum(record.count(b"{") + record.count(b"[") for record in records)
+    return size
+
+
+def float_if_it_fits(number: Decimal, exact: bool) -> float | Decimal:
+    """`number` as a float, unless it has more digits than a float holds.
+
+    Args:
+        exact: Also keep the `Decimal` if it is only a float printed to more digits than it needs, as
+            0.10000000000000001 is. That is for a destination that can store every digit.
+
+    Raises:
+        OverflowError: It is beyond the range of a float.
+    """
+    near = float(number)
+    if math.isinf(near) or (number and not near):
         raise OverflowError
-    digits = len(exact.as_tuple().digits)
+    if number == Decimal(repr(near)):
+        return near
+    if exact:
+        return number
+    digits = len(number.as_tuple().digits)
     if digits <= _FLOAT_DIGITS and abs(near) >= sys.float_info.min:
         return near
-    # Padding with zeros adds nothing, and nor does printing a float to more digits than it needs.
-    return near if exact in (Decimal(repr(near)), Decimal(f"{near:.{digits - 1}e}")) else exact
+    return near if number == Decimal(f"{near:.{digits - 1}e}") else number
+
+
+def _too_many(text: bytes) -> str | None:
+    if sum(map(text.count, (b"{", b"[", b":"))) > MAX_STRUCTURES:
+        return f"{MAX_STRUCTURES:,} objects, arrays and keys"
+    return f"{MAX_VALUES:,} values" if text.count(b",") >= MAX_VALUES else None
+
+
+def _changes_a_number(text: bytes, parsed: object, exact: bool) -> bool:
+    """False only if parsing `text` with floats has kept the value of each number."""
+    shape = text.translate(_SHAPES, _NOT_IN_SHAPES)
+    if _LONG_EXPONENT.search(shape):
+        return True
+    if _LONG_DIGITS[exact] not in shape:
+        return False
+    try:
+        return to_json(parsed).translate(None, _ALL_BUT_1_TO_9) != text.translate(None, _ALL_BUT_1_TO_9)
+    except RecursionError:
+        return True
+
+
+def _use_floats(container: dict[str, Any] | list[Any], exact: bool) -> None:
+    for place, value in container.items() if isinstance(container, dict) else enumerate(container):
+        if type(value) is Decimal:
+            container[place] = float_if_it_fits(value, exact)  # type: ignore[index]
+        elif type(value) in (dict, list):
+            _use_floats(value, exact)
 
 
 def _explain(line: bytes, error: Exception) -> str:
@@ -98,18 +169,12 @@ def _explain(line: bytes, error: Exception) -> str:
     if cause.startswith("recursion limit"):
         return f"values are nested over the limit of {MAX_DEPTH} deep"
     if cause.startswith("EOF"):
-        return "the line is cut short: it ends inside a JSON value"
+        return "the record is cut short: it ends inside a JSON value"
     if "surrogate" in cause or "end of hex escape" in cause:
         return "a string has half of a surrogate pair, which is not a character"
-    column = int(place.rpartition(" ")[2]) if cause else 1
-    if re.match(rb"NaN|-?Infinity", line[column - 1 :]):
+    if not cause:
+        return f"the record is not JSON: {error}"
+    number, column = map(int, place.split(" column "))
+    if re.match(rb"NaN|-?Infinity", line.split(b"\n", number)[number - 1][max(column - 1, 0) :]):
         return "NaN and Infinity are not JSON; write null, or put them in quotes"
-    return f"the line is not JSON: {cause or error} at column {column}"
-
-
-def _unreadable(line: bytes, error: str) -> Unreadable:
-    line = line.removesuffix(b"\r")
-    try:
-        return Unreadable(line.decode(), error)
-    except UnicodeDecodeError:
-        return Unreadable(line, error if "MiB" in error else "the line is not UTF-8; convert it with iconv")
+    return f"the record is not JSON: {cause} at column {column}"

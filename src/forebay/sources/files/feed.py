@@ -5,16 +5,16 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from itertools import compress, islice
+from typing import Any, TypeAlias
 
+from forebay.batcher import Batcher
 from forebay.model.parcel import Parcel, Unreadable
-from forebay.sources.files.decode import Row
-from forebay.sources.files.lines import Chunk, Place
+from forebay.sources.files.records import Chunk, Place, Row
 
-if TYPE_CHECKING:
-    from forebay.batcher import Batcher
+Transform: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+"""Gives an item for each row: another row, an `Unreadable`, or None to leave it out."""
 
 HELD_BYTES = 16 * 2**20
 """Bytes of input that may be pending, after which reading waits. A count alone would not bound long lines."""
@@ -29,46 +29,63 @@ class _Pending:
 
 
 class Feed:
-    """One thread puts, while the batcher's workers settle.
+    """Owns the chunks that are not settled. One thread puts, while the batcher's workers settle.
 
     Attributes:
         stop: Set when reading should end.
+        rows_offered: The rows that `put` has been given, counted before `transform`.
     """
 
-    def __init__(self, batcher: Batcher[Any], stop: threading.Event) -> None:
+    def __init__(self, batcher: Batcher[Any], stop: threading.Event, transform: Transform | None) -> None:
         self.batcher = batcher
-        self._offered: Parcel[Any] | None = None
         self.stop = stop
+        self.rows_offered = 0
+        self._transform = transform
+        self._offered: Parcel[Any] | None = None
         self._changed = threading.Condition()
         self._pending: deque[_Pending] = deque()
         self._held = 0
-        # A batcher with a bound in bytes needs no second one, which would keep it from dropping or spilling.
-        self._meters = batcher.options.capacity_bytes is None
+        # A batcher that counts bytes needs no second bound, which would keep it from dropping or spilling.
+        self._meters = batcher.options.size is None or batcher.options.capacity_bytes is None
 
     def put(
-        self, chunk: Chunk, name: str, on_passed: Callable[[Place], object] | None, **parcel: Any
+        self, chunk: Chunk, name: str, on_passed: Callable[[Place], object] | None, **options: Any
     ) -> None:
         """Put `chunk`, waiting for room as long as it takes.
 
         Args:
             on_passed: Gets the chunk's end once it and all chunks before it are settled. It must be quick.
-            parcel: Options of the `Parcel`.
+            options: For the `Parcel`.
         """
-        pending = _Pending(chunk.end, chunk.size, len(chunk.rows), on_passed)
+        self.rows_offered += len(chunk.rows)
+        parcel = self._parcel(chunk, name, **options)
+        pending = _Pending(chunk.end, chunk.size, len(parcel.items), on_passed)
         if self._meters or on_passed:
-            parcel["on_settled"] = lambda numbers: self._settle(pending, numbers)
+            parcel.on_settled = lambda numbers: self._settle(pending, numbers)
             self._join(pending)
-        if chunk.rows:
-            self._offered = Parcel(chunk.rows, chunk.numbers, origin=lambda line: f"{name}:{line}", **parcel)
-            self.batcher.put_parcel(self._offered, timeout=None)
+        if parcel.items:
+            self._offered = parcel
+            self.batcher.put_parcel(parcel, timeout=None)
             self._offered = None
 
-    def unaccepted(self, chunks: Iterable[Chunk] = ()) -> Iterator[tuple[int, Row | Unreadable]]:
-        """The numbered rows that the batcher refused, then those of `chunks`."""
-        if (parcel := self._offered) is not None:
-            yield from islice(zip(parcel.positions, parcel.items, strict=True), parcel.accepted, None)
-        for chunk in chunks:
-            yield from zip(chunk.numbers, chunk.rows, strict=True)
+    def unaccepted(self, chunks: Iterable[Chunk], name: str) -> Iterator[tuple[int, str, Row | Unreadable]]:
+        """The rows that the batcher refused, then those of `chunks`, each with its number and origin."""
+        refused = [self._offered] if self._offered else []
+        for parcel in (*refused, *(self._parcel(chunk, name) for chunk in chunks)):
+            for number, row in islice(
+                zip(parcel.positions, parcel.items, strict=True), parcel.accepted, None
+            ):
+                yield number, parcel.origin(number), row
+
+    def _parcel(self, chunk: Chunk, name: str, **options: Any) -> Parcel[Any]:
+        if self._transform:
+            items = self._transform(chunk.rows)
+            kept = [item is not None for item in items]
+            chunk = replace(
+                chunk, rows=list(compress(items, kept)), numbers=list(compress(chunk.numbers, kept))
+            )
+        locate = chunk.locate
+        return Parcel(chunk.rows, chunk.numbers, origin=lambda number: f"{name}:{locate(number)}", **options)
 
     def _join(self, pending: _Pending) -> None:
         with self._changed:

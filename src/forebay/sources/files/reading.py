@@ -1,100 +1,182 @@
-"""One pass through one open file, which may grow or be overwritten meanwhile."""
+"""One open file: which content it holds, and one pass through it while it may grow or be overwritten."""
 
 from __future__ import annotations
 
 import hashlib
-import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from io import FileIO
+from typing import Any, NamedTuple
 
 from forebay.model.parcel import Unreadable
 from forebay.sources.files.bookmarks import Bookmark, Bookmarks
-from forebay.sources.files.lines import Chunk, LineParser, Place
-from forebay.sources.files.rotation import modified
+from forebay.sources.files.content import Changed, Content, CutShort, FileBytes, sample_file
+from forebay.sources.files.formats import parser_for
+from forebay.sources.files.formats.base import ReadOptions
+from forebay.sources.files.listing import signature
+from forebay.sources.files.records import Chunk
 
-_BLOCK_BYTES = 2**21
-_SAMPLE_BYTES = 4096
+_CHECKPOINT_DIGITS = 16
+_CHECKPOINT_GROWTH = 8
+"""Each checkpoint is this fraction further on than the last, so a terabyte needs a few hundred."""
 
 
-def first_line(file: FileIO) -> str:
-    """A hash of the file's first line, or of the start of it."""
-    line = os.pread(file.fileno(), _SAMPLE_BYTES, 0).lstrip().partition(b"\n")[0].rstrip()
-    return hashlib.sha256(line).hexdigest()
+class Comparison(NamedTuple):
+    """How a file compares with some bookmarks.
+
+    Attributes:
+        matches: It starts with all that these have seen.
+        longer: It ends first, and agrees with the checkpoints of these as far as it goes.
+        digest, length: Those of the text that was read, which is all of it if there is any `longer`.
+    """
+
+    matches: list[Bookmark]
+    longer: list[Bookmark]
+    digest: str
+    length: int
 
 
 class Reading:
-    """Reads `file` from `start`, and has `mark` cover each line before handing it out.
+    """Reads `file`, which it does not own, and has a bookmark cover each record before handing it out.
+
+    Any method may raise `Changed`. The file must then be identified again, by a new `Reading`.
 
     Attributes:
-        overwritten: What was read is no longer there, so reading on would splice two contents.
+        signature: The file's, from before any of it was read.
+        leading_nuls: The NUL bytes before its text.
+        mark: The bookmark for its content, once that is known.
+        copy_of: The path of the file that it is an earlier copy of, if it is. It then has no bookmark.
     """
 
-    def __init__(
-        self, file: FileIO, mark: Bookmark, start: Place, bookmarks: Bookmarks, most_lines: int
-    ) -> None:
-        self.file = file
-        self.mark = mark
-        self.overwritten = False
-        self._bookmarks = bookmarks
-        self._offset = start.offset
-        self._hash = hashlib.sha256()
-        self._recent = self._sample(min(start.offset, _SAMPLE_BYTES))
-        self.parser = LineParser(most_lines, start, mid_line=self._recent[-1:] not in (b"", b"\n"))
+    def __init__(self, file: FileIO, name: str, path: str, options: ReadOptions) -> None:
+        """`path` is what the bookmark records, and gives the format."""
+        self.file, self.name, self.path = file, name, path
+        self.signature = signature(file)
+        self.sample, self._sampled, self.leading_nuls = sample_file(file, name, options.encoding)
+        self.parser = parser_for(self.sample, options, named_like=path)
+        self.first_record = hashlib.sha256(self.parser.first_record()).hexdigest()
+        self.mark: Bookmark | None = None
+        self.copy_of = ""
+        self._encoding = options.encoding
+        self._hashes: dict[int, Any] = {0: hashlib.sha256()}
+        """The state of the hash at each offset where a bookmark has matched."""
+        self._hash: Any = None
+        self._hashed = 0
+        self._checkpoints: list[tuple[int, str]] = []
+        self._raw = self._compared = FileBytes(file)
+        self._content = Content(self._raw, name, self._encoding)
 
-    def recognise(self) -> bool:
-        """Whether the file starts with all that the bookmark has seen. Call it first, for an old bookmark."""
-        mark = self.mark
-        if os.fstat(self.file.fileno()).st_size < mark.seen:
-            return False
-        if mark.seen >= _SAMPLE_BYTES and first_line(self.file) != mark.first_line:
-            return False
-        for block in self._blocks(0, self._offset):
-            self._hash.update(block)
-        onward = self._hash.copy()
-        for block in self._blocks(self._offset, mark.seen):
-            onward.update(block)
-        return onward.hexdigest() == mark.digest
+    def bytes_read(self) -> int:
+        return self._raw.offset
 
-    def new_chunks(self) -> Iterator[Chunk]:
-        """The finished lines from here to the file's present end."""
-        while True:
-            block = os.pread(self.file.fileno(), _BLOCK_BYTES, self._offset)
-            self.overwritten = self._sample(len(self._recent)) != self._recent
-            if self.overwritten or not block:
-                return
-            finished = block.rfind(b"\n") + 1
-            if finished:
-                self._hash.update(memoryview(block)[:finished])
-                self._cover(self._offset + finished)
-            self._hash.update(memoryview(block)[finished:])
-            self._offset += len(block)
-            self._recent = (self._recent + block[-_SAMPLE_BYTES:])[-_SAMPLE_BYTES:]
-            yield from self.parser.feed(block)
+    def may_grow(self) -> bool:
+        return not self._content.compressed
 
-    def last_chunk(self, *, may_grow: bool) -> tuple[Chunk, bool]:
-        """A last line that has no newline, and whether that is all of it, as it is for a whole object."""
-        chunk = self.parser.finish()
-        if may_grow and chunk.rows and isinstance(chunk.rows[0], Unreadable):
-            self.mark.torn_line = chunk.end.line
-            self._bookmarks.save(self.mark)
-            return chunk, False
-        if chunk.rows:
-            self._cover(self._offset)
-        return chunk, True
+    def compare(self, marks: Sequence[Bookmark]) -> Comparison:
+        """Read as far as it takes to tell how the file compares with each of `marks`."""
+        tests: dict[int, list[tuple[Bookmark, str]]] = {}
+        for mark in marks:
+            for offset, digest in (*mark.checkpoints, (mark.seen, mark.digest)):
+                tests.setdefault(offset, []).append((mark, digest))
+        content, hasher = self._rewind(), hashlib.sha256()
+        self._compared = self._raw
+        undecided, matches = set(marks), []
+        for offset in sorted(tests):
+            if not (due := [(mark, digest) for mark, digest in tests[offset] if mark in undecided]):
+                continue
+            with suppress(CutShort):
+                for block in content.blocks(offset):
+                    hasher.update(block)
+            if content.offset < offset:
+                break
+            for mark, digest in due:
+                if not hasher.hexdigest().startswith(digest):
+                    undecided.discard(mark)
+                elif offset == mark.seen and mark in undecided:
+                    undecided.discard(mark)
+                    matches.append(mark)
+                    self._hashes[offset] = hasher.copy()
+        self._sampled.check()
+        longer = [mark for mark in marks if mark in undecided]
+        return Comparison(matches, longer, hasher.hexdigest(), content.offset)
 
-    def _cover(self, offset: int) -> None:
-        mark = self.mark
-        if offset > mark.seen:
-            with self._bookmarks.lock:
-                if mark.seen < _SAMPLE_BYTES:
-                    mark.first_line = first_line(self.file)
-                mark.seen, mark.digest = offset, self._hash.hexdigest()
-                mark.modified = modified(self.file)
-                self._bookmarks.save(mark)
+    def digest_of_start(self, length: int) -> str:
+        hasher = hashlib.sha256()
+        for block in self._rewind().blocks(length):
+            hasher.update(block)
+        return hasher.hexdigest()
 
-    def _sample(self, length: int) -> bytes:
-        return os.pread(self.file.fileno(), length, self._offset - length)
+    def is_at(self, mark: Bookmark) -> bool:
+        """Whether it can go on from what `mark` has put: another file may have added to that content."""
+        if self._hash is None:
+            return mark.seen in self._hashes
+        return self.parser.place == mark.put and self._hashed >= mark.seen
 
-    def _blocks(self, start: int, end: int) -> Iterator[bytes]:
-        for at in range(start, end, _BLOCK_BYTES):
-            yield os.pread(self.file.fileno(), min(_BLOCK_BYTES, end - at), at)
+    def new_chunks(self, mark: Bookmark, bookmarks: Bookmarks) -> Iterator[Chunk]:
+        """The complete records from what `mark` has put to the file's present end."""
+        if self._hash is None:
+            self._start(mark)
+        # A new bookmark has the sample's first record, which may have been incomplete if the sample was.
+        limited = self.sample.whole and not mark.seen
+        until = self.leading_nuls + len(self.sample.head) if limited else sys.maxsize
+        for block in self._content.blocks(until):
+            if self._content.offset - len(block) <= mark.seen:
+                self._sampled.check()
+                self._compared.check()
+            chunks = self.parser.feed(block)
+            if chunks and (mark.seen or any(chunk.rows for chunk in chunks)):
+                self._hash_to(chunks[-1].end.offset, block)
+                self._cover(mark, bookmarks)
+            self._hash_to(self._content.offset, block)
+            yield from chunks
+
+    def last_chunks(
+        self, mark: Bookmark, bookmarks: Bookmarks, *, may_grow: bool
+    ) -> tuple[list[Chunk], bool]:
+        """What follows the last line end, and whether that is final, as it is unless it may be torn."""
+        chunks = self.parser.finish()
+        rows = [row for chunk in chunks for row in chunk.rows]
+        if may_grow and len(rows) == 1 and isinstance(rows[0], Unreadable):
+            with bookmarks.lock:
+                mark.torn = next(number for chunk in chunks for number in chunk.numbers)
+                bookmarks.save(mark)
+            return chunks, False
+        if rows:
+            self._cover(mark, bookmarks)
+        return chunks, True
+
+    def _rewind(self) -> Content:
+        self._raw = FileBytes(self.file)
+        self._content = Content(self._raw, self.name, self._encoding)
+        return self._content
+
+    def _start(self, mark: Bookmark) -> None:
+        if self._content.offset != mark.put.offset:
+            for _ in self._rewind().blocks(mark.put.offset):
+                pass
+        if self._content.offset != mark.put.offset:
+            raise Changed
+        self._hash, self._hashed = self._hashes[mark.seen], mark.seen
+        self._checkpoints = list(mark.checkpoints)
+        self.parser.start_at(mark.put, self._content.last_byte)
+
+    def _hash_to(self, end: int, block: bytes) -> None:
+        """Hash `block`, the latest to be read, up to the offset `end`. Checkpoints fall at line ends."""
+        base = self._content.offset - len(block)
+        while self._hashed < end:
+            last = self._checkpoints[-1][0] if self._checkpoints else 0
+            due = max(last + last // _CHECKPOINT_GROWTH + 1, self._hashed + 1) - base
+            checkpoint = base + (block.find(b"\n", due - 1, due + 1000) + 1 or due)
+            stop = min(checkpoint, end)
+            self._hash.update(memoryview(block)[self._hashed - base : stop - base])
+            self._hashed = stop
+            if stop == checkpoint:
+                self._checkpoints.append((stop, self._hash.hexdigest()[:_CHECKPOINT_DIGITS]))
+
+    def _cover(self, mark: Bookmark, bookmarks: Bookmarks) -> None:
+        if self._hashed > mark.seen:
+            with bookmarks.lock:
+                mark.seen, mark.digest = self._hashed, self._hash.hexdigest()
+                mark.checkpoints, mark.path, mark.signature = list(self._checkpoints), self.path, None
+                bookmarks.save(mark)

@@ -1,0 +1,116 @@
+"""The SOURCE arguments of `pipe`, and the flags that say how they are read."""
+
+from __future__ import annotations
+
+import codecs
+import glob
+import os
+import stat
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from forebay.cli.file_input import FileInput
+from forebay.cli.inputs import BrokerInput, Input, StreamInput
+from forebay.cli.output import safe
+from forebay.cli.table import Table
+from forebay.sources.files.cells.columns import Columns
+from forebay.sources.files.formats import FORMATS
+from forebay.sources.files.formats.base import ReadOptions
+from forebay.sources.files.listing import is_pattern
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _encoding(_context: click.Context, _option: click.Parameter, name: str | None) -> str | None:
+    try:
+        "x".encode(name or "utf-8")
+    except LookupError:
+        raise click.BadParameter("it is not a text encoding; give one such as cp1252 or utf-16") from None
+    return None if not name or codecs.lookup(name).name in ("utf-8", "utf-8-sig") else name
+
+
+# By the name that `read_options` takes. A flag that is left out is None.
+TEXT_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "format": (
+        "--format",
+        {
+            "type": click.Choice(list(FORMATS)),
+            "help": "The input's format.  [default: by its name, or jsonl]",
+        },
+    ),
+    "encoding": (
+        "--encoding",
+        {"metavar": "NAME", "callback": _encoding, "help": "The input's encoding.  [default: utf-8]"},
+    ),
+    "header_line": (
+        "--header-line",
+        {"type": click.IntRange(1), "metavar": "N", "help": "The line of a CSV that has its header."},
+    ),
+    "decimal_comma": (
+        "--decimal-comma/--decimal-point",
+        {"help": "Whether 1,234 in a CSV is 1.234 or 1234."},
+    ),
+    "day_first": (
+        "--day-first/--month-first",
+        {"help": "Whether 01/02/2026 in a CSV is in February or January."},
+    ),
+}
+
+
+def text_flags(command: F) -> F:
+    for name, (flag, settings) in reversed(TEXT_FLAGS.items()):
+        command = click.option(flag, name, default=None, **settings)(command)
+    return command
+
+
+def read_options(
+    table: Table, *, mapped: bool, decimal_comma: bool | None, day_first: bool | None, **flags: Any
+) -> ReadOptions:
+    """Args:
+    mapped: The rows go through `--map`, so the headers need not be the table's columns.
+    """
+    columns = Columns(
+        table=dict if mapped else table.column_types,
+        declare=table.expect_columns if table.makes_columns and not mapped else None,
+        mixed_types=table.is_sqlite,
+        exact=not (table.is_sqlite or table.is_function),
+        mark=None if decimal_comma is None else "," if decimal_comma else ".",
+        order=None if day_first is None else "day" if day_first else "month",
+    )
+    return ReadOptions(columns=columns, **flags)
+
+
+def choose_input(sources: Sequence[str], *, follow: bool, from_start: bool, group: str | None) -> Input:
+    """The input that the SOURCE arguments name. Nothing is opened."""
+    if len(sources) > 1 and any("://" in source or source == "-" for source in sources):
+        raise click.UsageError("only files can be one of several SOURCE arguments, and DEST comes last")
+    if "://" in sources[0]:
+        found: Input = BrokerInput(sources[0], group)
+    elif group:
+        raise click.UsageError("--group is for a broker's URL; leave it out")
+    elif sources[0] != "-" and all([_names_files(source, follow) for source in sources]):  # noqa: C419
+        return FileInput(sources, follow=follow, from_start=from_start)
+    elif len(sources) > 1:
+        raise click.UsageError("a FIFO or device cannot be one of several SOURCE arguments; give it alone")
+    else:
+        found = StreamInput(sources[0])
+    if follow or from_start:
+        raise click.UsageError(f"{'--follow' if follow else '--from-start'} is for a file; leave it out")
+    return found
+
+
+def _names_files(source: str, follow: bool) -> bool:
+    """False for a FIFO or a device."""
+    if is_pattern(source):
+        if not (follow or next(glob.iglob(source, recursive=True), None)):
+            raise click.UsageError(safe(f"cannot read {source}: no file has that name or matches it"))
+        return True
+    try:
+        mode = os.stat(source).st_mode
+    except OSError as error:
+        if follow and isinstance(error, FileNotFoundError):
+            return True
+        raise click.UsageError(safe(f"cannot read {source}: {error.strerror}")) from None
+    return stat.S_ISREG(mode) or stat.S_ISDIR(mode)

@@ -1,0 +1,77 @@
+"""What `pipe` asks its destination about the table, before and while it reads."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from forebay import Broken, Sink, Unavailable
+from forebay.errors import SinkError
+from forebay.sources.files.bookmarks import Bookmark
+from forebay.sources.files.cells.columns import ColumnTypes
+from forebay.sources.files.loader import Stopped
+
+_RETRY_SECONDS = 0.5
+
+
+class Table:
+    """Calls the methods that only some sinks have, on the reader's thread, and waits out an outage.
+
+    Args:
+        max_outage: How long to wait, in seconds.
+    """
+
+    def __init__(self, sink: Sink[Any], stop: threading.Event, max_outage: float = math.inf) -> None:
+        self._sink, self._stop, self._max_outage = sink, stop, max_outage
+        destination = getattr(sink, "destination", None) or {}
+        self.is_sqlite = type(sink).__name__ == "SQLite"
+        self.is_function = "://" not in destination.get("dest", "") and not hasattr(sink, "column_types")
+        self.makes_columns = bool(destination.get("create")) and hasattr(sink, "expect_columns")
+        self.has_ledger = bool(getattr(sink, "has_ledger", False))
+
+    def column_types(self) -> ColumnTypes:
+        return self._ask("column_types") or {}
+
+    def expect_columns(self, examples: dict[str, object]) -> None:
+        self._ask("expect_columns", examples)
+
+    def keeps_every_digit(self) -> bool:
+        """Whether to send a `Decimal` for a number such as 0.10000000000000001, which a float would shorten.
+
+        A function expects floats, and a SQLite column with no type would keep the `Decimal` as text.
+        """
+        if not self.is_sqlite:
+            return not self.is_function
+        try:
+            kinds = {kind for kind, _ in self.column_types().values()}
+        except Broken:
+            return False  # the first write reports it
+        return bool(kinds) and "any" not in kinds
+
+    def has_lost(self, marks: Sequence[Bookmark]) -> bool:
+        """Whether the rows that earlier runs wrote are gone, along with their table or their ledger."""
+        written = [mark for mark in marks if mark.written]
+        if written and self.makes_columns and not self.column_types():
+            return True
+        recorded = [mark.stream for mark in written if mark.in_ledger]
+        return bool(recorded) and self._ask("recorded_streams", recorded) == set()
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        if not hasattr(self._sink, method):
+            return None
+        deadline = time.monotonic() + self._max_outage
+        while True:
+            try:
+                return getattr(self._sink, method)(*arguments)
+            except Unavailable as error:
+                if time.monotonic() >= deadline:
+                    raise SinkError(
+                        f"the destination has been down for {self._max_outage:g} s (check it, or wait longer "
+                        f"with --max-outage): {error}",
+                        detail=error.detail,
+                    ) from None
+            if self._stop.wait(_RETRY_SECONDS):
+                raise Stopped

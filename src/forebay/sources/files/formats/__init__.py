@@ -1,0 +1,58 @@
+"""The input formats. To add one, write a `Parser` in a module of its own, and give it a row in `FORMATS`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from forebay.sources.files.formats.base import Parser, ReadOptions
+from forebay.sources.files.formats.delimited import CSVParser, TSVParser
+from forebay.sources.files.formats.json_array import array_or_lines
+from forebay.sources.files.formats.json_lines import LineParser
+from forebay.sources.files.records import InputError, Sample
+
+
+class Format(NamedTuple):
+    suffixes: tuple[str, ...]
+    parser: Callable[[Sample, ReadOptions], Parser]
+
+
+FORMATS = {
+    "jsonl": Format(("jsonl", "ndjson", "log"), LineParser),
+    "json": Format(("json",), array_or_lines),
+    "csv": Format(("csv",), CSVParser),
+    "tsv": Format(("tsv", "tab"), TSVParser),
+}
+
+_BY_SUFFIX = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
+_SUFFIX = re.compile(r"\.([a-z]+)(?:[.-][\d_-]+)?(?:\.(?:gz|bz2|xz|zst))?$")
+
+_NOT_TEXT = {
+    rb"PK\x03\x04": "is a zip archive or a workbook; unpack it, or save it as CSV",
+    rb"\xd0\xcf\x11\xe0": "is a workbook; save it as CSV",
+    rb"PAR1\x15": "is a Parquet file; export it as JSON Lines or CSV",
+    rb"(?s:.{257})ustar[\0 ]": "is a tar archive; unpack it, and give the folder",
+    rb"SQLite format 3\0": "is a SQLite database; give the input first and the destination last",
+    rb"\xff\xfe\0\0|\0*\xfe\xff\0\0|\0{0,3}(?:[ -~]\0\0\0){2}": "is UTF-32; pass --encoding utf-32",
+    rb"\xff\xfe|\xfe\xff|\0?(?:[\t-~]\0){3}": "is UTF-16; pass --encoding utf-16",
+}
+
+
+def format_of(name: str) -> str | None:
+    """The format that a file's name stands for, such as "csv" for `Sales.CSV` and `sales.csv.2.gz`."""
+    suffix = _SUFFIX.search(os.path.basename(name).lower())
+    return _BY_SUFFIX.get(suffix[1]) if suffix else None
+
+
+def parser_for(sample: Sample, options: ReadOptions, named_like: str | None = None) -> Parser:
+    """Input with no known suffix is JSON Lines.
+
+    Args:
+        named_like: The name that gives the format, if it is not the sample's own.
+    """
+    for signature, fault in _NOT_TEXT.items():
+        if re.match(signature, sample.head):
+            raise InputError(f"{sample.name} {fault}")
+    return FORMATS[options.format or format_of(named_like or sample.name) or "jsonl"].parser(sample, options)

@@ -1,0 +1,77 @@
+"""What every input format provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from forebay.sources.files.cells.columns import Columns
+from forebay.sources.files.records import Chunk, Place, Sample
+
+
+@dataclass(kw_only=True)
+class ReadOptions:
+    """How the inputs of one run are read.
+
+    Attributes:
+        format: The name of a format, in place of what a file's name says.
+        encoding: None for UTF-8.
+        chunk_records: Most records in a chunk, which is the step in which progress is recorded.
+        exact: See `float_if_it_fits`.
+        header_line: Where the header of a CSV is, if it should not be looked for.
+        columns: Gives the cells of a CSV their types.
+    """
+
+    format: str | None = None
+    encoding: str | None = None
+    chunk_records: int = 1000
+    exact: bool = False
+    header_line: int | None = None
+    columns: Columns = field(default_factory=Columns)
+
+
+class Parser(ABC):
+    """Cuts the text of one input into chunks. It owns the record that is not yet complete.
+
+    A record must get the same number however the text is cut into blocks, and wherever the parser starts.
+
+    Attributes:
+        place: The end of the last chunk.
+    """
+
+    def __init__(self, sample: Sample, options: ReadOptions) -> None:
+        self.sample, self.options = sample, options
+        self.place = Place()
+        self._mid_line = False
+
+    def start_at(self, place: Place, last_byte: bytes) -> None:
+        """Carry on from the end of an earlier chunk, whose `last_byte` shows whether its line had ended."""
+        self.place, self._mid_line = place, last_byte not in b"\n"
+
+    @abstractmethod
+    def can_check(self) -> bool:
+        """Whether the sample is enough for `check`, so that a slow pipe need not wait for more."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise `InputError` if the sample is of another format, to spare a dead letter for each line."""
+
+    @abstractmethod
+    def first_record(self) -> bytes:
+        """The start of the first row's text. It tells most files apart, which a header would not."""
+
+    @abstractmethod
+    def feed(self, text: bytes) -> list[Chunk]:
+        """The records that `text` completes."""
+
+    @abstractmethod
+    def finish(self) -> list[Chunk]:
+        """The records that the end of the input completes."""
+
+    @abstractmethod
+    def holds_a_record(self) -> bool:
+        """Whether there is text after the last chunk that `finish` would make something of."""
+
+    def holds_a_whole_record(self) -> bool:
+        """Whether that text is surely a complete record, so that a follower need not wait for a line end."""
+        return False

@@ -1,0 +1,162 @@
+"""CSV and TSV, as spreadsheets save them. The `csv` module splits the records, and `cells` types them.
+
+A record is numbered by its first line. One whose quotes do not pair up costs only that line: parsing starts
+again at the next.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+from codecs import BOM_UTF8
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import compress, repeat
+from typing import Any
+
+from jiter import to_json
+
+from forebay.model.parcel import Unreadable
+from forebay.sources.files.cells.columns import Sheet
+from forebay.sources.files.cells.convert import Conversion
+from forebay.sources.files.content import CutShort
+from forebay.sources.files.formats.base import Parser, ReadOptions
+from forebay.sources.files.formats.csv_records import Records, Splitter
+from forebay.sources.files.formats.header import find_layout
+from forebay.sources.files.formats.json_lines import FIRST_RECORD_BYTES, is_object
+from forebay.sources.files.records import Chunk, InputError, Place, Sample
+
+log = logging.getLogger("forebay")
+
+_TOTALS = re.compile(r"\W*(?:grand )?totals?\W*", re.IGNORECASE)
+
+
+class CSVParser(Parser):
+    """Owns the file's layout, and the conversions of its columns once there is a row to convert."""
+
+    delimiters = ",;\t|"
+
+    def __init__(self, sample: Sample, options: ReadOptions) -> None:
+        super().__init__(sample, options)
+        lines = sample.head.removeprefix(BOM_UTF8).splitlines(keepends=True)
+        if not sample.whole and len(lines) > 1 and not lines[-1].endswith(b"\n"):
+            lines.pop()
+        self._head = lines
+        texts = [line.decode(errors="replace") for line in lines[: (options.header_line or 0) + 10_000]]
+        self._layout = find_layout(sample.name, texts, self.delimiters, options.header_line)
+        self._splitter = Splitter(self._layout, options.chunk_records)
+        self._conversions: list[Conversion] | None = None
+        self._totals_line: int | None = None
+
+    def start_at(self, place: Place, last_byte: bytes) -> None:
+        self.place = place
+        self._splitter.start_at(place, mid_line=last_byte not in b"\r\n")
+
+    def can_check(self) -> bool:
+        return bool(self._layout.first_row)
+
+    def check(self) -> None:
+        name, layout = self.sample.name, self._layout
+        if self._head and is_object(self._head[0]):
+            raise InputError(f"{name} looks like JSON Lines, not CSV; pass --format jsonl")
+        text = b"".join(self._head)
+        # Most of what is not ASCII is invalid: that is another encoding, and not a damaged line or two.
+        invalid = len(text) - len(valid := text.decode(errors="ignore").encode())
+        if (
+            invalid > len(valid) - len(valid.decode().encode("ascii", "ignore"))
+            and self.sample.head[-1] < 128
+        ):
+            line = next(
+                n for n, each in enumerate(self._head, 1) if "\ufffd" in each.decode(errors="replace")
+            )
+            raise InputError(
+                f"{name}:{line} is not {self.options.encoding or 'UTF-8'}; "
+                "name the file's encoding, as in --encoding cp1252"
+            )
+        if self.options.header_line and self._head and not layout.headers:
+            raise InputError(f"{name} has nothing on line {self.options.header_line:,}; check --header-line")
+        if layout.fault:
+            raise InputError(
+                f"{name}:{layout.first_line} {layout.fault}; add one, or give its line with --header-line"
+            )
+
+    def first_record(self) -> bytes:
+        return "\0".join(self._layout.first_row).encode()[:FIRST_RECORD_BYTES]
+
+    def feed(self, text: bytes) -> list[Chunk]:
+        return list(map(self._chunk, self._splitter.feed(text)))
+
+    def finish(self) -> list[Chunk]:
+        return list(map(self._chunk, self._splitter.finish()))
+
+    def holds_a_record(self) -> bool:
+        return self._splitter.holds_a_record()
+
+    def sheet(self) -> Sheet:
+        headers = list(filter(None, self._layout.headers))
+        return Sheet(self.sample.name, headers, self._layout.delimiter, self._all_cells)
+
+    def _all_cells(self) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
+        """The rows of the whole input, column by column, without a row of totals at its end."""
+        splitter = Splitter(self._layout, 1000)
+
+        def everything() -> Iterator[Records]:
+            with suppress(CutShort):  # which the load reports, when it gets there
+                for block in self.sample.reread():
+                    yield from splitter.feed(block)
+                yield from splitter.finish()
+
+        last: Records | None = None
+        for records in everything():
+            if records.cells:
+                if last:
+                    yield last.numbers, self._by_column(last.cells)
+                last = records
+        if last:
+            count = len(last.cells) - self._is_totals(last)
+            self._totals_line = last.numbers[-1] if count < len(last.cells) else None
+            if count:
+                yield last.numbers[:count], self._by_column(last.cells[:count])
+
+    def _is_totals(self, last: Records) -> bool:
+        *above, cells = last.cells
+        label = next(cell for cell in cells if cell.strip())
+        under_numbers = bool(above) and above[-1][cells.index(label)].strip().isdigit()
+        return _TOTALS.fullmatch(label) is not None and ("" in cells or under_numbers)
+
+    def _by_column(self, cells: Sequence[Sequence[str]]) -> list[Sequence[str]]:
+        return list(compress(zip(*cells, strict=True), self._layout.headers))
+
+    def _plan(self) -> list[Conversion]:
+        if self._conversions is None:
+            self._conversions = self.options.columns.plan(self.sheet())
+            if self._layout.titles and not self.place.offset:
+                message = "%s: the header is on line %d, so what is above it is left out"
+                log.warning(message, self.sample.name, self._layout.first_line)
+        return self._conversions
+
+    def _chunk(self, records: Records) -> Chunk:
+        rows: list[Any] = []
+        if records.cells:
+            conversions, errors = self._plan(), dict[int, str]()
+            columns = self._by_column(records.cells)
+            values = [each.values(cells, errors) for each, cells in zip(conversions, columns, strict=True)]
+            names = [each.name for each in conversions]
+            rows = list(map(dict, map(zip, repeat(names), zip(*values, strict=True))))
+            if self._totals_line == records.numbers[-1]:
+                errors[len(rows) - 1] = "the last row looks like totals, not data; if it is data, pipe it in"
+            for index, error in errors.items():
+                # As JSON, the row can be exported, mended and piped in without its header.
+                row = {name: cells[index] or None for name, cells in zip(names, columns, strict=True)}
+                rows[index] = Unreadable(to_json(row).decode(), error)
+        numbers = records.numbers
+        if records.faults:
+            merged = dict(zip(numbers, rows, strict=True)) | records.faults
+            numbers = sorted(merged)
+            rows = [merged[number] for number in numbers]
+        self.place = records.end
+        return Chunk(rows, numbers, records.size + 16 * len(rows) * len(self._layout.headers), records.end)
+
+
+class TSVParser(CSVParser):
+    delimiters = "\t"

@@ -1,0 +1,148 @@
+"""Finds the delimiter and the header of a CSV, from its first records."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from forebay.sources.files.records import InputError
+
+_SAMPLE_RECORDS = 100
+
+_DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_NUMBER = re.compile(r"-?\d[\d.,/:-]*")
+
+
+class Layout(NamedTuple):
+    """Attributes:
+    headers: Stripped. One that is empty, and has no values under it, stays empty.
+    first_line, last_line: Where the header is. Rows come after it.
+    spaced: Each delimiter is followed by a space, which is no part of the cell.
+    titles: How many records above the header are passed over.
+    first_row: The cells of the first record after the header.
+    fault: Why this may not be the header, if there is a doubt.
+    """
+
+    delimiter: str
+    headers: Sequence[str] = ()
+    first_line: int = 0
+    last_line: int = 0
+    spaced: bool = False
+    titles: int = 0
+    first_row: Sequence[str] = ()
+    fault: str | None = None
+
+
+class _Record(NamedTuple):
+    first_line: int
+    last_line: int
+    cells: list[str]
+
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    def extent(self) -> int:
+        """The number of cells, up to the last that is not empty."""
+        return max(place for place, cell in enumerate(self.cells, 1) if cell.strip())
+
+
+def find_layout(name: str, lines: Sequence[str], delimiters: str, header_line: int | None) -> Layout:
+    """The layout of the CSV that starts with `lines`. The first of `delimiters` wins a tie."""
+    skipped = (header_line or 1) - 1
+    if lines and (stated := _DELIMITER_LINE.fullmatch(lines[0])):
+        delimiters, skipped = stated[1], max(skipped, 1)
+    readings = {delimiter: _records(lines, skipped, delimiter) for delimiter in delimiters}
+    delimiter = max(readings, key=lambda each: _evenness(readings[each]))
+    if not (records := readings[delimiter]):
+        return Layout(delimiter)
+    index = 0 if header_line else _header_index(records)
+    header, rows = records[index], records[index + 1 :]
+    headers = [cell.strip() for cell in header.cells]
+    for place, text in enumerate(headers):
+        if not text and any("".join(row.cells[place : place + 1]).strip() for row in rows):
+            headers[place] = f"column_{place + 1}"
+    counts = Counter(filter(None, map(str.casefold, headers)))
+    if twice := next((text for text in headers if counts[text.casefold()] > 1), None):
+        raise InputError(
+            f'{name}:{header.first_line}: the header has "{twice}" twice; '
+            "rename one, or give the header's line with --header-line"
+        )
+    first_line = lines[header.first_line - 1]
+    return Layout(
+        delimiter,
+        headers,
+        header.first_line,
+        header.last_line,
+        spaced=0 < first_line.count(delimiter) == first_line.count(delimiter + " "),
+        titles=index,
+        first_row=rows[0].cells if rows else (),
+        fault=None if header_line else _doubt(records[:index], header),
+    )
+
+
+def _records(lines: Sequence[str], skipped: int, delimiter: str) -> list[_Record]:
+    """The first records that are not empty."""
+    reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True)
+    records: list[_Record] = []
+    last_line = skipped
+    with suppress(csv.Error):
+        for cells in reader:
+            first_line, last_line = last_line + 1, skipped + reader.line_num
+            if "".join(cells).strip():
+                records.append(_Record(first_line, last_line, cells))
+            if len(records) == _SAMPLE_RECORDS:
+                break
+    return records
+
+
+def _usual_width(records: Sequence[_Record]) -> tuple[int, int]:
+    """The commonest number of cells above one, and how many records have it."""
+    widths = Counter(len(record.cells) for record in records if len(record.cells) > 1)
+    return max(widths.items(), key=lambda pair: pair[::-1], default=(1, 0))
+
+
+def _evenness(records: Sequence[_Record]) -> tuple[int, int]:
+    width, count = _usual_width(records)
+    return count, width
+
+
+def _header_index(records: Sequence[_Record]) -> int:
+    """The first record that reaches as far as the rows, and names most of their columns."""
+    width, count = _usual_width(records)
+    last = [record for record in records if len(record.cells) == width][-1:]
+    if not last or (count == 1 and last[0] is not records[-1] and len(records[0].cells) == 1):
+        return 0
+    below = records[next(index for index, record in enumerate(records) if len(record.cells) == width) :]
+    if len(records[0].cells) == 1 and count * 2 < len(below):
+        return 0  # one column, with a stray delimiter here and there
+    extent = max(record.extent() for record in records if len(record.cells) == width)
+    for index, record in enumerate(records):
+        comment = record.cells[0].startswith("#") and len(record.cells) != width
+        if not comment and record.filled() > extent / 2 and not _is_set_apart(records, index, width, extent):
+            return index
+        if extent == 2 == len(record.cells) and not record.cells[0]:  # an index column has no name
+            return index
+    return 0
+
+
+def _is_set_apart(records: Sequence[_Record], index: int, width: int, extent: int) -> bool:
+    """Whether the record is one of a few narrow ones, such as `Exported,2024-01-31`, above an empty row."""
+    for record, after in zip(records[index : index + 20], records[index + 1 :], strict=False):
+        if record.extent() >= extent or record.filled() > 2:
+            break
+        if after.first_line > record.last_line + 1:
+            return len(after.cells) == width and after.filled() == extent
+    return False
+
+
+def _doubt(above: Sequence[_Record], header: _Record) -> str | None:
+    names = [cell.strip() for cell in header.cells if cell.strip()]
+    numbers = [text for text in names if _NUMBER.fullmatch(text)]
+    years = all(re.match(r"(?:19|20)\d\d(?!\d)", text) for text in numbers) and len(numbers) != 1
+    if numbers and (names[0] in numbers or ((above or len(numbers) > 1) and not years)):
+        return "has numbers where the names of the columns should be"
+    return None

@@ -1,0 +1,158 @@
+"""Finds files: those that a SOURCE names, and those that were rotated away from a path."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from io import FileIO
+from typing import NamedTuple
+
+from forebay.sources.files.content import COMPRESSIONS
+from forebay.sources.files.formats import format_of
+
+_COMPRESSED = "|".join(re.escape(each.suffix) for each in COMPRESSIONS)
+_ROTATED = re.compile(rf"(.+?)[.-](\d[\d_-]*)({_COMPRESSED})?")
+_LONGEST_COUNTER = 4
+"""A longer number in a rotated file's name is a date."""
+
+
+class Signature(NamedTuple):
+    """Changes whenever a file does. The times are in nanoseconds."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
+def signature(file: FileIO | str) -> Signature:
+    status = os.stat(file if isinstance(file, str) else file.fileno())
+    return Signature(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class Rotated(NamedTuple):
+    """The parts of a name such as `app.log.2.gz` or `app.log-20260302`."""
+
+    base: str
+    number: str
+    compression: str | None
+
+    def counter(self) -> int | None:
+        return int(self.number) if self.number.isdigit() and len(self.number) <= _LONGEST_COUNTER else None
+
+
+def rotated_name(path: str) -> Rotated | None:
+    folder, name = os.path.split(path)
+    if found := _ROTATED.fullmatch(name):
+        base = os.path.join(folder, found[1])
+        if format_of(base) or os.path.isfile(base):
+            return Rotated(base, found[2], found[3])
+    return None
+
+
+def oldest_first(path: str) -> list[object]:
+    """Sorts `9.csv` before `10.csv`, and `app.log.2` before `app.log.1` before `app.log`."""
+    rotated = rotated_name(path)
+    parts = re.split(r"([0-9]+)", rotated.base if rotated else path)
+    natural = [part.zfill(30) if index % 2 else part for index, part in enumerate(parts)]
+    return [natural, rotated is None, -(rotated.counter() or 0) if rotated else 0, path]
+
+
+def is_pattern(source: str) -> bool:
+    return glob.has_magic(source) and not os.path.lexists(source)
+
+
+class Listing:
+    """The files that some SOURCE arguments name, each of which is a file, a folder or a pattern.
+
+    Args:
+        any_name: Take each file in a folder, and not only those whose names give their format.
+        excluded: Files and folders that the run writes, and so must not read.
+
+    Attributes:
+        left_out: The files in folders whose names give no format.
+    """
+
+    def __init__(
+        self, sources: Sequence[str], *, any_name: bool = False, excluded: Iterable[str] = ()
+    ) -> None:
+        self.sources = sources
+        self.left_out: set[str] = set()
+        self._any_name = any_name
+        self._excluded = {os.path.realpath(path) for path in excluded}
+
+    def is_one_file(self) -> bool:
+        return len(self.sources) == 1 and not (is_pattern(self.sources[0]) or os.path.isdir(self.sources[0]))
+
+    def files(self) -> dict[str, str]:
+        """The files that are there now, in the order in which to load them, each with its SOURCE."""
+        files: dict[str, str] = {}
+        for source in self.sources:
+            matches = glob.glob(source, recursive=True) if is_pattern(source) else [source]
+            found = {file for match in matches for file in self._files_at(match)}
+            for file in sorted(found, key=oldest_first):
+                if file == source or not (self._is_excluded(file) or _is_being_compressed(file)):
+                    files.setdefault(file, source)
+        return files
+
+    def _files_at(self, path: str) -> Iterator[str]:
+        if os.path.isfile(path):
+            yield path
+        if not os.path.isdir(path):
+            return
+        for folder, folders, names in os.walk(path, onerror=_raise_unless_gone):
+            folders[:] = [name for name in folders if name[0] != "."]
+            for file in (os.path.join(folder, name) for name in names if name[0] != "."):
+                if not os.path.isfile(file) or self._is_excluded(file):
+                    continue
+                if self._any_name or format_of(file):
+                    yield file
+                else:
+                    self.left_out.add(file)
+
+    def _is_excluded(self, file: str) -> bool:
+        path = os.path.realpath(file)
+        return any(
+            path == each or path.startswith((each + os.sep, each + "-wal", each + "-shm"))
+            for each in self._excluded
+        )
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
+def _is_being_compressed(path: str) -> bool:
+    """Whether `path` is `app.log.1.gz`, say, and `app.log.1` has not been removed yet."""
+    rotated = rotated_name(path)
+    return bool(rotated and rotated.compression and os.path.exists(path.removesuffix(rotated.compression)))
+
+
+class Sibling(NamedTuple):
+    """A file that may hold what was once at some path. `rotated` is None if its name has no number."""
+
+    path: str
+    rotated: Rotated | None
+    signature: Signature
+
+
+def siblings(paths: Iterable[str], inode: int) -> list[Sibling]:
+    """The files beside `paths` whose names begin as theirs do, or that have `inode`, oldest first."""
+    found: dict[int, Sibling] = {}
+    for path in paths:
+        folder, name = os.path.split(path)
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name.startswith(name) or entry.inode() == inode:
+                    with suppress(OSError):
+                        if entry.is_file() and not _is_being_compressed(entry.path):
+                            parts = _ROTATED.fullmatch(entry.name[:1] + entry.name[len(name) :])
+                            numbered = parts and len(parts[1]) == 1 and entry.name.startswith(name)
+                            rotated = Rotated(path, parts[2], parts[3]) if parts and numbered else None
+                            sibling = Sibling(entry.path, rotated, signature(entry.path))
+                            found.setdefault(sibling.signature.inode, sibling)
+    return sorted(found.values(), key=lambda each: (each.signature.modified, oldest_first(each.path)))

@@ -1,0 +1,176 @@
+"""Loads open files so that no content is put twice, whichever file it turns up in.
+
+A file is matched with a bookmark by the hash of all that the bookmark has seen. Loading it puts only what
+follows the part that has been put already. So it is always safe to load a file again, and the modules above
+this one do that whenever they are in doubt.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from io import FileIO
+from typing import NamedTuple
+
+from forebay.dead_letters import DeadLetters
+from forebay.sources.brokers.already_dead import AlreadyDead
+from forebay.sources.files.bookmarks import Bookmark, Bookmarks
+from forebay.sources.files.content import Changed
+from forebay.sources.files.feed import Feed
+from forebay.sources.files.formats.base import ReadOptions
+from forebay.sources.files.listing import signature
+from forebay.sources.files.reading import Comparison, Reading
+from forebay.sources.files.records import Chunk, InputError
+
+log = logging.getLogger("forebay")
+
+
+class Stopped(Exception):
+    """The feed has been told to stop."""
+
+
+class Identity(NamedTuple):
+    """What a file holds. With neither field, its content is new.
+
+    Attributes:
+        mark: The file starts with all that this has seen.
+        start_of: The file is, or may be, an earlier and shorter copy of this.
+        certain: It is such a copy, byte for byte.
+    """
+
+    mark: Bookmark | None = None
+    start_of: Bookmark | None = None
+    certain: bool = False
+
+
+class Loader:
+    """Owns the bookmarks of one run. One thread loads, while another calls `save_progress`.
+
+    Attributes:
+        found: The streams whose content has turned up in some file since this was last cleared.
+    """
+
+    def __init__(self, feed: Feed, options: ReadOptions, *, has_ledger: bool) -> None:
+        self.feed, self.options = feed, options
+        self.found: set[str] = set()
+        self._dir = feed.batcher.options.dir
+        self._has_ledger = has_ledger
+        self.bookmarks = Bookmarks(self._dir)
+        self._already_dead: dict[Bookmark, set[int]] = {}
+        self._unsaved: set[Bookmark] = set()
+
+    def identify(self, reading: Reading, likely: Iterable[Bookmark] = ()) -> Identity:
+        """Args:
+        likely: Bookmarks to try even if their first record differs, as it does if it was incomplete.
+        """
+        alike = self.bookmarks.starting_with(reading.first_record)
+        marks = list({mark.stream: mark for mark in (*alike, *likely)}.values())
+        for mark in marks:
+            if mark.is_all_put() and mark.signature == list(reading.signature):
+                return Identity(mark)
+        # A bookmark that has seen nothing is that of a file whose only record was torn.
+        marks = [mark for mark in marks if mark.seen or (mark.path == reading.path and mark.torn)]
+        compared = reading.compare(marks)
+        if compared.matches:
+            return Identity(max(compared.matches, key=lambda mark: (mark.seen, mark.path == reading.path)))
+        for mark in compared.longer if reading.parser.first_record() else ():
+            if mark.first_record == reading.first_record:
+                verdict = self._is_start_of(mark, compared, reading)
+                if verdict or (verdict is None and mark.checkpoints):
+                    return Identity(start_of=mark, certain=bool(verdict))
+        return Identity()
+
+    def adopt(self, reading: Reading, mark: Bookmark | None) -> Bookmark:
+        """Give `reading` its bookmark, or a new one."""
+        if mark is None or not mark.seen:
+            reading.parser.check()
+        if mark is not None and not mark.seen:
+            self._remove_torn_letter(mark)
+            self.bookmarks.forget([mark])
+            mark = None
+        mark = mark or Bookmark(reading.first_record, reading.path, modified=reading.signature.modified)
+        reading.mark = mark = self.bookmarks.claim(mark, reading.name)
+        self.found.add(mark.stream)
+        if mark.seen and mark not in self._already_dead:
+            letters = AlreadyDead(self.feed.batcher.options)
+            self._remove_torn_letter(mark)
+            self._already_dead[mark] = letters.among(mark.stream, mark.settled.number + 1)
+            letters.log_skipped(len(self._already_dead[mark]))
+        return mark
+
+    def load(self, reading: Reading, *, to_end: bool, may_grow: bool = True) -> None:
+        """Put the records of an adopted file that have not been put.
+
+        Args:
+            to_end: Also put a last record that has no line end, even if it may be incomplete.
+            may_grow: Such a record may yet be finished, so if it is unreadable, the next run reads it again.
+        """
+        mark = reading.mark
+        assert mark is not None
+        before = list(signature(reading.file))
+        if mark.is_all_put() and mark.signature == before:
+            return
+        if not reading.is_at(mark):
+            raise Changed
+        for chunk in reading.new_chunks(mark, self.bookmarks):
+            self._put(chunk, reading, mark, final=True)
+        if to_end or not reading.may_grow() or reading.parser.holds_a_whole_record():
+            may_grow = may_grow and reading.may_grow()
+            chunks, final = reading.last_chunks(mark, self.bookmarks, may_grow=may_grow)
+            for chunk in chunks:
+                self._put(chunk, reading, mark, final=final)
+        # The signature stands for "nothing more to read", which is not so while a record is held back.
+        unchanged = list(reading.signature) == before == list(signature(reading.file))
+        with self.bookmarks.lock:
+            held_back = mark.torn or reading.parser.holds_a_record()
+            mark.signature = before if unchanged and not held_back else []
+            self._unsaved.add(mark)
+
+    def start_again(self, marks: Sequence[Bookmark]) -> None:
+        """Forget `marks` and their dead letters, since their rows are about to be read again."""
+        for mark in marks:
+            self.bookmarks.claim_name(mark.stream, mark.path)
+        self.bookmarks.forget(marks)
+        if removed := sum(DeadLetters(self._dir).remove_stream(mark.stream) for mark in marks if self._dir):
+            log.warning("removed %d dead letters of earlier runs, since their rows are read again", removed)
+
+    def save_progress(self, *, written: bool) -> None:
+        """Args:
+        written: This run has written some row.
+        """
+        with self.bookmarks.lock:
+            marks = {mark for mark in self.bookmarks.claimed.values() if mark.settled != mark.saved}
+            for mark in marks if written else ():
+                mark.written, mark.in_ledger = True, mark.in_ledger or self._has_ledger
+            if marks := {mark for mark in marks | self._unsaved if mark.seen}:
+                self.bookmarks.save(*marks)
+            self._unsaved.clear()
+
+    def _is_start_of(self, mark: Bookmark, compared: Comparison, reading: Reading) -> bool | None:
+        """Whether a file that agrees with the checkpoints of `mark` is a copy of its start, if known."""
+        if any(offset == compared.length for offset, _ in mark.checkpoints):
+            return True
+        with suppress(OSError, InputError, Changed), FileIO(mark.path) as file:
+            original = Reading(file, reading.name, reading.path, self.options)
+            if original.compare([mark]).matches:
+                return original.digest_of_start(compared.length) == compared.digest
+        return None
+
+    def _remove_torn_letter(self, mark: Bookmark) -> None:
+        """The record is about to be read again, and may be whole by now."""
+        if mark.torn is not None and self._dir is not None:
+            store, torn = DeadLetters(self._dir), (mark.stream, mark.torn)
+            store.purge(ids=[x.id for x in store.previews() if x.id and (x.stream, x.number) == torn])
+        mark.torn = None
+
+    def _put(self, chunk: Chunk, reading: Reading, mark: Bookmark, *, final: bool) -> None:
+        if self.feed.stop.is_set():
+            raise Stopped
+        # Without a dir no later run can know this stream, so the batcher's own identities serve better.
+        identity = {"stream": mark.stream, "floor": mark.saved.number + 1} if self._dir else {}
+        if dead := self._already_dead.get(mark):
+            chunk = chunk.without(dead)
+        self.feed.put(chunk, reading.name, mark.advance if final else None, kept=True, **identity)
+        if final:
+            mark.put = chunk.end
