@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from django.db import models, transaction
 
 from forebay.integrations.django.fields import Fields
-from forebay.sinks.orm.conflicts import Key
+from forebay.sinks.orm.conflicts import Match
 from forebay.sinks.orm.session import OrmSession
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.target import Target
@@ -45,17 +47,9 @@ class DjangoSession(OrmSession):
     def row_of(self, item: Any) -> Row:
         return self._fields.converted(item, self.vendor)
 
-    def find(self, names: tuple[str, ...], keys: Sequence[Key], *, lock: bool) -> Sequence[Row]:
-        # One IN for each value of the other columns is much quicker to build than a condition for each key.
-        varied = max(range(len(names)), key=lambda place: len({key[place] for key in keys}))
-        groups = defaultdict(list)
-        for key in keys:
-            others = tuple(pair for place, pair in enumerate(zip(names, key, strict=True)) if place != varied)
-            groups[others].append(key[varied])
-        matching = models.Q()
-        for others, values in groups.items():
-            matching |= models.Q(*others, (f"{names[varied]}__in", values))
-        found = self._objects.filter(matching).order_by(*names)
+    def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:
+        conditions = [models.Q(*fixed, (f"{name}__in", values)) for fixed, name, values in matches]
+        found = self._objects.filter(reduce(or_, conditions)).order_by(*names)
         if not lock:
             return list(found.values(*names))
         no_key = self._connection.features.has_select_for_no_key_update

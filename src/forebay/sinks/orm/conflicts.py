@@ -12,8 +12,9 @@ unique index. The batch is then tried again, or split until the database's own m
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from forebay.errors import Refusal
 from forebay.sinks.sql.table import Row, shown
@@ -22,6 +23,14 @@ from forebay.sinks.sql.target import Target, stale_letter
 Key: TypeAlias = tuple[Any, ...]
 
 _KEYS_PER_QUERY = 200
+
+
+class Match(NamedTuple):
+    """Some keys, as the condition that the columns `fixed` have those values and `name` is among `values`."""
+
+    fixed: tuple[tuple[str, Any], ...]
+    name: str
+    values: list[Any]
 
 
 class Table:
@@ -34,8 +43,8 @@ class Table:
     unique_keys: Sequence[tuple[str, ...]]
 
     @abstractmethod
-    def find(self, names: tuple[str, ...], keys: Sequence[Key], *, lock: bool) -> Sequence[Row]:
-        """The existing rows whose columns `names` equal one of `keys`, locked in the order of those."""
+    def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:
+        """The existing rows that meet any of `matches`, locked in the order of the columns `names`."""
 
     @abstractmethod
     def insert(self, rows: Sequence[Row]) -> None: ...
@@ -109,11 +118,21 @@ def _existing(table: Table, rows: Sequence[Row], names: tuple[str, ...], *, lock
     found = [
         row
         for start in range(0, len(keys), _KEYS_PER_QUERY)
-        for row in table.find(names, keys[start : start + _KEYS_PER_QUERY], lock=lock)
+        for row in table.find(names, _matches(names, keys[start : start + _KEYS_PER_QUERY]), lock=lock)
     ]
     if len(keys) == len(found) == 1:
         return {keys[0]: found[0]}  # the database may spell it differently, as with letter case in MySQL
     return {key: row for row in found if (key := tuple(row[name] for name in names)) in wanted}
+
+
+def _matches(names: tuple[str, ...], keys: Sequence[Key]) -> list[Match]:
+    """An ORM builds a few INs much faster than a condition for each key, and not all have IN for tuples."""
+    varied = max(range(len(names)), key=lambda place: len({key[place] for key in keys}))
+    groups = defaultdict(list)
+    for key in keys:
+        fixed = tuple(pair for place, pair in enumerate(zip(names, key, strict=True)) if place != varied)
+        groups[fixed].append(key[varied])
+    return [Match(fixed, names[varied], values) for fixed, values in groups.items()]
 
 
 def _key(row: Row, names: tuple[str, ...]) -> Key | None:

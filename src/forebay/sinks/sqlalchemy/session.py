@@ -10,7 +10,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from forebay.sinks.orm.conflicts import Key
+from forebay.sinks.orm.conflicts import Match
 from forebay.sinks.orm.session import OrmSession
 from forebay.sinks.sql.dialects import DIALECTS
 from forebay.sinks.sql.table import Row
@@ -53,18 +53,16 @@ class SQLAlchemySession(OrmSession):
     def row_of(self, item: Any) -> Row:
         return self._columns.converted(item)
 
-    def find(self, names: tuple[str, ...], keys: Sequence[Key], *, lock: bool) -> Sequence[Row]:
+    def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:
         by_name, target = self._columns.by_name, self.target
-        key = [by_name[name] for name in names]
-        matching: sa.ColumnElement[bool]
-        if len(key) == 1:
-            matching = key[0].in_([value for (value,) in keys])
-        else:  # not every database has IN for tuples, or uses an index for it
-            matching = sa.or_(*(sa.and_(*(c == v for c, v in zip(key, each, strict=True))) for each in keys))
+        conditions = [
+            sa.and_(by_name[name].in_(values), *(by_name[other] == value for other, value in fixed))
+            for fixed, name, values in matches
+        ]
         wanted = [*names, *target.add, *([target.newer] if target.newer else [])]
-        query = sa.select(*(by_name[name] for name in wanted)).where(matching)
+        query = sa.select(*(by_name[name] for name in wanted)).where(sa.or_(*conditions))
         if lock:
-            query = query.order_by(*key).with_for_update(key_share=True)
+            query = query.order_by(*(by_name[name] for name in names)).with_for_update(key_share=True)
         return [dict(zip(wanted, row, strict=True)) for row in self._connection.execute(query)]
 
     def insert(self, rows: Sequence[Row]) -> None:
