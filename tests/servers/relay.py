@@ -38,7 +38,11 @@ class Relay:
         self._stopped.close()
 
     def drop_reply_to(self, marker, *, skip=0):
-        """Once, after `skip` others: pass on a request that holds `marker`, and hang up on its reply."""
+        """Once, after `skip` others: pass on a request that holds `marker`, and hang up on its reply.
+
+        PostgreSQL's COMMIT may end a message that has several replies, so there it is the reply that
+        confirms the commit that is lost.
+        """
         with self._lock:
             self._marker, self._skip = marker, skip
 
@@ -69,9 +73,9 @@ class Relay:
                 if self._silent:
                     continue
                 if source is client:
-                    doomed = doomed or self._matches(data)
+                    doomed = doomed or (self._marker != POSTGRES_COMMIT and self._matches(data))
                     server.sendall(data)
-                elif doomed:
+                elif doomed or (self._marker == POSTGRES_COMMIT and self._matches(data)):
                     self.dropped += 1
                     return
                 else:

@@ -23,7 +23,7 @@ _GROUPS: list[tuple[type[SinkError], str, set[int] | frozenset[int]]] = [
     (Refusal, "a number is out of its column's range", {1264, 1365, 1690}),
     (Refusal, "a row has no value for a NOT NULL column", {1048, 1263, 1364}),
     (Refusal, "a row breaks a foreign key", {1451, 1452}),
-    (Refusal, "a row fails a check, or has no partition", {1526, 3819, _MARIADB_CHECK}),
+    (Refusal, "a row fails a check", {3819, _MARIADB_CHECK}),
     (Refusal, "a row is past one of the database's limits", {1117, 1118, 3157}),
     (Refusal, "a trigger raised an exception", {1644}),
     (Broken, "the database refused the login; check the user and password", {1045, 1130, 1698}),

@@ -128,8 +128,9 @@ def test_a_role_that_may_not_create_the_ledger_is_told_what_to_run(remote):
 
 def test_an_unknown_database_is_broken_and_a_closed_port_is_not(remote):
     url = remote.server.url.replace("/postgres?", "/nowhere?").replace("/test", "/nowhere")
-    with pytest.raises(Broken, match="nowhere"):
+    with pytest.raises(Broken, match="database") as caught:
         remote.sink(url=url).open()
+    assert "nowhere" in caught.value.detail
     with stopped(remote.server), pytest.raises(Unavailable):
         remote.sink().open()
 

@@ -13,7 +13,6 @@ from forebay import BadItem, Batch, Batcher, Broken, Span, Unavailable
 from forebay.model.batch import spans_of
 from forebay.sinks.sql import ledger
 from forebay.sinks.sql.ranges import Recorded
-from forebay.sinks.sql.session import Session
 from tests.servers.process import wait_until
 from tests.sinks.sql.databases import numbered
 
@@ -73,20 +72,21 @@ def test_a_writer_that_has_been_alone_still_looks_at_later_pages(db, small_pages
 def test_a_writer_that_has_been_alone_notices_a_page_added_while_it_waited(
     postgres, small_pages, monkeypatch
 ):
+    from forebay.sinks.postgres.backend import PostgresBackend
+
     postgres.create("id INT")
     sink = postgres.sink()
     for number in 0, 2:
         sink(numbered([number]))
-    record, recorded = Session._record, Event()
+    commit, recorded = PostgresBackend.commit, Event()
 
-    def record_and_linger(*arguments):
-        done = record(*arguments)
+    def linger_and_commit(backend):
         if not recorded.is_set():
             recorded.set()
             wait_until(postgres.someone_is_inserting)
-        return done
+        commit(backend)
 
-    monkeypatch.setattr(Session, "_record", record_and_linger)
+    monkeypatch.setattr(PostgresBackend, "commit", linger_and_commit)
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(postgres.sink(), numbered([10, 12, 14]))  # the first page stays as it was
         assert recorded.wait(60)

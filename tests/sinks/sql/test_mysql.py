@@ -77,7 +77,7 @@ def test_values_that_would_be_altered_are_bad_items_even_on_a_lax_server(mariadb
 @pytest.mark.parametrize("row", [{"id": 1}, {}])
 def test_an_upsert_makes_up_no_value_for_a_required_column(mariadb, on_conflict, columns, row):
     mariadb.create(columns)
-    with pytest.raises(BadItem, match="default value"):
+    with pytest.raises(BadItem, match="no value for a NOT NULL"):
         mariadb.sink(key="id", on_conflict=on_conflict)([row])
     assert mariadb.rows() == []
 
@@ -93,8 +93,9 @@ def test_an_upsert_of_empty_rows_takes_the_defaults(mariadb, column, values):
 
 def test_a_key_that_the_collation_merges_is_a_bad_item_that_is_not_quoted(mariadb):
     mariadb.create("id VARCHAR(9) PRIMARY KEY")
-    with pytest.raises(BadItem, match=r"Duplicate entry \.\.\. for key"):
+    with pytest.raises(BadItem, match="repeats a unique key") as caught:
         mariadb.sink()([{"id": "secret"}, {"ID": "SECRET "}])
+    assert "secret" not in str(caught.value).lower()
 
 
 @pytest.mark.parametrize("engine", ["MyISAM", "Aria", "MEMORY"])

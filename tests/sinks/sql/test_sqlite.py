@@ -89,7 +89,7 @@ class TestCreate:
         for n in range(2):
             sink = sqlite.sink(create=True, key=("a", "b"), on_conflict="update")
             sink([{"a": 1, "b": 1, "n": n}, {"a": 1, "b": 2, "n": n}])
-        with pytest.raises(BadItem, match=r"NOT NULL.*events\.b"):
+        with pytest.raises(BadItem, match='no value for "b", which key= names'):
             sink([{"a": 1, "n": 9}])
         assert sqlite.rows(order="b") == [(1, 1, 1), (1, 2, 1)]
         assert len(sqlite.sql("PRAGMA index_list(events)")) == 1

@@ -1,53 +1,55 @@
-"""What MySQL's and MariaDB's errors mean. PyMySQL's classes do not say, so this goes by number."""
+"""What PyMySQL's errors mean, where the error number alone does not say."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 import pymysql
 
-from forebay.errors import BadItem, Broken, ForebayError, Unavailable
-from forebay.sinks.sql.session import Refused, Strained
+from forebay.errors import BadItem, Broken, SinkError, Unavailable
+from forebay.recognition import mysql_numbers
+from forebay.sinks.sql.backend import about_column, unexplained
 
-_BUSY = {1040, 1053, 1203, 1205, 1213, 1226, 1317}
-_READ_ONLY = {1290, 1792, 1836}
-_CUT_OFF = {1152, 1158, 1159, 1160, 1161, 1180, 1927, 2002, 2003, 2006, 2013, 2014, 2055, 4031}
-_STRAINED = {1037, 1041, 1153, 1197, 1969, 3024}  # out of memory, of room or of time
-_BAD_VALUE = {1264, 1265, 1292, 1366, 1367, 1406, 1411, 1416, 1690, 3140}
-_BAD_ROW = _BAD_VALUE | {1048, 1062, 1118, 1263, 1364, 1365, 1451, 1452, 1586, 1644, 3819}
-_BROKEN = {1021, 1044, 1045, 1049, 1054, 1064, 1114, 1130, 1142, 1143, 1146, 1665, 1698}
-_MARIADB_CHECK = 4025  # MySQL has another use for the number
 _MANY_ROWS = 1242
-
-_VALUE = re.compile(r"(?<=entry )'.*'(?= for key)|(?<=value: )'.*'|(?<=range in )'.*'", re.DOTALL)
-_VALUE_BEFORE_COLUMN = re.compile(r"(?<=value: )'.*'(?= for (column|function))", re.DOTALL)
+_TLS_REFUSED = re.compile("certificate|SSL is required", re.IGNORECASE)
+# MySQL 8's default login needs cryptography unless it is over TLS, and MariaDB's ed25519 needs PyNaCl.
+_LOGIN_PACKAGES = {"cryptography": "cryptography", "nacl": "PyNaCl"}
 
 
 def _parts(error: Exception) -> tuple[int, str]:
     match error.args:
         case (int(number), str(text)) if isinstance(error, pymysql.Error):
-            return number, text or "the connection is closed"
+            return number, text
     return 0, str(error)
 
 
-def failure_to_connect(error: Exception, text: str) -> ForebayError:
+def failure_to_connect(error: Exception, detail: str) -> SinkError:
+    if not isinstance(error, pymysql.Error):
+        for word, package in _LOGIN_PACKAGES.items():
+            if word in detail.lower():
+                return Broken(f"this server's way of logging in needs a package; pip install {package}")
+    if _TLS_REFUSED.search(detail):
+        message = "the server's TLS certificate is missing or not trusted; check ssl_ca and the host's name"
+        return Broken(message, detail=detail)
     number, _ = _parts(error)
-    passing = number in _BUSY | _CUT_OFF or (number == 0 and isinstance(error, pymysql.Error))
-    if passing and "certificate" not in text:
-        return Unavailable(text)
-    return Broken(f"{text}; check the URL's user, password, database and parameters")
+    code, known = str(number) if number else None, mysql_numbers.meaning(number)
+    if isinstance(known, Unavailable) or (number == 0 and isinstance(error, pymysql.Error)):
+        return Unavailable("cannot connect to the database", code=code, detail=detail)
+    message = "cannot log in; check the URL's user, password, database and parameters"
+    return Broken(message, code=code, detail=detail)
 
 
-def meaning(error: pymysql.Error, *, mariadb: bool) -> ForebayError:
+def meaning(error: pymysql.Error, columns: Iterable[str]) -> SinkError:
+    """`columns` are the table's. One is named only if it is among them, so no value can pass for one."""
     number, text = _parts(error)
-    text, found = _VALUE_BEFORE_COLUMN.subn("...", text)
-    text = f"{text if found else _VALUE.sub('...', text)} (error {number})"
-    if number == 0 or number in _BUSY | _READ_ONLY | _CUT_OFF:
-        return Unavailable(text)
-    if number in _STRAINED:
-        return Strained(text)
-    if number in _BAD_ROW or (mariadb and number == _MARIADB_CHECK):
-        return BadItem(text)
-    if number == _MANY_ROWS:  # see MySQLSession._on_duplicate
+    if number == 0:
+        return Unavailable("the connection to the database failed", detail=text)
+    if number == _MANY_ROWS:  # see MySQLBackend._on_duplicate
         return BadItem("a row repeats a unique value, other than key=, that belongs to another row")
-    return Broken(text) if number in _BROKEN else Refused(text)
+    known = mysql_numbers.meaning(number, text) or unexplained(str(number), text)
+    if isinstance(known, BadItem):
+        for name in columns:
+            if re.search(rf"(?i)(column|field|constraint) (\S*[`'.])?{re.escape(name)}[`'] ", text):
+                return about_column(known, name)
+    return known

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote, unquote_to_bytes
 
 from forebay.sinks import messages
-from forebay.sinks.connections import driver, scrub, split_url
-from forebay.sinks.sql.server import split_name
+from forebay.sinks.connections import driver, split_url
+from forebay.sinks.sql.server import Login, Password, split_name
 from forebay.sinks.sql.sink import SQLSink
-from forebay.sinks.sql.target import OnConflict, check_target
+from forebay.sinks.sql.target import Extra, Names, OnConflict, check_target
 
 
 def _flag(text: str) -> bool:
@@ -26,7 +27,7 @@ _PARAMETERS: dict[str, Callable[[str], Any]] = {
 
 
 class MySQL(SQLSink):
-    """Writes mappings or dataclass instances as rows, each batch in one transaction, exactly once.
+    """Writes mappings or records as rows, each batch in one transaction, exactly once.
 
     Its sessions are strict whatever the server's mode, and it refuses a table that cannot roll back.
 
@@ -34,9 +35,16 @@ class MySQL(SQLSink):
         url: `mysql://user:password@host:port/database`. It may have PyMySQL's `unix_socket`,
             `connect_timeout` and `ssl_*` parameters. The connection's character set is always utf8mb4.
         table: `name` or `database.name`. With `schema`, which names the database, a dot is just a dot.
+        create: Make the table, add columns as keys appear, widen those columns, and make `key` unique.
         key: The column, or tuple of columns, on which rows conflict.
         on_conflict: Whether such a row is a bad item (`"error"`), is skipped (`"ignore"`), or sets the
             columns that it gives on the row that is there (`"update"`).
+        add: Columns that an update adds to.
+        newer: An update applies only if its value in this column is not older than the table's.
+        extra: Whether a key that has no column refuses its row (`"error"`) or is dropped (`"ignore"`).
+        extra_column: Keep such keys in this column, as a JSON object.
+        json_text: A `str` for MariaDB's `JSON` type is JSON text. If False, it is a JSON string.
+        password: Replaces the URL's. A function is called for each new connection.
         ledger: Record progress in `forebay_ledger`, so that a resent item is not written twice.
         timeout: The most seconds to wait for a lock or a reply.
     """
@@ -47,24 +55,44 @@ class MySQL(SQLSink):
         table: str,
         *,
         schema: str | None = None,
-        key: str | Sequence[str] | None = None,
+        create: bool = False,
+        key: Names = None,
         on_conflict: OnConflict = "error",
+        add: Names = (),
+        newer: str | None = None,
+        extra: Extra = "error",
+        extra_column: str | None = None,
+        json_text: bool = True,
+        password: Password = None,
         ledger: bool = True,
         timeout: float = messages.TIMEOUT,
     ) -> None:
         driver("pymysql", "mysql")
-        from forebay.sinks.mysql.session import MySQLSession
+        from forebay.sinks.mysql.backend import MySQLBackend
 
-        schema, table = split_name(check_target(table, key, on_conflict).table, schema)
+        target = check_target(
+            table,
+            key,
+            on_conflict,
+            add,
+            newer,
+            create=create,
+            extra=extra,
+            extra_column=extra_column,
+            json_text=json_text,
+        )
+        place = {"dest": url, "table": table} | ({"schema": schema} if schema else {})
+        schema, table = split_name(table, schema)
         timeout = messages.check_seconds("timeout", timeout)
         settings: dict[str, Any] = {"connect_timeout": min(timeout, 10)} | _settings(url)
         database = schema or settings["database"]
         if not database:
             raise ValueError('neither the URL nor the table names a database; end the URL with "/database"')
         server = settings.get("unix_socket") or f"{settings['host']}:{settings['port']}"
-        target = check_target(table, key, on_conflict)
-        connect = partial(MySQLSession, settings, partial(scrub, url=url), database, target, timeout)
-        super().__init__(f"mysql://{server}/{database}/{table}", connect, ledger)
+        connect = partial(MySQLBackend, Login(url, settings, password), database, timeout)
+        super().__init__(
+            f"mysql://{server}/{database}/{table}", place, connect, replace(target, table=table), ledger
+        )
 
 
 def _settings(url: str) -> dict[str, Any]:
@@ -84,5 +112,5 @@ def _settings(url: str) -> dict[str, Any]:
         try:
             settings[name] = _PARAMETERS[name](text)
         except ValueError:
-            raise ValueError(f"the URL's {name} is {text!r}; give a whole number, or true or false") from None
+            raise ValueError(f"the URL's {name} must be a whole number, or true or false") from None
     return settings | {"charset": "utf8mb4"}

@@ -2,70 +2,74 @@
 
 from __future__ import annotations
 
-import math
-from datetime import datetime, time, timedelta
-from decimal import Decimal, InvalidOperation
+from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
 from pymysql.converters import escape_string
 
-from forebay.rows import plain, to_json
-from forebay.sinks.sql.server import in_utc, unfit, whole
-from forebay.sinks.sql.table import DEFAULT, Column
+from forebay.sinks.sql.table import DEFAULT, Column, unfit
+from forebay.sinks.sql.values import convert, each, simplified
 
-_INTEGERS = frozenset({"tinyint", "smallint", "mediumint", "int", "bigint", "year", "bit"})
-_NUMBERS = _INTEGERS | {"decimal", "float", "double"}
-_TIMES = frozenset({"datetime", "timestamp"})
+_MOST_DIGITS = 65
+_YEARS = range(1901, 2156)
 
 
 def text_literal(text: str) -> str:
+    if not text.isascii():
+        text.encode()  # raises for a lone surrogate
     return f"'{escape_string(text)}'"
 
 
-def literal(value: Any, column: Column) -> str:
-    kind = column.kind
+def literals(values: list[Any], column: Column) -> list[str]:
+    if column.kind in ("integer", "decimal", "float") and not set(map(type, values)) <= {int, float}:
+        values = each(_numeric, values, column)
+    return each(_literal, convert(values, column)[0], column)
+
+
+def _numeric(value: Any, column: Column) -> Any:
+    """MySQL has no boolean type, so any integer column may stand for one. A BIT column is read as bytes."""
+    value = value if value is DEFAULT else simplified(value)
+    if type(value) is bytes and column.type == "bit":
+        return int.from_bytes(value)
+    return +value if type(value) is bool else value
+
+
+def _literal(value: Any, column: Column) -> str:
+    kind = type(value)
+    if kind is str:
+        return text_literal(value)
     if value is None:
+        if column.kind == "timestamptz" and not column.nullable:
+            raise unfit("NULL", column, "the server would store the current time")
         return "NULL"
     if value is DEFAULT:
         return "DEFAULT"
-    if kind == "json":  # MySQL's own type; in MariaDB, JSON is a name for text
-        return text_literal(to_json(value))
-    if kind in _TIMES and (instant := in_utc(value)):
-        # A TIMESTAMP is read in the session's zone, which is left alone for the sake of naive values.
-        return f"'{instant}'" if kind == "datetime" else f"CONVERT_TZ('{instant}', '+00:00', @@time_zone)"
-    if type(value) is str:
-        return str(_parsed(value, column)) if kind in _INTEGERS else text_literal(value)
-    if type(value) is bool:
-        return str(int(value)) if kind in _NUMBERS else f"'{to_json(value)}'"
-    if type(value) in (int, float, Decimal):
+    if kind is int and column.type == "year" and value not in _YEARS:
+        raise unfit("a year before 1901 or after 2155", column)  # the server would take 26 for 2026
+    if kind is int and column.type == "bit" and value < 0:
+        raise unfit("a negative number", column)
+    if kind is bool or (kind is int and column.kind != "decimal"):
+        return str(+value)
+    if kind in (int, float, Decimal):
         return _number(value, column)
-    if isinstance(value, bytes | bytearray | memoryview):
-        if "blob" not in kind and "binary" not in kind and kind != "bit":
-            raise unfit("bytes", column)
+    if kind is bytes:
         return f"X'{value.hex()}'"
-    if isinstance(value, dict | list | tuple):
-        return literal(to_json(value), column)
-    if kind in _TIMES and isinstance(value, datetime):
-        return f"'{datetime.isoformat(value, ' ')}'"
-    if kind == "time" and isinstance(value, timedelta):
-        return f"SEC_TO_TIME({value.total_seconds():.6f})"
-    if kind == "time" and isinstance(value, time) and value.utcoffset() is not None:
-        raise unfit("a time with an offset", column)
-    return literal(plain(value), column)
+    if kind is datetime and column.kind == "timestamptz":
+        # The session's zone is a fixed offset, in which no hour repeats. See MySQLBackend._set_zone.
+        if value.utcoffset() is None:
+            return f"CONVERT_TZ('{value}', @@global.time_zone, @@time_zone)"
+        return f"CONVERT_TZ('{value.astimezone(UTC).replace(tzinfo=None)}', '+00:00', @@time_zone)"
+    return f"'{value}'"
 
 
 def _number(value: float | Decimal, column: Column) -> str:
-    if type(value) is not int:
-        if not (value.is_finite() if isinstance(value, Decimal) else math.isfinite(value)):
-            raise unfit("NaN or infinity", column)
-        if column.kind in _INTEGERS:
-            value = whole(value, column)
-    # Bare, a long number or one with an exponent would pass through a double, and lose digits.
-    return str(value) if column.kind in _INTEGERS else f"'{value}'"
-
-
-def _parsed(text: str, column: Column) -> int:
-    try:
-        return whole(Decimal(text), column)
-    except InvalidOperation:
-        raise unfit("text that is not a number", column) from None
+    exact = Decimal(str(value))
+    if not exact.is_finite():
+        raise unfit("NaN or infinity", column, "put None")
+    if column.kind == "float":
+        return f"{value:.16e}"
+    # With an exponent, or in quotes in a sum, a number would pass through a double and lose digits.
+    if abs(exact.adjusted()) < _MOST_DIGITS and len(digits := f"{exact:f}") <= _MOST_DIGITS:
+        return digits
+    return f"'{exact}'"

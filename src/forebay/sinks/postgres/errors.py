@@ -1,55 +1,57 @@
-"""What PostgreSQL's errors mean. psycopg's classes do not say, so this goes by SQLSTATE."""
+"""What psycopg's errors mean, where the SQLSTATE alone does not say."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 import psycopg
 
-from forebay.errors import BadItem, Broken, ForebayError, Unavailable
-from forebay.sinks.sql.session import Refused, Strained
+from forebay.errors import BadItem, Broken, Refusal, SinkError, Unavailable
+from forebay.recognition import sqlstate
+from forebay.sinks.sql.backend import about_column, unexplained
+from forebay.sinks.sql.table import shown
 
-_PASSING = ("08", "25006", "25P03", "25P04", "40", "53", "55006", "55P03", "57", "58")
-_STRAINED = ("53200", "57014")  # out of memory, or of time
-# 21000 is one key twice in an upsert, spelt in two ways: the split parts them, and no row is blamed.
-_BAD_ROW = ("21000", "22", "23", "44", "54000", "P0001")
-_BROKEN = ("0A", "28", "3D", "3F", "42", "55", "XX")
 # A failure to connect has no SQLSTATE, only the server's or libpq's words.
 _REFUSED_ENTRY = re.compile(
     "authentication|password|does not exist|no such (database|user)|pg_hba|not permitted|permission denied"
     "|certificate|SSL was required|invalid .* value|startup parameter|service .* not found"
 )
-_QUOTED = re.compile('["«»„].*["«»“]', re.DOTALL)
-_COPY_COLUMN = re.compile(r", line \d+, column (.+?): ")
+_PROTOCOL_VIOLATION = "08P01"  # in a COPY, a binary value for a column whose type has changed
 
 
-def failure_to_connect(text: str) -> ForebayError:
-    if _REFUSED_ENTRY.search(text):
-        return Broken(f"{text}; check the URL's user, password and database")
-    return Unavailable(text)
+def failure_to_connect(detail: str) -> SinkError:
+    if _REFUSED_ENTRY.search(detail):
+        return Broken("cannot log in; check the URL's user, password, database and parameters", detail=detail)
+    return Unavailable("cannot connect to the database", detail=detail)
 
 
-def meaning(error: psycopg.Error) -> ForebayError:
-    state, details = error.sqlstate, error.diag
+def meaning(error: psycopg.Error, message: str, columns: Iterable[str]) -> SinkError:
+    """`message` is the SQL that drew the error, and `columns` are those that it gave values for."""
+    state, report = error.sqlstate, error.diag
     if state is None:
-        text = " ".join(str(error).split())
-        return BadItem(text) if isinstance(error, psycopg.DataError) else Unavailable(text)
+        return Unavailable("the connection to the database failed", detail=" ".join(str(error).split()))
+    detail = ": ".join(filter(None, [report.message_primary, report.message_detail]))
+    known = sqlstate.meaning(state, detail)
 
-    text = details.message_primary or ""
-    if state.startswith("22"):
-        column = _COPY_COLUMN.search(details.context or "")
-        text = (f'column "{column[1]}": ' if column else "") + _QUOTED.sub("...", text)
-    text = f"{text} (SQLSTATE {state})"
-    # No partition for the row, or no policy that allows it: that may well be so for every row.
-    if (state == "23514" and not details.constraint_name) or (
-        state == "42501" and details.source_function == "ExecWithCheckOptions"
-    ):
-        return Refused(text)
-    if state in _STRAINED:
-        return Strained(text)
-    if state == "42P10":
-        return Broken(f"{text}; add a unique index on the columns of key=")
-    for states, kind in ((_PASSING, Unavailable), (_BAD_ROW, BadItem), (_BROKEN, Broken)):
-        if state.startswith(states):
-            return kind(text)
-    return Refused(text)
+    # A type's parser may raise nearly any SQLSTATE. If one was reading a value, that value is at fault.
+    copied = re.search(r"^COPY .*?, line \d+, column (.*)", report.context or "", re.MULTILINE)
+    column = next(
+        (name for name in columns if copied and re.match(re.escape(name) + "(:|$)", copied[1])), None
+    )
+    position = int(report.statement_position or 0)
+    in_a_value = column is not None or (position > 0 and message.startswith("E'", position - 1))
+    if in_a_value and (state == _PROTOCOL_VIOLATION or not isinstance(known, BadItem | Unavailable)):
+        known = Refusal(
+            f"a value does not fit its column's type (SQLSTATE {state})", code=state, detail=detail
+        )
+    # These two may well be so for every row, so they get no subclass, and a batcher weighs the evidence.
+    if state == "42501" and report.source_function == "ExecWithCheckOptions":
+        return SinkError("a row-level security policy refuses a row", code=state, detail=detail)
+    if state == "23514" and not report.constraint_name:
+        return SinkError("the table has no partition for a row", code=state, detail=detail)
+    if known is None:
+        return unexplained(state, detail)
+    if isinstance(known, BadItem) and report.constraint_name:
+        known.args = (f"{known}: {shown(report.constraint_name)}",)
+    return about_column(known, column or report.column_name) if isinstance(known, BadItem) else known

@@ -4,28 +4,34 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from forebay.sinks import messages
-from forebay.sinks.connections import URL_REMEDY, driver, scrub, split_url
-from forebay.sinks.sql.server import split_name
+from forebay.sinks.connections import URL_REMEDY, driver, split_url
+from forebay.sinks.sql.server import Login, Password, split_name
 from forebay.sinks.sql.sink import SQLSink
-from forebay.sinks.sql.target import OnConflict, check_target
+from forebay.sinks.sql.target import Extra, Names, OnConflict, check_target
 
 
 class Postgres(SQLSink):
-    """Writes mappings or dataclass instances as rows, each batch in one transaction, exactly once.
+    """Writes mappings or records as rows, each batch in one transaction, exactly once.
 
     It keeps no state in the server's session, so it works through PgBouncer in transaction mode.
 
     Args:
         url: `postgresql://user:password@host:port/database`, with any of libpq's parameters.
         table: `name` or `schema.name`, in the case that the catalog has. With `schema`, a dot is just a dot.
+        create: Make the table, add columns as keys appear, widen those columns, and make `key` unique.
         key: The column, or tuple of columns, on which rows conflict.
         on_conflict: Whether such a row is a bad item (`"error"`), is skipped (`"ignore"`), or sets the
             columns that it gives on the row that is there (`"update"`).
+        add: Columns that an update adds to.
+        newer: An update applies only if its value in this column is not older than the table's.
+        extra: Whether a key that has no column refuses its row (`"error"`) or is dropped (`"ignore"`).
+        extra_column: Keep such keys in this column, as a JSON object.
+        password: Replaces the URL's. A function is called for each new connection.
         ledger: Record progress in `forebay_ledger`, so that a resent item is not written twice.
         timeout: The most seconds that any one statement may take.
     """
@@ -36,15 +42,25 @@ class Postgres(SQLSink):
         table: str,
         *,
         schema: str | None = None,
-        key: str | Sequence[str] | None = None,
+        create: bool = False,
+        key: Names = None,
         on_conflict: OnConflict = "error",
+        add: Names = (),
+        newer: str | None = None,
+        extra: Extra = "error",
+        extra_column: str | None = None,
+        password: Password = None,
         ledger: bool = True,
         timeout: float = messages.TIMEOUT,
     ) -> None:
         driver("psycopg", "postgres")
-        from forebay.sinks.postgres.session import PostgresSession
+        from forebay.sinks.postgres.backend import PostgresBackend
 
-        schema, table = split_name(check_target(table, key, on_conflict).table, schema)
+        target = check_target(
+            table, key, on_conflict, add, newer, create=create, extra=extra, extra_column=extra_column
+        )
+        place = {"dest": url, "table": table} | ({"schema": schema} if schema else {})
+        schema, table = split_name(table, schema)
         timeout = messages.check_seconds("timeout", timeout)
         url = _for_libpq(url)
         given = _settings(url)
@@ -56,11 +72,9 @@ class Postgres(SQLSink):
             "keepalives_idle": 30,
         }
         settings = defaults | given | {"client_encoding": "UTF8"}
-        target = check_target(table, key, on_conflict)
-        connect = partial(PostgresSession, settings, partial(scrub, url=url), schema, target, timeout)
-        super().__init__(
-            f"postgresql://{_place(given)}/{f'{schema}.' if schema else ''}{table}", connect, ledger
-        )
+        connect = partial(PostgresBackend, Login(url, settings, password), schema, timeout)
+        name = f"postgresql://{_place(given)}/{f'{schema}.' if schema else ''}{table}"
+        super().__init__(name, place, connect, replace(target, table=table), ledger)
 
 
 def _for_libpq(url: str) -> str:

@@ -1,131 +1,135 @@
-"""Values as the text that PostgreSQL parses, for COPY and for INSERT.
-
-The work is done a column at a time, where one look shows that most columns need none.
-"""
+"""Values as PostgreSQL reads them: in COPY's binary or text format, or as literals for an INSERT."""
 
 from __future__ import annotations
 
-from collections.abc import Set
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
+import io
+from collections import deque
+from collections.abc import Sequence
+from datetime import date, datetime, timedelta
 from types import NoneType
 from typing import Any
 from uuid import UUID
 
-from psycopg import Error
+import psycopg
 from psycopg.adapt import PyFormat, Transformer
+from psycopg.copy import Copy, FileWriter
 
-from forebay.errors import BadItem
-from forebay.rows import plain, to_json
-from forebay.sinks.sql.server import each, in_utc, unfit, whole
-from forebay.sinks.sql.table import DEFAULT, Block, Column, Default
+from forebay.errors import Refusal
+from forebay.sinks.sql.dialects import postgres_literal
+from forebay.sinks.sql.table import DEFAULT, Block, Column, row_after_row, unfit
+from forebay.sinks.sql.values import convert, each
 
-# A column's kind is the name of its type's output function, which a domain inherits. An array's is its
-# element's, after this prefix.
-_ARRAY_OF = "array_out "
-_JSON = ("json_out", "jsonb_out")
-_INTEGERS = ("int2out", "int4out", "int8out")
-
-_ABSENT = frozenset({NoneType, Default})
-_SCALARS = _ABSENT | {str, int, float, Decimal, UUID, date, datetime, time}
-_READY = {
-    **dict.fromkeys([*_JSON, "byteaout"], _ABSENT),
-    **dict.fromkeys(_INTEGERS, _SCALARS - {float, Decimal}),
-    "boolout": _SCALARS | {bool},
-    "timestamp_out": _SCALARS - {str, datetime},
-    "time_out": _SCALARS - {time},
+_BINARY: dict[str, tuple[type, str]] = {
+    **{name: (int, name) for name in ("int2", "int4", "int8")},
+    **dict.fromkeys(["text", "varchar", "bpchar", "json", "jsonb"], (str, "text")),
+    **{name: (datetime, name) for name in ("timestamp", "timestamptz")},
+    "float8": (float, "float8"),
+    "bool": (bool, "bool"),
+    "bytea": (bytes, "bytea"),
+    "date": (date, "date"),
+    "uuid": (UUID, "uuid"),
 }
-"""The types whose `str` is right, by kind of column."""
-
+"""By a column's type: the Python type that psycopg encodes quickly for it, and the type to encode as."""
+_INTEGER_LIMITS = {"int2": 2**15, "int4": 2**31, "int8": 2**63}
+_JSONB_VERSION = "\x01"
 _COPY_ESCAPES = {"\\": r"\\", "\t": r"\t", "\n": r"\n", "\r": r"\r"}
+_SPELT_APART = {bytes, timedelta, list}
+"""The converted types whose `str` is not what PostgreSQL reads."""
 
 
-def copy_text(block: Block) -> bytes:
-    """The rows in COPY's text format."""
-    line, values = "\t".join(["%s"] * len(block.columns)) + "\n", tuple(block.flat(_copy_fields))
+def copy_data(block: Block, connection: psycopg.Connection[Any]) -> tuple[str, bytes]:
+    """The name of a format of COPY, and the rows in it. Binary is faster at both ends, so it is preferred."""
+    converted = [convert(*pair, _psycopgs_own) for pair in zip(block.values, block.columns, strict=True)]
+    columns = [(column, *pair) for column, pair in zip(block.columns, converted, strict=True)]
+    if all(_suits_binary(*column) for column in columns):
+        try:
+            return "binary", _binary(block.columns, [values for values, _ in converted], connection)
+        except (TypeError, UnicodeError):
+            pass  # a naive time, which only the server can place, or text for which the other way has words
+    fields = tuple(row_after_row([_copy_fields(*column) for column in columns]))
     try:
-        text = line * block.size % values
+        return "text", (("\t".join(["%s"] * len(columns)) + "\n") * block.size % fields).encode()
     except ValueError:
-        raise BadItem("an integer has too many digits to be written out; put it as a Decimal") from None
-    return text.encode()
+        for column, values, _ in columns:
+            each(_literal, values, column)  # which names the column
+        raise
 
 
-def _copy_fields(column: Column, values: list[Any]) -> list[Any]:
-    kinds = set(map(type, values))
-    if not kinds <= _READY.get(column.kind, _SCALARS):
-        values = each(_convert, values, column)
-        kinds = set(map(type, values))
-    if str in kinds:
-        text = "".join(values if len(kinds) == 1 else [value for value in values if type(value) is str])
+def literals(values: list[Any], column: Column) -> list[str]:
+    """Values for an INSERT. They have no type, so the server parses them just as COPY would."""
+    return each(_literal, convert(values, column, _psycopgs_own)[0], column)
+
+
+def _suits_binary(column: Column, values: list[Any], types: set[type]) -> bool:
+    if column.type not in _BINARY or not types <= {_BINARY[column.type][0], NoneType}:
+        return False
+    if (limit := _INTEGER_LIMITS.get(column.type)) and int in types:  # psycopg would let them wrap around
+        numbers = [value for value in values if value is not None] if NoneType in types else values
+        return bool(-limit <= min(numbers) and max(numbers) < limit)
+    return True
+
+
+def _binary(columns: Sequence[Column], values: list[list[Any]], connection: psycopg.Connection[Any]) -> bytes:
+    for place, column in enumerate(columns):
+        if column.type == "jsonb":
+            values[place] = [text and _JSONB_VERSION + text for text in values[place]]
+    data = io.BytesIO()
+    with Copy(connection.cursor(), binary=True, writer=FileWriter(data)) as copy:
+        copy.set_types([_BINARY[column.type][1] for column in columns])
+        deque(map(copy.write_row, zip(*values, strict=True)), maxlen=0)
+    return data.getvalue()
+
+
+def _copy_fields(column: Column, values: list[Any], types: set[type]) -> list[Any]:
+    """Things whose `str` is right in COPY's text format."""
+    if not types.isdisjoint(_SPELT_APART):
+        values, types = (
+            each(lambda value, _: value if value is None else _text(value), values, column),
+            types | {str},
+        )
+    if str in types:
+        text = "".join(values if len(types) == 1 else [value for value in values if type(value) is str])
         for special, escape in _COPY_ESCAPES.items():
             if special in text:
                 values = [v.replace(special, escape) if type(v) is str else v for v in values]
-    return [r"\N" if value is None else value for value in values] if NoneType in kinds else values
+    return [r"\N" if value is None else value for value in values] if NoneType in types else values
 
 
-def literal(value: Any, column: Column) -> str:
-    """A value for INSERT. It has no type, so the server parses it just as COPY would."""
+def _literal(value: Any, column: Column) -> str:
     if value is None:
         return "NULL"
     if value is DEFAULT:
         return "DEFAULT"
-    text = str(value if type(value) in _READY.get(column.kind, _SCALARS) else _convert(value, column))
+    text = _text(value)
     if "\0" in text:
-        raise unfit("text with a NUL in it", column)
-    return text_literal(text)
+        raise unfit("text with a NUL in it", column, "remove it")
+    if not text.isascii():
+        text.encode()  # raises for a lone surrogate
+    return postgres_literal(text)
 
 
-def text_literal(text: str) -> str:
-    """The E form reads the same whatever `standard_conforming_strings` is."""
-    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
-
-
-def _convert(value: Any, column: Column) -> Any:
-    """Something whose `str` is right."""
-    kind = column.kind
-    if type(value) in _READY.get(kind, _SCALARS):
-        return value
-    if type(value).__module__.startswith("psycopg"):
-        return _unwrap(value, column)
-    if kind in _JSON:
-        return to_json(value)
-    if isinstance(value, bytes | bytearray | memoryview):
-        if kind != "byteaout":
-            raise unfit("bytes", column)  # a text column would keep their hex digits
+def _text(value: Any) -> str:
+    if type(value) not in _SPELT_APART:
+        return str(value)
+    if type(value) is bytes:
         return "\\x" + value.hex()
-    if kind.startswith(_ARRAY_OF) and isinstance(value, list | tuple | Set):
-        return _array(value, column._replace(kind=kind.removeprefix(_ARRAY_OF)))
-    if kind == "interval_out" and isinstance(value, timedelta):
+    if type(value) is timedelta:
         return f"{value.days} days +{value.seconds}.{value.microseconds:06} seconds"
-    if isinstance(value, dict | list | tuple | bool):
-        return _convert(to_json(value), column)
-    if type(value) not in _SCALARS:
-        return _convert(plain(value), column)
-    if kind == "byteaout":
-        return _convert(str(value).encode(), column)  # or its backslashes would be read as escapes
-    if kind in _INTEGERS:
-        return whole(value, column)
-    if kind == "time_out" and value.utcoffset() is not None:
-        raise unfit("a time with an offset", column)
-    return in_utc(value) or value
+    return "{" + ",".join(map(_element, value)) + "}"
 
 
-def _unwrap(wrapper: Any, column: Column) -> str:
+def _element(value: Any) -> str:
+    if value is None:
+        return "NULL"
+    text = _text(value)
+    return text if type(value) is list else '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _psycopgs_own(value: Any) -> str | None:
     """The text of one of psycopg's own types, such as `Jsonb` or `Range`."""
+    if not type(value).__module__.startswith("psycopg"):
+        return None
     try:
-        return bytes(Transformer().get_dumper(wrapper, PyFormat.TEXT).dump(wrapper) or b"").decode()
-    except (TypeError, Error):
-        raise unfit(f"what is in this {type(wrapper).__name__}", column) from None
-
-
-def _array(values: Any, element: Column) -> str:
-    parts = []
-    for value in values:
-        if isinstance(value, list | tuple) and element.kind not in _JSON:
-            parts.append(_array(value, element))
-        elif value is None:
-            parts.append("NULL")
-        else:
-            text = str(_convert(value, element))
-            parts.append('"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"')
-    return "{" + ",".join(parts) + "}"
+        return bytes(Transformer().get_dumper(value, PyFormat.TEXT).dump(value) or b"").decode()
+    except (TypeError, psycopg.Error):
+        raise Refusal(f"psycopg cannot write what is in this {type(value).__name__}", code="value") from None

@@ -12,7 +12,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, TypeAlias
 
@@ -50,7 +50,7 @@ def _rank_of_text(text: str) -> Rank:
         with suppress(ValueError, OverflowError):
             moment = datetime.fromisoformat(text)
             moment = moment.astimezone(UTC) if moment.tzinfo else moment
-            return _TEXT, date.isoformat(moment)  # the day only, as the column may round the rest
+            return _TEXT, moment.isoformat()[:19]  # to the second, as the column may drop the rest
     if not text.isascii():
         text = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
     text = text.casefold()

@@ -2,14 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
-from datetime import UTC, datetime
-from decimal import Decimal
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
-from forebay.errors import BadItem
-from forebay.sinks.sql.table import Block, Column, shown
+from forebay.errors import BadItem, Broken, Refusal, SinkError, Unavailable
+from forebay.redaction import full_text
+from forebay.sinks.connections import hide, scrub
+from forebay.sinks.sql import creating
+from forebay.sinks.sql.backend import Backend
+from forebay.sinks.sql.creating import Change
+from forebay.sinks.sql.table import Block, Column, Row, Table, shown
+from forebay.sinks.sql.target import Target
+
+Password: TypeAlias = str | Callable[[], str] | None
+
+GRACE = 2.0
+"""Seconds by which the server's own timeout comes first, since that leaves no doubt about the outcome."""
+
+
+@dataclass(frozen=True)
+class Login:
+    """How to connect: the driver's settings from `url`, and a password that replaces the URL's."""
+
+    url: str = field(repr=False)
+    settings: dict[str, Any] = field(repr=False)
+    password: Password = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if not (self.password is None or isinstance(self.password, str) or callable(self.password)):
+            raise ValueError("password must be text, or a function that takes no arguments and gives text")
+
+    def current_password(self) -> str | None:
+        if not callable(self.password):
+            return self.password
+        try:
+            password = self.password()
+        except Exception as error:  # most likely a secret store is out of reach
+            message = f"the password function raised {type(error).__name__}"
+            raise Unavailable(message, detail=full_text(error)) from None
+        if not isinstance(password, str):
+            raise Broken(f"the password function gave a value of type {type(password).__name__}, not text")
+        return password
+
+    def scrubbed(self, error: Exception, password: str | None) -> str:
+        """A driver's message, less any password that it repeats."""
+        return hide(scrub(error, self.url), [password or ""])
 
 
 def split_name(table: str, schema: str | None) -> tuple[str | None, str]:
@@ -21,42 +60,87 @@ def split_name(table: str, schema: str | None) -> tuple[str | None, str]:
     return schema, table
 
 
-def in_utc(value: Any) -> datetime | None:
-    """A datetime or ISO 8601 text that has an offset, moved to UTC and stripped of it. Otherwise None.
+class ServerBackend(Backend):
+    """A backend that sends values as literals, and whose tables have typed columns."""
 
-    Into a column with no time zone, a server would drop the offset and keep the digits.
-    """
-    if isinstance(value, str):
-        with suppress(ValueError):
-            value = datetime.fromisoformat(value)
-    if isinstance(value, datetime) and value.utcoffset() is not None:
-        return value.astimezone(UTC).replace(tzinfo=None)
-    return None
+    target: Target
 
+    @abstractmethod
+    def literals(self, values: list[Any], column: Column) -> list[str]:
+        """A column's values as SQL."""
 
-def whole(value: float | Decimal, column: Column) -> int:
-    """3.0 as 3, for an integer column. Servers differ on the rest: some would round it."""
-    with suppress(ArithmeticError):
-        if -(2**64) < value < 2**64 and value == int(value):
-            return int(value)
-    raise unfit("a fraction, or a number out of range", column)
+    @abstractmethod
+    def lock_definition(self, table: Table) -> None:
+        """Wait until no other forebay writer is altering the table, and keep them out."""
 
+    @abstractmethod
+    def alter(self, table: Table, changes: list[Change]) -> None:
+        """Make the table, or add and widen its columns."""
 
-def unfit(what: str, column: Column) -> BadItem:
-    return BadItem(f"column {shown(column.name)} cannot hold {what}; convert it before the put")
+    @abstractmethod
+    def is_column_name(self, name: str) -> bool: ...
 
+    def unlock_definition(self, table: Table) -> None:
+        """Let other writers alter the table, unless the end of the transaction will."""
 
-def literals(block: Block, literal: Callable[[Any, Column], str]) -> list[tuple[str, ...]]:
-    """The rows, with each value as SQL."""
-    columns = [each(literal, *pair) for pair in zip(block.values, block.columns, strict=True)]
-    return list(zip(*columns, strict=True)) if columns else [()] * block.size
+    def can_hold(self, kind: str, value: Any) -> bool:
+        """Whether this database's type for `kind` has room for `value`."""
+        return True
 
+    def obstacle(self, change: Change) -> str | None:
+        """A condition that is true of a stored value that `change` would alter, if there can be one."""
+        return f"{self.dialect.quote(change.name)} IS NOT NULL" if change.was == creating.UNDECIDED else None
 
-def each(convert: Callable[[Any, Column], Any], values: list[Any], column: Column) -> list[Any]:
-    """Convert a column's values. What that raises is the fault of a row."""
-    try:
-        return [convert(value, column) for value in values]
-    except UnicodeError:
-        raise
-    except (ValueError, ArithmeticError, RecursionError):
-        raise unfit("a value so large, or nested so deeply", column) from None
+    def literal_rows(self, block: Block) -> list[tuple[str, ...]]:
+        columns = list(map(self.literals, block.values, block.columns))
+        return list(zip(*columns, strict=True)) if columns else [()] * block.size
+
+    def for_each_row(self, statement: Callable[[Mapping[str, str]], str], block: Block) -> list[Any]:
+        names = [column.name for column in block.columns]
+        return self.execute(
+            *(statement(dict(zip(names, row, strict=True))) for row in self.literal_rows(block))
+        )
+
+    def extend(
+        self, table: Table, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
+    ) -> Table:
+        def plan(table: Table) -> list[Change]:
+            return creating.plan(table, self.target, rows, keys, examples, self.can_hold)
+
+        if not plan(table) and not table.unindexed(self.target.key):
+            return table
+        self.lock_definition(table)
+        try:
+            table = self.describe()  # another writer may have been first
+            if changes := [self._checked(table, change) for change in plan(table)]:
+                if table.has_ledger and not table.columns:
+                    self.execute(self.ledger(table).forget())  # what went into a dropped table is gone
+                self.alter(table, changes)
+                table = self.describe()
+            if key := table.unindexed(self.target.key):
+                self._index(table, key)
+                table = self.describe()
+        finally:
+            self.unlock_definition(table)
+        return table
+
+    def _checked(self, table: Table, change: Change) -> Change:
+        if change.was is None and not self.is_column_name(change.name):
+            message = f"this database allows no column named {shown(change.name)}; rename that key"
+            raise Refusal(message, code="column")
+        obstacle = self.obstacle(change)
+        if obstacle and self.execute(f"SELECT 1 FROM {table.sql} WHERE {obstacle} LIMIT 1"):
+            return change._replace(kind="text")
+        return change
+
+    def _index(self, table: Table, key: list[str]) -> None:
+        names = ", ".join(map(self.dialect.quote, key))
+        try:
+            with self.translating():
+                self.execute(f"ALTER TABLE {table.sql} ADD UNIQUE ({names})")
+        except Unavailable:
+            raise
+        except SinkError as error:
+            cause = "its rows repeat that key; remove the repeats" if type(error) is BadItem else error
+            message = f"cannot make ({names}) unique in {table.sql}: {cause}"
+            raise Broken(message, code=error.code, detail=error.detail) from None

@@ -1,236 +1,248 @@
-"""One connection, and the transaction in which it writes a batch exactly once.
+"""The transaction in which one connection writes a batch exactly once.
 
 The rows go in first, and only then is the ledger locked and read. So concurrent batches of one stream wait
 for one another just from there to the commit. If the ledger shows that some rows were written already, the
 transaction is rolled back and run again without them.
+
+A session remembers the table's definition and the ledger's last page, to save statements. What must stay
+true: nothing is committed, and no row is blamed, on the strength of what is remembered. Each transaction
+checks both before it commits, and both are read again before an error is passed on.
 """
 
 from __future__ import annotations
 
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
-from forebay.errors import BadItem, Broken, ForebayError, Unavailable
-from forebay.rows import LONE_SURROGATE, as_mapping
-from forebay.sinks.sql.dialects import Dialect
-from forebay.sinks.sql.ledger import NAME, Claim, Ledger, Page
-from forebay.sinks.sql.table import Layout, Table, all_have, keys_of
+from forebay.errors import BadItem, Broken, SinkError, Unavailable
+from forebay.rows import as_mapping
+from forebay.sinks.sql.backend import Backend, Outdated
+from forebay.sinks.sql.layout import check_given, lay_out, resolve
+from forebay.sinks.sql.ledger import NAME, Claim, Page
+from forebay.sinks.sql.row_writer import RowWriter
+from forebay.sinks.sql.table import Table, keys_of
 from forebay.sinks.sql.target import Target
-
-
-class Connection(Protocol):
-    def commit(self) -> None: ...
-    def rollback(self) -> None: ...
-    def close(self) -> None: ...
-
 
 log = logging.getLogger("forebay")
 
 _GRANT = "grant SELECT, INSERT, UPDATE and DELETE on it"
 _DO_WITHOUT = "pass ledger=False to do without exactly-once writes"
+_MOST_ATTEMPTS = 100
+_PATIENCE_AFTER_A_RIVAL = 100
 
 
-class Refused(ForebayError):
-    """The fault may be a row's or the table's. It is none of the four classes, so evidence decides."""
+class Session:
+    """Owns a backend, and what has been learnt through it. One thread uses it at a time."""
 
-
-class Strained(Unavailable):
-    """The server ran out of time or memory. If it keeps doing so, the batch is too large."""
-
-
-class Session(ABC):
-    _db: Connection
-    dialect: ClassVar[Dialect]
-    no_column: ClassVar[str] = "add it, or leave that key out of the row"
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, backend: Backend, target: Target) -> None:
+        self.backend = backend
         self.usable = True
+        self._target = target
+        self._writer = RowWriter(backend)
         self._table: Table | None = None
-        # These are guesses that save statements. A wrong one costs only time.
         self._replaying = False
-        self._sole_writer = False
+        """The last batch had been written before, so the next may have been too."""
         self._page: Page | None = None
-
-    @abstractmethod
-    def describe(self) -> Table:
-        """Read the table's description, or raise `Broken` if it cannot take rows."""
-
-    @abstractmethod
-    def begin(self, *, patient: bool = True) -> None:
-        """Start a transaction in which each statement sees all that was committed before it.
-
-        Unless `patient`, it waits at most a second for a lock.
-        """
-
-    @abstractmethod
-    def insert(self, table: Table, layout: Layout) -> None: ...
-
-    @abstractmethod
-    def execute(self, *statements: str) -> list[Any]:
-        """Run statements in order, and give the rows of them all."""
-
-    @abstractmethod
-    def change(self, statement: str) -> int:
-        """Run an UPDATE, and give the number of rows that it changed."""
-
-    @abstractmethod
-    def literal(self, text: str) -> str: ...
-
-    @abstractmethod
-    def translate(self, error: Exception) -> ForebayError | None:
-        """What a driver's error means, in words that hold neither values nor credentials."""
-
-    def surely_uncommitted(self) -> bool:
-        """Asked after a commit has failed."""
-        return False
+        """The stream's only page, as this session left it."""
+        self._batches_until_alone = 1
+        """How many more must find `_page` untouched before this counts as the stream's only writer."""
 
     def close(self) -> None:
-        self._db.close()
+        self.backend.close()
 
-    def table(self) -> Table:
-        if self._table is None:
-            with self._translating():
-                self._table = self.describe()
+    def table(self, *, afresh: bool = False) -> Table:
+        """The table's definition. Raises `Broken` if it does not suit the sink's options."""
+        if self._table is None or afresh:
+            self._table = None
+            with self.backend.translating():
+                table = self.backend.describe()
+            self._resolved(table)
+            self._table = table
         return self._table
 
-    def ledger(self, table: Table) -> Ledger:
-        return Ledger(table.ledger_sql, table.name, self.dialect)
-
-    def make_room(self, keys: Sequence[Any]) -> None:  # noqa: B027 - most sessions never alter a table
-        """Add the columns that `keys` need, within the transaction."""
-
-    def check_defaults(self) -> None:
-        """Notice a column that has gained a default: NULL for its missing key would raise no error."""
-        self._table = None
-
-    def write(self, batch: Sequence[Any], claim: Claim | None) -> None:
+    def write(self, batch: Sequence[Any], claim: Claim | None, examples: Mapping[str, Any]) -> int:
+        """Write the items that the ledger lacks. Gives the number that `on_conflict="ignore"` skipped."""
         # Most batches are new, so the ledger is read in advance only after one that was not.
-        table, skip = self._look(claim) if self._replaying else (self.table(), frozenset[int]())
-        while len(skip) < len(batch):
+        self.table(afresh=self._replaying)
+        skip = self._already_written(claim) if self._replaying else frozenset[int]()
+        stale, ignored = self._target.may_be_stale(batch), 0
+        for _ in range(_MOST_ATTEMPTS):
+            if len(skip) == len(batch):
+                break
             items = [item for place, item in enumerate(batch) if place not in skip] if skip else batch
+            table = self.table()
             try:
-                if self._attempt(items, claim, skip):
-                    break
-                table, skip = self._look(claim)
-            except (BadItem, Broken, Refused):
-                # Blame nothing on stale knowledge: the table may have been altered, and a key may clash
-                # only because this very item has been written.
+                ignored = self._attempt(items, claim, skip, examples, stale)
+                break
+            except Outdated:
+                self.table(afresh=True)
+                skip = self._already_written(claim)
+            except SinkError as error:
+                if isinstance(error, Unavailable) or not self.usable:
+                    raise
+                # The table may have been altered, and a key may clash only because this item is written.
                 before = table, skip
-                if not self.usable:
+                self.table(afresh=not isinstance(error, BadItem) or self._was_altered(table))
+                skip = self._already_written(claim)
+                if (self.table(), skip) == before and not self._writer.has_another_way(error, len(items)):
                     raise
-                table, skip = self._look(claim)
-                if (table, skip) == before:
-                    raise
+        else:
+            raise Unavailable("the table or its ledger keeps changing during the write")
         self._replaying = bool(skip)
         if skip:
             log.debug("%s shows that %d of %d rows are already written", NAME, len(skip), len(batch))
+        return ignored
+
+    def recorded(self, streams: Sequence[str]) -> set[str]:
+        """Those of `streams` that the ledger has any record of."""
+        table = self.table(afresh=True)
+        if not (table.has_ledger and table.columns):
+            return set()
+        ledger = self.backend.ledger(table)
+        with self._on_ledger():
+            return {stream for stream in streams if self.backend.execute(ledger.recorded(stream))}
 
     def forget(self, streams: Sequence[str]) -> None:
         if self.table().has_ledger:
-            with self._transaction(patient=False):
-                self.execute(self.ledger(self.table()).forget(streams))
-                self._db.commit()
+            with self._transaction(wait=False):
+                self.backend.execute(self.backend.ledger(self.table()).forget(streams))
+                self.backend.commit()
 
-    def _look(self, claim: Claim | None) -> tuple[Table, frozenset[int]]:
-        """The table as it is now, and the places of the items not to be written."""
-        self._table = None
-        table = self.table()
+    def _resolved(self, table: Table) -> Target:
+        return resolve(self._target, table, typed=self.backend.is_server)
+
+    def _was_altered(self, table: Table) -> bool:
+        if not table.columns or not table.has_ledger:
+            return True  # another writer may have made either
+        try:
+            with self.backend.translating():
+                return self.backend.version(table) != table.version
+        except Broken:
+            return True
+
+    def _already_written(self, claim: Claim | None) -> frozenset[int]:
+        """The places of the items that are not to be written."""
         if claim is None:
-            return table, frozenset()
-        ledger = self.ledger(table)
-        with self._on_ledger():
-            # The records of a table that is gone are void.
-            answer = self.execute(*ledger.read(claim)) if table.has_ledger and table.columns else []
-        return table, ledger.enter(claim, answer).skip
+            return frozenset()
+        table = self.table()
+        if not (table.has_ledger and table.columns):  # the records of a table that is gone are void
+            return self.backend.ledger(table).enter(claim, []).skip
+        try:
+            with self._on_ledger():
+                answer = self.backend.execute(*self.backend.ledger(table).read(claim))
+        except Broken:
+            if self.table(afresh=True).has_ledger:
+                raise
+            answer = []
+        return self.backend.ledger(table).enter(claim, answer).skip
 
-    def _attempt(self, items: Sequence[Any], claim: Claim | None, skip: frozenset[int]) -> bool:
-        """Write `items`, unless the ledger proves to call for another `skip`."""
+    def _attempt(
+        self,
+        items: Sequence[Any],
+        claim: Claim | None,
+        skip: frozenset[int],
+        examples: Mapping[str, Any],
+        stale: bool,
+    ) -> int:
+        """One transaction. Raises `Outdated` if the table has changed, or `skip` proves wrong."""
         rows = items if set(map(type, items)) == {dict} else list(map(as_mapping, items))
         keys = keys_of(rows)
+        check_given(rows, keys, self.table(), self._target)
         if claim is not None and not self.table().has_ledger:
             self._create_ledger()
+        table = self.table()
         with self._transaction():
-            if not all_have(rows, len(keys)):
-                self.check_defaults()
-            self.make_room(keys)
-            self.insert(self.table(), Layout(rows, keys, self.table(), self.no_column))
-            if claim is not None and not self._record(claim, skip):
-                self._rollback()
+            if self._target.create:
+                table = self.backend.extend(table, rows, keys, examples)
+            target = self._resolved(table)
+            rows, columns = lay_out(rows, keys, table, target)
+            ignored = self._writer.write(table, target, rows, columns, stale)
+            if claim is None:
+                self.backend.commit_if(table, None)
+            elif skip or not self._commit_as_only_writer(table, claim):
+                self._record_and_commit(table, claim, skip)
+        self._table = table
+        return ignored
+
+    def _commit_as_only_writer(self, table: Table, claim: Claim) -> bool:
+        """Lock, check and record in one statement, which works if no one else has touched the stream."""
+        if self._page is None or self._batches_until_alone > 0:
+            return False
+        if (swap := self.backend.ledger(table).swap(claim, self._page)) is None:
+            return False
+        # A wrong guess can cost the whole transaction, so after one the next is long in coming.
+        self._batches_until_alone = _PATIENCE_AFTER_A_RIVAL
+        try:
+            if not self.backend.commit_if(table, swap[0]):
                 return False
-            try:
-                with self._translating():
-                    self._db.commit()
-            except Unavailable as error:
-                error.maybe_written = not self.surely_uncommitted()
-                raise
+        except BadItem:
+            self._batches_until_alone = 0  # the guess was not at fault
+            raise
+        self._page, self._batches_until_alone = swap[1], 0
         return True
 
-    def _record(self, claim: Claim, skip: frozenset[int]) -> bool:
-        ledger = self.ledger(self.table())
+    def _record_and_commit(self, table: Table, claim: Claim, skip: frozenset[int]) -> None:
+        backend, ledger = self.backend, self.backend.ledger(table)
+        backend.flush()
+        backend.check_version(table)
         with self._on_ledger():
-            swap = ledger.swap(claim, self._page) if self._page and self._sole_writer and not skip else None
-            if swap and self.change(swap[0]):
-                self._page = swap[1]
-                return True
-            answer = self.execute(ledger.lock(claim), *ledger.read(claim))
+            answer = backend.execute(ledger.lock(claim), *ledger.read(claim))
         entry = ledger.enter(claim, answer)
         if entry.skip != skip:
-            return False
-        self._sole_writer, self._page = entry.before == self._page, entry.after
+            raise Outdated
         with self._on_ledger():
-            self.execute(*entry.statements)
-        return True
+            backend.execute(*entry.statements)
+        with backend.committing():
+            backend.commit()
+        if entry.before == self._page:
+            self._batches_until_alone -= 1
+        elif self._page is not None and entry.before is not None and entry.before.stream == self._page.stream:
+            self._batches_until_alone = _PATIENCE_AFTER_A_RIVAL
+        self._page = entry.after
 
     def _create_ledger(self) -> None:
-        statement = self.ledger(self.table()).create()
+        statement = self.backend.ledger(self.table()).create()
         self._table = None
         try:
-            with self._translating():
-                self.execute(statement)
-        except (BadItem, Broken, Refused) as error:
+            with self.backend.translating():
+                self.backend.execute(statement)
+        except Unavailable:
+            raise
+        except SinkError as error:
             # Even with IF NOT EXISTS, the loser of a race to create it can get an error.
             if not self.table().has_ledger:
                 remedy = f"{_DO_WITHOUT}, or {_GRANT} once an owner has run: {statement}"
-                raise Broken(f"cannot create {NAME}: {error}; {remedy}") from None
-
-    def _rollback(self) -> None:
-        self._table = None  # it may show columns that this undoes
-        self._db.rollback()
+                raise Broken(f"cannot create {NAME}: {error}; {remedy}", code=error.code) from None
 
     @contextmanager
     def _on_ledger(self) -> Iterator[None]:
+        """No row is at fault for what goes wrong with the ledger."""
         try:
-            with self._translating():
+            with self.backend.translating():
                 yield
-        except (BadItem, Broken, Refused) as error:
+        except Unavailable:
+            raise
+        except SinkError as error:
             remedy = f"; {_GRANT}, or {_DO_WITHOUT}" if "denied" in str(error) else ""
-            raise Broken(f"cannot use {NAME}: {error}{remedy}") from None
+            raise Broken(
+                f"cannot use {NAME}: {error}{remedy}", code=error.code, detail=error.detail
+            ) from None
 
     @contextmanager
-    def _transaction(self, *, patient: bool = True) -> Iterator[None]:
+    def _transaction(self, *, wait: bool = True) -> Iterator[None]:
         try:
-            with self._translating():
-                self.begin(patient=patient)
+            with self.backend.translating():
+                self.backend.begin(wait=wait)
                 yield
-        except (BadItem, Broken, Refused):  # after any other error the connection is closed
+        except Unavailable:
+            raise  # the connection is closed, as after any error that is not caught here
+        except (SinkError, Outdated) as error:
             try:
-                self._rollback()
+                self.backend.rollback()
             except Exception:
                 self.usable = False
+                if isinstance(error, Outdated):
+                    raise Unavailable("the connection to the database failed") from None
             raise
-
-    @contextmanager
-    def _translating(self) -> Iterator[None]:
-        # The driver's own error is left out of the chain, since it quotes the row.
-        try:
-            yield
-        except UnicodeEncodeError:
-            raise BadItem(LONE_SURROGATE) from None
-        except Exception as error:
-            if (meaning := self.translate(error)) is None:
-                raise
-            raise meaning from None

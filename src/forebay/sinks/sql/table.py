@@ -1,17 +1,39 @@
-"""A table as its database describes it, and rows laid out in its columns."""
+"""A table as its database describes it, and rows held column by column."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, repeat
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from forebay.errors import BadItem
+from forebay.errors import Refusal
 
 Row: TypeAlias = dict[Any, Any]
+
+Kind: TypeAlias = Literal[
+    "integer",
+    "decimal",
+    "float",
+    "boolean",
+    "text",
+    "bytes",
+    "json",
+    "json_text",  # JSON, where a `str` is taken for JSON text and not for a JSON string
+    "date",
+    "time",
+    "timetz",
+    "timestamp",
+    "timestamptz",
+    "interval",
+    "uuid",
+    "array",
+    "any",  # a SQLite column that has no declared type
+    "other",
+]
 
 
 class Default:
@@ -22,96 +44,119 @@ DEFAULT = Default()
 
 
 class Column(NamedTuple):
+    """What a sink needs to know of a column.
+
+    Attributes:
+        kind: What its values mean, in the same words on every database.
+        type: The database's own name for its base type. In SQLite, its affinity.
+        size: The most characters that it holds, if it has a limit.
+        choices: The members of a MySQL ENUM or SET.
+        element: What an array holds.
+        made_as: The kind that `create=True` made it for, if it did. Only such a column is ever widened.
+    """
+
     name: str
-    kind: str = ""
-    """As much of its type as decides how a value is sent."""
+    kind: Kind
+    type: str = ""
+    nullable: bool = True
     has_default: bool = False
     generated: bool = False
+    size: int | None = None
+    choices: tuple[str, ...] = ()
+    element: Column | None = None
+    made_as: str = ""
+
+    @property
+    def required(self) -> bool:
+        """Whether a new row must give it."""
+        return not (self.nullable or self.has_default or self.generated)
 
 
 @dataclass(frozen=True)
 class Table:
-    name: str
-    sql: str
-    """Its quoted, qualified name."""
-    columns: dict[str, Column]
-    """By `fold` of their names."""
-    fold: Callable[[str], str]
-    """Gives the same for names that the database takes to be the same."""
-    ledger_sql: str
-    has_ledger: bool
-    traits: frozenset[str] = frozenset()
-    """Whatever else its session needs to know."""
+    """One reading of a table's definition. A table that `create=True` has yet to make has no columns.
 
-    def column(self, key: Any, remedy: str) -> Column:
+    Attributes:
+        sql: Its quoted, qualified name.
+        columns: By their exact names.
+        fold: Gives the same for names that differ only in case.
+        version: Changes whenever the definition does.
+        unique: The columns of each unique index.
+        merges: Repeats of a key may be merged before they are sent. Never so if it has triggers.
+        copies: PostgreSQL's COPY would do all that an INSERT does.
+    """
+
+    name: str
+    schema: str | None
+    sql: str
+    columns: dict[str, Column]
+    fold: Callable[[str], str]
+    version: object
+    has_ledger: bool
+    unique: tuple[frozenset[str], ...] = ()
+    merges: bool = False
+    copies: bool = False
+
+    def find(self, key: Any) -> Column | None:
+        """The column that a row's key names: exactly, or else in another letter case."""
         if not isinstance(key, str):
-            raise BadItem(f"a row has a key of type {type(key).__name__}; use text, to name a column")
-        column = self.columns.get(self.fold(key))
-        if column is None:
-            raise BadItem(f"table {shown(self.name)} has no column {shown(key)}; {remedy}")
-        if column.generated:
-            raise BadItem(f"the database generates column {shown(key)}; leave that key out of the row")
-        return column
+            return None
+        folded = self.fold(key)
+        return self.columns.get(key) or self.columns.get(folded) or self._by_folded_name.get(folded)
+
+    def unindexed(self, key: Sequence[str]) -> list[str]:
+        """The columns of `key`, if the table has them all and no unique index matches them."""
+        names = [column.name for name in key if (column := self.find(name))]
+        return names if len(names) == len(key) and frozenset(names) not in self.unique else []
+
+    @cached_property
+    def _by_folded_name(self) -> dict[str, Column | None]:
+        """None for a name that several columns share."""
+        found: dict[str, Column | None] = {}
+        for name, column in self.columns.items():
+            found[self.fold(name)] = None if self.fold(name) in found else column
+        return found
 
 
 class Block(NamedTuple):
-    """Consecutive rows, column by column."""
+    """Consecutive rows, with one list of values for each column.
+
+    A missing key is `DEFAULT`, or None where that is the column's default.
+    """
 
     size: int
     columns: list[Column]
     values: list[list[Any]]
-    """One list for each column. A missing key is `DEFAULT`, or None where that is the default."""
 
-    def flat(self, convert: Callable[[Column, list[Any]], list[Any]]) -> list[Any]:
-        """The values row after row, once each column's have been through `convert`."""
-        width = len(self.columns)
-        flat: list[Any] = [None] * (width * self.size)
-        for place, column in enumerate(self.columns):
-            flat[place::width] = convert(column, self.values[place])
-        return flat
-
-
-class Layout:
-    """Which column each key of some rows goes to."""
-
-    def __init__(self, rows: Sequence[Row], keys: Iterable[Any], table: Table, remedy: str) -> None:
-        self.columns = {key: table.column(key, remedy) for key in keys}
-        self.rows = rows
-        if len(set(self.columns.values())) < len(self.columns):
-            self.rows = [self._respelt(row) for row in rows]
-            self.columns = {column.name: column for column in self.columns.values()}
-
-    def blocks(self, alike_in: Callable[[Column], bool] | None = None) -> Iterator[Block]:
-        """The rows in order, in blocks within which each `alike_in` column is always or never given."""
-        telling = {key for key, column in self.columns.items() if alike_in and alike_in(column)}
-        if not telling or all_have(self.rows, len(self.columns)):
-            yield self._block(self.rows, self.columns)
-            return
-        for given, run in groupby(self.rows, telling.intersection):
-            yield self._block(list(run), [key for key in self.columns if key in given or key not in telling])
-
-    def _block(self, rows: Sequence[Row], keys: Iterable[Any]) -> Block:
-        block = Block(len(rows), [], [])
-        for key in keys:
-            column = self.columns[key]
-            missing = DEFAULT if column.has_default else None
-            block.columns.append(column)
+    @classmethod
+    def of(cls, rows: Sequence[Row], columns: Iterable[Column]) -> Block:
+        block = cls(len(rows), list(columns), [])
+        for column in block.columns:
             try:
-                block.values.append(list(map(itemgetter(key), rows)))  # twice as fast as get
+                block.values.append(list(map(itemgetter(column.name), rows)))  # twice as fast as get
             except KeyError:
-                block.values.append(list(map(dict.get, rows, repeat(key), repeat(missing))))
+                missing = DEFAULT if column.has_default else None
+                block.values.append(list(map(dict.get, rows, repeat(column.name), repeat(missing))))
         return block
 
-    def _respelt(self, row: Row) -> Row:
-        respelt = {}
-        for key, value in row.items():
-            name = self.columns[key].name
-            if name in respelt:
-                raise BadItem(
-                    f"two keys of a row differ only in case, and so name column {shown(name)}; rename one"
-                )
-            respelt[name] = value
-        return respelt
+
+def blocks_alike(rows: Sequence[Row], columns: list[Column]) -> Iterator[Block]:
+    """The rows in order, in blocks that hold no `DEFAULT`: such a column is left out of the block."""
+    defaulted = {column.name for column in columns if column.has_default}
+    if not defaulted or sum(map(len, rows)) == len(rows) * len(columns):
+        yield Block.of(rows, columns)
+        return
+    for given, run in groupby(rows, defaulted.intersection):
+        yield Block.of(list(run), (each for each in columns if each.name in given or not each.has_default))
+
+
+def row_after_row(columns: Sequence[list[Any]]) -> list[Any]:
+    """The values of some columns in one list, a row at a time."""
+    width = len(columns)
+    flat: list[Any] = [None] * sum(map(len, columns))
+    for place, values in enumerate(columns):
+        flat[place::width] = values
+    return flat
 
 
 def keys_of(rows: Sequence[Row]) -> list[Any]:
@@ -124,15 +169,11 @@ def keys_of(rows: Sequence[Row]) -> list[Any]:
     return list(merged)
 
 
-def all_have(rows: Sequence[Row], count: int) -> bool:
-    """Whether each row has all of the `count` keys that they have between them."""
-    return sum(map(len, rows)) == len(rows) * count
-
-
-def quoted(name: str, mark: str = '"') -> str:
-    return mark + name.replace(mark, mark * 2) + mark
-
-
 def shown(name: str) -> str:
     """A name from a row, made fit for a message."""
     return json.dumps(name if len(name) <= 80 else name[:80] + "...", ensure_ascii=not name.isprintable())
+
+
+def unfit(what: str, column: Column, remedy: str = "convert it before the put") -> Refusal:
+    """The error for a value that `column` would not store as it was meant. `what` must not quote it."""
+    return Refusal(f"column {shown(column.name)} cannot hold {what}; {remedy}", code="value")

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from forebay.errors import BadItem
 from forebay.model.batch import Batch
-from forebay.model.options import check_choice
+from forebay.model.checks import check_choice
 from forebay.sinks.sql import ledger
 
 OnConflict: TypeAlias = Literal["error", "ignore", "update"]

@@ -1,0 +1,105 @@
+"""Reading a table's definition from PostgreSQL's catalog."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from forebay.sinks.sql import creating
+from forebay.sinks.sql.ledger import NAME
+from forebay.sinks.sql.table import Column, Kind
+
+# Any change to a column rewrites its row of pg_attribute, which gives that row a new xmin.
+VERSION = """
+    SELECT concat_ws(' ', c.oid, c.relhasrules, c.relrowsecurity,
+        (SELECT sum(xmin::text::bigint) FROM pg_attribute WHERE attrelid = c.oid),
+        (SELECT count(*) FROM pg_trigger WHERE tgrelid = c.oid))
+    FROM pg_class c WHERE c.oid = to_regclass({name})"""
+
+TABLE = f"""
+    SELECT c.relname, n.nspname, c.relkind IN ('r', 'p') AND NOT (c.relhasrules OR c.relrowsecurity),
+        EXISTS (SELECT FROM pg_trigger WHERE NOT tgisinternal
+            AND tgrelid IN (SELECT c.oid UNION SELECT relid FROM pg_partition_tree(c.oid))),
+        EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = '{NAME}')
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.oid = to_regclass({{name}})"""
+
+SCHEMA = f"""
+    SELECT nspname, EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = '{NAME}')
+    FROM pg_namespace n WHERE nspname = {{name}}"""
+
+# A column's type is followed through domains and arrays, down to a type that is neither.
+COLUMNS = """
+    WITH RECURSIVE layers (attnum, type, modifier, depth) AS (
+        SELECT attnum, atttypid, atttypmod, 0 FROM pg_attribute
+        WHERE attrelid = to_regclass({name}) AND attnum > 0 AND NOT attisdropped
+        UNION ALL
+        SELECT attnum, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END, typtypmod, depth + 1
+        FROM layers JOIN pg_type ON oid = type WHERE typtype = 'd' OR typoutput = 'array_out'::regproc
+    )
+    SELECT attname, array_agg(typname::text ORDER BY depth) FILTER (WHERE typtype <> 'd'),
+        bool_or(typcategory IN ('S', 'E')), max(modifier),
+        NOT (attnotnull OR bool_or(typnotnull AND depth = 0)),
+        atthasdef OR attidentity <> '' OR bool_or(typdefault IS NOT NULL AND depth = 0),
+        attgenerated <> '' OR attidentity = 'a', col_description(attrelid, attnum)
+    FROM pg_attribute JOIN layers USING (attnum) JOIN pg_type ON pg_type.oid = type
+    WHERE attrelid = to_regclass({name})
+    GROUP BY attrelid, attnum, attname, attnotnull, atthasdef, attidentity, attgenerated ORDER BY attnum"""
+
+UNIQUE = """
+    SELECT ARRAY(SELECT attname::text FROM pg_attribute
+        WHERE attrelid = indrelid AND attnum = ANY (indkey[0:indnkeyatts - 1]))
+    FROM pg_index
+    WHERE indrelid = to_regclass({name}) AND indisunique AND indpred IS NULL AND indexprs IS NULL"""
+
+TYPES = {
+    "boolean": "bool",
+    "integer": "int8",
+    "float": "float8",
+    "decimal": "numeric",
+    "text": "text",
+    "bytes": "bytea",
+    "json": "jsonb",
+    creating.UNDECIDED: "text",
+    **{kind: kind for kind in ("date", "time", "timestamp", "timestamptz", "interval", "uuid")},
+}
+"""What `create=True` declares for each kind."""
+
+_KINDS: dict[str, Kind] = {
+    "int2": "integer",
+    "int4": "integer",
+    "int8": "integer",
+    "numeric": "decimal",
+    "money": "decimal",
+    "float4": "float",
+    "float8": "float",
+    "bool": "boolean",
+    "bytea": "bytes",
+    "json": "json",
+    "jsonb": "json",
+    "date": "date",
+    "time": "time",
+    "timetz": "timetz",
+    "timestamp": "timestamp",
+    "timestamptz": "timestamptz",
+    "interval": "interval",
+    "uuid": "uuid",
+    "char": "text",
+}
+_FIXED_SIZES = {"name": 63, "char": 1}
+_LENGTH_HEADER = 4  # which a varchar's modifier includes
+
+
+def column_from(row: Any, *, ordinary: bool) -> Column:
+    """A row of `COLUMNS`. What is behind a view may have a default that the view does not show."""
+    name, [*arrays, base], is_text, modifier, nullable, has_default, generated, comment = row
+    limited = base in ("varchar", "bpchar") and modifier >= 0
+    size = modifier - _LENGTH_HEADER if limited else _FIXED_SIZES.get(base)
+    column = Column(name, _KINDS.get(base, "text" if is_text else "other"), base, size=size)
+    for array in reversed(arrays):
+        column = Column(name, "array", array, element=column)
+    return column._replace(
+        nullable=nullable,
+        has_default=has_default or not ordinary,
+        generated=generated,
+        made_as=creating.made_as(comment, column.type if modifier < 0 else "", TYPES),
+    )
