@@ -4,7 +4,7 @@ import asyncio
 import sys
 import types
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
 import pytest
 
@@ -136,6 +136,8 @@ def test_custom_fields_expressions_files_and_hidden_rows(orm):
         title = models.CharField(max_length=9)
         file = models.FileField()
         data = models.JSONField(default=dict)
+        day = models.DateField(null=True)
+        done = models.BooleanField(null=True)
         objects = Visible()
 
         class Meta:
@@ -149,9 +151,14 @@ def test_custom_fields_expressions_files_and_hidden_rows(orm):
         Note(id=1, tags=["a", "b"], file="a.txt", data=null),
         {"pk": 2, "title": Upper(models.Value("x"))},
     ]
+    first[1] |= {"day": "2026-01-02T03:00:00Z", "done": "false"}  # still the 1st in New York
     assert orm.send(first, "Note") == []
+    assert list(Note._base_manager.filter(pk=2).values_list("day", "done")) == [(date(2026, 1, 1), False)]
     assert orm.send([{"id": 1, "title": gettext_lazy("Yes")}], "Note", key="pk", on_conflict="update") == []
-    assert orm.db.rows(table="shop_note") == [(1, "a,b", "Yes", "a.txt", "null"), (2, "", "X", "", "{}")]
+    assert orm.db.rows("id, tags, title, file, data", "shop_note") == [
+        (1, "a,b", "Yes", "a.txt", "null"),
+        (2, "", "X", "", "{}"),
+    ]
     with pytest.raises(ValueError, match="not in storage yet"):
         orm.sink("Note").snapshot(Note(file=ContentFile(b"", "b.txt")))
 

@@ -20,12 +20,14 @@ from forebay.sinks.orm.values import Converter, convert, converter_for
 from forebay.sinks.sql.table import Row, shown
 
 _PYTHON_TYPES: list[tuple[Any, type]] = [
+    (models.BooleanField, bool),
     (models.IntegerField, int),
     (models.FloatField, float),
     (models.DecimalField, Decimal),
     (models.CharField | models.TextField | models.FileField, str),
+    (models.GenericIPAddressField, str),
     (models.BinaryField, bytes),
-    (models.DateTimeField, datetime),
+    (models.DateField, datetime),  # and its subclass DateTimeField
     (models.TimeField, time),
     (models.DurationField, timedelta),
     (models.UUIDField, UUID),
@@ -146,9 +148,10 @@ def _converter(field: Any, vendor: str) -> Converter:
     if not all(method.__module__.startswith("django.db.") for method in conversions):
         return lambda value: value  # only a custom field knows what it takes
     kind = next((kind for family, kind in _PYTHON_TYPES if isinstance(field, family)), None)
-    strictly = converter_for(kind, vendor) or field.to_python
+    if (strictly := converter_for(kind, vendor)) is None:
+        return lambda value: value
     if kind is datetime:
-        return lambda value: _in_djangos_zone(strictly(value))
+        return lambda value: field.to_python(_in_djangos_zone(strictly(value)))
     return partial(_within_digits, field, strictly) if kind is Decimal else strictly
 
 

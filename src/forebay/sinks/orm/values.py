@@ -72,9 +72,10 @@ def _finite(number: Any) -> Any:
 
 
 def _to_bool(value: Any) -> bool:
-    if _expect(value, int) not in (0, 1):
+    text = str(_expect(value, int, str)).lower()
+    if text not in ("true", "t", "1", "false", "f", "0"):
         raise ValueError
-    return bool(value)
+    return text in ("true", "t", "1")
 
 
 def _to_str(value: Any) -> str:
