@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from uuid import uuid4
 
 import pytest
@@ -95,6 +96,17 @@ def test_no_reply_blames_a_row_or_splits_the_batch(server, bucket, fault, kind, 
     with pytest.raises(kind) as caught:
         Files(f"s3://{bucket}")(rows(2))
     assert (type(caught.value), caught.value.maybe_written, server.puts) == (kind, maybe_written, 1)
+
+
+def test_an_upload_that_hangs_times_out(server, bucket):
+    released = threading.Event()
+    server.fault = lambda number: released.wait(60) and SLOW_DOWN
+    try:
+        with pytest.raises(Unavailable, match="Timeout") as caught:
+            Files(f"s3://{bucket}", timeout=0.3)(rows(1))
+    finally:
+        released.set()
+    assert caught.value.maybe_written
 
 
 def test_a_missing_bucket_is_broken_until_it_is_made(s3):

@@ -1,6 +1,7 @@
 """Parquet objects keep one schema, and hold each value exactly or refuse its row."""
 
 import math
+import tempfile
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -8,6 +9,8 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from forebay import Batch
 from forebay.errors import Broken, Refusal, Unavailable
@@ -94,12 +97,42 @@ def test_other_values_become_their_nearest(tmp_path):
         ({"a": 1}, [["a", 1]]),
         ({"a": 1}, {1: 1}),
         ({}, {"a": 1}),
+        ({}, [None]),
+        ([1], [True]),
     ],
     ids=repr,
 )
 def test_a_value_that_its_column_would_alter_costs_its_row(tmp_path, usual, odd):
     first, _ = put(tmp_path, [{"v": usual}])
     assert put(tmp_path, [{"v": usual}, {"v": odd}, {"v": None}]) == ([*first, {"v": None}], [1])
+
+
+KEYS = st.sampled_from(["a", "A", "", "a.b", "\0", "é\xa0", "\ud800"])
+SCALARS = st.one_of(
+    *(st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False), st.decimals(), st.binary()),
+    *(st.text(st.characters()), st.dates(), st.times(), st.timedeltas()),
+    st.datetimes(timezones=st.sampled_from([None, UTC])),
+)
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=4)
+
+
+def without_nulls(value):
+    """A missing key comes back as None, and a map as a list of pairs."""
+    if isinstance(value, list) and all(isinstance(each, tuple) for each in value):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [without_nulls(inner) for inner in value] if isinstance(value, list) else (value, value is True)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.dictionaries(KEYS, VALUES), max_size=5))
+def test_any_row_is_stored_exactly_or_refused(rows):
+    rows = [*rows, {"id": 1}]
+    with tempfile.TemporaryDirectory() as folder:
+        stored, refused = put(folder, rows)
+    kept = [row for place, row in enumerate(rows) if place not in refused]
+    assert without_nulls(stored) == without_nulls(kept)
 
 
 def test_most_rows_decide_the_schema_and_numbers_widen_only_without_loss(tmp_path):

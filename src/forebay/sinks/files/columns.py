@@ -1,15 +1,17 @@
 """Rows as an Arrow table: choosing a schema for them, and finding those that do not fit one.
 
-pyarrow converts generously. It drops a key that the schema lacks, reads an integer as a time, and takes a
-naive time for UTC. So each column is converted and then read back, and a value that comes back different
-costs its row. That one rule covers every Arrow type, including those of a schema that the user gives.
+pyarrow cannot be left to decide what fits. It drops a key that the schema lacks, reads an integer as a time,
+takes a naive time for UTC, and aborts the process on some values of the wrong shape. So each value's type is
+checked first, and pyarrow is trusted only to refuse what is out of range.
 """
 
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any, TypeAlias
@@ -19,6 +21,7 @@ from forebay.rows import as_mapping, native, plain
 from forebay.sinks.connections import driver
 
 Row: TypeAlias = dict[str, Any]
+Check: TypeAlias = Callable[[Any], bool]
 
 MOST_COLUMNS = 1000
 DEEPEST = 20
@@ -26,6 +29,9 @@ DEEPEST = 20
 _MOST_STRUCT_FIELDS = 200
 """With more, the keys are taken for data, such as user ids, and the column is a map."""
 _DECIMAL_PLACES = 18
+_LARGEST_FLOAT32 = 3.4e38
+_MICROSECONDS = {"s": 10**6, "ms": 1000, "us": 1, "ns": 1}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _SCALARS = frozenset({type(None), bool, int, float, Decimal, str, bytes, date, timedelta})
 
 
@@ -46,8 +52,8 @@ def _normal(value: Any, depth: int) -> Any:
             f"a value holds itself or is nested over {DEEPEST} levels deep; flatten it", code="value"
         )
     if kind is dict:
-        if not all(isinstance(key, str) and (key.isascii() or key.isprintable()) for key in value):
-            raise Refusal("a key is not printable text, so it cannot name a Parquet column", code="value")
+        if not all(isinstance(key, str) and (key.isascii() or not _SURROGATE.search(key)) for key in value):
+            raise Refusal("a key is not valid text, so it cannot name a Parquet column", code="value")
         return {key: _normal(inner, depth + 1) for key, inner in value.items()}
     if kind is list or kind is tuple:
         return [_normal(inner, depth + 1) for inner in value]
@@ -55,7 +61,7 @@ def _normal(value: Any, depth: int) -> Any:
         return _normal(converted, depth + 1)
     if isinstance(value, datetime) and value.utcoffset() is not None:
         try:
-            return value.astimezone(UTC)  # in a repeated hour, a time never equals one in another zone
+            return value.astimezone(UTC)
         except OverflowError:
             raise Refusal("a time is out of range in UTC", code="value") from None
     if isinstance(value, date | time):
@@ -121,66 +127,86 @@ def to_table(rows: Sequence[Row], schema: Any) -> tuple[Any, list[Refusal | None
             refusals[place] = Refusal(message, code="column", detail=", ".join(sorted(row.keys() - names)))
     arrays = []
     for field in schema:
-        values = [row.get(field.name) for row in rows]
-        array = _exact_array(values, field)
-        if array is None:
-            message = f'a value does not fit the column "{field.name}"; convert it, or pass schema='
-            refusal = Refusal(message, code="value", detail=f"its type is {field.type}")
-            for place in _misfits(values, field, 0):
-                values[place] = None
-                refusals[place] = refusals[place] or refusal
-            array = pa.array(values, field.type)
-        arrays.append(array)
-    fits = pa.array([each is None for each in refusals], pa.bool_())
-    return pa.Table.from_arrays([array.filter(fits) for array in arrays], schema=schema), refusals
+        values, fits = [row.get(field.name) for row in rows], _check_for(field)
+        misfits = [place for place, value in enumerate(values) if not fits(value)]
+        for place in misfits:
+            values[place] = None
+        arrays.append(pa.chunked_array(_convert(values, field.type, 0, misfits), field.type))
+        message = f'a value does not fit the column "{field.name}"; convert it, or pass schema='
+        refusal = Refusal(message, code="value", detail=f"its type is {field.type}")
+        for place in misfits:
+            refusals[place] = refusals[place] or refusal
+    kept = pa.array([each is None for each in refusals], pa.bool_())
+    return pa.Table.from_arrays([array.filter(kept) for array in arrays], schema=schema), refusals
 
 
-def _misfits(values: list[Any], field: Any, offset: int) -> Iterator[int]:
-    """The places of the values at fault, found by halving. At least one of `values` is."""
-    if len(values) == 1:
-        yield offset
-        return
-    middle = len(values) // 2
-    for half, start in (values[:middle], offset), (values[middle:], offset + middle):
-        if _exact_array(half, field) is None:
-            yield from _misfits(half, field, start)
-
-
-def _exact_array(values: list[Any], field: Any) -> Any:
-    """`values` as an array of the field's type, or None if that would alter any of them."""
+def _convert(values: list[Any], kind: Any, offset: int, misfits: list[int]) -> list[Any]:
+    """`values` as a series of arrays. Those that pyarrow refuses are found by halving, and join `misfits`."""
     pa = _arrow()
-    try:
-        array = pa.array(values, field.type)
-        stored = array.to_pylist()
-    except (ValueError, TypeError, ArithmeticError, NotImplementedError):
-        return None
-    if array.null_count and not field.nullable:
-        return None
-    if stored == values and not field.type.num_fields and bool not in set(map(type, values)):
-        return array  # the usual case, without a call for each value
-    return array if all(_same(pa, *pair, field.type) for pair in zip(values, stored, strict=True)) else None
+    with suppress(ValueError, TypeError, ArithmeticError, pa.ArrowException):
+        array = pa.array(values, kind)
+        return list(getattr(array, "chunks", [array]))
+    if len(values) == 1:
+        misfits.append(offset)
+        return [pa.nulls(1, kind)]
+    half = len(values) // 2
+    return _convert(values[:half], kind, offset, misfits) + _convert(
+        values[half:], kind, offset + half, misfits
+    )
 
 
-def _same(pa: Any, given: Any, stored: Any, kind: Any) -> bool:
-    if given is None or stored is None:
-        return given is stored
-    if pa.types.is_struct(kind):
-        return (
-            type(given) is dict
-            and given.keys() <= stored.keys()
-            and all(_same(pa, given.get(field.name), stored[field.name], field.type) for field in kind)
+def _check_for(field: Any) -> Check:
+    """A function that says whether `field` can hold a value without changing its meaning."""
+    fits, nullable = _check_for_type(field.type), field.nullable
+    return lambda value: nullable if value is None else fits(value)
+
+
+def _check_for_type(kind: Any) -> Check:
+    types = _arrow().types
+    if types.is_dictionary(kind):
+        return _check_for_type(kind.value_type)
+    if types.is_struct(kind):
+        checks = {field.name: _check_for(field) for field in kind}
+        return lambda value: (
+            type(value) is dict
+            and value.keys() <= checks.keys()
+            and all(fits(value.get(name)) for name, fits in checks.items())
         )
-    if pa.types.is_map(kind):
-        return type(given) is dict and all(
-            _same(pa, given[key], each, kind.item_type) for key, each in stored
+    if types.is_map(kind):
+        key_fits, item_fits = _check_for(kind.key_field), _check_for(kind.item_field)
+        return lambda value: (
+            type(value) is dict and all(map(key_fits, value)) and all(map(item_fits, value.values()))
         )
-    if type(stored) is list:
-        return type(given) is list and all(
-            _same(pa, *pair, kind.value_type) for pair in zip(given, stored, strict=True)
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        element_fits = _check_for(kind.value_field)
+        return lambda value: type(value) is list and all(map(element_fits, value))
+    if types.is_date(kind):
+        return lambda value: isinstance(value, date) and not isinstance(value, datetime)
+    if types.is_duration(kind):
+        step = _MICROSECONDS[kind.unit]
+        return lambda value: type(value) is timedelta and value.microseconds % step == 0
+    if types.is_timestamp(kind) or types.is_time(kind):
+        clock = datetime if types.is_timestamp(kind) else time
+        step, naive = _MICROSECONDS[kind.unit], getattr(kind, "tz", None) is None
+        return lambda value: (
+            isinstance(value, clock) and (value.tzinfo is None) == naive and value.microsecond % step == 0
         )
-    if type(given) is float and type(stored) is float:  # rounded, if the user's schema asks for 32 bits
-        return math.isinf(given) == math.isinf(stored)
-    return bool(given == stored) and (type(given) is bool) == (type(stored) is bool)
+    if types.is_float32(kind):  # which rounds, as its user expects, but must not overflow
+        return lambda value: type(value) in (int, float) and not _LARGEST_FLOAT32 < abs(value) < math.inf
+    if types.is_integer(kind):
+        return lambda value: type(value) is int or (type(value) is float and value.is_integer())
+    python_types: tuple[type, ...] = ()  # so a column of a type that is not known here takes only None
+    if types.is_boolean(kind):
+        python_types = (bool,)
+    elif types.is_float64(kind):
+        python_types = (float, int)
+    elif types.is_decimal(kind):
+        python_types = (Decimal, int)
+    elif types.is_string(kind) or types.is_large_string(kind):
+        python_types = (str,)
+    elif types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
+        python_types = (bytes,)
+    return lambda value: type(value) in python_types
 
 
 def _arrow() -> Any:

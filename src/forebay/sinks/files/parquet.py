@@ -71,8 +71,5 @@ def _read_schema(file: Any) -> Any:
 
 def _encode(table: Any) -> bytes:
     buffer = io.BytesIO()
-    try:
-        driver("pyarrow.parquet", "files").write_table(table, buffer, compression="zstd")
-    except ValueError as error:  # as for None in a nested field that is not nullable
-        raise Refusal("Parquet cannot hold some row", code="value", detail=str(error)) from None
+    driver("pyarrow.parquet", "files").write_table(table, buffer, compression="zstd")
     return buffer.getvalue()

@@ -104,15 +104,11 @@ class Files:
     def _failure(self, error: Exception) -> SinkError:
         """Never a refusal or a `ServerError`: no row is at fault, and a split would multiply the objects."""
         meaning = _meaning(error)
-        number = getattr(error, "errno", None)
-        code = getattr(meaning, "code", None) or errno.errorcode.get(number or 0)
+        code = getattr(meaning, "code", None) or errno.errorcode.get(getattr(error, "errno", 0))
         message = f"cannot write to {self.name} ({', '.join(filter(None, [type(error).__name__, code]))})"
         detail = hide(error, self._secrets)
-        if isinstance(meaning, Unavailable) or isinstance(error, TimeoutError):
-            in_doubt = getattr(meaning, "maybe_written", True) or number == errno.EIO
-            return Unavailable(
-                message, getattr(meaning, "retry_after", None), in_doubt, code=code, detail=detail
-            )
+        if isinstance(meaning, Unavailable):
+            return Unavailable(message, meaning.retry_after, meaning.maybe_written, code=code, detail=detail)
         remedy = "check the bucket or folder, the credentials and their permissions"
         return Broken(f"{message}; {remedy}", code=code, detail=detail)
 
