@@ -46,7 +46,7 @@ class AsyncBatcher(BaseBatcher[T]):
         """Start the workers and take over what `dir` holds, without waiting for the first put."""
         if self._must_open():
             await self._open()
-        self._started_engine()
+        await self._started_engine().wait_until_recovered(TaskWaiter())
 
     async def put(self, item: T, *, timeout: float | None = DEFAULT) -> None:
         """As `Batcher.put`."""

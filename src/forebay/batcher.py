@@ -31,7 +31,8 @@ class Batcher(BaseBatcher[T]):
 
     def start(self) -> None:
         """Start the workers and take over what `dir` holds, without waiting for the first put."""
-        self._started_engine()
+        engine = self._started_engine()
+        run_blocking(engine.wait_until_recovered(engine.new_waiter()))
 
     def put(self, item: T, *, timeout: float | None = DEFAULT) -> None:
         """Accept `item`, or drop it under a drop policy. When it is full, `overflow` says what happens.

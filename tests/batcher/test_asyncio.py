@@ -315,7 +315,7 @@ def test_the_snapshot_is_taken_before_the_wait_for_dir(call, tmp_path, monkeypat
         await batcher.close()
 
     sink, all_wait, adopt = Sink(), threading.Event(), Spool.adopt
-    monkeypatch.setattr(Spool, "adopt", lambda self: (all_wait.wait(PATIENCE), adopt(self))[1])
+    monkeypatch.setattr(Spool, "adopt", lambda *given: (all_wait.wait(PATIENCE), adopt(*given))[1])
     asyncio.run(main())
     assert sink.items == [{"n": 0}, {"n": 1}, {"n": 2}]
 

@@ -23,7 +23,9 @@ def leave_in(folder, items):
 def test_a_close_during_recovery_returns_on_time_and_lets_go_of_the_dir(tmp_path, monkeypatch, background):
     leave_in(tmp_path / "spool", range(10))
     adopting, go_on, adopt = threading.Event(), threading.Event(), Spool.adopt
-    monkeypatch.setattr(Spool, "adopt", lambda self: (adopting.set(), go_on.wait(PATIENCE), adopt(self))[2])
+    monkeypatch.setattr(
+        Spool, "adopt", lambda *given: (adopting.set(), go_on.wait(PATIENCE), adopt(*given))[2]
+    )
     first = Sink()
     batcher = Batcher(first, dir=tmp_path / "spool")
     starting = background(batcher.start)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shlex
 import time
 from collections.abc import Sequence
@@ -11,9 +12,12 @@ from pathlib import Path
 from forebay.engine.callers import Caller
 from forebay.engine.core.failure import Failure
 from forebay.engine.core.pending_batch import FailedItems
+from forebay.engine.log import RateLimitedLog
+from forebay.errors import StorageError
 from forebay.model.options import Options, name_of
 from forebay.redaction import full_text
 from forebay.storage.letter_store import LetterStore, home
+from forebay.storage.renaming import adopt_former_letters
 
 
 class DeadLetterWriter:
@@ -35,6 +39,15 @@ class DeadLetterWriter:
         if (function := self._options.dead_letters) is not None:
             return f"they went to {name_of(function) or 'the dead_letters function'}"
         return f"list them with: forebay dead list {shlex.quote(str(self.folder))}"
+
+    def adopt_former(self, former_name: str | None, log: RateLimitedLog) -> None:
+        """Take over the letters that were stored under the sink's former name."""
+        options = self._options
+        if former_name is not None:
+            try:
+                adopt_former_letters(options.dir, options.name, former_name)
+            except StorageError as error:
+                log.write(logging.ERROR, "%s; the next start tries again", error)
 
     async def write(self, failed: Sequence[FailedItems], caller: Caller) -> tuple[int, Failure | None]:
         """Store the items in order. Gives how many are stored, and what stopped the rest."""

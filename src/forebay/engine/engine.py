@@ -27,7 +27,7 @@ from forebay.engine.worker import JobRunner
 from forebay.errors import StillPending, StorageError, Unwritten
 from forebay.model.batch import Sink
 from forebay.model.deadlines import DEADLINES
-from forebay.model.options import Options
+from forebay.model.options import Options, name_of
 from forebay.model.stats import Histograms, Stats
 from forebay.waiting import InterruptSafeLock, ThreadWaiter, Waiter, run_blocking, seconds_allowed
 
@@ -72,6 +72,7 @@ class Engine:
         )
         # A sink may hold something from its constructor. If that ran in the parent, it is the parent's.
         self._close_even_if_unused = hasattr(sink, "close") and not sink_opens and parent is None
+        self._former_name = getattr(sink, "former_name", None) if options.name == name_of(sink) else None
         self._host = host
         self._listeners = listeners
         self._starting = InterruptSafeLock(self._after_interrupted_start)
@@ -96,6 +97,12 @@ class Engine:
                 self.producer.flush_after_put()
         if self.started:
             self.pool.ensure()
+
+    async def wait_until_recovered(self, waiter: Waiter) -> None:
+        """Wait until all that earlier processes left in `dir` has been counted."""
+        state = self.core.state
+        if state.backlog.counting and not self.producer.cannot_wait():
+            await self.core.wait_until(waiter, lambda: not state.backlog.counting, lambda: math.inf)
 
     def new_waiter(self) -> Waiter:
         """A waiter for a blocking call."""
@@ -247,8 +254,9 @@ class Engine:
     def _open(self) -> None:
         if self.started or self.core.state.phase is not OPEN:
             return
-        self._spool.open()
         threads = self._host.threads_allowed()
+        self._spool.open(self._former_name, use_threads=threads == "all")
+        self._dead_letters.adopt_former(self._former_name, self._log)
         self.pool.allow_threads(threads != "none")
         if threads == "all":
             self._spool.start_threads()

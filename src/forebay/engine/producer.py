@@ -1,7 +1,8 @@
 """The producer's side of a put that misses the lock-free window.
 
 It works out the item's key, size and encoded form without the lock, and offers the result to admission. With
-no room it joins the wait queue, and offers the item again each time it is woken.
+no room it joins the wait queue, and offers the item again each time it is woken. If the spool needs a new
+segment, the producer has one made, keeps its place in the queue meanwhile, and offers the item again.
 
 What must stay true: a put that cannot safely wait raises `Full` instead of deadlocking, and a put that raises
 has accepted nothing.
@@ -16,7 +17,16 @@ from typing import Any, NoReturn, TypeAlias
 
 from forebay.engine.callers import current_job
 from forebay.engine.core import figures
-from forebay.engine.core.admission import ACCEPTED, CLOSED, DROPPED, NO_ROOM, OFFER_AGAIN, Decision, Entry
+from forebay.engine.core.admission import (
+    ACCEPTED,
+    CLOSED,
+    DROPPED,
+    NEEDS_SEGMENT,
+    NO_ROOM,
+    OFFER_AGAIN,
+    Decision,
+    Entry,
+)
 from forebay.engine.core.lifecycle import OPEN
 from forebay.engine.core.pending_batch import Tag
 from forebay.engine.durability.spool_manager import SpoolManager
@@ -71,6 +81,8 @@ class Producer:
             return False
         if state.producers.waiters and not state.producers.served_caller_last():
             return False
+        if self._spooled and (allocator := self._spool.allocator) is not None and allocator.has_waiters:
+            return False
         decision = core.run(self._admission.offer, entry, core.clock(), None, urgent)
         if decision is ACCEPTED and not self._spooled:
             return True
@@ -114,7 +126,7 @@ class Producer:
             hook()
 
     def cannot_wait(self) -> bool:
-        return self._core.lock.held_here() or current_job.owner() is self._core
+        return self._core.lock.held_here() or current_job.owner() is self._core or self._spool.busy_here
 
     def refuse(self, item: Any, decision: Decision, why: str) -> NoReturn:
         if decision is CLOSED:
@@ -143,20 +155,19 @@ class Producer:
         core = self._core
         if self._state.terminating and current_job.owner() is None:
             await self._block_until_killed(item, waiter)
-        if self._options.overflow == "reject" and not always_wait:
+        if waiter is not None and (self.cannot_wait() or self._interrupts_a_wait(waiter)):
             waiter = None
-        if waiter is not None and (current_job.owner() is core or self._interrupts_a_wait(waiter)):
-            waiter = None
-        decision = OFFER_AGAIN
-        while decision is OFFER_AGAIN:
-            try:
-                if waiter is None or not seconds:
-                    decision = core.run(offer, core.clock(), None)
-                else:
-                    decision = await self._wait_for_room(offer, size, waiter, seconds)
-            finally:
-                self._after_offer()
-        if decision is NO_ROOM and waiter is not None:
+        queues = waiter is not None and (always_wait or self._options.overflow != "reject")
+        began = core.clock()
+        try:
+            decision = await self._keep_offering(offer, size, waiter, seconds if waiter else 0, queues)
+        except BaseException:
+            if waiter is not None:
+                core.run_soon(self._admission.stop_waiting, waiter, core.clock() - began, False)
+            raise
+        finally:
+            self._after_offer()
+        if decision is NO_ROOM and queues:
             core.run(self._admission.count_timed_out)
             raise PutTimeout(
                 f"batcher {self._options.name!r} had no room for {seconds:g} s: {self._why()}", item
@@ -166,32 +177,36 @@ class Producer:
         if decision is NO_ROOM or decision is CLOSED:
             self.refuse(item, decision, self._why())
 
-    async def _wait_for_room(self, offer: Offer, size: int, waiter: Waiter, seconds: float) -> Decision:
-        core, admission = self._core, self._admission
-        began = core.clock()
+    async def _keep_offering(
+        self, offer: Offer, size: int, waiter: Waiter | None, seconds: float, queues: bool
+    ) -> Decision:
+        """This is apart from its caller's `try`, since Python 3.14 leaves a loop's jumps outside one."""
+        core, admission, allocator = self._core, self._admission, self._spool.allocator
+        began, in_queue = core.clock(), waiter if queues and seconds else None
 
         def offer_or_join(now: float) -> Decision:
-            if (decision := offer(now, waiter)) is not NO_ROOM:
-                admission.stop_waiting(waiter, now - began, served=True)
+            decision = offer(now, in_queue)
+            if in_queue is not None and decision is NO_ROOM:
+                admission.start_waiting(in_queue, size)
+            elif in_queue is not None and decision not in (OFFER_AGAIN, NEEDS_SEGMENT):
+                admission.stop_waiting(in_queue, now - began, served=True)
+            return decision
+
+        if allocator is not None and isinstance(waiter, TaskWaiter):
+            await allocator.wait_behind_others(waiter, began + seconds)
+        while True:
+            decision = core.run_now(offer_or_join)
+            if decision is OFFER_AGAIN or decision is NEEDS_SEGMENT:
+                self._after_offer()
+                if decision is NEEDS_SEGMENT and allocator is not None:
+                    await allocator.allocate(waiter, seconds, began + seconds)
+            elif decision is not NO_ROOM or in_queue is None:
+                return decision
+            elif (left := began + seconds - core.clock()) > 0:
+                await in_queue.wait(min(left, DISK_POLL) if admission.disk_error else left)
             else:
-                admission.start_waiting(waiter, size)
-            return decision
-
-        async def keep_offering() -> Decision:
-            while (decision := core.run_now(offer_or_join)) is NO_ROOM:
-                if (left := began + seconds - core.clock()) <= 0:
-                    core.run(admission.stop_waiting, waiter, core.clock() - began, False)
-                    break
-                await waiter.wait(min(left, DISK_POLL) if admission.disk_error else left)
-            return decision
-
-        try:
-            return (
-                await keep_offering()
-            )  # a function, since Python 3.14 leaves a loop's jumps outside a `try`
-        except BaseException:
-            core.run_soon(admission.stop_waiting, waiter, core.clock() - began, False)
-            raise
+                core.run(admission.stop_waiting, in_queue, core.clock() - began, False)
+                return decision
 
     async def _block_until_killed(self, item: Any, waiter: Waiter | None) -> None:
         """After SIGTERM, keep the program from going on as though its item had been accepted."""
@@ -226,6 +241,6 @@ class Producer:
                 batch = self._admission.dropped.popleft()
             except IndexError:
                 break  # another producer took it
-            self._spool.settle([batch])
+            self._spool.settle_dropped(batch)
             tell_parcels([batch], self._log)
             self._log.dropped(self._state.counters.dropped)

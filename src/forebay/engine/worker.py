@@ -77,7 +77,7 @@ class JobRunner:
                     await self._store(job, caller)
                 case Load():
                     core.run_now(core.replay.loaded, job, await caller.call_blocking(self._spool.read, job))
-                    self._spool.settle_already_dead(job)
+                    await self._spool.settle_already_dead(job, caller)
                 case ForgetStreams():
                     await self._forget(job.streams, caller)
         except BaseException as error:
@@ -118,7 +118,7 @@ class JobRunner:
         for each in failed:
             stored.append(each.batch.part(slice(max(left, 0))))
             left -= len(each.batch)
-        self._spool.settle(stored)
+        await self._spool.settle(stored, caller)
         return count, failure
 
     def tell_parcels(self, batches: list[PendingBatch]) -> None:
@@ -174,7 +174,7 @@ class JobRunner:
             conclude = partial(delivery.failed, raised)
         else:
             conclude, failure, written = _read_answer(delivery, batch, answer)
-            self._spool.settle([written])
+            await self._spool.settle([written], caller)
         self.tell_parcels(core.run_now(core.results.sent, delivery, conclude, failure))
         if delivery.setbacks > setbacks and (setback := delivery.failure) is not None:
             self._log.failing(SINK, setback, core.state.pending)

@@ -17,12 +17,13 @@ class AdoptedParts:
         parts: By stream, oldest first. The engine's lock guards changes to it.
         peers: How many parts the last `adopt` left because they were in use.
         stopped_early: The last `adopt` left parts because of its `max_bytes`.
+        cancelled: Set it to end an `adopt` that is under way.
     """
 
     def __init__(self, own: Writer) -> None:
         self.parts: dict[str, Part] = {}
         self.peers = 0
-        self.stopped_early = False
+        self.stopped_early = self.cancelled = False
         self._own = own
         self._layout = own.layout
         self._locks = PartLocks(own.disk)
@@ -37,7 +38,7 @@ class AdoptedParts:
         return [] if self._own.closed else self._one_at_a_time.run(self._remove_finished)
 
     def close(self) -> list[str]:
-        """Let go of every part, and give the streams of those that were empty. `adopt` stops short for it."""
+        """Let go of every part, and give the streams of those that were empty."""
         return self._close() if self._one_at_a_time.held_here() else self._one_at_a_time.run(self._close)
 
     def abandon(self) -> None:
@@ -54,7 +55,7 @@ class AdoptedParts:
                     continue
                 max_bytes -= sum(shape.size for shape in self._layout.shapes(name))
                 stopped_early = max_bytes < 0
-                if stopped_early or (count := part.recover(lambda: own.closed)) is None:
+                if stopped_early or (count := part.recover(lambda: self.cancelled)) is None:
                     break
                 with own.lock:
                     self.parts[name.stream] = part
@@ -93,7 +94,7 @@ class AdoptedParts:
     def _candidates(self) -> list[PartName]:
         own = self._own
         try:
-            found = [] if own.closed else self._layout.parts()
+            found = [] if self.cancelled else self._layout.parts()
         except OSError as error:
             self._log_once(self._layout.spool, error)
             return []

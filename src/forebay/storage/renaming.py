@@ -25,17 +25,16 @@ def adopt_former_letters(folder: str | os.PathLike[str] | None, name: str, forme
     Raises:
         StorageError: The message does not hold the former name.
     """
-    if folder is not None:
-        _erase_name(LetterStore(folder).table, name, former_name)
     old, new = home(former_name), home(name)
-    if old == new or not os.path.isdir(old):
-        return
     try:
-        _erase_name(LetterStore(old).table, name, former_name)
-        _move(old, new)
+        if folder is not None:
+            _erase_name(LetterStore(folder).table, name, former_name)
+        if old != new and os.path.isdir(old):
+            _erase_name(LetterStore(old).table, name, former_name)
+            _move(old, new)
     except (StorageError, OSError) as error:
         cause = str(error).replace(old.name, "<former name>")
-        raise StorageError(f"cannot move earlier dead letters to {new}: {cause}") from None
+        raise StorageError(f"cannot take over the dead letters of the sink's former name: {cause}") from None
 
 
 def _erase_name(table: LetterTable, name: str, former_name: str) -> None:

@@ -46,7 +46,7 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class SpoolFull(ForebayError):
     """There is no room for a record now. `error` is what the disk said, or None if `max_disk` was reached."""
 
-    def __init__(self, error: OSError | None = None) -> None:
+    def __init__(self, error: Exception | None = None) -> None:
         super().__init__(f"the spool cannot be written ({error})" if error else "max_disk is reached")
         self.error = error
 
@@ -80,8 +80,8 @@ class Spool:
         self._max_disk = max_disk
         self._layout = layout = Layout(disk or Disk(), os.path.abspath(dir))
         self._to_mark: dict[Segment, Part] = {}
-        self._allocating = InterruptSafeLock()
-        self._marking = InterruptSafeLock()
+        self._allocating = InterruptSafeLock(self._release_lock)
+        self._marking = InterruptSafeLock(self._release_lock)
         try:
             layout.disk.make_private(layout.folder)
             self._own = Writer(
@@ -122,6 +122,11 @@ class Spool:
     def has_marks_to_write(self) -> bool:
         return bool(self._to_mark)
 
+    @property
+    def busy_here(self) -> bool:
+        """True in a signal handler or destructor that interrupted `allocate` or `write_marks`."""
+        return self._allocating.held_here() or self._marking.held_here()
+
     def check_room(self, length: int) -> None:
         """After `try_append` has failed, see whether `allocate` can help a payload of `length` bytes.
 
@@ -137,7 +142,7 @@ class Spool:
         if self._own.closed:
             raise SpoolFull(OSError(errno.EBADF, "the spool is closed"))
         with self._lock:
-            can_free = self._own.has_empty_segment
+            can_free = self._own.has_empty_segment or any(segment.settled for segment in self._to_mark)
             if not can_free and self.size + least > self._max_disk:
                 raise SpoolFull
 
@@ -165,14 +170,12 @@ class Spool:
         Another thread may take the room first, so `try_append` can still fail.
 
         Raises:
-            SpoolFull, ValueError: As from `check_room`, or the disk has no room.
+            SpoolFull: `max_disk` or the disk has no room.
         """
-        if self._allocating.held_here():
-            raise SpoolFull(OSError(errno.EDEADLK, "a signal handler interrupted the making of a segment"))
-        if not self._own.closed and (error := self._allocating.run(self._allocate, number, length)):
-            raise SpoolFull(error) from error
-        if not self._own.fits(number, length):
-            self.check_room(length)
+        if self._own.closed or self.busy_here:
+            raise SpoolFull(OSError(errno.EAGAIN, "it is closed, or in use by the code that was interrupted"))
+        if full := self._allocating.run(self._allocate, number, length):
+            raise full
 
     def append(self, number: int, payload: bytes) -> None:
         """`try_append`, with `allocate` when that is needed."""
@@ -187,9 +190,6 @@ class Spool:
         """`note_settled`, and then `write_marks`."""
         self.note_settled(stream, numbers)
         self.write_marks()
-
-    def floors(self) -> dict[str, int]:
-        return {stream: self.floor(stream) for stream in [self._own.name.stream, *self._adopted.parts]}
 
     def write_marks(self) -> None:
         """Record all that has been settled so far, and delete the segments that this empties."""
@@ -215,6 +215,10 @@ class Spool:
         """
         return self._adopted.adopt(max_bytes)
 
+    def stop_adopting(self) -> None:
+        """Have an `adopt` on another thread return soon, and later ones do nothing."""
+        self._adopted.cancelled = True
+
     def sync(self) -> int:
         """Make all that was appended durable, and give a number below which every record is. One thread only.
 
@@ -237,6 +241,7 @@ class Spool:
         """Let go of every part, remove the empty ones, and give their streams."""
         if self._own.closed:
             return []
+        self.stop_adopting()
         with self._lock:
             self._own.stop()
         return self._close() if self._allocating.held_here() else self._allocating.run(self._close)
@@ -265,17 +270,17 @@ class Spool:
             return None
         return self._own if stream == self._own.name.stream else self._adopted.parts.get(stream)
 
-    def _allocate(self, number: int, length: int) -> OSError | None:
+    def _allocate(self, number: int, length: int) -> SpoolFull | None:
         if self._own.closed or self._own.fits(number, length):
             return None
-        if not self._lock._is_owned():  # type: ignore[attr-defined]
-            self.write_marks()
+        self.write_marks()
         self._own.drop_empty_segments()
+        if (room := self._max_disk - self.size) < size_for(length):
+            return SpoolFull()
         try:
-            if (room := self._max_disk - self.size) >= size_for(length):
-                self._own.add_segment(number, length, room)
+            self._own.add_segment(number, length, room)
         except (OSError, StorageError) as error:
-            return error if isinstance(error, OSError) else OSError(str(error))
+            return SpoolFull(error)
         return None
 
     def _write_marks(self) -> None:
@@ -300,3 +305,8 @@ class Spool:
             if not self._layout.parts():
                 self._layout.free_reserve()
         return gone
+
+    def _release_lock(self) -> None:
+        """Ctrl-C can land inside the entry or the exit of `with lock`, and leave it held."""
+        while self._lock._is_owned():  # type: ignore[attr-defined]
+            self._lock.release()

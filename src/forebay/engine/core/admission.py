@@ -25,7 +25,7 @@ from forebay.model.parcel import Parcel
 from forebay.storage.spool import SpoolFull
 from forebay.waiting import Waiter
 
-AT_MAX_DISK = "max_disk is reached"
+AT_MAX_DISK = str(SpoolFull())
 BUSY_AFTER = 16
 """Items in a batch after which opening a window saves more time than it costs."""
 
@@ -40,11 +40,12 @@ class Decision(Enum):
     ACCEPTED = "accepted"
     DROPPED = "accepted, at the cost of dropping it or older items"
     NO_ROOM = "no room"
-    OFFER_AGAIN = "there may be room once the spool has had work done that is too slow for the lock"
+    OFFER_AGAIN = "there may be room once the items that were dropped are settled in the spool"
+    NEEDS_SEGMENT = "there is room once the spool has a new segment, which is too slow to make under the lock"
     CLOSED = "closed"
 
 
-ACCEPTED, DROPPED, NO_ROOM, OFFER_AGAIN, CLOSED = Decision
+ACCEPTED, DROPPED, NO_ROOM, OFFER_AGAIN, NEEDS_SEGMENT, CLOSED = Decision
 
 
 class Admission:
@@ -57,6 +58,9 @@ class Admission:
         """Dropped items wait here for the producer to release them, which may run users' code or do I/O."""
         self.disk_error: str | None = None
         """Why the spool refused the last item, if it did."""
+        self.segment_wanted = (0, 0)
+        """The number and the length of the last record that needed a new segment."""
+        self._no_segment: str | None = None
         self._spool: tuple[SpoolAppender, Callable[[SpooledWindow], Slots]] | None = None
         self._capacity_bytes = options.capacity_bytes or math.inf
         self._windows_allowed = options.key is None and options.size is None and not options.fsync
@@ -69,6 +73,10 @@ class Admission:
 
     def use_spool(self, spool: SpoolAppender, make_slots: Callable[[SpooledWindow], Slots]) -> None:
         self._spool = spool, make_slots
+
+    def note_no_segment(self, why: str) -> None:
+        """Have the next item that needs a segment find the spool full."""
+        self._no_segment = why
 
     def forbid_windows(self) -> None:
         self._windows_allowed = False
@@ -95,7 +103,7 @@ class Admission:
         state.gather()
         if state.phase is not OPEN:
             return CLOSED
-        if parcel.kept and state.backlog.count:
+        if parcel.kept and state.backlog.comes_first:
             return NO_ROOM  # it is not spooled, so it cannot go behind what is on disk
         ahead = state.producers.ahead_of(waiter)
         state.reserved = len(parcel.items) - parcel.accepted
@@ -176,6 +184,9 @@ class Admission:
         number = state.next_number
         state.next_number = number + 1
         if isinstance(payload, bytes) and not self._append(number, payload, ahead):
+            state.next_number = number  # a small segment has few slots, so none is wasted
+            if self.disk_error is None:
+                return NEEDS_SEGMENT
             policy = self.options.overflow
             if policy == "drop_oldest" and self.disk_error == AT_MAX_DISK and self._evict_for(0):
                 return OFFER_AGAIN
@@ -183,7 +194,7 @@ class Admission:
         batch = None
         if isinstance(payload, str):
             state.mark_dead(item, state.stream, number, tag, payload, now)
-        elif payload is not None and (state.backlog.count or not fits):
+        elif payload is not None and (state.backlog.comes_first or not fits):
             state.backlog.spill(number, tag, now)
             state.counters.spilled += 1
             state.producer_blocked = True
@@ -206,6 +217,7 @@ class Admission:
         return decision
 
     def _append(self, number: int, payload: bytes, ahead: float) -> bool:
+        """If it fails, `disk_error` says why, or is None when a new segment would do."""
         assert self._spool is not None
         state, (spool, _) = self.state, self._spool
         if ahead and self.disk_error:
@@ -218,14 +230,17 @@ class Admission:
 
         stored = state.backlog.own.stored
         state.redo = discard_unless_held
+        no_segment, self._no_segment = self._no_segment, None
+        if spool.try_append(number, payload):
+            self.disk_error = None
+            return True
+        state.redo = None
         try:
-            spool.append(number, payload)
+            spool.check_room(len(payload))
+            self.segment_wanted, self.disk_error = (number, len(payload)), no_segment
         except SpoolFull as full:
-            self.disk_error = f"the spool cannot be written ({full.error})" if full.error else AT_MAX_DISK
-            state.redo = None
-            return False
-        self.disk_error = None
-        return True
+            self.disk_error = str(full)
+        return False
 
     def _place_many(self, parcel: Parcel[Any], now: float, ahead: float) -> None:
         state = self.state

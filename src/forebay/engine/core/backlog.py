@@ -43,7 +43,14 @@ class Backlog:
         self.count = 0
         self.tags: dict[int, Tag] = {}
         """Those of this process's items, by number."""
+        self.counting = False
+        """What earlier processes left is still being counted. It goes before this process's items."""
         self._adopted: list[StreamBacklog] = []
+
+    @property
+    def comes_first(self) -> bool:
+        """Whether a new item must wait on disk for its turn."""
+        return self.count > 0 or self.counting
 
     def streams(self) -> list[StreamBacklog]:
         self._adopted = [each for each in self._adopted if each.loaded < each.stored]

@@ -17,7 +17,6 @@ from itertools import repeat
 from typing import Any, Protocol
 
 from forebay.engine.core.pending_batch import PendingBatch
-from forebay.storage.spool import SpoolFull
 from forebay.waiting.receipt import Receipt
 
 LARGEST = 1024
@@ -97,9 +96,11 @@ class Window:
 
 
 class SpoolAppender(Protocol):
-    """All that the core may do to the spool. Both methods only write to mapped memory."""
+    """All that the core may do to the spool. None of it does I/O."""
 
-    def append(self, number: int, payload: bytes, /) -> None: ...
+    @property
+    def try_append(self) -> Callable[[int, bytes], bool]: ...
+    def check_room(self, length: int, /) -> None: ...
     def discard(self, number: int, /) -> None: ...
 
 
@@ -132,9 +133,8 @@ class SpooledWindow(Window):
         if not self._open:
             return False
         self._trying = number = self.first + len(self._items)
-        try:
-            self._spool.append(number, payload)
-        except SpoolFull:
+        if not self._spool.try_append(number, payload):
+            self._trying = -1
             return False
         self._items.append(item)
         return True
@@ -146,7 +146,7 @@ class SpooledWindow(Window):
         self._open = False
         self.slots = []  # no cycle is left to keep the items alive
         taken = self._move_to_batch(self._items)
-        if self._trying == self.first + taken:  # it was refused or interrupted, so its number is used up
+        if self._trying == self.first + taken:  # it was interrupted, so its number is used up
             self._spool.discard(self._trying)
             return taken + 1
         return taken

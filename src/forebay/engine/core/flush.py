@@ -15,12 +15,18 @@ class Flush:
         state.gather()
         state.accumulator.mark_all_ready("flush")
         self._on_disk = [(backlog, backlog.stored) for backlog in state.backlog.streams()]
+        self._counting = state.backlog.counting
         self._serial = state.accumulator.serial
 
     def is_done(self) -> bool:
         state = self._results.state
         if state.phase in STOPPED:
             return not state.pending
+        if self._counting:
+            if state.backlog.counting:
+                return False
+            self._on_disk = [(backlog, backlog.stored) for backlog in state.backlog.streams()]
+            self._counting, self._serial = False, state.accumulator.serial
         if self._on_disk:
             if any(backlog.loaded < stored for backlog, stored in self._on_disk):
                 return False

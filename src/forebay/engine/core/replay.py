@@ -28,11 +28,19 @@ class Replay:
         state = self.state
         if pin is not None:
             self.pins[stream] = pin
-        if count and state.phase in RUNNING:
+        if count and (state.phase in RUNNING or (state.backlog.counting and state.phase not in STOPPED)):
             state.gather()  # or an open window would let new items past these
             state.backlog.adopt(stream, count, already_dead, now)
             state.counters.recovered += count
             state.wake_worker()
+
+    def set_counting(self, counting: bool) -> None:
+        """Say whether more is about to be adopted, which new items, `flush` and `close` must wait for."""
+        state = self.state
+        state.backlog.counting = counting
+        state.wake_worker()
+        state.producers.wake_first()
+        state.wake_watchers()
 
     def note_finished(self, streams: list[str]) -> None:
         if streams:
@@ -45,6 +53,8 @@ class Replay:
         if not self._fits(self._next_size):
             return None
         backlog = state.backlog.streams()[0]
+        if backlog is state.backlog.own and state.backlog.counting:
+            return None
         room = min(state.options.capacity - state.held, max(state.options.batch_size, FEWEST_READ))
         limit = min(room, backlog.stored - backlog.loaded)
         return Load(backlog, limit, backlog.stored, self._capacity_bytes - state.held_bytes)

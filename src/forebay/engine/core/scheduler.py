@@ -41,7 +41,9 @@ class Scheduler:
         state = self.state
         self.forget_worker(worker)
         state.gather()
-        if state.phase not in RUNNING and (state.phase in STOPPED or not state.pending):
+        if state.phase not in RUNNING and (
+            state.phase in STOPPED or not (state.pending or state.backlog.counting)
+        ):
             state.wake_worker()
             return None
         job = None if self._pauses else self._pick(now)

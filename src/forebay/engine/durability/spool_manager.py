@@ -1,21 +1,29 @@
-"""Looks after a batcher's `dir`: the spool, the items of processes that ended, and the status file."""
+"""Looks after a batcher's `dir`: the spool, the items of processes that ended, and the status file.
+
+Opening counts what earlier processes left, which means reading it all. A large spool is counted on this
+manager's thread instead. New items wait on disk meanwhile, so they are accepted at once and keep their order.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import math
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from forebay.engine.callers import Caller
 from forebay.engine.classify import classify
 from forebay.engine.core.fast_path import SpooledWindow
 from forebay.engine.core.jobs import Load, Loaded
 from forebay.engine.core.lifecycle import RUNNING
 from forebay.engine.core.pending_batch import PendingBatch
 from forebay.engine.dead_letters import DeadLetterWriter
+from forebay.engine.durability.allocator import Allocator
 from forebay.engine.durability.syncer import Syncer
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import RateLimitedLog
@@ -32,6 +40,8 @@ from forebay.waiting import SingleThread, ThreadWaiter
 POLL = 1.0
 IDLE_POLL = 5.0
 """Another process can start and die at any time, and nothing announces it."""
+COUNTED_AT_OPEN = 2**20
+"""How many bytes of earlier processes' items `open` reads itself."""
 
 
 class SpoolManager:
@@ -49,6 +59,7 @@ class SpoolManager:
     ) -> None:
         self.spool: Spool | None = None
         self.syncer: Syncer | None = None
+        self.allocator: Allocator | None = None
         self.idle = False
         """Nothing has changed lately, so the thread needs `wake` to show the next change promptly."""
         self.encode = partial(encode, core.options.codec)
@@ -59,9 +70,9 @@ class SpoolManager:
         self._stats = stats
         self._waiter = ThreadWaiter()
         self._thread = SingleThread("forebay-spool")
-        self._closed = False
+        self._has_thread = self._closed = False
 
-    def open(self) -> None:
+    def open(self, former_name: str | None, *, use_threads: bool) -> None:
         core, options = self._core, self._core.options
         if options.dir is None or self.spool is not None:
             return
@@ -74,20 +85,26 @@ class SpoolManager:
             fsync=options.fsync,
             lock=core.lock.lock,
             codec=options.codec,
+            former_name=former_name,
         )
         try:
             self.syncer = Syncer(core, spool, self._log) if options.fsync else None
             core.run(core.admission.use_spool, spool, partial(_SpooledSlots, core, self.encode))
-            self.spool = spool
-            self._adopt(spool)
+            self.spool, self.allocator = spool, Allocator(core, spool)
+            self._adopt(spool, COUNTED_AT_OPEN if use_threads else math.inf)
+            core.run(core.replay.set_counting, spool.more_to_adopt)
         except BaseException:
             self.spool = None
             spool.close()
             raise
 
     def start_threads(self) -> None:
-        if self.spool is not None:
-            self._thread.start(partial(self._poll, self.spool))
+        if self.spool is not None and self.allocator is not None:
+            self._has_thread = self._thread.start(partial(self._poll, self.spool))
+            if self._has_thread:
+                self.allocator.allow_threads()
+            else:
+                self._finish_counting(self.spool)
         if self.syncer is not None:
             self.syncer.start()
 
@@ -95,9 +112,14 @@ class SpoolManager:
         self.idle = False
         self._waiter.wake()
 
+    @property
+    def busy_here(self) -> bool:
+        """True in a signal handler that interrupted the spool's I/O, which the workers would wait for."""
+        return self.spool is not None and self.spool.busy_here
+
     def floor(self, stream: str) -> float:
         """The number below which no item of `stream` can be replayed."""
-        return math.inf if self.spool is None else self.spool.floors().get(stream, 0)
+        return math.inf if self.spool is None else self.spool.floor(stream)
 
     def read(self, load: Load) -> list[Loaded]:
         assert self.spool is not None
@@ -114,17 +136,29 @@ class SpoolManager:
                 break
         return found
 
-    def settle(self, batches: Iterable[PendingBatch]) -> None:
+    async def settle(self, batches: Iterable[PendingBatch], caller: Caller) -> None:
         """Mark items as never to be replayed. Do it before telling the core, which lets `flush` return."""
         if self.spool is not None:
             for batch in batches:
-                self.spool.settle(batch.stream, batch.numbers)
+                self.spool.note_settled(batch.stream, batch.numbers)
+            await self._write_marks(self.spool, caller)
 
-    def settle_already_dead(self, load: Load) -> None:
+    async def settle_already_dead(self, load: Load, caller: Caller) -> None:
         """Mark the loaded items that the core skipped, because they were dead letters already."""
         backlog = load.backlog
         if self.spool is not None and backlog.already_dead:
-            self.spool.settle(backlog.stream, sorted(n for n in backlog.already_dead if n < backlog.start))
+            numbers = sorted(number for number in backlog.already_dead if number < backlog.start)
+            self.spool.note_settled(backlog.stream, numbers)
+            await self._write_marks(self.spool, caller)
+
+    def settle_dropped(self, batch: PendingBatch) -> None:
+        """As `settle`, for a producer. On an event loop, it leaves the I/O to this manager's thread."""
+        if self.spool is not None:
+            self._core.run(self.spool.note_settled, batch.stream, batch.numbers)
+            if self._has_thread and asyncio._get_running_loop() is not None:
+                self._waiter.wake()
+            else:
+                self.spool.write_marks()
 
     def remove_finished(self) -> None:
         """Remove the adopted parts that have been written."""
@@ -140,6 +174,7 @@ class SpoolManager:
         if self._closed or self.spool is None:
             return []
         self._closed = True
+        self.spool.stop_adopting()
         self.wake()
         if self.syncer is not None:
             self.syncer.close()
@@ -147,8 +182,15 @@ class SpoolManager:
         status.remove(self._dir, self._core.state.stream)
         return self.spool.close()
 
+    async def _write_marks(self, spool: Spool, caller: Caller) -> None:
+        if spool.has_marks_to_write:
+            # If the worker is cancelled here, it must still report its result. It stops after this job.
+            with suppress(asyncio.CancelledError):
+                await caller.call_blocking(spool.write_marks)
+
     def _poll(self, spool: Spool) -> None:
         core, shown = self._core, None
+        self._finish_counting(spool)
         while not self._closed and core.is_here():
             try:
                 if core.state.phase in RUNNING:
@@ -159,16 +201,32 @@ class SpoolManager:
                 self._log.failing("the spool", replace(classify(error), kind="broken"), core.state.held)
             self.idle = True  # first, so that a put which the figures miss wakes this thread
             stats = self._stats()
-            if stats != shown or stats.pending or spool.peers:
+            idle = stats == shown and not stats.pending and not spool.peers
+            if not idle:
                 self.idle = False
             if stats != shown:
                 with suppress(OSError):  # on a full disk the figures go stale, and nothing else does
                     status.write(self._dir, core.state.stream, core.options.name, stats)
                 shown = stats
-            self._waiter.block(IDLE_POLL if self.idle else POLL)
+            self._sleep(spool, idle)
 
-    def _adopt(self, spool: Spool) -> None:
-        for stream, count in spool.adopt():
+    def _sleep(self, spool: Spool, idle: bool) -> None:
+        """Wait for the next poll, and meanwhile write the marks of items that are dropped."""
+        until = time.monotonic() + (IDLE_POLL if idle else POLL)
+        while not self._closed and self.idle == idle and (left := until - time.monotonic()) > 0:
+            self._waiter.block(left)
+            if self._core.is_here():
+                spool.write_marks()
+
+    def _finish_counting(self, spool: Spool) -> None:
+        if self._core.state.backlog.counting:
+            try:
+                self._adopt(spool)
+            finally:
+                self._core.run(self._core.replay.set_counting, False)
+
+    def _adopt(self, spool: Spool, max_bytes: float = math.inf) -> None:
+        for stream, count in spool.adopt(max_bytes):
             try:
                 store = self._dead_letters.store
                 pin, already_dead = store.pins().get(stream), store.numbers(stream)
