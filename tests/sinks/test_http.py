@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 import socket
@@ -153,6 +154,15 @@ def test_a_cut_answer_matters_only_to_a_hook(server):
     with pytest.raises(Unavailable) as caught:
         HTTP(server.url, results=by_code)(rows(1))
     assert caught.value.maybe_written
+
+
+def test_compressed_chunked_and_empty_answers_are_read_on_one_connection(server):
+    server.replies.append(Reply(200, {"Content-Encoding": "gzip"}, gzip.compress(b"abc")))
+    server.replies.append(Reply(200, {"Transfer-Encoding": "chunked"}, b"1\r\na\r\n2\r\nbc\r\n0\r\n\r\n"))
+    server.replies.append(Reply(204))
+    sink = HTTP(server.url, results=lambda body, sent: [body])
+    assert [sink(rows(1)) for _ in range(4)] == [[b"abc"], [b"abc"], [b""], [b""]]
+    assert len(server._connections) == 1
 
 
 def test_id_field_carries_each_identity_and_overwrites_nothing(server):
@@ -311,7 +321,8 @@ def test_former_name_is_the_one_that_format_1_stored(url, name):
 def test_a_server_that_quotes_the_request_gives_no_secret_away(server, caplog):
     caplog.set_level("DEBUG")
     url = server.url.replace("//", "//me:secret-1@") + "/secret-2?code=secret-3"
-    server.answer = lambda request: Reply(400, body=f"no {request.path} {request.headers}".encode())
+    malformed = {"Bad Name": "1"}  # of which urllib3 would warn, with the URL
+    server.answer = lambda request: Reply(400, malformed, f"no {request.path} {request.headers}".encode())
     sink = HTTP(url, headers={"X-Key": "secret-4"})
     stats, (letter,) = write(sink, rows(1))
     with pytest.raises(Refusal) as caught:

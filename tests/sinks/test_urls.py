@@ -6,7 +6,7 @@ import pytest
 
 from forebay import sinks
 from forebay.sinks import from_url
-from forebay.sinks.catalog import BY_SCHEME
+from forebay.sinks.catalog import SINKS
 from forebay.sinks.connections import redact, scrub
 from tests import needs
 
@@ -48,7 +48,7 @@ def test_a_name_follows_the_destination_and_not_the_login(scheme, driver):
 
 def test_type_checkers_are_shown_every_sink_of_the_catalog():
     source = Path(sinks.__file__).read_text()
-    for kind in BY_SCHEME.values():
+    for kind in SINKS:
         assert f"from forebay.sinks.{kind.module} import {kind.name} as {kind.name}\n" in source
         assert getattr(sinks, kind.name).__name__ == kind.name
 
@@ -77,7 +77,7 @@ def test_paths(tmp_path, monkeypatch):
         ("sqlite://", "t", {}, "three slashes"),
         ("sqlite:///:memory:", "t", {}, "path of a file"),
         ("sqlite:///a.db?mode=ro", "t", {}, "no parameters"),
-        (f"postgresql://{LOGIN}/db", "t", {"create": True}, "create does not apply"),
+        (f"https://{LOGIN}/in", None, {"create": True}, "create does not apply"),
         ("jsonl:///a", None, {"on_conflict": "ignore"}, "on_conflict does not apply"),
     ],
 )
@@ -107,8 +107,7 @@ def test_no_driver_is_loaded_until_it_is_needed_and_a_missing_one_names_its_extr
         drivers = "psycopg pymysql clickhouse_connect urllib3 redis nats confluent_kafka".split()
         drivers += "fsspec pyarrow s3fs sqlalchemy".split()
         sys.modules.update(dict.fromkeys(drivers))
-        from forebay.sinks import catalog, from_url
-        [kind.load() for kind in catalog.BY_SCHEME.values()]
+        from forebay.sinks import *
         for url in "postgresql://127.0.0.1/db", "mysql://127.0.0.1/db":
             try:
                 from_url(url, "t")

@@ -72,7 +72,7 @@ class Connection:
             target = f"http://{self._url.netloc}{target}"
             headers = self._proxy_headers | headers
         try:
-            self._http.request("POST", target, self._chunks(body), headers, preload_content=False)
+            self._http.request("POST", target, self._chunks(body), headers)
         except OSError:
             # A server may refuse a request without reading all of it, as it does with a 413.
             self._deadline = max(self._deadline, time.monotonic() + _EARLY_REPLY_WAIT)
@@ -116,9 +116,11 @@ class Connection:
             yield body[start : start + _CHUNK]
 
     def _read_reply(self) -> Reply:
-        errors = driver("urllib3.exceptions", "http")
+        urllib3, errors = driver("urllib3", "http"), driver("urllib3.exceptions", "http")
+        # urllib3's own `getresponse` logs the URL if a header is malformed.
+        raw = http.client.HTTPConnection.getresponse(self._http)
         body, whole = bytearray(), False
-        with self._http.getresponse() as response:
+        with urllib3.HTTPResponse(raw, raw.getheaders(), raw.status, preload_content=False) as response:
             try:
                 while len(body) <= LARGEST_REPLY and (chunk := response.read1(_CHUNK)):
                     body += chunk
