@@ -18,6 +18,7 @@ class NATSServer(Server):
         self.nats = needs.module("nats")
         self.options = options
         self.config = config
+        self.options_for_client = {}
         self.url = f"nats://{login + '@' if login else ''}{self.host}:{self.port}"
 
     def command(self):
@@ -32,7 +33,9 @@ class NATSServer(Server):
             pass
 
         async def run():
-            client = await self.nats.connect(self.url, allow_reconnect=False, error_cb=quietly)
+            client = await self.nats.connect(
+                self.url, allow_reconnect=False, error_cb=quietly, **self.options_for_client
+            )
             try:
                 return await work(client.jetstream(timeout=timeout))
             finally:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from forebay import AsyncBatcher, Batcher
-from forebay.errors import BadItem, Broken, Unavailable
+from forebay.errors import Broken, Refusal, Unavailable
 from forebay.sinks import NATS, from_url
 from forebay.testing import check_sink
 from tests import needs
@@ -114,7 +114,7 @@ def test_a_server_that_hangs_times_out(server, count, monkeypatch):
 def test_a_row_that_fits_only_without_its_header_costs_only_itself(server):
     snug = {"pad": "x" * (2**20 - len('{"pad":""}'))}
     first, bad, last = NATS(server.url, "events")([{"id": 0}, snug, {"id": 1}])
-    assert (first, type(bad), last) == (1, BadItem, 2)
+    assert (first, type(bad), last) == (1, Refusal, 2)
 
 
 def test_a_row_over_the_streams_limit_costs_only_itself(server):
@@ -209,6 +209,23 @@ def test_a_percent_encoded_login_is_decoded(options, login):
         with pytest.raises(Broken, match="no JetStream stream"):  # which only a user who is let in can learn
             sink(rows(1))
         sink.close()
+
+
+def test_an_nkey_logs_in_and_a_missing_file_or_package_is_named(tmp_path, monkeypatch):
+    nkeys, seed = needs.module("nkeys"), tmp_path / "seed"
+    secret = nkeys.encode_seed(bytes(range(32)), nkeys.PREFIX_BYTE_USER)
+    user = nkeys.from_seed(bytearray(secret)).public_key.decode()
+    with NATSServer(config=f"authorization {{ users = [{{nkey: {user}}}] }}") as server:
+        options = server.options_for_client = {"nkeys_seed": str(seed)}
+        sink = NATS(server.url, "events", options=options)
+        with pytest.raises(Broken, match="file of credentials"):
+            sink(rows(1))
+        seed.write_bytes(secret)
+        server.add_stream("events")
+        assert sink(rows(1)) == [1]
+        monkeypatch.setitem(sys.modules, "nkeys", None)
+        with pytest.raises(ImportError, match="nkeys"):
+            NATS(server.url, "events", options={"user_credentials": "user.creds"})
 
 
 def test_a_sink_that_is_collected_during_anothers_call_disconnects_and_does_not_hang_it(server, monkeypatch):

@@ -5,6 +5,8 @@ import pytest
 from forebay.errors import Broken, Unavailable
 from forebay.sinks import RedisStream, from_url
 from forebay.testing import check_sink
+from tests import needs
+from tests.servers.process import wait_until
 from tests.servers.redis import RedisServer
 from tests.servers.relay import Relay
 from tests.sinks.trials import PASSWORD, broken_until, down, numbered, rows, write
@@ -61,14 +63,51 @@ def test_only_the_same_identity_in_the_same_stream_is_a_repeat(server, admin):
     assert sink(numbered(rows(2), huge)) == [None, None]
     RedisStream(server.url, "copy")(numbered(rows(2), huge))
     assert (read(server), read(server, "copy")) == (rows(2) * 4, rows(2))
-    assert {0 < admin.ttl(key) <= 3600 for key in admin.keys("forebay:*")} == {True}
+
+
+def test_items_are_forgotten_once_their_time_is_up(server, admin):
+    sink, deadlines = RedisStream(server.url, "events", deduplicate_for=60), "forebay:{events}:deadlines"
+    for stream in "old", "resent", "recent":
+        sink(numbered(rows(1), stream=stream))
+    now = admin.time()[0]
+    assert [
+        now < deadline <= now + 60 for _, deadline in admin.zrange(deadlines, 0, -1, withscores=True)
+    ] == [True] * 3
+    admin.zadd(deadlines, {f"forebay:{{events}}:{stream}:0": now - 1 for stream in ("old", "resent")})
+    assert sink(numbered(rows(1), stream="resent")) != [None] == sink(numbered(rows(1), stream="recent"))
+    remembered = {"forebay:{events}:resent:0", "forebay:{events}:recent:0"}
+    assert set(admin.keys("forebay:*")) - {deadlines} == set(admin.zrange(deadlines, 0, -1)) == remembered
+
+
+@pytest.mark.parametrize("policy", ["volatile-lru", "volatile-ttl"])
+def test_eviction_does_not_make_it_forget_an_item(server, admin, policy):
+    sink, batch = RedisStream(server.url, "events"), numbered(rows(3))
+    sink(batch)
+    admin.set("cached", 1, ex=3600)
+    admin.config_set("maxmemory-policy", policy)
+    admin.config_set("maxmemory", 1)
+    wait_until(lambda: not admin.exists("cached"), "the eviction")
+    admin.config_set("maxmemory", 0)
+    assert (sink(batch), read(server)) == ([None] * 3, rows(3))
+
+
+def test_any_name_of_a_stream_works_on_a_server_that_checks_hash_slots():
+    options = "--cluster-enabled", "yes", "--cluster-port", needs.free_port()
+    with RedisServer(*options) as server, server.connect() as admin:
+        admin.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
+        wait_until(lambda: admin.cluster("INFO")["cluster_state"] == "ok", "the slots to be served")
+        for stream in "app", "{app}", "{app}:ev", "ev:{app}:{x}", "a{b", "a}b", "a{}b{c}":
+            for _ in range(2):
+                RedisStream(server.url, stream)(numbered(rows(2)))
+            assert read(server, stream) == rows(2)
 
 
 def test_a_failure_midway_neither_loses_nor_doubles(server, admin):
     sink, batch = RedisStream(server.url, "events"), numbered(rows(3))
     admin.xadd("events", {"data": "{}"}, id=f"{2**64 - 1}-{2**64 - 2}")  # room for one more id
-    with pytest.raises(Broken, match="exhausted"):
+    with pytest.raises(Broken) as caught:
         sink(batch)
+    assert "exhausted" in caught.value.detail and "exhausted" not in str(caught.value)
     admin.rename("events", "full")
     sink(batch)
     assert read(server, "full") + read(server) == [{}, *rows(3)]
@@ -93,7 +132,7 @@ def test_without_create_a_missing_stream_is_broken_until_it_is_made(server, admi
     ("fault", "remedy"),
     [
         ("resetpass >other", f">{PASSWORD}"),
-        *[(f"-{name}", f"+{name}") for name in ["xadd", "setbit", "expire"]],
+        *[(f"-{name}", f"+{name}") for name in ["xadd", "setbit", "zadd"]],
     ],
 )
 def test_a_wrong_password_or_missing_right_is_broken_until_it_is_mended(server, admin, fault, remedy):

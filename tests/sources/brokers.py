@@ -116,7 +116,7 @@ class InKafka(Stream):
     def delete(self):
         self.server.delete_topic(self.name)
 
-    def publish(self, payloads):
+    def publish(self, payloads, **more):
         failures = []
         producer = self.kafka.Producer(self.config | {"enable.idempotence": True})
         for place, payload in enumerate(payloads):
@@ -124,7 +124,7 @@ class InKafka(Stream):
                 producer.poll(0.01)
             partition = place % self.partitions
             producer.produce(
-                self.name, payload, partition=partition, callback=lambda e, _: failures.append(e)
+                self.name, payload, partition=partition, callback=lambda e, _: failures.append(e), **more
             )
         producer.flush(60)
         assert failures == [None] * len(payloads)

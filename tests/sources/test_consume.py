@@ -3,8 +3,10 @@
 import asyncio
 import base64
 import json
+import re
 import signal
 import threading
+from collections import namedtuple
 from types import SimpleNamespace
 
 import pytest
@@ -139,6 +141,18 @@ def test_a_letter_that_json_cannot_hold_is_sent_as_bytes(stream, item, replayabl
     assert (row["error"], row["time"]) == ("\\ud800", "1970-01-01T00:00:00+00:00")
 
 
+def test_a_letter_has_a_records_fields_and_none_of_a_urls_secrets(stream):
+    error = (
+        "HTTPError: 400 for 'https://me:hunter2@a.example/hooks/hunter2?t=hunter2' via redis://:hunter2@b/0."
+    )
+    letters = BrokerLetters(stream.url)
+    letters(DeadLetter(item=namedtuple("Event", "n")(1), cause="bad_item", error=error, time=0))
+    letters.close()
+    (row,) = map(json.loads, stream.payloads())
+    assert row["item"] == {"n": 1}
+    assert re.fullmatch(r"HTTPError: 400 for 'https://a\.example/~\w+' via redis://b/0\.", row["error"])
+
+
 def test_a_broker_that_never_answers_is_given_up(monkeypatch):
     monkeypatch.setattr(consumer_loop, "FIRST_OUTAGE_SECONDS", 0.2)
     with RedisServer() as server, Batcher(RecordingSink()) as batcher:
@@ -172,6 +186,8 @@ def test_wrong_arguments_are_named(stream):
         consume(stream.url, batcher)
     with pytest.raises(TypeError, match="decode"):
         consume(source, batcher, decode="json")
+    with pytest.raises(TypeError, match="parameter topic"):
+        consume(source, batcher, decode=lambda value, topic: value)
     with pytest.raises(ValueError, match="max_bytes"):
         consume(source, batcher, max_bytes=0)
     with pytest.raises(TypeError, match="broker"):

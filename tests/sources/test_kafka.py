@@ -3,7 +3,9 @@
 Tests that inject faults always use the mock cluster.
 """
 
+import json
 import threading
+from contextlib import nullcontext
 
 import pytest
 
@@ -171,7 +173,7 @@ def test_an_offset_left_from_a_deleted_topic_skips_nothing(mock, table):
 def test_a_group_that_is_forbidden_is_refused(mock, monkeypatch):
     monkeypatch.setattr(consumer_loop, "BROKEN_SECONDS", 0.5)
     mock.fail_next(JOIN_GROUP, *[mock.kafka.KafkaError.GROUP_AUTHORIZATION_FAILED] * 100)
-    with Batcher(RecordingSink()) as batcher, pytest.raises(Broken, match="Group authorization"):
+    with Batcher(RecordingSink()) as batcher, pytest.raises(Broken, match="GROUP_AUTHORIZATION_FAILED"):
         consume(InKafka(mock).source(), batcher)
 
 
@@ -179,7 +181,59 @@ def test_a_missing_topic_and_a_bad_setting_are_refused(mock):
     stream = InKafka(mock)
     mock.set_topic_error(stream.name, mock.kafka.KafkaError.UNKNOWN_TOPIC_OR_PART)
     with Batcher(RecordingSink()) as batcher:
-        with pytest.raises(Broken, match="Unknown topic"):
+        with pytest.raises(Broken, match="create the topic"):
             consume(stream.source(), batcher)
         with pytest.raises(Broken, match=r"no\.such\.setting"):
             consume(stream.source(config={"no.such.setting": 1}), batcher)
+
+
+@pytest.mark.parametrize("decode", [None, json.loads, lambda data, key="a cipher's": {"n": int(data[6:7])}])
+def test_a_tombstone_is_acknowledged_and_counted(kafka_server, decode, caplog):
+    stream, sink = InKafka(kafka_server), RecordingSink()
+    stream.publish([None, *numbered([1]), None, None], key=b"gone")
+    with Worker(source := stream.source(), sink, reading={"decode": decode}) as worker:
+        worker.wait_for(lambda: source.tombstones == 3, written=1)
+    assert (sink.items, worker.letters, stream.unacknowledged()) == ([{"n": 1}], [], 0)
+    assert caplog.text.count("skipping tombstones") == 1
+
+
+def test_decode_can_see_the_key_the_headers_and_tombstones(kafka_server, caplog):
+    def decode(value, key, headers):
+        if key == b"bad":
+            raise ValueError("a-secret")
+        return None if key == b"ignored" else (value, key, headers)
+
+    stream, sink = InKafka(kafka_server), RecordingSink()
+    stream.publish([b"1", None], key=b"k", headers={"trace": b"\xff"})
+    for key in b"ignored", b"bad":
+        stream.publish([None], key=key)
+    stream.publish([b"2"])
+    with Worker(source := stream.source(), sink, reading={"decode": decode}) as worker:
+        worker.wait_for(written=3, dead=1)
+    assert sink.items == [
+        (b"1", b"k", {"trace": b"\xff"}),
+        (None, b"k", {"trace": b"\xff"}),
+        (b"2", None, {}),
+    ]
+    assert ([letter.item for letter in worker.letters], source.tombstones) == ([b"bad"], 1)
+    assert "a-secret" in worker.letters[0].error and "a-secret" not in caplog.text
+
+
+@pytest.mark.parametrize("running", [False, True])
+def test_an_offset_that_retention_has_passed_says_how_many_records_were_lost(mock, running, caplog):
+    stream, sink, total = InKafka(mock), RecordingSink(), 200
+    source = stream.source()
+    stream.publish(numbered(range(5)))
+    with Worker(source, sink, capacity=5) as worker:
+        worker.wait_for(written=5)
+        if running:
+            sink.fail(times=None)
+        else:
+            worker.stop.set()
+            worker.outcome.result(60)
+        stream.publish(numbered(range(5, total), pad="x" * 100_000))  # the mock keeps 5 MiB
+        sink.heal()
+        with nullcontext(worker) if running else Worker(source, sink) as reading:
+            reading.wait_for(lambda: sink.items[-1]["n"] == total - 1)
+    assert source.lost == total - len(sink.items) > 50
+    assert f"{stream.url}[0]: " in caplog.text and "messages were deleted before the group" in caplog.text

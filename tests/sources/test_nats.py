@@ -173,3 +173,11 @@ def test_a_password_in_the_url_may_be_percent_encoded():
         source = NATSSource(server.url, "missing", "workers")
         assert "stream" in refusal(source)
         assert "authoriz" not in refusal(source).lower()
+
+
+def test_decode_can_see_the_headers(nats_server):
+    stream, sink = InNATS(nats_server), RecordingSink()
+    stream.jetstream(lambda js: js.publish(stream.name, b"1", headers={"Trace": "t"}))
+    with Worker(stream.source(), sink, reading={"decode": lambda value, headers: (value, headers)}) as worker:
+        worker.wait_for(written=1)
+    assert sink.items == [(b"1", {"Trace": b"t"})]

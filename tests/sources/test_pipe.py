@@ -2,12 +2,16 @@
 
 import json
 import re
+import threading
 import time
 from base64 import b64encode
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
 
+from forebay import Batcher
+from forebay.cli.broker import open_broker
 from tests import needs
 from tests.servers.postgres import PostgresServer
 from tests.servers.process import wait_until
@@ -87,3 +91,20 @@ def test_memory_stays_flat_while_the_database_is_down(stream, postgres_that_is_d
         time.sleep(1)
         assert process.poll() is None
         assert peak_mib() - before < 12  # of the 69 MiB that were added
+
+
+def test_a_transform_can_skip_rows_and_tombstones_are_remarked_on(kafka_server):
+    stream, stop, written = InKafka(kafka_server), threading.Event(), []
+    stream.publish([b'{"n": 0}', None, b'{"n": 12345678.123456789}'])
+
+    def sink(batch):
+        written.extend(batch)
+        stop.set()
+
+    read = open_broker(
+        stream.url, f"workers-{stream.name}", lambda rows: [row["n"] or None for row in rows], True
+    )
+    with Batcher(sink, max_wait=0) as batcher:
+        read(batcher, stop)
+    assert (written, stream.unacknowledged()) == ([Decimal("12345678.123456789")], 0)
+    assert read.remarks() == ["Tombstones skipped: 1."]

@@ -114,3 +114,28 @@ def test_a_wrong_password_is_refused_and_not_shown():
         with pytest.raises(Broken, match="password") as caught:
             consume(source, batcher)
     assert "hunter2" not in f"{caught.value} {source!r}"
+
+
+@pytest.mark.parametrize("group_exists", [False, True])
+def test_a_worker_starts_and_reads_at_maxmemory(group_exists):
+    with RedisServer() as server:
+        stream = InRedis(server)
+        stream.publish(numbered(range(10)))
+        if group_exists:
+            stream.client.xgroup_create(stream.name, "workers", 0)
+        stream.client.config_set("maxmemory", 1)
+        with Worker(stream.source(), RecordingSink()) as worker:
+            worker.wait_for(written=10)
+        assert stream.unacknowledged() == 0
+
+
+def test_entries_trimmed_before_the_group_read_them_are_counted_once(stream, table, caplog):
+    stream.publish(numbered(range(5)))
+    stream.client.xtrim(stream.name, 3, approximate=False)  # before there was a group, so nothing is lost
+    table.fill(source := stream.source(), 3)
+    for first, kept, lost in (5, 10, 0), (15, 4, 6), (25, 10, 6), (35, 1, 15):
+        stream.publish(numbered(range(first, first + 10)))
+        stream.client.xtrim(stream.name, kept, approximate=False)
+        table.fill(source, kept)
+        assert source.lost == lost
+    assert "6 messages were deleted before the group workers read them" in caplog.text

@@ -11,15 +11,43 @@ import click
 
 from forebay import Batcher, DeadLetter, Unavailable
 from forebay.cli.output import Failure, safe
-from forebay.sources import BrokerLetters, consume, from_url
+from forebay.sources import BrokerLetters, Source, from_url
+from forebay.sources.brokers.consume import consume_with
 from forebay.sources.brokers.consumer_loop import Outage
+from forebay.sources.brokers.decoding import JSONDecoder
 from forebay.sources.brokers.urls import is_broker
 
 _RETRY_SECONDS = 0.5
 
 
-def open_broker(url: str, group: str | None) -> Callable[[Batcher[Any], threading.Event], None]:
-    """Check the URL, and give a function that reads from it until the event is set."""
+class BrokerReader:
+    """Reads a source into `pipe`'s batcher when it is called, until the event is set."""
+
+    def __init__(self, source: Source, decoder: JSONDecoder) -> None:
+        self.source, self._decoder = source, decoder
+
+    def __call__(self, batcher: Batcher[Any], stop: threading.Event) -> None:
+        name = self.source.name
+        if name in (batcher.name, getattr(batcher.options.dead_letters, "name", None)):
+            raise Failure(f"{name} would be both read and written, without end; write to another")
+        consume_with(self._decoder, self.source, batcher, stop)
+
+    def remarks(self) -> list[str]:
+        """Sentences for the end of the run, on messages that never reached the batcher."""
+        counts = {
+            "Tombstones skipped": self.source.tombstones,
+            "Messages that the broker deleted before they were read": self.source.lost,
+        }
+        return [f"{what}: {count:,}." for what, count in counts.items() if count]
+
+
+def open_broker(
+    url: str,
+    group: str | None,
+    transform: Callable[[list[Any]], list[Any]] | None = None,
+    exact: bool = False,
+) -> BrokerReader:
+    """Check the URL. `transform` and `exact` are as for `JSONDecoder`."""
     if not is_broker(url):
         raise click.UsageError(
             "SOURCE is a URL, but not of NATS, Redis or Kafka; give a file's path or - first, and then DEST"
@@ -27,14 +55,7 @@ def open_broker(url: str, group: str | None) -> Callable[[Batcher[Any], threadin
     if not group:
         raise click.UsageError("SOURCE is a broker, so it needs --group, the name of a consumer group")
     with _explained("SOURCE"):
-        source = from_url(url, group)
-
-    def read(batcher: Batcher[Any], stop: threading.Event) -> None:
-        if source.name in (batcher.name, getattr(batcher.options.dead_letters, "name", None)):
-            raise Failure(f"{source.name} would be both read and written, without end; write to another")
-        consume(source, batcher, stop=stop)
-
-    return read
+        return BrokerReader(from_url(url, group), JSONDecoder(exact, transform))
 
 
 class PatientLetters(BrokerLetters):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import binascii
+import itertools
 import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,28 +22,44 @@ _Entry: TypeAlias = tuple[bytes, tuple[str, int]]
 _LEAST_LIMIT = 2**20  # that a server can be given for one value or one call
 _ITEMS_PER_BITMAP = 4096
 _BUSY = ("BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "NOREPLICAS", "OOM", "READONLY", "TRYAGAIN")
+_REMEDIES = {
+    "NOSTREAM": "; the stream does not exist: create it, or pass create=True",
+    "WRONGTYPE": "; the key is not a stream",
+}
+_CLUSTER_SLOTS = 16384
 
+# KEYS are the stream and, if items are remembered, an index of deadlines and then the bitmaps. None has a
+# TTL, since a volatile-* eviction policy would take it first. Each call deletes the bitmaps that are due.
 # A script is not rolled back, so an item's bit is set exactly when its entry is in, wherever this stops.
 _ADD = """
-local stream, seconds, create = KEYS[1], ARGV[1], ARGV[2] == '1'
-if not create and redis.call('EXISTS', stream) == 0 then
-    return redis.error_reply('NOSTREAM the stream does not exist; create it, or pass create=True')
+local stream, deadlines, seconds, create = KEYS[1], KEYS[2], ARGV[1], ARGV[2] == '1'
+if not create and redis.call('EXISTS', stream) == 0 then return redis.error_reply('NOSTREAM missing') end
+local now = deadlines and tonumber(redis.call('TIME')[1])
+for i = 3, #KEYS do
+    local deadline = tonumber(redis.call('ZSCORE', deadlines, KEYS[i]))
+    if deadline and deadline < now then redis.call('DEL', KEYS[i]) end
+    redis.call('ZADD', deadlines, now + seconds, KEYS[i])
+    redis.call('PERSIST', KEYS[i])
 end
-local ids, failure = {}, nil
+if deadlines then
+    for _, due in ipairs(redis.call('ZRANGEBYSCORE', deadlines, 0, now - 1, 'LIMIT', 0, 1000 + #KEYS)) do
+        redis.call('DEL', due)
+        redis.call('ZREM', deadlines, due)
+    end
+end
+local ids = {}
 for i = 3, #ARGV, 3 do
     local bitmap, bit, id = KEYS[tonumber(ARGV[i])], ARGV[i + 1], false
     if not bitmap or redis.call('SETBIT', bitmap, bit, 1) == 0 then
         id = redis.pcall('XADD', stream, '*', 'data', ARGV[i + 2])
         if type(id) == 'table' then
             if bitmap then redis.call('SETBIT', bitmap, bit, 0) end
-            failure = id
-            break
+            return id
         end
     end
     ids[#ids + 1] = id
 end
-for i = 2, #KEYS do redis.call('EXPIRE', KEYS[i], seconds) end
-return failure or ids
+return ids
 """
 
 
@@ -52,7 +71,7 @@ class RedisStream:
     Args:
         url: As redis-py reads it, with `rediss://` for TLS.
         deduplicate_for: For how many seconds an item is remembered, so that sending it again adds nothing.
-            It costs one bit an item, in keys that begin `forebay:{<stream>}:`. None remembers nothing.
+            It costs one bit an item, in keys that begin `forebay:{`. None remembers nothing.
         create: Whether the first entry may create the stream, as is usual in Redis.
         timeout: The longest wait to connect, and for each read or write, in seconds.
     """
@@ -81,6 +100,7 @@ class RedisStream:
         database = redis.connection.parse_url(url).get("db", 0)
         self.name = f"{redact(url).removesuffix(parts.path)}/{database}/{stream}"
         self._url, self._stream, self._create = url, stream, create
+        self._prefix = _key_prefix(stream)
         self._seconds = math.ceil(deduplicate_for or 0)
         self._clients = Connections(partial(open_client, url, messages.check_seconds("timeout", timeout)))
 
@@ -95,11 +115,11 @@ class RedisStream:
         self._clients.close()
 
     def _send(self, entries: list[_Entry]) -> list[str | None]:
-        keys = {self._stream: 1}
+        keys = {self._stream: 1, f"{self._prefix}deadlines": 2} if self._seconds else {self._stream: 1}
         arguments: list[Any] = [self._seconds, int(self._create)]
         for data, (source, number) in entries:
             block, bit = divmod(number, _ITEMS_PER_BITMAP)
-            bitmap = f"forebay:{{{self._stream}}}:{source}:{block}"
+            bitmap = f"{self._prefix}{source}:{block}"
             arguments += (keys.setdefault(bitmap, len(keys) + 1) if self._seconds else 0, bit, data)
         errors = driver("redis.exceptions", "redis")
         sent = False
@@ -116,16 +136,36 @@ def failure_for(error: Exception, name: str, url: str, sent: bool = False) -> Si
     """What an error of redis-py means. `sent` says that a write was under way."""
     errors = driver("redis.exceptions", "redis")
     # An unknown command is quoted back with its arguments, which are rows or a password.
-    text = scrub(error, url).partition(", with args beginning")[0]
-    message = f"{name}: {text}"
+    detail = scrub(error, url).partition(", with args beginning")[0]
+    # The driver strips the codes that it has a class for.
+    word = re.match(r"[A-Z]{3,12}\b", detail) if isinstance(error, errors.ResponseError) else None
+    code = word[0] if word else type(error).__name__
+    message = f"{name}: {code}{_REMEDIES.get(code, '')}"
     if isinstance(error, errors.AuthenticationError):  # which is also a ConnectionError
-        return Broken(f"{message}; check the user and password in the URL")
+        return Broken(f"{message}; check the user and password in the URL", code=code, detail=detail)
+    if "CERTIFICATE_VERIFY_FAILED" in detail:
+        return Broken(f"{name}: its TLS certificate is not trusted, or is for another host", detail=detail)
     busy = errors.BusyLoadingError, errors.OutOfMemoryError, errors.ReadOnlyError, errors.TryAgainError
-    if isinstance(error, (*busy, errors.ClusterDownError)) or text.startswith(_BUSY):
-        return Unavailable(message)
-    if isinstance(error, errors.ResponseError) or "CERTIFICATE_VERIFY_FAILED" in text:
-        return Broken(message)
-    return Unavailable(message, maybe_written=sent)
+    if isinstance(error, (*busy, errors.ClusterDownError)) or code.startswith(_BUSY):
+        return Unavailable(message, code=code, detail=detail)
+    if isinstance(error, errors.ResponseError):
+        return Broken(message, code=code, detail=detail)
+    return Unavailable(message, maybe_written=sent, code=code, detail=detail)
+
+
+def _key_prefix(stream: str) -> str:
+    """Begins the keys that remember items. A clustered server needs them in the stream's hash slot."""
+    if "}" not in stream:
+        return f"forebay:{{{stream}}}:"
+    own_tag = re.match(r"[^{]*\{([^}]+)\}", stream)
+    slot = _slot(own_tag[1] if own_tag else stream)
+    # No tag can hold a brace, so take the first number that hashes alike.
+    tag = next(number for number in itertools.count() if _slot(str(number)) == slot)
+    return f"forebay:{{{tag}}}{stream}:"
+
+
+def _slot(tag: str) -> int:
+    return binascii.crc_hqx(tag.encode(), 0) % _CLUSTER_SLOTS
 
 
 def _pack(item: tuple[Any, tuple[str, int]]) -> _Entry:
@@ -152,6 +192,8 @@ def _check_size(client: Any, entries: list[_Entry], errors: Any) -> None:
 def open_client(url: str, timeout: float, *, decode_responses: bool = True) -> Any:
     """One connection, already open, that never retries by itself."""
     redis = driver("redis", "redis")
+    # Before version 6, redis-py takes a trusted certificate of any host. The URL can still override this.
+    tls = {"ssl_check_hostname": True} if url.startswith("rediss") and "ssl_cert_reqs=none" not in url else {}
     try:
         return redis.Redis.from_url(
             url,
@@ -160,6 +202,8 @@ def open_client(url: str, timeout: float, *, decode_responses: bool = True) -> A
             socket_timeout=timeout,
             socket_connect_timeout=timeout,
             decode_responses=decode_responses,
+            **tls,
         )
     except TypeError as error:
-        raise Broken(f"the URL's query has an option that redis-py does not know: {error}") from None
+        message = "the URL's query has an option that redis-py does not know; for TLS, use rediss://"
+        raise Broken(message, detail=scrub(error, url)) from None

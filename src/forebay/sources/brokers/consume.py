@@ -16,6 +16,7 @@ from forebay.async_batcher import AsyncBatcher
 from forebay.batcher import Batcher
 from forebay.errors import Closed
 from forebay.sources.brokers.consumer_loop import ConsumerLoop
+from forebay.sources.brokers.decoding import Decoder, FunctionDecoder, JSONDecoder
 from forebay.sources.brokers.prefetch import TICK, Prefetch
 from forebay.sources.brokers.source import Source
 
@@ -35,7 +36,7 @@ def consume(
     batcher: Batcher[T],
     *,
     stop: StopEvent | None = None,
-    decode: Callable[[bytes], T] | None = None,
+    decode: Callable[..., T | None] | None = None,
     max_bytes: int = MAX_BYTES,
 ) -> None:
     """Put the messages of `source` into `batcher`, and acknowledge each once it is written or dead.
@@ -45,7 +46,8 @@ def consume(
 
     Args:
         decode: Makes an item of a message. By default a message is one JSON object. If it raises, the
-            message becomes a dead letter.
+            message becomes a dead letter. If it has parameters named `key` or `headers`, it is given those
+            too. With `key` it also gets Kafka's tombstones, as a value of None, and may return None for them.
         max_bytes: Fetching waits while this many bytes of messages are unsettled, or `capacity` of them.
 
     Raises:
@@ -54,7 +56,18 @@ def consume(
     """
     if not isinstance(batcher, Batcher):
         raise TypeError("batcher must be a Batcher; for an AsyncBatcher, await aconsume")
-    run = _ConsumerThread(source, Prefetch(batcher, _directly, decode, max_bytes), stop)
+    consume_with(_decoder(decode), source, batcher, stop, max_bytes)
+
+
+def consume_with(
+    decoder: Decoder,
+    source: Source,
+    batcher: Batcher[Any],
+    stop: StopEvent | None,
+    max_bytes: int = MAX_BYTES,
+) -> None:
+    """As `consume`, with a decoder of whole fetches."""
+    run = _ConsumerThread(source, Prefetch(batcher, _directly, decoder, max_bytes), stop)
     batcher.start()
     try:
         run.start()
@@ -70,13 +83,13 @@ async def aconsume(
     batcher: AsyncBatcher[T],
     *,
     stop: StopEvent | None = None,
-    decode: Callable[[bytes], T] | None = None,
+    decode: Callable[..., T | None] | None = None,
     max_bytes: int = MAX_BYTES,
 ) -> None:
     """As `consume`. Cancelling it stops it as `stop` does. `decode` runs off the event loop."""
     if not isinstance(batcher, AsyncBatcher):
         raise TypeError("batcher must be an AsyncBatcher; for a Batcher, call consume")
-    prefetch = Prefetch(batcher, _on_loop(asyncio.get_running_loop()), decode, max_bytes)
+    prefetch = Prefetch(batcher, _on_loop(asyncio.get_running_loop()), _decoder(decode), max_bytes)
     run = _ConsumerThread(source, prefetch, stop)
     await batcher.start()
     run.start()
@@ -114,6 +127,10 @@ class _ConsumerThread:
 
     def _stopping(self) -> bool:
         return self.interrupted or (self._stop is not None and self._stop.is_set())
+
+
+def _decoder(decode: Callable[..., Any] | None) -> Decoder:
+    return JSONDecoder() if decode is None else FunctionDecoder(decode)
 
 
 def _directly(method: Callable[..., object], *arguments: object, timeout: float) -> None:

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 
 from forebay.errors import Broken, SinkError, Unavailable
+from forebay.redaction import public_text
 from forebay.sources.brokers.prefetch import TICK, Prefetch
 from forebay.sources.brokers.source import Interval, Source
 
@@ -57,7 +58,7 @@ class ConsumerLoop:
             return
         before = prefetch.count
         for fetched in reader.fetch(min(room, FETCH_COUNT), TICK if before else _IDLE_WAIT):
-            prefetch.add(fetched)
+            self._source.count_tombstones(prefetch.add(fetched))
         if 0 < prefetch.count - before < min(room, _TRICKLE):
             prefetch.put()
             time.sleep(_TRICKLE_WAIT)  # or a trickle would cost the broker a request for every message
@@ -97,7 +98,7 @@ class ConsumerLoop:
             self._prefetch.collect(self._reader.settle)
             self._reader.leave()
         except SinkError as error:
-            log.warning("%s; what is unacknowledged will be delivered again", error)
+            log.warning("%s; what is unacknowledged will be delivered again", public_text(error))
         finally:
             self._reader.close()
 
@@ -130,7 +131,7 @@ class Outage:
             return False
         if self._logging.due():
             self._logging.done()
-            log.warning("%s; trying again", error)
+            log.warning("%s; trying again", public_text(error))
         self._delay = min(max(2 * self._delay, TICK), _LONGEST_BACKOFF)
         self._resume_at = now + self._delay * random.uniform(0.5, 1)
         return True

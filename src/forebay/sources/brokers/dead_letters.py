@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import base64
+import re
+from contextlib import suppress
 from dataclasses import fields
 from datetime import UTC, datetime
 from typing import Any
@@ -10,11 +12,13 @@ from typing import Any
 from forebay import sinks
 from forebay.errors import BadItem, Broken, TooLarge
 from forebay.model.dead_letter import DeadLetter
-from forebay.rows import to_json
+from forebay.redaction import public_url
+from forebay.rows import fields_of, to_json
 from forebay.sources.brokers.urls import parse
 
 _LONGEST_ERROR = 1000
 _SMALLEST_PIECE = 256
+_URL = re.compile(r"\b\w{1,20}://[^\s'\"]*[^\s'\":;,.)]")
 _MARK = "dead_letter_in"
 
 
@@ -47,6 +51,8 @@ class BrokerLetters:
             )
         if isinstance(item, str) and not letter.replayable:  # a line that could not be read
             item = item.encode(errors="backslashreplace")
+        with suppress(BadItem):  # any other item is sent as it is
+            item = fields_of(item)
         head = {_MARK: self.name} | _letter_fields(letter)
         try:
             data = item if isinstance(item, bytes) else to_json(item).encode()
@@ -82,7 +88,8 @@ def _letter_fields(letter: DeadLetter) -> dict[str, Any]:
     values = {each.name: getattr(letter, each.name) for each in fields(letter)}
     del values["item"], values["id"]
     values["time"] = datetime.fromtimestamp(letter.time, UTC).isoformat()
-    values["error"] = letter.error[:_LONGEST_ERROR]
+    # A broker has more readers than a private store, and a client's error often quotes the URL it was given.
+    values["error"] = _URL.sub(lambda url: public_url(url[0]), letter.error)[:_LONGEST_ERROR]
     return {
         name: value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
         for name, value in values.items()

@@ -6,13 +6,13 @@ import asyncio
 import json
 import random
 import re
-import ssl
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from forebay.errors import Broken, Unavailable
 from forebay.sinks.connections import driver
+from forebay.sinks.nats.endpoint import Endpoint
 from forebay.sources.brokers.source import TIMEOUT, stream_name
 
 NAME = re.compile(r"[^\s.*>/\\]+")
@@ -48,14 +48,15 @@ class Connection:
         wakeup: Set when there is an error.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         self.client: Any = None
         self.error: Exception | None = None
         self.wakeup = asyncio.Event()
-        self._name = name
+        self._endpoint, self._name = endpoint, endpoint.name
         self._nats = driver("nats", "nats")
 
-    async def open(self, servers: Sequence[str], options: Mapping[str, Any]) -> None:
+    async def open(self) -> None:
+        servers, options = self._endpoint.servers, self._endpoint.options
         ours = {"allow_reconnect": False, "error_cb": self._on_error, "closed_cb": self._on_close}
         for server in random.sample(servers, len(servers)):
             self.client = self._nats.NATS()
@@ -64,13 +65,12 @@ class Connection:
                     await self.client.connect(server, **{**options, **ours})
             except (self._nats.errors.Error, OSError, EOFError) as error:
                 await self.close()
-                message = f"cannot connect to {self._name}: {str(error) or 'timed out'}"
-                if isinstance(error, ssl.SSLError) or re.search("authoriz|authenticat", message, re.I):
-                    raise Broken(f"{message}; check the credentials") from None
+                if isinstance(failure := self._endpoint.connect_failure(error), Broken):
+                    raise failure from None
             else:
                 self.error = None
                 return
-        raise Unavailable(message)
+        raise failure
 
     async def close(self) -> None:
         with suppress(Exception):
@@ -78,10 +78,7 @@ class Connection:
                 await self.client.close()
 
     def failure(self, error: Exception) -> Broken | Unavailable:
-        cause = str(self.error or error) or "timed out"
-        if "permissions violation" in cause:
-            return Broken(f"{self._name}: {cause}; grant it to this user")
-        return Unavailable(f"no answer from {self._name}: {cause}")
+        return self._endpoint.failure(self.error or error)
 
     async def ask(self, topic: str, question: object = None, *, absent: int = 0) -> dict[str, Any]:
         """Call JetStream's API. The answer is empty if it is the error `absent`."""
@@ -96,7 +93,9 @@ class Connection:
         if error.get("err_code") == absent:
             return {}
         passing = error["code"] >= 500 and error.get("err_code") not in _NOT_ENABLED
-        raise (Unavailable if passing else Broken)(f"{self._name}: {error['description']}")
+        code = str(error.get("err_code", error["code"]))
+        kind = Unavailable if passing else Broken
+        raise kind(f"{self._name}: JetStream error {code}", code=code, detail=error["description"])
 
     async def join(self, subject: str, group: str, lease: float) -> Consumer:
         """Find the group's consumer, or make it."""

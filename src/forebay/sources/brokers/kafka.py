@@ -12,15 +12,18 @@ from typing import Any
 
 from forebay.errors import Broken, SinkError, Unavailable
 from forebay.sinks.connections import driver
-from forebay.sinks.kafka import KINDS, settings_in
+from forebay.sinks.kafka.errors import KINDS, ErrorReader
+from forebay.sinks.kafka.settings import settings_in
 from forebay.sources.brokers.kafka_partitions import Partition, Partitions
 from forebay.sources.brokers.source import (
     FETCH_BYTES,
     LEASE,
     TIMEOUT,
     Drain,
+    Envelope,
     Fetched,
     Interval,
+    Payload,
     Reader,
     Source,
 )
@@ -62,10 +65,11 @@ class KafkaSource(Source):
         driver("confluent_kafka", "kafka")
         if not isinstance(topic, str) or not topic or topic.startswith("^"):
             raise ValueError("topic must be the name of one Kafka topic")
-        self._topic, self._settings = topic, _QUIET | settings_in(servers) | dict(config or {})
+        self._topic, self._settings = topic, _QUIET | settings_in(servers, config)
         if reserved := _RESERVED & self._settings.keys():
             raise ValueError(f"config may not set {min(reserved)}, which the source manages; leave it out")
         super().__init__(f"kafka://{self._settings['bootstrap.servers']}/{topic}", group, lease)
+        self._errors = ErrorReader(self.name, servers, self._settings)
 
     def reader(self, drain: Drain) -> Reader:
         return _Reader(self, drain)
@@ -168,14 +172,20 @@ class _Reader(Reader):
             raise self._kafka.KafkaException(max(errors, key=_is_broken))
 
     def _hold(self, number: int, partition: Partition, records: list[Any]) -> Iterator[Fetched]:
+        if lost := self._partitions.deleted_unread(number, partition, records):
+            self._source.count_lost(lost, f"[{number}]")
         partition.next = records[-1].offset() + 1
         # After an unclean election an offset can be given to another record, but never in the same epoch.
-        by_epoch = defaultdict[int | None, list[tuple[int, None, bytes]]](list)
+        by_epoch = defaultdict[int | None, list[tuple[int, None, Payload]]](list)
         for record in records:
-            by_epoch[record.leader_epoch()].append((record.offset(), None, record.value() or b""))
+            by_epoch[record.leader_epoch()].append((record.offset(), None, record.value()))
         origin = partial("{}[{}]:{}".format, self._source.name, number)
         for epoch, messages in by_epoch.items():
-            yield self.hold(Fetched(f"{partition.prefix}{epoch or 0}", partition.committed, origin), messages)
+            envelopes = (
+                (each.offset(), Envelope(each.key(), dict(each.headers() or ()))) for each in records
+            )
+            fetched = Fetched(f"{partition.prefix}{epoch or 0}", partition.committed, origin, envelopes)
+            yield self.hold(fetched, messages)
 
     def _discard(self, number: int) -> None:
         self._arrived[:] = [record for record in self._arrived if record.partition() != number]
@@ -237,8 +247,7 @@ class _Reader(Reader):
         self._client_errors[error.name()] = error
 
     def _failure(self, error: Any) -> SinkError:
-        kind = Broken if _is_broken(error) else Unavailable
-        return kind(f"{self._source.name}: {error.str()} ({error.name()})")
+        return self._source._errors.failure(error, Broken if _is_broken(error) else Unavailable)
 
 
 def _is_broken(error: Any) -> bool:

@@ -67,6 +67,20 @@ class Partitions:
             partition = self._identify(number, records[0])
         return None if partition is None else (partition, records)
 
+    def deleted_unread(self, number: int, partition: Partition, records: list[Any]) -> int:
+        """How many offsets retention made the library skip, between the last fetch and the end of this one.
+
+        Compaction and transactions leave gaps too, but only retention moves the start of the log past ours.
+        """
+        if records[-1].offset() - partition.next < len(records):
+            return 0
+        start, _ = self._consumer.get_watermark_offsets(self._place(number), cached=True)
+        if start <= partition.next:
+            return 0
+        before = sum(record.offset() < start for record in records)
+        resumed: int = records[before].offset() if before < len(records) else records[-1].offset() + 1
+        return resumed - partition.next - before
+
     def commit(self, held: Mapping[str, Iterable[int]]) -> bool:
         """Commit each as far as its first record that is still `held`. False if a rebalance is in the way."""
         advances = []
@@ -106,8 +120,9 @@ class Partitions:
             )
         if incarnation != known:
             self._store((number, offset, incarnation))
+        expected = stored.offset if 0 <= stored.offset < offset else offset
         prefix = f"{stream_name('kafka', incarnation, self._topic, self._group)}-{number}-"
-        partition = self.owned[number] = Partition(incarnation, prefix, offset, offset)
+        partition = self.owned[number] = Partition(incarnation, prefix, offset, expected)
         return partition
 
     def _is_of_deleted_topic(self, incarnation: str) -> bool:

@@ -11,14 +11,15 @@ from functools import partial
 from typing import Any, TypeVar
 
 from forebay.errors import Broken, SinkError, Unavailable
-from forebay.sinks.connections import driver, redact
-from forebay.sinks.nats import login_in, servers_in
+from forebay.sinks.connections import driver
+from forebay.sinks.nats.endpoint import Endpoint
 from forebay.sources.brokers.jetstream import NAME, Connection, Consumer
 from forebay.sources.brokers.source import (
     FETCH_BYTES,
     LEASE,
     TIMEOUT,
     Drain,
+    Envelope,
     Fetched,
     Interval,
     Reader,
@@ -60,14 +61,13 @@ class NATSSource(Source):
         lease: float = LEASE,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        driver("nats", "nats")
-        self._servers = servers_in(url)
+        self._endpoint = Endpoint(url, subject, options)
         if not isinstance(subject, str) or not _SUBJECT.fullmatch(subject):
             raise ValueError(f"subject must be words or wildcards joined by dots, not {subject!r}")
-        super().__init__(f"{redact(url).rstrip('/')}/{subject}", group, lease)
+        super().__init__(self._endpoint.name, group, lease)
         if not NAME.fullmatch(group):
             raise ValueError(f"group is {group!r}; NATS allows no space, slash, dot, * or > in it")
-        self._subject, self._options = subject, login_in(url) | dict(options or {})
+        self._subject = subject
 
     def reader(self, drain: Drain) -> Reader:
         return _Reader(self)
@@ -123,7 +123,14 @@ class _Reader(Reader):
             # Our own clock keeps a server's that has leapt ahead from raising the floor above later messages.
             self._next_floor = sequence, min(second, int(time.time())) - _CLOCK_SKEW << _SEQUENCE_BITS
         origin = partial(_origin, self._source.name, {position: reply for position, reply, _ in messages})
-        return [self.hold(Fetched(self._consumer.identity, self._floor, origin), messages)]
+        envelopes = (
+            (
+                position,
+                Envelope(None, {name: text.encode() for name, text in (message.headers or {}).items()}),
+            )
+            for (position, _, _), message in zip(messages, arrived, strict=True)
+        )
+        return [self.hold(Fetched(self._consumer.identity, self._floor, origin, envelopes), messages)]
 
     async def _pull(self, count: int, wait: float, connection: Connection) -> None:
         config, client = self._consumer.config, connection.client
@@ -154,7 +161,7 @@ class _Reader(Reader):
         if "MaxBytes" in text:
             raise Broken(f"{self._source.name}: a message is over the consumer's max_bytes; raise that")
         if status not in ("404", "408"):
-            raise Unavailable(f"{self._source.name}: {text or 'the consumer does not answer'}")
+            raise Unavailable(f"{self._source.name}: the consumer gave no messages", code=status, detail=text)
 
     async def _on_message(self, message: Any) -> None:
         if message.reply:
@@ -193,7 +200,7 @@ class _Reader(Reader):
 
     async def _connected(self, step: Callable[[Connection], Awaitable[R]]) -> R:
         fresh = self._connection is None
-        connection = self._connection = self._connection or Connection(self._source.name)
+        connection = self._connection = self._connection or Connection(self._source._endpoint)
         try:
             if fresh:
                 await self._connect(connection)
@@ -207,7 +214,7 @@ class _Reader(Reader):
 
     async def _connect(self, connection: Connection) -> None:
         source = self._source
-        await connection.open(source._servers, source._options)
+        await connection.open()
         consumer = await connection.join(source._subject, source.group, source.lease)
         if consumer.identity != self._consumer.identity:
             self.forget_handles()

@@ -19,7 +19,7 @@ from forebay.errors import Closed, Full, StillPending
 from forebay.model.checks import check_count
 from forebay.model.parcel import Parcel
 from forebay.sources.brokers.already_dead import AlreadyDead
-from forebay.sources.brokers.decoding import decode_all
+from forebay.sources.brokers.decoding import SKIP, Decoder
 from forebay.sources.brokers.source import Fetched
 
 if TYPE_CHECKING:
@@ -56,16 +56,14 @@ class Prefetch:
         self,
         batcher: BaseBatcher[Any],
         call: Callable[..., object],
-        decode: Callable[[bytes], Any] | None,
+        decoder: Decoder,
         max_bytes: int,
     ) -> None:
-        if decode is not None and not callable(decode):
-            raise TypeError("decode is not callable; give a function of bytes")
         check_count("max_bytes", max_bytes)
         self.batcher: Any = batcher
         self.count = 0
         self.batcher_closed = False
-        self._call, self._decode, self._max_bytes = call, decode, max_bytes
+        self._call, self._decoder, self._max_bytes = call, decoder, max_bytes
         self._already_dead = AlreadyDead(batcher.options)
         self._bytes = 0
         self._waiting: deque[Parcel[Any]] = deque()
@@ -78,25 +76,27 @@ class Prefetch:
             return 0
         return max(int(self.batcher.options.capacity) - self.count, 0)
 
-    def add(self, fetched: Fetched) -> None:
-        """Decode the messages, and queue them for `put`."""
+    def add(self, fetched: Fetched) -> int:
+        """Decode the messages, and queue them for `put`. Gives how many tombstones were skipped."""
         if not fetched.positions:
-            return
+            return 0
         size = sum(len(each) for each in fetched.payloads if isinstance(each, bytes))
         progress = _Progress(fetched.stream, len(fetched.positions), size)
         self.count += progress.unsettled
         self._bytes += size
-        payloads, positions = fetched.payloads, fetched.positions
-        if dead := self._already_dead.among(fetched.stream, min(positions), max(positions)).intersection(
+        items, positions = self._decoder.items(fetched), fetched.positions
+        dead = self._already_dead.among(fetched.stream, min(positions), max(positions)).intersection(
             positions
-        ):
-            self._already_dead.log_skipped(len(dead))
-            self._report(progress, sorted(dead))
-            payloads = [each for each, at in zip(payloads, positions, strict=True) if at not in dead]
-            positions = [at for at in positions if at not in dead]
+        )
+        self._already_dead.log_skipped(len(dead))
+        skipped = [place for place, item in enumerate(items) if item is SKIP]
+        if settled := dead.union(positions[place] for place in skipped):
+            self._report(progress, sorted(settled))
+            items = [item for item, position in zip(items, positions, strict=True) if position not in settled]
+            positions = [position for position in positions if position not in settled]
         self._waiting.append(
             Parcel(
-                decode_all(payloads, self._decode),
+                items,
                 positions,
                 origin=fetched.origin,
                 stream=fetched.stream,
@@ -105,6 +105,7 @@ class Prefetch:
                 on_settled=partial(self._report, progress),
             )
         )
+        return sum(fetched.payloads[place] is None for place in skipped)
 
     def put(self) -> None:
         """Give the batcher what it has room for."""

@@ -10,14 +10,18 @@ WORKER_PREFIX = "forebay-worker-"
 
 _PRELUDE = f"""
 local stream, group, me, mark = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
+local function record(flat)
+    local fields = {{}}
+    for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
+    return fields
+end
 local function records(...)
     local found = {{}}
-    for i, flat in ipairs(redis.call('XINFO', ...)) do
-        found[i] = {{}}
-        for j = 1, #flat, 2 do found[i][flat[j]] = flat[j + 1] end
-    end
+    for i, flat in ipairs(redis.call('XINFO', ...)) do found[i] = record(flat) end
     return found
 end
+-- At maxmemory, Redis lets a script go on if its first write needs no memory. This one changes nothing.
+local function allow_at_maxmemory() redis.call('XACK', stream, group, '0-0') end
 local function begins(text, prefix) return text:sub(1, #prefix) == prefix end
 local function find_consumers()
     local found, known = nil, false
@@ -33,6 +37,7 @@ end
 _SAME_GROUP = """
 local found, known = find_consumers()
 if known and not found then
+    allow_at_maxmemory()
     redis.call('XGROUP', 'CREATECONSUMER', stream, group, mark)
 elseif found ~= mark then
     return redis.error_reply('NOGROUP the group has been replaced')
@@ -59,6 +64,7 @@ local function oldest() return redis.call('XPENDING', stream, group)[2] end
 """
 
 JOIN = f"""{_PRELUDE}
+allow_at_maxmemory()
 local made = redis.pcall('XGROUP', 'CREATE', stream, group, '0', 'MKSTREAM')
 if made.err and not begins(made.err, 'BUSYGROUP') then return made end
 mark = find_consumers() or mark
@@ -68,18 +74,38 @@ return mark
 """
 """Gives the group's mark, which is the one offered if it had none."""
 
-READ = f"""{_PRELUDE}{_SAME_GROUP}{_ENTRIES}
+# Redis 7 counts a stream's entries and those that a group has read. If all that the group has read are gone,
+# any more that are gone were trimmed unread. The group's count is then corrected, so they are reported once.
+_LOST = """
+local function group_info()
+    for _, each in ipairs(records('GROUPS', stream)) do
+        if each.name == group then return each end
+    end
+end
+local function trimmed_unread()
+    local info = group_info()
+    local last, read = info['last-delivered-id'], info['entries-read']
+    if not read or redis.call('XRANGE', stream, '-', last, 'COUNT', 1)[1] then return 0 end
+    local whole = record(redis.call('XINFO', 'STREAM', stream))
+    local gone = whole['entries-added'] - whole.length
+    if gone <= read then return 0 end
+    redis.call('XGROUP', 'SETID', stream, group, last, 'ENTRIESREAD', gone)
+    return gone - read
+end
+"""
+
+READ = f"""{_PRELUDE}{_SAME_GROUP}{_ENTRIES}{_LOST}
+local allowed, lost = pcall(trimmed_unread)
 while count > 0 and bytes > 0 do
     local step = math.min(count, #out == 0 and 1 or 16)
     local reply = redis.call('XREADGROUP', 'GROUP', group, me, 'COUNT', step, 'STREAMS', stream, '>')
     if not reply then break end
     for _, entry in ipairs(reply[1][2]) do add(entry[1], entry[2]) end
 end
-for _, each in ipairs(records('GROUPS', stream)) do
-    if each.name == group then return {{oldest(), each['last-delivered-id'], out}} end
-end
+return {{oldest(), group_info()['last-delivered-id'], out, allowed and lost or 0}}
 """
-"""Takes a count and a size. Gives the oldest pending id, the last one delivered, and ids with payloads."""
+"""Takes a count and a size. Gives the oldest pending id, the last one delivered, ids with payloads, and how
+many entries were lost."""
 
 # Claiming an entry that has been trimmed would strike it off the pending list with no dead letter.
 CLAIM = f"""{_PRELUDE}{_SAME_GROUP}{_ENTRIES}

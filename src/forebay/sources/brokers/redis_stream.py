@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
-from forebay.errors import Broken, Unavailable
+from forebay.errors import Unavailable
 from forebay.model.parcel import Unreadable
 from forebay.sinks.connections import driver
 from forebay.sinks.redis_stream import RedisStream, failure_for, open_client
@@ -83,10 +83,10 @@ class _Reader(Reader):
                     self._claiming.done()
                 if entries:
                     return self._hold(oldest, entries)
-            oldest, last, entries = self._run(scripts.READ, count, FETCH_BYTES)
+            oldest, last, entries = self._read(count)
             # A script cannot block, so a plain read, which takes nothing from the group, does the waiting.
             if not entries and self._client.xread({self._source._stream: last}, 1, int(wait * 1000)):
-                oldest, last, entries = self._run(scripts.READ, count, FETCH_BYTES)
+                oldest, last, entries = self._read(count)
             return self._hold(oldest, entries) if entries else []
 
     def maintain(self) -> None:
@@ -107,6 +107,12 @@ class _Reader(Reader):
         client, self._client = self._client, None
         if client is not None:
             client.close()
+
+    def _read(self, count: int) -> list[Any]:
+        *reply, lost = self._run(scripts.READ, count, FETCH_BYTES)
+        if lost:
+            self._source.count_lost(lost)
+        return list(reply)
 
     def _acknowledge(self) -> None:
         if self.due:
@@ -160,8 +166,7 @@ class _Reader(Reader):
             self.close()
             if any(sign in str(error) for sign in ("NOGROUP", "no such key", "UNBLOCKED")):
                 raise Unavailable(f"{source.name} or its group has been deleted") from None
-            failure = failure_for(error, source.name, source._url)
-            raise (failure if isinstance(failure, Unavailable) else Broken(str(failure))) from None
+            raise failure_for(error, source.name, source._url) from None
 
 
 def _origin(name: str, high_time: int, high_count: int, position: int) -> str:

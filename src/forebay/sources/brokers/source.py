@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import math
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from forebay.model.parcel import Unreadable
 
-Payload: TypeAlias = bytes | Unreadable
+Payload: TypeAlias = bytes | Unreadable | None
+"""None is a tombstone: a Kafka record with no value, which says that its key was deleted."""
 Drain: TypeAlias = Callable[[float], None]
 """Waits at most so many seconds for all that is held to settle."""
 
@@ -22,6 +25,9 @@ FETCH_BYTES = 4 * 2**20
 TIMEOUT = 5.0
 """The longest wait for a broker's answer. Every request can safely be made again."""
 
+log = logging.getLogger("forebay")
+_counting = threading.Lock()
+
 
 class Source(ABC):
     """A group's place in a broker. It holds no connection, so any number of workers can share one.
@@ -29,6 +35,8 @@ class Source(ABC):
     Attributes:
         name: Its URL, without credentials.
         lease: Seconds after which a silent worker's messages go to another.
+        tombstones: How many Kafka records with no value its workers in this process have skipped.
+        lost: How many messages they found that the broker had deleted before the group read them.
     """
 
     def __init__(self, name: str, group: str, lease: float) -> None:
@@ -37,6 +45,7 @@ class Source(ABC):
         if isinstance(lease, bool) or not isinstance(lease, int | float) or not 1 <= lease <= 3600:
             raise ValueError(f"lease is {lease!r}; give a number of seconds from 1 to 3600")
         self.name, self.group, self.lease = name, group, lease
+        self.tombstones = self.lost = 0
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name} as {self.group}>"
@@ -44,6 +53,25 @@ class Source(ABC):
     @abstractmethod
     def reader(self, drain: Drain) -> Reader:
         """A new member of the group, which connects when it is first used."""
+
+    def count_tombstones(self, count: int) -> None:
+        if count and not self.tombstones:
+            log.warning("%s: skipping tombstones; to see them, give decode a `key` parameter", self.name)
+        with _counting:
+            self.tombstones += count
+
+    def count_lost(self, count: int, where: str = "") -> None:
+        with _counting:
+            self.lost += count
+        message = "%s%s: %d messages were deleted before the group %s read them; keep messages for longer"
+        log.error(message, self.name, where, count, self.group)
+
+
+class Envelope(NamedTuple):
+    """What a message carries besides its payload."""
+
+    key: bytes | None
+    headers: dict[str, bytes | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +81,8 @@ class Fetched:
     stream: str
     floor: int
     origin: Callable[[int], str]
+    envelopes: Iterable[tuple[int, Envelope]] = field(default=(), repr=False)
+    """By position. It is lazy, since few decoders want it."""
     positions: list[int] = field(default_factory=list)
     payloads: list[Payload] = field(default_factory=list, repr=False)
 

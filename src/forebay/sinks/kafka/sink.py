@@ -6,13 +6,14 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, unquote
 
-from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
+from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
 from forebay.model.batch import Results
-from forebay.rows import as_mapping, plain, snapshot, to_json
+from forebay.rows import as_mapping, native, plain, snapshot, to_json
 from forebay.sinks import messages
-from forebay.sinks.connections import Connections, driver, split_url
+from forebay.sinks.connections import Connections, driver
+from forebay.sinks.kafka.errors import KINDS, ErrorReader
+from forebay.sinks.kafka.settings import settings_in
 
 _DEFAULTS = {
     "enable.idempotence": True,  # so the library's own retries neither double nor reorder
@@ -23,18 +24,6 @@ _DEFAULTS = {
 }
 # With any of these changed, a delivery report would no longer mean that the message is stored.
 _RESERVED = {"acks", "request.required.acks", "delivery.report.only.error", "transactional.id"}
-
-KINDS: dict[str, type[SinkError]] = {
-    **dict.fromkeys(["MSG_SIZE_TOO_LARGE", "RECORD_LIST_TOO_LARGE"], TooLarge),
-    **dict.fromkeys(["INVALID_RECORD", "INVALID_TIMESTAMP"], BadItem),
-    **dict.fromkeys(["_INVALID_DIFFERENT_RECORD", "NOT_ENOUGH_REPLICAS"], Unavailable),
-    **dict.fromkeys(["_UNKNOWN_TOPIC", "UNKNOWN_TOPIC_OR_PART", "TOPIC_EXCEPTION", "_INVALID_ARG"], Broken),
-    **dict.fromkeys(["TOPIC_AUTHORIZATION_FAILED", "CLUSTER_AUTHORIZATION_FAILED"], Broken),
-    **dict.fromkeys(["_AUTHENTICATION", "SASL_AUTHENTICATION_FAILED", "_SSL", "POLICY_VIOLATION"], Broken),
-    **dict.fromkeys(
-        ["UNSUPPORTED_VERSION", "UNSUPPORTED_FOR_MESSAGE_FORMAT", "_UNSUPPORTED_FEATURE"], Broken
-    ),
-}
 
 
 class _Message(NamedTuple):
@@ -73,13 +62,14 @@ class Kafka:
         if not isinstance(topic, str) or not topic:
             raise ValueError("topic must be the name of a Kafka topic")
         timeout = messages.check_seconds("timeout", timeout)
-        settings = settings_in(servers) | dict(config or {})
+        settings = settings_in(servers, config)
         if reserved := _RESERVED & settings.keys():
             raise ValueError(f"config may not set {min(reserved)}: a write would no longer mean it is stored")
         self.name = f"kafka://{settings['bootstrap.servers']}/{topic}"
         self._key = [key] if isinstance(key, str) else list(key or ())
         settings = _DEFAULTS | {"message.timeout.ms": int(timeout * 1000)} | settings
-        self._producers = Connections(partial(_Producer, self.name, settings, topic, timeout))
+        errors = ErrorReader(self.name, servers, settings)
+        self._producers = Connections(partial(_Producer, errors, settings, topic, timeout))
 
     def __repr__(self) -> str:
         return f"<Kafka {self.name}>"
@@ -95,7 +85,7 @@ class Kafka:
     def _pack(self, key: Any, labelled: tuple[Any, str]) -> _Message:
         row = as_mapping(labelled[0])
         if missing := [field for field in self._key if field not in row]:
-            raise BadItem(f'the row has no "{missing[0]}", which is the message\'s key')
+            raise Refusal(f'the row has no "{missing[0]}", which is the message\'s key', code="key")
         if self._key:
             key = row[self._key[0]] if len(self._key) == 1 else [row[field] for field in self._key]
         return _Message(messages.encode(row), _key_bytes(key), labelled[1])
@@ -111,37 +101,39 @@ class Kafka:
         return [_outcome_in_partial_batch(outcome) for outcome in outcomes]
 
 
-class _Oversized(BadItem):
+class _Oversized(Refusal):
     """The library would not take this very message."""
 
 
 def _outcome_in_partial_batch(outcome: Any) -> Any:
     if isinstance(outcome, _Oversized):
-        return BadItem(str(outcome))
+        return Refusal(str(outcome), code="size")
     # The broker fails a bad message's neighbours with it. Sent again by themselves, they can be split.
-    return Unavailable(str(outcome)) if isinstance(outcome, BadItem | TooLarge) else outcome
+    if isinstance(outcome, BadItem | TooLarge):
+        return Unavailable(str(outcome), code=outcome.code, detail=outcome.detail)
+    return outcome
 
 
 def _precedence(failure: SinkError) -> int:
     """Lowest for the failure that must decide a batch: a split is only safe if nothing was stored."""
     if isinstance(failure, Unavailable) and failure.maybe_written:
         return 0
-    return 1 + [Broken, TooLarge, BadItem, Unavailable, _Oversized].index(type(failure))
+    return 1 + [Broken, TooLarge, Refusal, Unavailable, _Oversized].index(type(failure))
 
 
 class _Producer:
     """Owns one producer of the library, which has reached the cluster. One caller uses it at a time."""
 
-    def __init__(self, name: str, settings: dict[str, Any], topic: str, timeout: float) -> None:
+    def __init__(self, errors: ErrorReader, settings: dict[str, Any], topic: str, timeout: float) -> None:
         self._kafka = driver("confluent_kafka", "kafka")
-        self._name, self._topic, self._timeout = name, topic, timeout
+        self._errors, self._topic, self._timeout = errors, topic, timeout
         self._client_errors: list[Any] = []
         try:
             self._producer = self._kafka.Producer(
                 settings | {"acks": "all", "error_cb": self._client_errors.append}
             )
         except self._kafka.KafkaException as error:
-            raise Broken(f"{name}: {error.args[0].str()}; correct the config") from None
+            raise errors.failure(error.args[0], Broken) from None
         try:
             self._reach_cluster()
         except BaseException:
@@ -160,16 +152,16 @@ class _Producer:
             self._producer.poll(0)
             for reported in self._client_errors:
                 if KINDS.get(reported.name()) is Broken:
-                    raise Broken(f"cannot connect to {self._name}: {reported.str()}")
+                    raise self._errors.failure(reported, Broken)
             if time.monotonic() > deadline or any(
                 a.name() == "_ALL_BROKERS_DOWN" for a in self._client_errors
             ):
-                raise Unavailable(f"cannot connect to {self._name}: {[*self._client_errors, cause][0].str()}")
+                raise self._errors.failure([*self._client_errors, cause][0], Unavailable)
 
     def produce(self, messages: list[_Message]) -> list[Any]:
         """An outcome for each. Only delivery reports tell: `flush` is as content when all have failed."""
         self._client_errors.clear()
-        unreported = Unavailable(f"no delivery report from {self._name}", maybe_written=True)
+        unreported = Unavailable(f"no delivery report from {self._errors.name}", maybe_written=True)
         outcomes: list[Any] = [unreported] * len(messages)
 
         def report(place: int, error: Any, message: Any) -> None:
@@ -203,9 +195,9 @@ class _Producer:
                 self._producer.poll(0.1)  # room comes as messages are stored or time out
 
     def _failure(self, error: Any) -> SinkError:
-        message = f"{self._name}: {error.str()} ({error.name()})"
-        kind = KINDS.get(error.name())
-        return kind(message) if kind else Unavailable(message, maybe_written=True)
+        failure = self._errors.failure(error, KINDS.get(error.name(), Unavailable))
+        failure.maybe_written = error.name() not in KINDS
+        return failure
 
     def _purge(self) -> None:
         """Drop what is still queued, which could otherwise land after its own resend."""
@@ -217,22 +209,8 @@ class _Producer:
         self._producer.close()
 
 
-def settings_in(servers: str | Sequence[str]) -> dict[str, Any]:
-    """The librdkafka settings that a list of servers, or a URL, stands for."""
-    text = servers if isinstance(servers, str) else ",".join(servers)
-    parts = split_url(text if "://" in text else f"kafka://{text.replace(' ', '')}")
-    hosts = parts.netloc.rpartition("@")[2]
-    if parts.scheme != "kafka" or not hosts or parts.path.strip("/"):
-        raise ValueError("servers must be host:port or kafka://host:port, with the topic given apart")
-    settings = {"bootstrap.servers": hosts}
-    if parts.username:
-        settings["security.protocol"], settings["sasl.mechanisms"] = "SASL_SSL", "PLAIN"
-        settings["sasl.username"] = unquote(parts.username)
-        settings["sasl.password"] = unquote(parts.password or "")
-    return settings | dict(parse_qsl(parts.query))
-
-
 def _key_bytes(key: Any) -> bytes | None:
+    key = native(key)
     if key is None or isinstance(key, bytes):
         return key
     if not isinstance(key, str | int | float | list | tuple | dict):

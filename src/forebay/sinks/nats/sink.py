@@ -6,20 +6,19 @@ import asyncio
 import json
 import re
 import socket
-import ssl
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
-from urllib.parse import unquote
 
-from forebay.errors import BadItem, Broken, SinkError, Unavailable
+from forebay.errors import Broken, Refusal, SinkError, Unavailable
 from forebay.model.batch import Results
 from forebay.rows import snapshot
 from forebay.sinks import messages
-from forebay.sinks.connections import Connections, driver, redact, split_url
+from forebay.sinks.connections import Connections, driver
+from forebay.sinks.nats.endpoint import Endpoint
 from forebay.waiting import start_thread
 
 _Message: TypeAlias = tuple[bytes, str]
@@ -53,15 +52,13 @@ class NATS:
         timeout: float = messages.TIMEOUT,
         options: dict[str, Any] | None = None,
     ) -> None:
-        driver("nats", "nats")
-        servers = servers_in(url)
+        endpoint = Endpoint(url, subject, options)
         if not isinstance(subject, str) or not _SUBJECT.fullmatch(subject):
             raise ValueError(f"subject must be words joined by dots, with no space, * or >, not {subject!r}")
-        self.name = f"{redact(url).rstrip('/')}/{subject}"
+        self.name = endpoint.name
         self._subject = subject
         timeout = messages.check_seconds("timeout", timeout)
-        options = login_in(url) | (options or {})
-        self._sessions = Connections(partial(_Session, self.name, servers, subject, timeout, options))
+        self._sessions = Connections(partial(_Session, endpoint, subject, timeout))
 
     def __repr__(self) -> str:
         return f"<NATS {self.name}>"
@@ -82,23 +79,6 @@ class NATS:
             return session.publish(messages)
 
 
-def servers_in(url: str) -> list[str]:
-    """A URL for each host that `url` lists, with the login that they share."""
-    parts = split_url(url)
-    login, at, hosts = parts.netloc.rpartition("@")
-    if parts.scheme not in ("nats", "tls") or not hosts or parts.path.strip("/") or parts.query:
-        raise ValueError("the URL must be nats://host:port, with the subject given apart")
-    return [f"{parts.scheme}://{login}{at}{host}" for host in hosts.split(",")]
-
-
-def login_in(url: str) -> dict[str, Any]:
-    """The URL's login as arguments for `nats.connect`, which would not undo its percent-encoding."""
-    parts = split_url(url)
-    if parts.password is None:
-        return {"token": unquote(parts.username)} if parts.username else {}
-    return {"user": unquote(parts.username or ""), "password": unquote(parts.password)}
-
-
 class _Loop(asyncio.SelectorEventLoop):
     async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
         # The usual one needs a thread, which cannot be had while the interpreter exits.
@@ -115,12 +95,10 @@ def _wait_for_other_loop() -> None:
 class _Session:
     """A connection with its own event loop, which runs only during a call and on the caller's thread."""
 
-    def __init__(
-        self, name: str, servers: list[str], subject: str, timeout: float, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, subject: str, timeout: float) -> None:
         self._nats = driver("nats", "nats")
-        self._name, self._servers, self._subject = name, servers, subject
-        self._timeout, self._options = timeout, options
+        self._endpoint, self._name = endpoint, endpoint.name
+        self._subject, self._timeout = subject, timeout
         self._runner = asyncio.Runner(loop_factory=_Loop)
         self._client: Any = None
         self._replies: asyncio.Queue[Any] = asyncio.Queue()
@@ -149,14 +127,13 @@ class _Session:
             async with asyncio.timeout(self._timeout):
                 await self._exchange(messages, outcomes)
         except (self._nats.errors.Error, OSError) as error:
-            if "permissions violation" in str(error):
-                raise Broken(f"{self._name}: {error}; grant it to this user") from None
+            lost = self._endpoint.failure(error, maybe_written=True)
+            if isinstance(lost, Broken):
+                raise lost from None
             if isinstance(error, TimeoutError) and not outcomes:
                 # A plain subscriber keeps the server from saying that nothing is listening.
                 await self._require_stream(presumed=True)
             await self._disconnect()
-            cause = str(error) or "timed out"
-            lost = Unavailable(f"no acknowledgement from {self._name}: {cause}", maybe_written=True)
             return [outcomes.get(place, lost) for place in range(len(messages))]
         if None in outcomes.values():
             await self._require_stream(presumed=False)
@@ -170,7 +147,8 @@ class _Session:
         for place, (data, label) in enumerate(messages):
             # The driver leaves the header out of its own check, and the server would hang up.
             if len(data) + len(label.encode()) + _HEADER_FRAME > client.max_payload:
-                outcomes[place] = BadItem(f"the row is over the server's max_payload of {client.max_payload}")
+                message = f"the row is over the server's max_payload of {client.max_payload}"
+                outcomes[place] = Refusal(message, code="size")
             else:
                 await client.publish(self._subject, data, f"{inbox}.{place}", {"Nats-Msg-Id": label})
             if asyncio.current_task().cancelling():  # type: ignore[union-attr]
@@ -191,9 +169,10 @@ class _Session:
             match json.loads(reply.data):
                 case {"error": {"code": int(status), "description": str(text)} as error}:
                     kind: type[SinkError] = Unavailable if status >= 500 or status == 429 else Broken
-                    if error.get("err_code") in _TOO_BIG_FOR_STREAM:
-                        kind = BadItem
-                    return kind(f"{self._name}: {text}")
+                    code = str(number if isinstance(number := error.get("err_code"), int) else status)
+                    if number in _TOO_BIG_FOR_STREAM:
+                        return Refusal(f"the row is too large for the stream behind {self._name}", code=code)
+                    return kind(f"{self._name}: JetStream error {code}", code=code, detail=text)
                 case {"stream": str(), "seq": int(sequence)}:
                     return sequence
         return _ForeignReply()
@@ -225,19 +204,15 @@ class _Session:
         return False
 
     async def _connect(self) -> None:
-        failures: list[Exception] = []
-        for server in self._servers:
+        failures, servers = [], self._endpoint.servers
+        for server in servers:
             try:
-                async with asyncio.timeout(self._timeout / len(self._servers)):
+                async with asyncio.timeout(self._timeout / len(servers)):
                     return await self._connect_to(server)
             except (self._nats.errors.Error, OSError, EOFError) as error:
-                failures.append(error)
+                failures.append(self._endpoint.connect_failure(error))
                 await self._disconnect()
-        message = f"cannot connect to {self._name}: {str(failures[-1]) or 'timed out'}"
-        for failure in failures:
-            if isinstance(failure, ssl.SSLError) or re.search("authoriz|authenticat", str(failure), re.I):
-                raise Broken(f"cannot connect to {self._name}: {failure}; check the credentials")
-        raise Unavailable(message)
+        raise next((failure for failure in failures if isinstance(failure, Broken)), failures[-1])
 
     async def _connect_to(self, server: str) -> None:
         client = self._client = self._nats.NATS()
@@ -254,7 +229,7 @@ class _Session:
                 self._ping.cancel()  # the driver would leave it to time out
 
         ours = {"allow_reconnect": False, "error_cb": on_error, "closed_cb": on_close}
-        await client.connect(server, **{"connect_timeout": self._timeout} | self._options | ours)
+        await client.connect(server, **{"connect_timeout": self._timeout} | self._endpoint.options | ours)
 
     async def _disconnect(self) -> None:
         client, self._client = self._client, None

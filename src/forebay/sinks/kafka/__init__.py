@@ -1,0 +1,5 @@
+"""The Kafka sink."""
+
+from forebay.sinks.kafka.sink import Kafka
+
+__all__ = ["Kafka"]

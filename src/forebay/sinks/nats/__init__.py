@@ -1,0 +1,5 @@
+"""The NATS JetStream sink."""
+
+from forebay.sinks.nats.sink import NATS
+
+__all__ = ["NATS"]

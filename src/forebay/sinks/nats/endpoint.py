@@ -1,0 +1,80 @@
+"""Where a NATS sink or source connects and how, and what nats-py's errors mean."""
+
+from __future__ import annotations
+
+import re
+import ssl
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+from urllib.parse import unquote
+
+from forebay.errors import Broken, Unavailable
+from forebay.sinks.connections import driver, hide, redact, split_url
+
+_NKEYS_OPTIONS = ("user_credentials", "nkeys_seed", "nkeys_seed_str")
+_SECRET_OPTIONS = ("password", "token", "nkeys_seed_str")
+_FIRST_TO_INSIST_ON_TLS = (2, 17)
+"""Earlier versions of nats-py carry on in plain text if the server does not ask for TLS."""
+
+
+class Endpoint:
+    """The checked arguments of a sink or a source. It holds no connection.
+
+    Attributes:
+        name: The URL and the subject, without credentials.
+        servers: A URL for each host.
+        options: For `nats.connect`, with the URL's login, whose percent-encoding the driver would not undo.
+    """
+
+    def __init__(self, url: str, subject: str, options: Mapping[str, Any] | None) -> None:
+        driver("nats", "nats")
+        parts = split_url(url)
+        hosts = parts.netloc.rpartition("@")[2]
+        if parts.scheme not in ("nats", "tls") or not hosts or parts.path.strip("/") or parts.query:
+            raise ValueError("the URL must be nats://host:port, with the subject given apart")
+        self.name = f"{redact(url).rstrip('/')}/{subject}"
+        self.options: dict[str, Any] = {}
+        if parts.password is not None:
+            self.options = {"user": unquote(parts.username or ""), "password": unquote(parts.password)}
+        elif parts.username:
+            self.options = {"token": unquote(parts.username)}
+        self.options |= options or {}
+        secure = parts.scheme == "tls" or self.options.get("tls") or self.options.get("tls_hostname")
+        self.servers = [f"{'tls' if secure else 'nats'}://{host}" for host in hosts.split(",")]
+        if secure:
+            _require_driver_that_insists_on_tls()
+        if any(map(self.options.get, _NKEYS_OPTIONS)):
+            driver("nkeys", "nats")
+
+    def connect_failure(self, error: Exception) -> Broken | Unavailable:
+        message, detail = f"cannot connect to {self.name}", self._detail(error)
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return Broken(
+                f"{message}: its TLS certificate is not trusted, or is for another host", detail=detail
+            )
+        if isinstance(error, ssl.SSLError) or type(error).__name__.startswith("SecureConn"):
+            return Broken(f"{message} over TLS; check that the server offers it", detail=detail)
+        if isinstance(error, OSError) and error.filename:
+            return Broken(f"{message}: the file of credentials cannot be read", detail=detail)
+        if re.search("authoriz|authenticat|credentials", detail, re.IGNORECASE):
+            return Broken(f"{message}: the login was refused; check the credentials", detail=detail)
+        return Unavailable(f"{message}: {type(error).__name__}", detail=detail)
+
+    def failure(self, error: Exception, *, maybe_written: bool = False) -> Broken | Unavailable:
+        """What an error means on a connection that was open."""
+        detail = self._detail(error)
+        if "permissions violation" in detail:
+            return Broken(f"{self.name}: this user lacks a permission; grant it", detail=detail)
+        message = f"no answer from {self.name}: {type(error).__name__}"
+        return Unavailable(message, maybe_written=maybe_written, detail=detail)
+
+    def _detail(self, error: Exception) -> str:
+        secrets = (self.options.get(name) for name in _SECRET_OPTIONS)
+        return hide(error, [secret for secret in secrets if isinstance(secret, str)])
+
+
+def _require_driver_that_insists_on_tls() -> None:
+    installed = version("nats-py")
+    if tuple(map(int, re.findall(r"\d+", installed)[:2])) < _FIRST_TO_INSIST_ON_TLS:
+        raise ImportError(f"nats-py {installed} may connect in plain text despite TLS; upgrade it to 2.17")
