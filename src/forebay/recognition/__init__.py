@@ -9,8 +9,6 @@ out by experiment, while a wrong answer either blames good items or lets a bad o
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
 from forebay.recognition import databases, outages, replies
 from forebay.recognition.attributes import wrapped
