@@ -63,7 +63,10 @@ def redis(certificates, request):
 
 @contextmanager
 def kafka(certificates, request):
-    with MockKafka() as cluster, TLSRelay(int(cluster.servers.split(":")[1]), certificates.context) as relay:
+    with (
+        MockKafka(controller=False) as cluster,
+        TLSRelay(int(cluster.servers.split(":")[1]), certificates.context) as relay,
+    ):
         cluster.add_topic("events")
         cluster.mock("broker_set_host_port", 1, b"127.0.0.1", relay.port)
 

@@ -1,4 +1,8 @@
-"""Numbers, text and other single values as ClickHouse's columns hold them. These are `Fit` functions."""
+"""Numbers, text and other single values as ClickHouse's columns hold them. These are `Fit` functions.
+
+What a value means is left to the SQL sinks' rule, so that a row means the same here. These add only the
+limits of ClickHouse's own types.
+"""
 
 from __future__ import annotations
 
@@ -11,26 +15,19 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any
 from uuid import UUID
 
-from forebay.rows import plain, to_json
+from forebay.sinks.sql.table import Column, Kind
+from forebay.sinks.sql.values import NUMERAL, convert
 
-_NUMBER = re.compile(r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)\s*", re.ASCII | re.IGNORECASE)
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
-_TRUTH = {
-    "true": True,
-    "t": True,
-    "yes": True,
-    "1": True,
-    "false": False,
-    "f": False,
-    "no": False,
-    "0": False,
-}
+
+
+def _meaning(kind: Kind, value: Any) -> Any:
+    return convert([value], Column("", kind))[0][0]
 
 
 def _exact(value: Any) -> Decimal:
-    if not (_NUMBER.fullmatch(value) if isinstance(value, str) else isinstance(value, int | float | Decimal)):
-        raise TypeError("not a number")
-    return Decimal(float.__repr__(value) if isinstance(value, float) else value)
+    number = value if type(value) in (int, bool, float, Decimal) else _meaning("decimal", value)
+    return Decimal(repr(number) if type(number) is float else number)  # UInt8 often stands for a boolean
 
 
 def integer(allowed: range, value: Any) -> int:
@@ -66,18 +63,13 @@ def decimal(precision: int, scale: int, value: Any) -> Decimal:
 
 
 def boolean(value: Any) -> bool:
-    return _TRUTH[value.strip().lower()] if isinstance(value, str) else bool(integer(range(2), value))
+    return value if type(value) is bool else bool(_meaning("boolean", value))
 
 
 def string(value: Any) -> bytes:
-    """Bytes as they are, text as UTF-8, and anything else as the JSON sinks would spell it."""
-    if type(value) is str:
-        return value.encode()
-    if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value)
-    if not isinstance(value, str | int | float | list | tuple | dict):
-        value = plain(value)
-    return str.encode(value if isinstance(value, str) else to_json(value))
+    """Bytes as they are, and anything else as the text that a SQL sink would store."""
+    data: bytes = value.encode() if type(value) is str else _meaning("bytes", value)
+    return data
 
 
 def fixed_string(size: int, value: Any) -> bytes:
@@ -88,7 +80,7 @@ def fixed_string(size: int, value: Any) -> bytes:
 
 def enum(numbers: Mapping[str, int], value: Any) -> int:
     """A label, or the number that the column gives one. Where labels are numbers, only the label counts."""
-    if isinstance(value, str) or any(map(_NUMBER.fullmatch, numbers)):
+    if isinstance(value, str) or any(map(NUMERAL.fullmatch, numbers)):
         return numbers[string(value).decode()]
     if type(value) is not int or value not in numbers.values():
         raise ValueError("not a member")

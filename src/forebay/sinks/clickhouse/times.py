@@ -9,6 +9,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from forebay.sinks.sql.times import parse_datetime, parse_time
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _NANOSECONDS = re.compile(r"(?<=[.,]\d{6})\d{1,3}")
@@ -22,7 +24,7 @@ SECONDS = {"DateTime": range(2**32), "DateTime64": range(-25_567 * 86_400, 120_5
 
 def days(allowed: range, value: Any) -> int:
     """A time gives the date that it spells, whatever its offset, as in the SQL sinks."""
-    day = datetime.fromisoformat(value) if isinstance(value, str) else value
+    day = parse_datetime(value) if isinstance(value, str) else value
     count = date.toordinal(day) - _EPOCH.toordinal()
     if count not in allowed:
         raise ValueError("out of range")
@@ -33,7 +35,7 @@ def ticks_since_epoch(allowed: range, scale: int, zone: tzinfo, value: Any) -> i
     """Digits past the column's precision are dropped. A time with no offset is read in `zone`."""
     if isinstance(value, str):
         digits = _NANOSECONDS.search(value)
-        nanoseconds = _nanoseconds(datetime.fromisoformat(value), zone)
+        nanoseconds = _nanoseconds(parse_datetime(value), zone)
         nanoseconds += int(digits[0].ljust(3, "0")) if digits else 0
     elif isinstance(value, date):
         moment = value if isinstance(value, datetime) else datetime(value.year, value.month, value.day)
@@ -60,6 +62,8 @@ def _nanoseconds(moment: datetime, zone: tzinfo) -> int:
 
 def ticks_since_midnight(scale: int, value: Any) -> int:
     """For `Time` and `Time64`, which hold a time of day or a duration, and no offset."""
+    if isinstance(value, str) and not _DURATION.fullmatch(value):
+        value = parse_time(value)
     if isinstance(value, timedelta):
         seconds = Fraction(value // _MICROSECOND, 10**6)
     elif parts := _DURATION.fullmatch(value.isoformat() if isinstance(value, time) else value):
