@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
-from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,35 +18,38 @@ from benchmarks.harness import Comparison, Run, Target
 from forebay import Batcher
 from forebay.sinks import SQLite
 
-BATCH = 500
+SMALL, LARGE = 500, 5_000
+"""How many rows a peer commits at a time."""
 VARYING_LINES = 500_000
 OURS, BARE = "Batcher(SQLite)", "executemany loop"
 
+Rows = list[dict[str, Any]]
 
-def events(count: int) -> Iterator[dict[str, Any]]:
-    """Made as they are written, as an application would."""
-    for n in range(count):
-        yield {
-            "id": n,
-            "account": f"account-{n % 1000}",
-            "kind": "click",
-            "amount": n * 0.25,
-            "at": 1.7e9 + n,
-        }
+in_column_order = itemgetter("id", "account", "kind", "amount", "at")
 
 
-def batched(path: Path, count: int) -> None:
+def events(count: int) -> Rows:
+    return [
+        {"id": n, "account": f"account-{n % 1000}", "kind": "click", "amount": n * 0.25, "at": 1.7e9 + n}
+        for n in range(count)
+    ]
+
+
+def chunks(rows: Rows, size: int) -> Iterator[Rows]:
+    return (rows[first : first + size] for first in range(0, len(rows), size))
+
+
+def batched(path: Path, rows: Rows) -> None:
     with Batcher(SQLite(path, "events")) as batcher:
-        for row in events(count):
+        for row in rows:
             batcher.put(row)
 
 
-def bare(path: Path, count: int) -> None:
-    rows = events(count)
+def bare(path: Path, rows: Rows, size: int = SMALL) -> None:
     with closing(sqlite3.connect(path)) as db:
         db.execute("PRAGMA synchronous = FULL")
-        while batch := list(islice(rows, BATCH)):
-            db.executemany("INSERT INTO events VALUES (:id, :account, :kind, :amount, :at)", batch)
+        for batch in chunks(rows, size):
+            db.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", map(in_column_order, batch))
             db.commit()
 
 
@@ -68,7 +71,7 @@ def busy_thread() -> Iterator[None]:
         thread.join()
 
 
-def timed(write: Callable[[Path, int], None], count: int, journal: str, beside: Any = nullcontext) -> Run:
+def timed(write: Callable[[Path, Rows], None], rows: Rows, journal: str, beside: Any = nullcontext) -> Run:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "events.db")
         with closing(sqlite3.connect(path)) as db:
@@ -76,9 +79,9 @@ def timed(write: Callable[[Path, int], None], count: int, journal: str, beside: 
             db.execute("CREATE TABLE events (id INTEGER, account TEXT, kind TEXT, amount REAL, at REAL)")
             with beside():
                 start = time.perf_counter()
-                write(path, count)
+                write(path, rows)
                 seconds = time.perf_counter() - start
-            return Run(seconds, count, db.execute("SELECT count(DISTINCT id) FROM events").fetchone()[0])
+            return Run(seconds, len(rows), db.execute("SELECT count(DISTINCT id) FROM events").fetchone()[0])
 
 
 def varying(n: int) -> dict[str, Any]:
@@ -98,17 +101,19 @@ def piped(command: list[str], file: Path) -> Run:
 
 
 def comparisons() -> Iterator[Comparison]:
+    rows = events(300_000)
+    writers = {OURS: batched, BARE: bare, f"{BARE}, {LARGE:,}": partial(bare, size=LARGE)}
     for journal in "WAL", "DELETE":
         yield Comparison(
             f"dict rows into SQLite, journal_mode={journal}",
-            {OURS: partial(timed, batched, 200_000, journal), BARE: partial(timed, bare, 200_000, journal)},
-            [Target(OURS, [BARE], 0.7)],
+            {name: partial(timed, write, rows, journal) for name, write in writers.items()},
+            [Target(OURS, [BARE], 0.9)],
         )
     yield Comparison(
         "dict rows into SQLite, beside a CPU-bound thread",
         {
-            OURS: partial(timed, batched, 40 * BATCH, "WAL", busy_thread),
-            BARE: partial(timed, bare, BATCH, "WAL", busy_thread),
+            OURS: partial(timed, batched, rows[:20_000], "WAL", busy_thread),
+            BARE: partial(timed, bare, rows[:SMALL], "WAL", busy_thread),
         },
         [Target(OURS, [BARE], 50)],
     )

@@ -9,10 +9,10 @@ class MariaDBServer(Server):
 
     user = "mysql"
 
-    def __init__(self, *options):
+    def __init__(self, *options, zone="UTC"):
         super().__init__()
         self.pymysql = needs.module("pymysql")
-        self.options = options
+        self.options, self.zone = options, zone
 
     @property
     def url(self):
@@ -39,6 +39,8 @@ class MariaDBServer(Server):
 
     def command(self):
         return [
+            needs.program("env"),
+            f"TZ={self.zone}",
             needs.program("mariadbd"),
             *self._settings(),
             f"--bind-address={self.host}",

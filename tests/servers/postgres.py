@@ -12,10 +12,10 @@ class PostgresServer(Server):
     user = "postgres"
     stop_signal = signal.SIGINT  # SIGTERM would wait for every client to leave
 
-    def __init__(self, *, fsync=False):
+    def __init__(self, *, fsync=False, zone="UTC"):
         super().__init__()
         self.psycopg = needs.module("psycopg")
-        self.fsync = fsync
+        self.fsync, self.zone = fsync, zone
 
     @property
     def url(self):
@@ -33,7 +33,8 @@ class PostgresServer(Server):
 
     def command(self):
         place = ["-D", "data", "-h", self.host, "-p", self.port, "-k", ""]
-        return [needs.program("postgres"), *place, "-c", f"fsync={self.fsync}", "-c", "timezone=UTC"]
+        settings = ["-c", f"fsync={self.fsync}", "-c", f"timezone={self.zone}"]
+        return [needs.program("postgres"), *place, *settings]
 
     def ready(self):
         try:

@@ -1,8 +1,10 @@
-"""A loopback relay in front of a test's own server, which can lose the reply to a request."""
+"""A loopback relay in front of a test's own server, which can lose the reply to a request, or be slow."""
 
+import queue
 import select
 import socket
 import threading
+import time
 from contextlib import suppress
 
 POSTGRES_COMMIT = b"COMMIT\x00"
@@ -89,3 +91,30 @@ class Relay:
             if self._skip < 0:
                 self._marker = None
             return self._marker is None
+
+
+class SlowRelay(Relay):
+    """Delivers each reply `round_trip` seconds late. Like a long wire, it does not limit the bandwidth."""
+
+    def __init__(self, server_port, round_trip):
+        super().__init__(server_port)
+        self.round_trip = round_trip
+
+    def _forward(self, client):
+        replies = queue.SimpleQueue()
+        with client, suppress(OSError), socket.create_connection((self.host, self.server_port)) as server:
+            for end in (client, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._spawn(self._deliver, replies, client)
+            while (source := self._readable(client, server)) and (data := source.recv(1 << 20)):
+                if source is client:
+                    server.sendall(data)
+                else:
+                    replies.put((time.monotonic() + self.round_trip, data))
+        replies.put(None)
+
+    def _deliver(self, replies, client):
+        with suppress(OSError):
+            for due, data in iter(replies.get, None):
+                time.sleep(max(due - time.monotonic(), 0))
+                client.sendall(data)

@@ -6,10 +6,12 @@ from tests.servers.mysql import MariaDBServer
 from tests.servers.postgres import PostgresServer
 from tests.sinks.sql.databases import MariaDBDatabase, PostgresDatabase, SQLiteDatabase
 
+ZONE = "America/New_York"
+
 
 @pytest.fixture(scope="package")
 def postgres_server():
-    with PostgresServer() as server:
+    with PostgresServer(zone=ZONE) as server:
         yield server
 
 
@@ -18,8 +20,8 @@ def mariadb_server():
     # The worst that a server may be set to: the sink must not rely on any of it.
     with MariaDBServer(
         "--sql-mode=NO_BACKSLASH_ESCAPES,EMPTY_STRING_IS_NULL",
-        "--default-time-zone=+05:00",
         "--max-allowed-packet=2M",
+        zone=ZONE,
     ) as server:
         yield server
 

@@ -9,6 +9,8 @@ from urllib.parse import quote
 import pytest
 
 from forebay import Batch, Batcher, Broken, Retry, Unavailable
+from forebay.errors import SinkError
+from forebay.redaction import full_text
 from tests.servers.process import wait_until
 from tests.servers.relay import Relay
 from tests.sinks.sql.databases import numbered
@@ -97,6 +99,32 @@ def test_a_wrong_password_is_broken_until_it_is_right_and_shows_nowhere(remote, 
     assert (stats.dead, remote.ids()) == (0, [1])
     assert "w/rd" not in said
     assert "w%2Frd" not in said
+
+
+def test_a_password_function_is_called_for_each_connection(remote):
+    remote.create("id INT")
+    remote.add_user(PASSWORD)
+    remote.grant("INSERT", "events")
+    passwords = iter([PASSWORD, "rotated"])
+    sink = remote.sink(url=app_url(remote, "expired"), password=lambda: next(passwords), ledger=False)
+    sink([{"id": 1}])
+    remote.set_password("rotated")
+    sink.close()
+    sink([{"id": 2}])
+    sink.close()
+    with pytest.raises(Unavailable, match="password function raised StopIteration"):
+        sink([{"id": 3}])
+    remote.sink(url=app_url(remote, "expired"), password="rotated", ledger=False)([{"id": 4}])
+    assert remote.ids() == [1, 2, 4]
+
+
+@pytest.mark.parametrize("rest", ["zebra=quagga", "sslmode=quagga", "connect_timeout=quagga"])
+def test_nothing_after_an_ampersand_in_a_password_is_shown(remote, rest):
+    url = f"{remote.server.url_for('app').partition('?')[0]}?password=okapi&{rest}"
+    with pytest.raises((ValueError, SinkError)) as caught:
+        remote.sink(url=url).open()
+    said = full_text(caught.value) + "".join(traceback.format_exception(caught.value))
+    assert not any(word in said for word in ("okapi", "zebra", "quagga"))
 
 
 @pytest.mark.parametrize(("user", "cause"), [("app:hunter2", "password"), (None, "no table")])

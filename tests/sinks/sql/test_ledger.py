@@ -13,6 +13,7 @@ from forebay import BadItem, Batch, Batcher, Broken, Span, Unavailable
 from forebay.model.batch import spans_of
 from forebay.sinks.sql import ledger
 from forebay.sinks.sql.ranges import Recorded
+from forebay.storage.letter_streams import REDELIVERABLE
 from tests.servers.process import wait_until
 from tests.sinks.sql.databases import numbered
 
@@ -209,6 +210,15 @@ class TestFloors:
     def test_a_retried_letter_whose_record_is_pruned_is_neither_lost_nor_doubled(self, sink):
         with pytest.raises(BadItem, match="may or may not be in the table"):
             sink(numbered([3]))
+
+    def test_a_letter_that_a_broker_may_have_redelivered_stays_one_if_it_is_pruned(self, db, sink):
+        letter = numbered([3], REDELIVERABLE + "s", floor=3)
+        with pytest.raises(BadItem, match="--overwrite"):
+            sink(letter)
+        with closing(sink.for_retry(overwrite=True)) as insistent:
+            insistent(letter)
+        sink(letter)  # its retry is on record now
+        assert db.ids()[:4] == [0, 2, 3, 4]
 
     def test_nothing_at_or_above_the_floor_is_pruned(self, db, sink):
         for first in range(400, 800, 10):

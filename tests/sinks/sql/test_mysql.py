@@ -27,9 +27,12 @@ KEPT = [
     ("DATETIME(6)", datetime(2024, 1, 2, 3, 4, 5, 6), datetime(2024, 1, 2, 3, 4, 5, 6)),
     ("DATETIME", NOON_IN_DELHI, datetime(2024, 1, 2, 6, 30)),
     ("DATETIME", "2024-01-02T06:30:00Z", datetime(2024, 1, 2, 6, 30)),
-    # These two are read back in the server's zone, which is 5 hours ahead.
-    ("TIMESTAMP NULL", NOON_IN_DELHI, datetime(2024, 1, 2, 11, 30)),
+    # These two are read back in the server's zone, which is 5 hours behind.
+    ("TIMESTAMP NULL", NOON_IN_DELHI, datetime(2024, 1, 2, 1, 30)),
     ("TIMESTAMP NULL", datetime(2024, 1, 2, 12), datetime(2024, 1, 2, 12)),
+    ("DATE", "2026-03-02T09:14:07Z", date(2026, 3, 2)),
+    ("SET('a', 'b''s')", ["b's", "a"], "a,b's"),
+    ("JSON", '{"a": 1}', '{"a": 1}'),
     ("JSON", {"a": ["\\"]}, '{"a":["\\\\"]}'),
 ]
 REFUSED = [
@@ -52,6 +55,14 @@ REFUSED = [
     ("TIME", timedelta(days=99)),
     ("TIMESTAMP NULL", datetime(1900, 1, 1, tzinfo=UTC)),
     ("JSON", "{secret"),
+    ("DATETIME", 1701011200),
+    ("DATETIME", "1701011200"),
+    ("TIMESTAMP NOT NULL DEFAULT CURRENT_TIMESTAMP", None),
+    ("ENUM('10', '20')", 1),
+    ("ENUM('10', '20')", "1"),
+    ("SET('a', 'b')", 3),
+    ("YEAR", 26),
+    ("TIME", 1230),
 ]
 
 
@@ -89,6 +100,15 @@ def test_an_upsert_of_empty_rows_takes_the_defaults(mariadb, column, values):
     mariadb.create(f"id INT {column}")
     mariadb.sink(key="id", on_conflict="update")([{}, {}])
     assert mariadb.ids() == values
+
+
+def test_both_readings_of_the_hour_that_repeats_are_kept_and_now_stays_local(mariadb):
+    mariadb.create("at TIMESTAMP NULL, made DATETIME DEFAULT CURRENT_TIMESTAMP")
+    instants = [datetime(2026, 11, 1, hour, 30, tzinfo=UTC) for hour in (5, 6)]
+    mariadb.sink()([{"at": instants[0]}, {"at": "2026-11-01T06:30:00Z"}, {"at": datetime(2027, 7, 1, 12)}])
+    instants.append(datetime(2027, 7, 1, 16, tzinfo=UTC))  # a naive time is in the server's zone
+    found = mariadb.rows("UNIX_TIMESTAMP(at), TIMESTAMPDIFF(MINUTE, made, NOW()) BETWEEN 0 AND 10")
+    assert found == [(instant.timestamp(), 1) for instant in instants]
 
 
 def test_a_key_that_the_collation_merges_is_a_bad_item_that_is_not_quoted(mariadb):

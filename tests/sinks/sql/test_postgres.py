@@ -7,6 +7,7 @@ import pytest
 from forebay import BadItem, Batch, Batcher, Broken, Retry, TooLarge, Unavailable
 from tests.servers.postgres import PgBouncer
 from tests.servers.process import wait_until
+from tests.sinks.sql.databases import numbered
 
 NOON_IN_DELHI = datetime(2024, 1, 2, 12, tzinfo=timezone(timedelta(hours=5.5)))
 EITHER_PATH = pytest.mark.parametrize("on_conflict", ["error", "ignore"], ids=["copy", "insert"])
@@ -41,6 +42,11 @@ KEPT = [
     ("BYTEA[]", [b"\0"], [b"\0"]),
     ("INTERVAL[]", [timedelta(seconds=-1.5)], [timedelta(seconds=-1.5)]),
     ("JSONB[]", [{"a": 1}, [2]], [{"a": 1}, [2]]),
+    ("tags", ["a", "b"], ["a", "b"]),
+    ("TIMESTAMP", "02/Mar/2026:09:14:07 +0530", datetime(2026, 3, 2, 3, 44, 7)),
+    ("TIMESTAMP[]", [NOON_IN_DELHI], [datetime(2024, 1, 2, 6, 30)]),
+    ("TIMESTAMPTZ", datetime(2024, 1, 2, 12), datetime(2024, 1, 2, 17, tzinfo=UTC)),  # the server's zone
+    ("NUMERIC", Decimal("12345678.123456789"), Decimal("12345678.123456789")),
 ]
 REFUSED = [
     ("INT", 1.6),
@@ -54,6 +60,12 @@ REFUSED = [
     ("JSONB", {"a": "secret\0"}),
     ("JSONB", float("nan")),
     ("DATE", "2024-02-31"),
+    ("DATE", "03/04/2026"),
+    ("DATE", "today"),
+    ("TIME", "09:14:07+05:30"),
+    ("INT4RANGE", (1, 5)),
+    ("VARCHAR(3)", "ab    "),
+    ("SMALLINT", 2**15),
     ("TIME", time(12, tzinfo=UTC)),
     ("TIMESTAMP", datetime.min.replace(tzinfo=NOON_IN_DELHI.tzinfo)),
     ("TEXT UNIQUE", "".join(UUID(int=n**37 % 2**128).hex for n in range(999))),
@@ -62,7 +74,7 @@ REFUSED = [
 
 @EITHER_PATH
 def test_values_arrive_intact(postgres, on_conflict):
-    postgres.sql("CREATE DOMAIN document AS JSONB")
+    postgres.sql("CREATE DOMAIN document AS JSONB; CREATE DOMAIN tags AS TEXT[]")
     postgres.create(", ".join(f"c{n} {kind}" for n, (kind, _, _) in enumerate(KEPT)))
     postgres.sink(on_conflict=on_conflict)([{f"c{n}": value for n, (_, value, _) in enumerate(KEPT)}])
     assert postgres.sql("SELECT * FROM events") == [tuple(stored for _, _, stored in KEPT)]
@@ -90,6 +102,49 @@ def test_psycopgs_own_wrappers_pass_through(postgres, on_conflict):
         sink([{"data": Jsonb(object())}])
     sink([sink.snapshot({"data": Jsonb({"a": 1}), "span": Range(1, 5)})])
     assert postgres.rows() == [({"a": 1}, Range(1, 5))]
+
+
+@EITHER_PATH
+@pytest.mark.parametrize(
+    ("kind", "good", "bad"),
+    [
+        ("ltree", "a.b", "a..b"),
+        ("tsvector", "a:1", "a:x"),
+        ("jsonpath", "$.a", "$.."),
+        ("hstore", "a=>1", "a=>"),
+        ("regclass", "events", "nowhere"),
+        ("NUMERIC(3, 1)", 1, 1000),
+    ],
+)
+def test_a_value_that_its_type_cannot_parse_costs_only_its_row(postgres, on_conflict, kind, good, bad):
+    postgres.sql("CREATE EXTENSION ltree; CREATE EXTENSION hstore")
+    postgres.create(f"id INT, v {kind}, n INT")
+    letters = []
+    with Batcher(postgres.sink(on_conflict=on_conflict), dead_letters=letters.append) as batcher:
+        batcher.put_many({"id": id, "v": bad if id == 3 else good, "n": 1} for id in range(8))
+    assert postgres.ids() == [0, 1, 2, 4, 5, 6, 7]
+    assert ['column "v"' in letter.error for letter in letters] == [True]
+
+
+def test_a_key_matches_a_column_that_was_made_without_quotes(postgres):
+    postgres.create('userId INT PRIMARY KEY, "Name" TEXT, "name" TEXT')
+    sink = postgres.sink(key="userId", on_conflict="update")
+    sink([{"userId": 1, "Name": "a", "name": "b"}, {"userId": 1, "Name": "c"}])
+    assert postgres.rows() == [(1, "c", "b")]
+
+
+def test_a_batch_takes_two_round_trips_and_is_binary(postgres, monkeypatch):
+    from forebay.sinks.postgres.connection import Connection
+
+    postgres.create("id BIGINT")
+    sink, run, messages = postgres.sink(), Connection.run, []
+    for number in range(3):
+        sink(numbered([number]))
+    monkeypatch.setattr(Connection, "run", lambda *given: (run(*given), messages.append(given[0].message))[0])
+    sink(numbered([3, 4]))
+    [message] = messages  # its COPY's data is the second trip
+    assert "FORMAT binary" in message
+    assert postgres.ids() == list(range(5))
 
 
 def test_defaults_of_domains_and_identities_and_behind_views(postgres):

@@ -9,7 +9,8 @@ from types import MappingProxyType
 
 import pytest
 
-from forebay import BadItem, Batcher, Broken
+from forebay import BadItem, Batch, Batcher, Broken, Span
+from forebay.sinks import from_url
 from forebay.testing import check_sink
 
 
@@ -62,6 +63,69 @@ def test_a_key_with_no_column_is_a_bad_item_until_the_column_is_added(db):
     db.sql("ALTER TABLE events ADD COLUMN plan TEXT")
     sink(batch)
     assert db.rows() == [(0, None), (1, None), (2, "pro")]
+
+
+def test_every_key_with_no_column_is_named(db):
+    db.create("id INT")
+    with pytest.raises(BadItem, match=", ".join(f'"k{n}"' for n in range(16))):
+        db.sink()([{"id": 1} | {f"k{n}": n for n in range(16)}])
+
+
+def test_keys_with_no_column_can_be_dropped_or_kept_in_one(db):
+    db.create("id INT, payload TEXT")
+    rows = [{"id": 1, "a": [1], "b": None}, {"id": 2}, {"id": 3, "payload": {"a": 1}, "c": 2}]
+    db.sink(extra_column="payload")(rows)
+    db.sink(extra="ignore")([{"id": 4, "a": object()}])
+    with pytest.raises(BadItem, match="cannot be merged"):
+        db.sink(extra_column="payload")([{"id": 5, "payload": {"a": 1}, "a": 2}])
+    assert db.rows() == [(1, '{"a":[1],"b":null}'), (2, None), (3, '{"a":1,"c":2}'), (4, None)]
+    assert rows[0] == {"id": 1, "a": [1], "b": None}
+
+
+def test_a_column_added_under_a_running_writer_gets_its_key(db):
+    db.create("id INT")
+    sink = db.sink(extra="ignore")
+    for id in range(4):
+        sink(Batch([{"id": id, "n": id}], spans=[Span("s", id, id)]))
+    db.sql("ALTER TABLE events ADD COLUMN n INT")
+    sink(Batch([{"id": 4, "n": 4}], spans=[Span("s", 4, 4)]))
+    assert db.rows()[3:] == [(3, None), (4, 4)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"key": "idd"},
+        {"key": "idd", "create": True},
+        {"key": "id", "add": "nn"},
+        {"key": "id", "newer": "nn"},
+        {"key": "id", "extra_column": "nn"},
+    ],
+)
+def test_a_misspelt_column_in_an_option_is_broken(db, options):
+    db.create("id INT PRIMARY KEY, n INT")
+    with pytest.raises(Broken, match="has no such column"):
+        db.sink(on_conflict="update", **options).open()
+
+
+def test_what_a_loader_asks(db):
+    db.create("id BIGINT NOT NULL, ok BOOLEAN, price DECIMAL(9, 2), day DATE, data JSON, note TEXT")
+    sink = db.sink()
+    kinds = {"ok": "boolean", "price": "decimal", "day": "date", "data": "json", "note": "text"}
+    assert sink.column_types() == {"id": ("integer", False)} | {k: (v, True) for k, v in kinds.items()}
+    assert sink.recorded_streams(["s"]) == set()
+    sink(Batch([{"id": 1}], spans=[Span("s", 0, 0)]))
+    assert (sink.recorded_streams(["s", "t"]), db.sink(ledger=False).recorded_streams(["s"])) == ({"s"}, None)
+    db.sql("DROP TABLE events")
+    assert (db.sink(create=True).recorded_streams(["s"]), db.sink(create=True).column_types()) == (set(), {})
+
+
+def test_its_destination_makes_the_same_sink(db):
+    sink = db.sink(key="id", on_conflict="update", add="n", ledger=False)
+    options = json.loads(json.dumps(sink.destination))
+    twin = from_url(options.pop("dest"), **options)
+    assert (twin.name, twin.destination, twin.has_ledger) == (sink.name, sink.destination, False)
+    assert (options["key"], options["add"], options["create"]) == (["id"], ["n"], False)
 
 
 def test_any_mapping_or_dataclass_is_a_row_and_nested_values_are_json(db):
@@ -161,8 +225,9 @@ class TestConflicts:
 
     @pytest.mark.parametrize("key", [None, "id"])
     def test_ignore_keeps_the_first(self, db, key):
-        db.sink(key=key, on_conflict="ignore")([{"id": 1, "n": 2}, {"id": 2, "n": 3}, {"id": 2, "n": 4}])
-        assert db.rows("id, n") == [(1, 1), (2, 3)]
+        sink = db.sink(key=key, on_conflict="ignore")
+        sink([{"id": 1, "n": 2}, {"id": 2, "n": 3}, {"id": 2, "n": 4}])
+        assert (db.rows("id, n"), sink.ignored) == ([(1, 1), (2, 3)], 2)
 
     def test_update_sets_only_what_is_given_and_the_last_wins(self, db):
         db.sink(key="id", on_conflict="update")(
@@ -209,6 +274,9 @@ def test_a_used_sink_can_be_pickled_for_a_spawned_process(db):
         ({"table": "forebay_ledger"}, "own table"),
         ({"on_conflict": "replace"}, "choose one of"),
         ({"on_conflict": "update"}, "pass key="),
+        ({"add": "n"}, "applies to updates"),
+        ({"key": "id", "on_conflict": "update", "add": "id"}, "different columns"),
+        ({"extra": "ignore", "extra_column": "rest"}, "only one"),
         ({"key": 1}, "key"),
         ({"key": ("a", "a")}, "key"),
     ],

@@ -186,6 +186,25 @@ def test_what_the_table_refuses_is_a_bad_item_and_the_next_batch_works(sqlite, d
     assert sqlite.ids() == [1]
 
 
+def test_a_float_keeps_every_digit_as_text(sqlite):
+    sqlite.create("id TEXT")
+    sqlite.sink()([{"id": 1767225600.1234567}])
+    assert sqlite.ids() == ["1767225600.1234567"]
+
+
+def test_an_integer_past_64_bits_names_its_column(sqlite):
+    with pytest.raises(BadItem, match='column "big" cannot hold an integer past 64 bits'):
+        sqlite.sink(create=True)([{"id": 1, "big": 2**64}])
+
+
+def test_a_deleted_file_has_no_records(sqlite):
+    sink = sqlite.sink(create=True)
+    sink(numbered([1]))
+    for file in sqlite.path.parent.glob("app.db*"):
+        file.unlink()
+    assert sink.recorded_streams(["s"]) == set()
+
+
 def test_a_declared_type_keeps_its_affinity(sqlite):
     sqlite.create("id INT")
     sqlite.sink()([{"id": "007"}])

@@ -89,6 +89,8 @@ def _copy_fields(column: Column, values: list[Any], types: set[type]) -> list[An
         )
     if str in types:
         text = "".join(values if len(types) == 1 else [value for value in values if type(value) is str])
+        if "\0" in text:
+            each(_literal, values, column)  # which refuses it. The server would not name the column.
         for special, escape in _COPY_ESCAPES.items():
             if special in text:
                 values = [v.replace(special, escape) if type(v) is str else v for v in values]

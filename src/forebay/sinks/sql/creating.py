@@ -104,6 +104,8 @@ def plan(
         present = set(map(_kind_of, values))
         if present & {"integer", "float"}:
             present.add("decimal")
+        if "float" in present:
+            present.discard("integer")  # though 1.0 would fit, the next is unlikely to
         return first_to_hold([k for k in _NARROWEST_FIRST if k in present], values) if values else UNDECIDED
 
     changes = [

@@ -1,0 +1,275 @@
+"""The one rule for values: each is read back as it was meant, or refused with its column's name."""
+
+import json
+import math
+from datetime import UTC, date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from fractions import Fraction
+from random import Random
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from forebay import BadItem, Batch, Span
+from forebay.sinks.sql.times import parse_datetime
+from tests import needs
+from tests.sinks.sql.conftest import ZONE
+from tests.sinks.sql.databases import MariaDBDatabase, PostgresDatabase, SQLiteDatabase
+
+NEW_YORK = ZoneInfo(ZONE)
+DELHI = timezone(timedelta(hours=5.5))
+
+
+class Spelt(str):
+    """Text that means itself to a text column, and `meant` to others."""
+
+    def __new__(cls, text, meant):
+        self = super().__new__(cls, text)
+        self.meant = meant
+        return self
+
+
+def awkward_values(random):
+    numbers = [0, 1, -1, 127, 2026, 2**31, 2**53 + 1, 2**63 - 1, 2**64, 10**40, 1701011200]
+    numbers += [0.1 + 0.2, 3.0, -1.5, 1e-50, 1e300, 1767225600.1234567, math.inf, math.nan]
+    numbers += [Decimal("12345678.123456789"), Decimal("1E+3"), Decimal("1e-400"), Decimal("0.10")]
+    numbers += [random.getrandbits(random.randint(1, 70)) for _ in range(4)]
+    numbers += [random.uniform(-1, 1) * 10 ** random.randint(-9, 18) for _ in range(4)]
+    moments = [datetime(2026, 11, 1, hour, 30, tzinfo=UTC) for hour in (5, 6)]
+    moments += [datetime(2026, 11, 1, 1, 30, fold=1, tzinfo=NEW_YORK), datetime(1960, 1, 1, 0, 0, 0, 500)]
+    for zone in None, DELHI, NEW_YORK:
+        moments.append(datetime(2026, 4, 1, tzinfo=zone) + timedelta(days=random.uniform(0, 200)))
+    times = [*moments, date(2026, 3, 2), time(9, 14, 7, 5), time(9, 14, tzinfo=DELHI)]
+    texts = [
+        "",
+        " ",
+        "abc",
+        "a" * 9 + "   ",
+        "\\N\t'\"\\\n",
+        "🌊",
+        "a\0b",
+        "\ud800",
+        "null",
+        "now",
+        "1,5",
+        "0x1F",
+    ]
+    return [
+        *numbers,
+        *times,
+        *texts,
+        *(Spelt(str(number), Decimal(str(number))) for number in numbers),
+        *(Spelt(each.isoformat(), each) for each in times),
+        Spelt("007", 7),
+        Spelt("true", True),
+        Spelt("02/Mar/2026:09:14:07 +0530", datetime(2026, 3, 2, 9, 14, 7, tzinfo=DELHI)),
+        *("03/04/2026", 20260302),
+        *(True, False, b"\0\xff", UUID(int=5), [1, 5], (1, 5), {"a": [None, 0.1]}, object()),
+    ]
+
+
+def is_number(meant, stored, rounded=lambda number: number):
+    if not isinstance(meant, int | float | Decimal):
+        return False
+    if meant != meant or meant in (math.inf, -math.inf):
+        return str(float(stored)) == str(float(meant))
+    return Fraction(str(stored + 0)) == Fraction(str(rounded(meant + 0 if type(meant) is bool else meant)))
+
+
+def is_exact(put, meant, stored):
+    if isinstance(stored, float) and isinstance(meant, int | Decimal) and stored == meant:
+        return True
+    return is_number(meant, stored)
+
+
+def is_to_the_cent(put, meant, stored):
+    return meant != meant or abs(Fraction(str(meant + 0)) - Fraction(stored)) <= Fraction(1, 200)
+
+
+def is_nearest_double(put, meant, stored):
+    return stored == meant if type(put) is int else is_number(meant, stored, float)
+
+
+def is_text(put, meant, stored):
+    if isinstance(put, str | bytes):
+        return stored == put
+    if isinstance(put, bool | list | tuple | dict):
+        return json.loads(stored) == json.loads(json.dumps(put))
+    return stored == (put.isoformat() if isinstance(put, date | time) else str(put))
+
+
+def is_json(put, meant, stored):
+    found = json.loads(stored, parse_float=Decimal) if isinstance(stored, str) else stored
+    if type(put) in (int, float, Decimal):
+        return is_exact(put, meant, found)
+    if isinstance(put, list | tuple | dict):
+        return found == json.loads(json.dumps(put), parse_float=Decimal)
+    if isinstance(put, datetime):
+        return datetime.fromisoformat(found).isoformat() == put.isoformat()
+    return found == (put if isinstance(put, str | bool) else "AP8=") or is_text(put, meant, found)
+
+
+def as_datetime(meant):
+    return datetime.combine(meant, time()) if type(meant) is date else meant
+
+
+def is_utc_clock(put, meant, stored):
+    meant = as_datetime(meant)
+    return stored == (meant.astimezone(UTC).replace(tzinfo=None) if meant.tzinfo else meant)
+
+
+def is_instant(put, meant, stored):
+    meant = as_datetime(meant)
+    return float(stored) == (meant if meant.tzinfo else meant.replace(tzinfo=NEW_YORK)).timestamp()
+
+
+def is_date(put, meant, stored):
+    return stored == as_datetime(meant).date()
+
+
+def is_time(put, meant, stored):
+    return meant == ((datetime.min + stored).time() if isinstance(stored, timedelta) else stored)
+
+
+def in_sqlite(check):
+    """SQLite keeps in any column what that column cannot convert."""
+    return lambda put, meant, stored: (is_text if isinstance(stored, str | bytes) else check)(
+        put, meant, stored
+    )
+
+
+ON_SERVERS = [
+    ("SMALLINT", "v", is_exact),
+    ("BIGINT", "v", is_exact),
+    ("BOOLEAN", "v", is_exact),
+    ("DECIMAL(30, 2)", "v", is_to_the_cent),
+    ("DOUBLE PRECISION", "v", is_nearest_double),
+    ("TEXT", "v", is_text),
+    ("VARCHAR(10)", "v", is_text),
+    ("DATE", "v", is_date),
+    ("TIME(6)", "v", is_time),
+]
+COLUMNS = {
+    PostgresDatabase: [
+        *ON_SERVERS,
+        ("NUMERIC", "v", is_exact),
+        ("JSONB", "v::text", is_json),
+        ("TIMESTAMP", "v", is_utc_clock),
+        ("TIMESTAMPTZ", "extract(epoch FROM v)", is_instant),
+        ("UUID", "v::text", is_text),
+        ("INT4RANGE", "v::text", is_text),
+    ],
+    MariaDBDatabase: [
+        *ON_SERVERS,
+        ("JSON", "v", is_json),
+        ("DATETIME(6)", "v", is_utc_clock),
+        ("TIMESTAMP(6) NULL", "UNIX_TIMESTAMP(v)", is_instant),
+        ("ENUM('10', 'abc', 'true')", "v", is_text),
+        ("YEAR", "v", is_exact),
+    ],
+    SQLiteDatabase: [
+        ("", "v", in_sqlite(is_exact)),
+        ("TEXT", "v", is_text),
+        ("INTEGER", "v", in_sqlite(is_exact)),
+        ("NUMERIC", "v", in_sqlite(is_exact)),
+        ("REAL", "v", in_sqlite(is_nearest_double)),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("seed", "on_conflict"), [(1, "error"), pytest.param(2, "ignore", marks=pytest.mark.slow)]
+)
+def test_a_value_is_read_back_equal_or_refused(db, seed, on_conflict):
+    values, wrong = awkward_values(Random(seed)), []
+    options = {"json_text": False} if isinstance(db, MariaDBDatabase) else {}
+    for number, (declared, selected, is_right) in enumerate(COLUMNS[type(db)]):
+        db.create(f"id INT, v {declared}", table := f"t{number}")
+        sink, kept = db.sink(table, on_conflict=on_conflict, **options), []
+        for id, put in enumerate(values):
+            try:
+                sink([{"id": id, "v": str(put) if isinstance(put, Spelt) else put}])
+                kept.append(put)
+            except BadItem as error:  # any other error would block the batch
+                if 'column "v"' not in str(error):
+                    wrong.append((declared, put, error))
+        stored = [value for (value,) in db.rows(selected, table, order="id")]
+        assert kept or declared == "INT4RANGE"
+        for put, found in zip(kept, stored, strict=True):
+            if not is_right(put, getattr(put, "meant", put), found):
+                wrong.append((declared, put, found))
+    assert wrong == []
+
+
+def test_values_of_numpy_and_pandas(db):
+    numpy, pandas = needs.module("numpy"), needs.module("pandas")
+    db.create("id INT, x DOUBLE PRECISION, note TEXT, day DATE")
+    db.sink()(
+        [
+            {"id": numpy.int64(1), "x": numpy.float64(0.1), "note": pandas.NaT, "day": pandas.NaT},
+            {"id": 2, "x": pandas.NA, "note": numpy.str_("a"), "day": pandas.Timestamp("2026-03-02").date()},
+        ]
+    )
+    assert db.rows("id, x, note, CAST(day AS CHAR(10))") == [
+        (1, 0.1, None, None),
+        (2, None, "a", "2026-03-02"),
+    ]
+
+
+@pytest.mark.parametrize("name", ["sqlite", "mariadb"])
+def test_text_from_json_is_a_json_string(request, name):
+    db = request.getfixturevalue(name)
+    db.create("id INT, v JSON")
+    db.sink(json_text=False)([{"id": id, "v": text} for id, text in enumerate(["42", "null", "abc"])])
+    assert [json.loads(text) for (text,) in db.rows("v", order="id")] == ["42", "null", "abc"]
+
+
+@pytest.mark.parametrize("ledger", [True, False])
+def test_a_type_that_changes_under_a_running_writer_gives_what_a_fresh_one_would(remote, ledger):
+    instant, sink = datetime(2026, 3, 2, 9, tzinfo=UTC), remote.sink(ledger=ledger)
+    if isinstance(remote, PostgresDatabase):
+        before, seconds = "TIMESTAMP", "extract(epoch FROM at)"
+        change = "ALTER at TYPE TIMESTAMPTZ, ALTER n TYPE FLOAT8"
+    else:
+        before, seconds = "DATETIME", "UNIX_TIMESTAMP(at)"
+        change = "MODIFY at TIMESTAMP NULL, MODIFY n DOUBLE"
+    remote.create(f"id INT, at {before}, n BIGINT")
+    for id in range(6):
+        if id == 5:
+            remote.sql(f"ALTER TABLE events {change}")
+        sink(Batch([{"id": id, "at": instant, "n": 7}], spans=[Span("s", id, id)]))
+    assert remote.rows(f"id, {seconds}, n")[5:] == [(5, instant.timestamp(), 7)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2026-03-02T15:14:07+05:30",
+        "2026-03-02 09:44:07 UTC",
+        "20260302T094407Z",
+        "2026/3/2 3:14:07 PM +0530",
+        "02/Mar/2026:15:14:07 +0530",
+        "Mon, 02 Mar 2026 09:44:07 GMT",
+        "March 2, 2026, 9:44:07am Z",
+        "2026-03-02 04:44:07.000 -0500 EST",
+    ],
+)
+def test_the_usual_spellings_of_a_time(text):
+    assert parse_datetime(text) == datetime(2026, 3, 2, 9, 44, 7, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "03/04/2026",
+        "03-04-05",
+        "1701011200",
+        "2026-03-02 09:14 IST",
+        "2026-03-02-05:00",
+        "2026-03-02 13:00 PM",
+    ],
+)
+def test_a_time_that_could_be_misread_is_refused(text):
+    with pytest.raises(ValueError, match="not a"):
+        parse_datetime(text)
