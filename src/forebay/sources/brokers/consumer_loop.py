@@ -25,7 +25,7 @@ BROKEN_SECONDS = 30.0
 FAILING_DRAIN_SECONDS = 5.0
 SILENT_DRAIN_SECONDS = 30.0
 
-_IDLE_WAIT = 0.25
+_IDLE_WAIT = _SUSPECT_WAIT = 0.25
 _TRICKLE, _TRICKLE_WAIT = 50, 0.01
 _LONGEST_BACKOFF = 2.0
 
@@ -39,6 +39,7 @@ class ConsumerLoop:
         self._source, self._prefetch, self._stopping = source, prefetch, stopping
         self._reader = source.reader(self._drain)
         self._outage = Outage()
+        self._logging = Interval(30)
 
     def run(self) -> None:
         try:
@@ -53,6 +54,8 @@ class ConsumerLoop:
         prefetch.put()
         prefetch.collect(reader.settle)
         reader.maintain()
+        if reader.at_limit and prefetch.needs_probe():
+            self._wait_for_suspects()
         if not (room := prefetch.room()):
             prefetch.wait()
             return
@@ -62,6 +65,16 @@ class ConsumerLoop:
         if 0 < prefetch.count - before < min(room, _TRICKLE):
             prefetch.put()
             time.sleep(_TRICKLE_WAIT)  # or a trickle would cost the broker a request for every message
+
+    def _wait_for_suspects(self) -> None:
+        """No probe can come. For a caller who waits, the batcher decides on the evidence that it has."""
+        if self._logging.due():
+            self._logging.done()
+            message = (
+                "%s: failing messages fill the consumer's limit, so none can follow; raise max_ack_pending"
+            )
+            log.warning(message, self._source.name)
+        self._prefetch.flush(_SUSPECT_WAIT)
 
     def _with_retry(self, step: Callable[[], None]) -> None:
         if self._outage.backing_off():

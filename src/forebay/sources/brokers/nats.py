@@ -186,6 +186,7 @@ class _Reader(Reader):
         info = await connection.consumer_info(self._consumer.stream, self._source.group)
         if info.get("created") != self._consumer.created:
             raise Unavailable(f"the consumer {self._source.group} of {self._source.name} has been deleted")
+        self.at_limit = 0 < info["config"].get("max_ack_pending", 0) <= info["num_ack_pending"]
         if self._next_floor and info["ack_floor"]["stream_seq"] >= self._next_floor[0]:
             self._floor, self._next_floor = max(self._next_floor[1], 0), None
 

@@ -3,6 +3,9 @@
 Each fetch becomes a parcel, which waits here until the batcher has accepted all of it. The batcher's workers
 report settled positions through a queue, and `collect` passes them on to be acknowledged. `count` must
 always equal the messages fetched, less those collected and those that a closed batcher never accepted.
+
+The batcher can hold a failing message as a suspect until later ones show whether it is bad. So suspects must
+never keep those later messages out: each holds only its own bytes, and they cannot fill `max_bytes`.
 """
 
 from __future__ import annotations
@@ -11,9 +14,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from forebay.errors import Closed, Full, StillPending
 from forebay.model.checks import check_count
@@ -29,14 +31,12 @@ TICK = 0.1
 """The longest that a worker waits for its batcher before it turns to the broker again."""
 
 
-@dataclass(slots=True)
-class _Progress:
-    """How much of one parcel is still unsettled."""
+class _Unsettled(NamedTuple):
+    """The messages of one parcel that are not yet settled."""
 
     stream: str
-    unsettled: int
-    size: int
-    """A parcel is in memory until its last item is settled, so this is freed all at once."""
+    sizes: dict[int, int]
+    """In bytes, by position."""
 
 
 class Prefetch:
@@ -67,23 +67,29 @@ class Prefetch:
         self._already_dead = AlreadyDead(batcher.options)
         self._bytes = 0
         self._waiting: deque[Parcel[Any]] = deque()
-        self._reports: deque[tuple[_Progress, Sequence[int]]] = deque()
+        self._reports: deque[tuple[_Unsettled, Sequence[int]]] = deque()
         self._reported = threading.Event()
 
     def room(self) -> int:
         """How many messages may be fetched now."""
-        if self._waiting or self._bytes >= self._max_bytes:
-            return 0
-        return max(int(self.batcher.options.capacity) - self.count, 0)
+        room = 0 if self._waiting else max(int(self.batcher.options.capacity) - self.count, 0)
+        if room and self._bytes >= self._max_bytes:
+            return int(self.needs_probe())
+        return room
+
+    def needs_probe(self) -> bool:
+        """Whether the batcher holds suspects, and has no other message to test the sink with."""
+        stats = self.batcher.stats()
+        return bool(stats.suspects and not stats.queued)
 
     def add(self, fetched: Fetched) -> int:
         """Decode the messages, and queue them for `put`. Gives how many tombstones were skipped."""
         if not fetched.positions:
             return 0
-        size = sum(len(each) for each in fetched.payloads if isinstance(each, bytes))
-        progress = _Progress(fetched.stream, len(fetched.positions), size)
-        self.count += progress.unsettled
-        self._bytes += size
+        sizes = [len(each) if isinstance(each, bytes) else 0 for each in fetched.payloads]
+        unsettled = _Unsettled(fetched.stream, dict(zip(fetched.positions, sizes, strict=True)))
+        self.count += len(sizes)
+        self._bytes += sum(sizes)
         items, positions = self._decoder.items(fetched), fetched.positions
         dead = self._already_dead.among(fetched.stream, min(positions), max(positions)).intersection(
             positions
@@ -91,7 +97,7 @@ class Prefetch:
         self._already_dead.log_skipped(len(dead))
         skipped = [place for place, item in enumerate(items) if item is SKIP]
         if settled := dead.union(positions[place] for place in skipped):
-            self._report(progress, sorted(settled))
+            self._report(unsettled, sorted(settled))
             items = [item for item, position in zip(items, positions, strict=True) if position not in settled]
             positions = [position for position in positions if position not in settled]
         self._waiting.append(
@@ -102,7 +108,7 @@ class Prefetch:
                 stream=fetched.stream,
                 floor=fetched.floor,
                 kept=True,
-                on_settled=partial(self._report, progress),
+                on_settled=partial(self._report, unsettled),
             )
         )
         return sum(fetched.payloads[place] is None for place in skipped)
@@ -113,7 +119,7 @@ class Prefetch:
             while self._waiting:
                 # A short wait, not none: it keeps a place in line among the batcher's other producers.
                 self._call(self.batcher.put_parcel, self._waiting[0], timeout=TICK)
-                self._waiting.popleft()
+                self._waiting.popleft().items = ()  # or one suspect would keep them all in memory
         except Full:
             pass
         except Closed:
@@ -125,20 +131,23 @@ class Prefetch:
         """Pass on the positions that have been settled since the last call."""
         self._reported.clear()
         while self._reports:
-            progress, positions = self._reports.popleft()
-            settle(progress.stream, positions)
+            unsettled, positions = self._reports.popleft()
+            settle(unsettled.stream, positions)
             self.count -= len(positions)
-            progress.unsettled -= len(positions)
-            if not progress.unsettled:
-                self._bytes -= progress.size
+            self._bytes -= sum(map(unsettled.sizes.pop, positions))
 
     def wait(self) -> None:
         """Wait a tick for something to settle. Nothing more is coming, so open batches need not wait."""
-        if not self._reported.is_set() and not self.batcher.stats().in_flight:
-            with suppress(StillPending, Closed):
-                self._call(self.batcher.flush, timeout=0)
+        if not self._reported.is_set():
+            stats = self.batcher.stats()
+            if stats.queued and stats.in_flight <= stats.suspects:
+                self.flush(0)
         self._reported.wait(0 if self._waiting else TICK)
 
-    def _report(self, progress: _Progress, positions: Sequence[int]) -> None:
-        self._reports.append((progress, positions))
+    def flush(self, seconds: float) -> None:
+        with suppress(StillPending, Closed):
+            self._call(self.batcher.flush, timeout=seconds)
+
+    def _report(self, unsettled: _Unsettled, positions: Sequence[int]) -> None:
+        self._reports.append((unsettled, positions))
         self._reported.set()

@@ -95,11 +95,13 @@ class Reader(ABC):
     Attributes:
         held: The broker's handle for each message that is fetched and not settled, by stream and position.
         due: The handles of messages that are settled and not yet acknowledged.
+        at_limit: The broker will deliver nothing more until a message is acknowledged.
     """
 
     def __init__(self) -> None:
         self.held: dict[str, dict[int, Any]] = {}
         self.due: list[Any] = []
+        self.at_limit = False
 
     @abstractmethod
     def fetch(self, count: int, wait: float) -> list[Fetched]:
