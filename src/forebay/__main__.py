@@ -1,6 +1,17 @@
-"""`python -m forebay` is the `forebay` command."""
+"""`python -m forebay`, and the `forebay` command."""
 
-from forebay.cli import main
+import sys
+
+
+def run() -> None:
+    # click ends a command quietly on Ctrl-C, but most of the start-up is the imports before it can.
+    try:
+        from forebay.cli import main
+
+        main(prog_name="forebay")
+    except KeyboardInterrupt:
+        sys.exit("Aborted!")
+
 
 if __name__ == "__main__":
-    main(prog_name="forebay")
+    run()

@@ -73,6 +73,19 @@ def ids():
     return [id for (id,) in query("SELECT id FROM events ORDER BY rowid")]
 
 
+def rows(table="events"):
+    with closing(sqlite3.connect("events.db")) as connection:
+        connection.row_factory = sqlite3.Row
+        return list(map(dict, connection.execute(f"SELECT * FROM {table} ORDER BY rowid")))
+
+
+def load(*arguments, status=0):
+    """Pipe into the table with a dir, and give stderr."""
+    result = pipe(*arguments, *DB, "--dir", "state")
+    assert result.exit_code == status, result.stderr
+    return result.stderr
+
+
 def function(body):
     """A DEST whose code is `body`, with `rows` for the batch and `note()` to record it for `noted()`."""
     name = f"sink_{time.monotonic_ns()}"  # a test's own process keeps what it has imported

@@ -79,8 +79,37 @@ def test_a_row_that_the_table_refuses_is_a_dead_letter_with_its_line():
 @pytest.mark.parametrize(("policy", "value"), [("ignore", "old"), ("update", "new")])
 def test_on_conflict(policy, value):
     write('{"a": 1, "b": 1, "v": "old"}\n{"a": 1, "b": 2, "v": "other"}\n{"a": 1, "b": 1, "v": "new"}\n')
-    assert pipe("in.jsonl", *DB, "--key", "a", "--key", "b", "--on-conflict", policy).exit_code == 0
+    result = pipe("in.jsonl", *DB, "--key", "a", "--key", "b", "--on-conflict", policy)
+    assert result.exit_code == 0
+    assert ("2 written, 0 dead letters, 1 ignored" in result.stderr) == (policy == "ignore")
     assert query("SELECT v FROM events ORDER BY b") == [(value,), ("other",)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "second", "row"),
+    [
+        (["--extra", "ignore"], {"x": 1}, (1, 5, None)),
+        (["--extra-column", "rest"], {"x": 1}, (1, 5, '{"x":1}')),
+        (["--add", "n"], {"n": 2}, (1, 7, None)),
+        (["--newer", "n"], {"n": 2}, (1, 5, None)),
+        (["--no-ledger"], {"n": 2}, (1, 2, None)),
+    ],
+)
+def test_the_flags_of_a_table(flags, second, row):
+    query("CREATE TABLE events (id PRIMARY KEY, n, rest)")
+    write('{"id": 1, "n": 5}\n' + json.dumps({"id": 1, **second}))
+    assert pipe("in.jsonl", *DB, "--key", "id", "--on-conflict", "update", *flags).exit_code == 0
+    assert query("SELECT * FROM events") == [row]
+    assert bool(query("SELECT 1 FROM sqlite_master WHERE name LIKE 'forebay%'")) == (
+        "--no-ledger" not in flags
+    )
+
+
+def test_advice_for_a_program_is_given_as_flags():
+    write(lines([1]))
+    advice = 'pass ledger=False, or pass create=True or extra="ignore"'
+    result = pipe("in.jsonl", function(f"raise forebay.Broken({advice!r})"))
+    assert result.stderr.endswith("pass --no-ledger, or pass --create or --extra ignore\n")
 
 
 @pytest.mark.parametrize("flags", [("--batch-size", 2), ("--capacity", 2), ("--batch-bytes", 17)])

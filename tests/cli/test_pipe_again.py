@@ -9,7 +9,7 @@ import pytest
 from forebay import DeadLetters
 from forebay.sinks import SQLite
 from forebay.sources.files.loader import Loader
-from tests.cli.piping import DB, append, ids, lines, pipe, query, write
+from tests.cli.piping import DB, append, ids, lines, load, pipe, query, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -41,6 +41,20 @@ def test_a_line_that_is_read_again_after_it_became_a_letter_is_written_once(retr
         query("DROP TABLE forebay_ledger")  # as good as pruned
         retry()
     assert sorted(ids()) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("remade", [False, True])
+def test_a_deleted_database_is_refused_until_it_is_loaded_from_the_start(remade):
+    write(lines([1]))
+    write(lines([2]), "other.jsonl")
+    load("in.jsonl", "other.jsonl")
+    os.remove("events.db")
+    if remade:
+        query("CREATE TABLE events (id)")
+    assert "deleted or replaced" in run(status=1)
+    load("in.jsonl", "--from-start")
+    load("other.jsonl")
+    assert ids() == [1, 2]
 
 
 def project(monkeypatch):

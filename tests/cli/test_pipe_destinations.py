@@ -1,6 +1,8 @@
 """`forebay pipe` reaches every sink by its URL."""
 
 import json
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -45,6 +47,28 @@ def test_a_sql_server(kind):
         server.sql("CREATE TABLE events (id INT)")
         deliver(server.url, "--table", "events")
         assert [{"id": id} for (id,) in server.sql("SELECT id FROM events ORDER BY id")] == ROWS
+
+        server.sql("CREATE TABLE exact (n DECIMAL(30, 15), j JSON)")
+        write("".join(f'{{"n": 12345678.123456789, "j": "{text}"}}\n' for text in ("42", "null", "abc")))
+        assert pipe("in.jsonl", server.url, "--table", "exact").exit_code == 0
+        stored = server.sql("SELECT n, CONCAT(j, '') FROM exact ORDER BY 2")
+        assert list(stored) == [
+            (Decimal("12345678.123456789"), f'"{text}"') for text in ("42", "abc", "null")
+        ]
+
+        server.sql("CREATE TABLE typed (zip TEXT, n DECIMAL(9, 2), day DATE, ok BOOLEAN, j JSON)")
+        write('ZIP; N ;Day;ok;j\n1.50;1.234,5;31/01/2026;TRUE;"[1]"\n', "typed.csv")
+        assert pipe("typed.csv", server.url, "--table", "typed").exit_code == 0
+        stored = server.sql("SELECT zip, n, day, ok, CONCAT(j, '') FROM typed")
+        assert list(stored) == [("1.50", Decimal("1234.5"), date(2026, 1, 31), True, "[1]")]
+
+        write("id,zip,late\n" + "1,12345,\n" * 6000 + "2,007,1.5\n", "new.csv")
+        arguments = "new.csv", server.url, "--table", "made", "--create", "--dir", "made"
+        assert pipe(*arguments).exit_code == 0
+        stored = server.sql("SELECT DISTINCT id, zip, late FROM made ORDER BY id")
+        assert list(stored) == [(1, "12345", None), (2, "007", 1.5)]
+        server.sql("DROP TABLE made")
+        assert "--from-start" in pipe(*arguments).stderr
 
 
 def test_clickhouse():

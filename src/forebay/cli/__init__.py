@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -35,7 +36,11 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            finally:
+                if sys.stdout:
+                    sys.stdout.flush()  # at exit, Python would print a traceback for a closed pipe
         except click.UsageError as error:
             message = _without_logins(error.format_message(), ctx.meta["forebay.arguments"])
             if message == error.format_message():

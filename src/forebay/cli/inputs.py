@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
@@ -168,10 +169,15 @@ class BrokerInput(Input):
         from forebay.cli.broker import open_broker
 
         self.name = url.partition("://")[0]
-        self._read = open_broker(url, group)
+        self._open = partial(open_broker, url, group)
+        self._reader = self._open()  # which checks the arguments
 
     def read(self) -> None:
-        self._read(self._run.batcher, self._run.stop)
+        with suppress(Stopped):
+            self._run.prepare()
+            self._reader = self._open(self._run.transform, self._run.options.exact)
+            self._reader(self._run.batcher, self._run.stop)
 
     def remarks(self, stats: Stats) -> list[str]:
-        return ["The unwritten messages stay with the broker."] if stats.pending else []
+        unwritten = ["The unwritten messages stay with the broker."] if stats.pending else []
+        return [*self._reader.remarks(), *unwritten]

@@ -47,7 +47,7 @@ class Bookmark:
             otherwise, after a kill, a new file's rows could pass for rows that the ledger already has.
         checkpoints: Offsets up to `seen`, each with the start of the hash up to there. They show whether a
             shorter file is an earlier copy.
-        modified: The file's time of change, in nanoseconds, when it was begun.
+        inode, modified: The file's, when it was begun. The time is in nanoseconds.
         signature: That of a file which held exactly this content when it had been read to its end, or None
             if the end has not been reached.
         torn: The number of a last record that became a dead letter, but may yet be finished.
@@ -64,6 +64,7 @@ class Bookmark:
     seen: int = 0
     digest: str = hashlib.sha256().hexdigest()
     checkpoints: list[tuple[int, str]] = field(default_factory=list)
+    inode: int = 0
     modified: int = 0
     signature: list[int] | None = None
     torn: int | None = None
@@ -90,18 +91,18 @@ class Visit:
             bookmark had no rows.
         location: The path with its links resolved.
         signature: See `listing.signature`.
+        source: The SOURCE argument that named it.
         grew: Its latest content has been seen to grow, as a log does.
         missing: Earlier contents that were looked for in vain, until that has been reported.
-        source: The SOURCE that named it.
     """
 
     path: str
     streams: list[str]
     location: str
     signature: list[int]
+    source: str = ""
     grew: bool = False
     missing: list[str] = field(default_factory=list)
-    source: str = ""
 
 
 class Bookmarks:
@@ -242,6 +243,7 @@ class Bookmarks:
                     stream,
                     old["seen"],
                     old["digest"],
+                    inode=old["inode"],
                     modified=old["modified"],
                     signature=[] if settled.offset >= old["seen"] else None,
                     torn=old["torn_line"],

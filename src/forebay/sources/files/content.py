@@ -6,6 +6,7 @@ same bookmark, after it has been compressed.
 
 from __future__ import annotations
 
+import bz2
 import codecs
 import lzma
 import os
@@ -13,32 +14,35 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from io import FileIO
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from forebay.sources.files.records import HEAD_BYTES, InputError, Sample
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 BLOCK_BYTES = 2**20
 MAGIC_BYTES = 10
 
 _RECENT_BYTES = 4096
+_COMPRESSED_BYTES = 2**16
 
 
 class Compression(NamedTuple):
     suffix: str
     magic: bytes
-    module: str
-    """Its `open` takes a file object."""
+    decompressor: Callable[[], Any]
+    error: type[Exception]
 
-
-_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
 COMPRESSIONS = (
-    Compression(".gz", rb"\x1f\x8b", "gzip"),
-    Compression(".bz2", rb"BZh\d(?:1AY&SY|\x17rE8P\x90)", "bz2"),
-    Compression(".xz", rb"\xfd7zXZ", "lzma"),
-    Compression(".zst", rb"\x28\xb5\x2f\xfd|[P-_]\*M\x18", _ZSTD),
+    Compression(".gz", rb"\x1f\x8b", lambda: zlib.decompressobj(wbits=16 + zlib.MAX_WBITS), zlib.error),
+    Compression(".bz2", rb"BZh\d(?:1AY&SY|\x17rE8P\x90)", bz2.BZ2Decompressor, OSError),
+    Compression(".xz", rb"\xfd7zXZ", lzma.LZMADecompressor, lzma.LZMAError),
+    Compression(".zst", rb"\x28\xb5\x2f\xfd|[P-_]\*M\x18", zstd.ZstdDecompressor, zstd.ZstdError),
 )
 
 
@@ -82,6 +86,44 @@ class FileBytes:
             raise Changed
 
 
+class _Decompressing:
+    """Reads one compressed stream after another.
+
+    The modules' own file objects will not do: `bz2.open` and `lzma.open` take a damaged second stream for
+    padding, and end without an error.
+    """
+
+    def __init__(self, raw: Bytes, name: str, compression: Compression) -> None:
+        self._raw, self._name, self._compression = raw, name, compression
+        self._stream: Any = None
+        self._input = b""
+
+    def read(self, size: int) -> bytes:
+        while True:
+            if self._stream is None and (start := self._input.lstrip(b"\0")):
+                self._stream, self._input = self._compression.decompressor(), start
+            if self._stream is not None:
+                if output := self._decompress(size):
+                    return output
+                if self._input or self._stream is None:
+                    continue
+            self._input = self._raw.read(_COMPRESSED_BYTES)
+            if not self._input and self._stream is None:
+                return b""
+            if not self._input:
+                raise CutShort(f"{self._name} is cut short: its compressed data has no end; copy it again")
+
+    def _decompress(self, size: int) -> bytes:
+        stream = self._stream
+        try:
+            output: bytes = stream.decompress(self._input, size)
+        except self._compression.error as error:
+            raise InputError(f"{self._name} is damaged ({error}); copy it again") from None
+        self._input = stream.unused_data if stream.eof else getattr(stream, "unconsumed_tail", b"")
+        self._stream = None if stream.eof else stream
+        return output
+
+
 class Content:
     """The text of one input, from its start. It owns the decompressor, and not the file.
 
@@ -95,20 +137,15 @@ class Content:
         self.last_byte = b""
         self._name, self._encoding = name, encoding
         self._decoder = codecs.getincrementaldecoder(encoding)("surrogateescape") if encoding else None
-        self._read: Callable[[int], bytes] = raw.read
-        self._errors: tuple[type[Exception], ...] = ()
         self._left = b""
         magic = raw.magic()
         compression = next((each for each in COMPRESSIONS if re.match(each.magic, magic)), None)
         self.compressed = compression is not None
-        if compression:
-            module = import_module(compression.module)
-            self._read = module.open(raw).read1
-            self._errors = (OSError, zlib.error, lzma.LZMAError, getattr(module, "ZstdError", OSError))
+        self._read = _Decompressing(raw, name, compression).read if compression else raw.read
 
     def read_some(self, most: int = BLOCK_BYTES) -> bytes:
         """What one read of the input gives. It is empty only at the end."""
-        while not self._left and (data := self._read_bytes(most)):
+        while not self._left and (data := self._read(most)):
             self._left = self._transcode(data)
         text, self._left = self._left[:most], self._left[most:]
         self.offset += len(text)
@@ -131,16 +168,6 @@ class Content:
         """The text from here to the offset `until`, or to its present end."""
         while self.offset < until and (block := self.read(until - self.offset)):
             yield block
-
-    def _read_bytes(self, most: int) -> bytes:
-        try:
-            return self._read(most)
-        except EOFError:
-            raise CutShort(
-                f"{self._name} is cut short: its compressed data has no end; copy it again"
-            ) from None
-        except self._errors as error:
-            raise InputError(f"{self._name} is damaged ({error}); copy it again") from None
 
     def _transcode(self, data: bytes) -> bytes:
         if self._decoder is None:

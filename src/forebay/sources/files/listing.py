@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from io import FileIO
 from typing import NamedTuple
@@ -140,14 +140,14 @@ class Sibling(NamedTuple):
     signature: Signature
 
 
-def siblings(paths: Iterable[str], inode: int) -> list[Sibling]:
-    """The files beside `paths` whose names begin as theirs do, or that have `inode`, oldest first."""
+def siblings(paths: Iterable[str], inodes: Container[int]) -> list[Sibling]:
+    """The files beside `paths` whose names begin as theirs do, or that have one of `inodes`, oldest first."""
     found: dict[int, Sibling] = {}
     for path in paths:
         folder, name = os.path.split(path)
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:
-                if entry.name.startswith(name) or entry.inode() == inode:
+                if entry.name.startswith(name) or entry.inode() in inodes:
                     with suppress(OSError):
                         if entry.is_file() and not _is_being_compressed(entry.path):
                             parts = _ROTATED.fullmatch(entry.name[:1] + entry.name[len(name) :])

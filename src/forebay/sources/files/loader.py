@@ -8,6 +8,7 @@ this one do that whenever they are in doubt.
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from io import FileIO
@@ -19,7 +20,7 @@ from forebay.sources.files.bookmarks import Bookmark, Bookmarks
 from forebay.sources.files.content import Changed
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats.base import ReadOptions
-from forebay.sources.files.listing import signature
+from forebay.sources.files.listing import rotated_name, signature
 from forebay.sources.files.reading import Comparison, Reading
 from forebay.sources.files.records import Chunk, InputError
 
@@ -89,9 +90,14 @@ class Loader:
             self._remove_torn_letter(mark)
             self.bookmarks.forget([mark])
             mark = None
-        mark = mark or Bookmark(reading.first_record, reading.path, modified=reading.signature.modified)
+        inode, _, modified, _ = reading.signature
+        mark = mark or Bookmark(reading.first_record, reading.path, inode=inode, modified=modified)
         reading.mark = mark = self.bookmarks.claim(mark, reading.name)
         self.found.add(mark.stream)
+        if not (os.path.exists(mark.path) or rotated_name(reading.path)):  # it has been renamed
+            with self.bookmarks.lock:
+                mark.path = reading.path
+                self._unsaved.add(mark)
         if mark.seen and mark not in self._already_dead:
             letters = AlreadyDead(self.feed.batcher.options)
             self._remove_torn_letter(mark)

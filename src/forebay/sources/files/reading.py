@@ -117,19 +117,11 @@ class Reading:
         """The complete records from what `mark` has put to the file's present end."""
         if self._hash is None:
             self._start(mark)
-        # A new bookmark has the sample's first record, which may have been incomplete if the sample was.
-        limited = self.sample.whole and not mark.seen
-        until = self.leading_nuls + len(self.sample.head) if limited else sys.maxsize
-        for block in self._content.blocks(until):
-            if self._content.offset - len(block) <= mark.seen:
-                self._sampled.check()
-                self._compared.check()
-            chunks = self.parser.feed(block)
-            if chunks and (mark.seen or any(chunk.rows for chunk in chunks)):
-                self._hash_to(chunks[-1].end.offset, block)
-                self._cover(mark, bookmarks)
-            self._hash_to(self._content.offset, block)
-            yield from chunks
+        if self.sample.whole and self.may_grow() and not mark.seen:
+            yield from self._chunks(mark, bookmarks, until=self.leading_nuls + len(self.sample.head))
+            if not mark.seen:
+                return  # the sample had no complete first record, so the bookmark could not be found by it
+        yield from self._chunks(mark, bookmarks)
 
     def last_chunks(
         self, mark: Bookmark, bookmarks: Bookmarks, *, may_grow: bool
@@ -145,6 +137,18 @@ class Reading:
         if rows:
             self._cover(mark, bookmarks)
         return chunks, True
+
+    def _chunks(self, mark: Bookmark, bookmarks: Bookmarks, until: int = sys.maxsize) -> Iterator[Chunk]:
+        for block in self._content.blocks(until):
+            if self._content.offset - len(block) <= mark.seen:
+                self._sampled.check()
+                self._compared.check()
+            chunks = self.parser.feed(block)
+            if chunks and (mark.seen or any(chunk.rows for chunk in chunks)):
+                self._hash_to(chunks[-1].end.offset, block)
+                self._cover(mark, bookmarks)
+            self._hash_to(self._content.offset, block)
+            yield from chunks
 
     def _rewind(self) -> Content:
         self._raw = FileBytes(self.file)

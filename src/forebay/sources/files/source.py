@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from io import FileIO
@@ -15,11 +15,11 @@ from io import FileIO
 from forebay.sources.files.cells.columns import Sheet
 from forebay.sources.files.content import Changed, CutShort
 from forebay.sources.files.formats.delimited import CSVParser
-from forebay.sources.files.listing import Listing, Signature, signature
+from forebay.sources.files.listing import Listing, Signature, siblings, signature
 from forebay.sources.files.loader import Loader, Stopped
+from forebay.sources.files.paths import Paths
 from forebay.sources.files.reading import Reading
 from forebay.sources.files.records import InputError
-from forebay.sources.files.rotation import Paths
 
 log = logging.getLogger("forebay")
 
@@ -189,7 +189,6 @@ class FileSource:
                 self._identify(name, followed)
             return
         now = signature(followed.file)
-        taken_over = any(signature(file).size for file in tuple(followed.successors))
         deleted = not is_there and not os.fstat(followed.file.fileno()).st_nlink
         if now != followed.seen and followed.reading and now.size > _SMALL_BYTES:
             followed.seen, followed.quiet_since = now, None
@@ -198,7 +197,7 @@ class FileSource:
         elif now != followed.seen:
             followed.quiet_since = None
             self._identify(name, followed)
-        elif taken_over or deleted:
+        elif deleted or _writer_has_left(name, now, tuple(followed.successors)):
             followed.quiet_since = followed.quiet_since or time.monotonic()
             if time.monotonic() - followed.quiet_since >= _GRACE_SECONDS:
                 self._move_on(name, followed)
@@ -270,6 +269,14 @@ class FileSource:
     def _pause(self, seconds: float) -> None:
         if self._loader.feed.stop.wait(seconds):
             raise Stopped
+
+
+def _writer_has_left(name: str, old: Signature, successors: Sequence[FileIO]) -> bool:
+    """Whether a later file at the path has data. Until then the writer may still add to the old one."""
+    return any(signature(file).size for file in successors) or any(
+        each.rotated and each.signature.modified > old.modified and each.signature.inode != old.inode
+        for each in (siblings([os.path.realpath(name)], ()) if successors else ())
+    )
 
 
 def _size(name: str) -> int:

@@ -1,0 +1,168 @@
+"""`forebay pipe` on CSV as spreadsheets save it."""
+
+import json
+
+import pytest
+
+from forebay import DeadLetters
+from tests.cli.piping import append, ids, load, query, rows, write
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+CLEAN = [{"id": 1, "name": "Zoë", "price": 1234.5}, {"id": 2, "name": "a,\nb", "price": None}]
+
+
+def column(cells, *flags, type=None, delimiter=",", status=0):
+    """What the cells of one column come to, and what was said."""
+    if type:
+        query(f"CREATE TABLE events (id, value {type})")
+    write(
+        f"id{delimiter}value\n" + "".join(f'{id}{delimiter}"{cell}"\n' for id, cell in enumerate(cells)),
+        "in.csv",
+    )
+    said = load("in.csv", *flags, status=status)
+    return [row["value"] for row in rows()] if ids() else [], said
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id,name,price\n1,Zoë,1234.5\n2,"a,\nb",\n',
+        '\ufeffID ; Name;PRICE \r\n1;Zoë;1.234,5\r\n2;"a,\nb";\r\n;;\r\n;;\r\n',
+        'sep=|\rid|name|price\r1|Zoë| 1,234.50 \r\r2|"a,\nb"|',
+        'Sales, by month\n\nid,name,price,\n1,Zoë,1234.5,\n  \n2,"a,\nb",,\n',
+        'Sales,,\n,,\nid,name,price\n1,Zoë,1.2345E+03\n2,"a,\nb",\n',
+        'Exported,2026-03-02,\nBy,Ann,\n,,\nid,name,price\n1,Zoë,1234.5\n2,"a,\nb",\n',
+        '# made by a script\nid, name, price\n1, Zoë, 1234.5\nid, name, price\n2, "a,\nb", \n',
+    ],
+)
+@pytest.mark.parametrize("types", ["id, name, price", "id INTEGER, name TEXT, price REAL"])
+def test_the_same_table_however_it_was_saved(text, types):
+    query(f"CREATE TABLE events ({types})")
+    write(text, "in.CSV")
+    load("in.CSV")
+    assert repr(rows()) == repr(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1", "-20", "", "9223372036854775807"], [1, -20, None, 2**63 - 1]),
+        (["1", "19.90", ".5", "1e-05", "0.30000000000000004"], [1.0, 19.9, 0.5, 1e-05, 0.30000000000000004]),
+        (["1,234,567", "1,234"], [1234567, 1234]),
+        *(
+            (["1", odd], ["1", odd])
+            for odd in ["007", "+4915", "12E3", "555 123 456", "9" * 20, "n/a", "1_0", "\uff11", "1.5e999"]
+        ),
+        (["1.1", "1.10"], ["1.1", "1.10"]),
+        (["192.168.100.200"], ["192.168.100.200"]),
+        (["01/02/2026"], ["01/02/2026"]),
+        (["1.5", "0.12345678901234567891"], ["1.5", "0.12345678901234567891"]),
+    ],
+    ids=str,
+)
+def test_a_new_column_is_numeric_only_if_that_loses_nothing(cells, values):
+    assert repr(column(cells)[0]) == repr(values)
+
+
+def test_a_new_column_suits_the_last_row_of_the_last_file():
+    write("id,zip\n" + "1,12345\n" * 3000, "a.csv")
+    write("ID,Zip\n" + "2,12345\n" * 3000 + "3,007\n", "b.csv")
+    load("*.csv")
+    assert query("SELECT DISTINCT id, zip FROM events") == [(1, "12345"), (2, "12345"), (3, "007")]
+
+
+@pytest.mark.parametrize(
+    ("type", "cells", "values"),
+    [
+        ("TEXT", ["1.50", " 7 ", ""], ["1.50", " 7 ", None]),
+        ("TEXT NOT NULL", [""], [""]),
+        ("INTEGER", ["007", "12.0", "1e3", "1.5", "n/a"], [7, 12, 1000]),
+        ("REAL", ["1,5", "1.234", "1\xa0000,25", "$3"], [1.5, 1234.0, 1000.25]),
+        ("BOOLEAN", ["TRUE", "no", "1", "maybe"], [1, 0, 1]),
+        ("DATE", ["01/02/2026", "31/1/2026", "30/02/2026"], ["2026-02-01", "2026-01-31"]),
+        ("DATE", ["1/2/2026", "1/31/2026", "1/2/26", "45293"], ["2026-01-02", "2026-01-31"]),
+        ("DATE", ["01.02.2026", "2026/2/1", "1 Feb 2026", "February 1, 2026"], ["2026-02-01"] * 4),
+        (
+            "DATETIME",
+            ["1/31/2026 12:05 AM", "1/31/2026 1:05:09 pm"],
+            ["2026-01-31 00:05:00", "2026-01-31 13:05:09"],
+        ),
+    ],
+    ids=str,
+)
+def test_cells_follow_the_type_of_their_column(type, cells, values):
+    bad = cells[len(values) :]
+    assert repr(column(cells, type=type, status=3 if bad else 0)[0]) == repr(values)
+    assert [json.loads(letter.item)["value"] for letter in DeadLetters("state")] == bad
+    assert all('column "value"' in letter.error for letter in DeadLetters("state"))
+
+
+@pytest.mark.parametrize(
+    ("type", "delimiter", "cell", "flag", "value"),
+    [
+        (None, ",", "1,234", "--decimal-point", 1234),
+        (None, ",", "1,2", "--decimal-point", "1,2"),
+        (None, ";", "1.234", "--decimal-comma", 1234),
+        ("REAL", ";", "1,234", "--decimal-comma", 1.234),
+        ("DATE", ",", "01/02/2026", "--day-first", "2026-02-01"),
+        ("DATE", ",", "01/02/2026", "--month-first", "2026-01-02"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_the_flag_that_settles_it(type, delimiter, cell, flag, value):
+    written, said = column(["", cell], type=type, delimiter=delimiter, status=1)
+    assert written == []
+    assert f'in.csv:3: "{cell}" in column "value" is ambiguous' in said
+    assert flag in said
+    load("in.csv", flag)
+    assert [row["value"] for row in rows()] == [None, value]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause", "flags"),
+    [
+        ("id,name\n1,Zoë\n".encode("cp1252"), "in.csv:2 is not UTF-8", ["--encoding", "cp1252"]),
+        ("id,name\n1,Zoë\n".encode("utf-16"), "--encoding utf-16", ["--encoding", "utf-16"]),
+        ("a,a\nid,name\n1,Zoë\n", '"a" twice', ["--header-line", 2]),
+        ("7,Ann\nid,name\n1,Zoë\n", "numbers where the names", ["--header-line", 2]),
+        ('{"id": 1, "name": "Zoë"}\n', "looks like JSON Lines", ["--format", "jsonl"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_a_file_that_would_be_misread_gets_one_message(data, cause, flags):
+    write(data, "in.csv")
+    (said,) = load("in.csv", status=1).splitlines()
+    assert cause in said
+    load("in.csv", *flags)
+    assert rows() == [{"id": 1, "name": "Zoë"}]
+
+
+def test_a_bad_row_is_a_dead_letter_with_its_line():
+    write('id,name,n\n1,"é\né",5\n2\n3,x,5,6\n'.encode() + b"4,\xff,5\n5,y,5\nTotal,,10\n", "in.csv")
+    load("in.csv", status=3)
+    assert ids() == [1, 5]
+    assert [(letter.origin, letter.item) for letter in DeadLetters("state")] == [
+        ("in.csv:4", "2"),
+        ("in.csv:5", "3,x,5,6"),
+        ("in.csv:6", b"4,\xff,5"),
+        ("in.csv:8", '{"id":"Total","name":null,"n":"10"}'),
+    ]
+
+
+def test_a_last_row_without_a_line_end_is_never_continued_in_silence():
+    write("id,a,b\n1,x,y\n2,x", "in.csv")
+    load("in.csv", status=3)
+    append(",y", "in.csv")
+    load("in.csv")
+    append("\n3,x,y", "in.csv")
+    load("in.csv")
+    append("z\n4,x,y\n", "in.csv")
+    load("in.csv", status=3)
+    assert ids() == [1, 2, 3, 4]
+    assert [letter.item for letter in DeadLetters("state")] == ["z"]
+
+
+def test_a_column_with_values_and_no_header_is_named_by_its_place():
+    write(",name\n0,a\n1,b\n", "in.csv")
+    load("in.csv")
+    assert rows() == [{"column_1": 0, "name": "a"}, {"column_1": 1, "name": "b"}]
