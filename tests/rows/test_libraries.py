@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from forebay import BadItem, Batcher
-from forebay.rows import as_mapping, fields_of, native, snapshot, to_json
+from forebay.rows import as_mapping, fields_of, native, plain, snapshot, to_json
 from forebay.sinks import JSONLines
 from tests import needs
 
@@ -66,6 +66,11 @@ def test_pandas_values_inside_records_reach_the_sink_as_null(Event, tmp_path):
     first, second = map(json.loads, (tmp_path / "out").read_text().splitlines())
     assert first == {"id": None, "tags": [None]}
     assert second["nested"] == ([None, 2] if issubclass(Event, tuple) else {"id": None, "tags": 2})
+
+
+def test_a_record_within_a_row_has_one_form_for_every_sink(Event):
+    event = Event(id=1, tags="a")
+    assert plain(event) == json.loads(to_json(event))
 
 
 def test_a_flat_model_that_is_reused_is_copied():

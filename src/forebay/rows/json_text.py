@@ -51,11 +51,11 @@ def plain(value: Any) -> Any:
         return value.total_seconds()
     if isinstance(value, bytes | bytearray | memoryview):
         return base64.b64encode(value).decode()
+    if isinstance(value, tuple | Set | deque):  # within a row, a named tuple is an array like any other
+        return list(value)
     kind: type = type(value)
     if field_reader(kind) is not None:
         return as_mapping(value)
-    if isinstance(value, Set | deque):
-        return list(value)
     message = f"a value of type {kind.__name__} cannot be stored; convert it before the put"
     raise Refusal(message, code="value")
 
@@ -83,9 +83,7 @@ def to_json(value: Any) -> str:
         jiter.from_json(data, catch_duplicate_keys=True, cache_mode="keys")
     except ValueError as error:
         if "duplicate key" in str(error):
-            raise _refusal(
-                'two keys of a mapping are the same in JSON, as 1 and "1" are; rename one'
-            ) from None
+            raise _refusal('two keys are the same in JSON, as 1 and "1" are; rename one') from None
         raise _refusal("a value could not be read back from JSON", error) from None
     return data.decode()
 

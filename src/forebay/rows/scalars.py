@@ -47,11 +47,11 @@ def _native(value: Any, depth: int) -> Any:
             return value
         fields = {key: _native(inner, depth + 1) for key, inner in value.items()}
         return value if all(map(is_, fields.values(), value.values())) else fields
-    if isinstance(value, list | tuple):
+    if isinstance(value, list) or kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_fields")):
         elements = [_native(inner, depth + 1) for inner in value]
         if all(map(is_, elements, value)):
             return value
-        return elements if isinstance(value, list) else tuple(elements)
+        return elements if isinstance(value, list) else tuple.__new__(kind, elements)
     library = kind.__module__.partition(".")[0]
     if library == "numpy" and hasattr(value, "dtype"):
         return _from_numpy(value, depth)

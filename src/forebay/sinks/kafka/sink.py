@@ -95,9 +95,8 @@ class Kafka:
             outcomes = producer.produce(messages)
             failures = [outcome for outcome in outcomes if isinstance(outcome, SinkError)]
             if len(failures) == len(outcomes) and any(not isinstance(f, _Oversized) for f in failures):
-                raise min(
-                    failures, key=_precedence
-                )  # which also replaces the producer, in case its error is fatal
+                # Raising here also replaces the producer, in case its error is fatal.
+                raise min(failures, key=_precedence)
         return [_outcome_in_partial_batch(outcome) for outcome in outcomes]
 
 

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from forebay.errors import Closed, Full, StillPending
 from forebay.model.checks import check_count
 from forebay.model.parcel import Parcel
-from forebay.sources.brokers.already_dead import AlreadyDead
+from forebay.sources.already_dead import AlreadyDead
 from forebay.sources.brokers.decoding import SKIP, Decoder
 from forebay.sources.brokers.source import Fetched
 

@@ -15,7 +15,7 @@ from io import FileIO
 from typing import NamedTuple
 
 from forebay.dead_letters import DeadLetters
-from forebay.sources.brokers.already_dead import AlreadyDead
+from forebay.sources.already_dead import AlreadyDead
 from forebay.sources.files.bookmarks import Bookmark, Bookmarks
 from forebay.sources.files.content import Changed
 from forebay.sources.files.feed import Feed
