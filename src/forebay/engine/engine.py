@@ -147,6 +147,7 @@ class Engine:
             raise StillPending(
                 f"{stats.pending} items are pending, and health is {stats.health!r}", stats=stats
             )
+        await self._spool.free_space(waiter)
         self.producer.flush_after_put()
         return self.stats()
 

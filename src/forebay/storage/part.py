@@ -120,7 +120,7 @@ class Part:
         return touched
 
     def write_marks(self, segment: Segment) -> None:
-        """Write the marks that are due, and delete the segment if it is settled. Calls must not overlap."""
+        """Write the marks that are due. Calls must not overlap."""
         with self.lock:
             for start, stop in _pairs(segment.to_mark):
                 segment.marking.add(start, stop)
@@ -132,13 +132,12 @@ class Part:
                 with self.lock:
                     segment.unmarked = min(segment.unmarked, due[0][0])
             segment.marking = Ranges()
-        self.delete_settled([segment])
 
     def delete_settled(self, candidates: Sequence[Segment]) -> None:
         """Delete those that are settled. One that cannot be deleted is tried again with the next."""
         with self.lock:
             segments = dict.fromkeys([*self.segments[:1], *candidates])
-            done = [each for each in segments if each.settled and self._close_segment(each)]
+            done = [each for each in segments if each.settled and not self._is_open(each)]
         for segment in done:
             segment.unmap()
             with suppress(OSError):
@@ -165,9 +164,9 @@ class Part:
         self.layout.remove_part(self.path)
         return True
 
-    def _close_segment(self, segment: Segment) -> bool:
-        """With the lock held, see that nothing more is appended to `segment`. False if it must stay open."""
-        return True
+    def _is_open(self, segment: Segment) -> bool:
+        """Whether records may yet be appended to `segment`."""
+        return False
 
     def _index(self, number: int) -> int:
         return max(bisect_right(self.segments, number, key=attrgetter("first")) - 1, 0)

@@ -97,8 +97,13 @@ class Segment:
             mapped.close()
 
     def mark(self, disk: Disk, settled: Sequence[tuple[int, int]]) -> None:
-        """Record runs of numbers as settled, in one write. Calls must not overlap."""
+        """Record runs of numbers as settled, in the map or else in one write. Calls must not overlap."""
         offset = self.shape.mark_offset
+        if (mapped := self.map) is not None:
+            with suppress(ValueError):  # Another thread has just unmapped it.
+                for low, high in settled:
+                    mapped[offset(low) : offset(high)] = MARK * (high - low)
+                return
         start, stop = offset(settled[0][0]), offset(settled[-1][1])
         marks = bytearray(stop - start)
         if len(settled) > 1:

@@ -8,7 +8,7 @@ The spool shares the engine's lock, and does no I/O while that is held. So the s
 under it only change memory, and each leaves its I/O to a second call, made without the lock:
 
     try_append, check_room  ->  allocate
-    note_settled, discard   ->  write_marks
+    note_settled, discard   ->  write_marks, then delete_settled
 
 What must stay true:
 
@@ -80,6 +80,7 @@ class Spool:
         self._max_disk = max_disk
         self._layout = layout = Layout(disk or Disk(), os.path.abspath(dir))
         self._to_mark: dict[Segment, Part] = {}
+        self._to_delete: dict[Segment, Part] = {}
         self._allocating = InterruptSafeLock(self._release_lock)
         self._marking = InterruptSafeLock(self._release_lock)
         try:
@@ -119,12 +120,18 @@ class Spool:
         return self._adopted.stopped_early
 
     @property
-    def has_marks_to_write(self) -> bool:
-        return bool(self._to_mark)
+    def marks_need_io(self) -> bool:
+        """False if `write_marks` would only write to mapped memory."""
+        return any(segment.map is None for segment in list(self._to_mark))
+
+    def can_delete(self, *, tail: bool = False) -> bool:
+        """Whether `delete_settled` has anything to do."""
+        last = self._own.tail if tail else None
+        return bool(self._to_delete) or (last is not None and last.settled and not last.empty)
 
     @property
     def busy_here(self) -> bool:
-        """True in a signal handler or destructor that interrupted `allocate` or `write_marks`."""
+        """True in a signal handler or destructor that interrupted the spool's I/O."""
         return self._allocating.held_here() or self._marking.held_here()
 
     def check_room(self, length: int) -> None:
@@ -142,7 +149,8 @@ class Spool:
         if self._own.closed:
             raise SpoolFull(OSError(errno.EBADF, "the spool is closed"))
         with self._lock:
-            can_free = self._own.has_empty_segment or any(segment.settled for segment in self._to_mark)
+            waiting = (*self._to_mark, *self._to_delete)
+            can_free = self._own.has_unused_segment or any(segment.settled for segment in waiting)
             if not can_free and self.size + least > self._max_disk:
                 raise SpoolFull
 
@@ -187,14 +195,20 @@ class Spool:
             self.allocate(number, len(payload))
 
     def settle(self, stream: str, numbers: Sequence[int]) -> None:
-        """`note_settled`, and then `write_marks`."""
+        """`note_settled`, and all the I/O that follows from it."""
         self.note_settled(stream, numbers)
         self.write_marks()
+        self.delete_settled(tail=True)
 
     def write_marks(self) -> None:
-        """Record all that has been settled so far, and delete the segments that this empties."""
+        """Record all that has been settled so far."""
         if self._to_mark and not self._marking.held_here():
             self._marking.run(self._write_marks)
+
+    def delete_settled(self, *, tail: bool = False) -> None:
+        """Delete the segments that `write_marks` found settled and, if asked, the one being appended to."""
+        if self.can_delete(tail=tail) and not self.busy_here:
+            self._allocating.run(self._delete_settled, tail)
 
     def read(self, stream: str, start: int, limit: int) -> list[Record]:
         """Up to `limit` unsettled records from number `start`, in order. Empty only if there are no more.
@@ -251,6 +265,7 @@ class Spool:
         self._own.stop()
         self._own.unmap()
         self._to_mark.clear()
+        self._to_delete.clear()
         self._adopted.abandon()
         if self._own.file_lock is not None:
             self._own.file_lock.abandon()
@@ -274,7 +289,7 @@ class Spool:
         if self._own.closed or self._own.fits(number, length):
             return None
         self.write_marks()
-        self._own.drop_empty_segments()
+        self._delete_settled(tail=True)
         if (room := self._max_disk - self.size) < size_for(length):
             return SpoolFull()
         try:
@@ -287,15 +302,25 @@ class Spool:
         for segment, part in list(self._to_mark.items()):
             part.write_marks(segment)
             with self._lock:
+                if segment.settled and segment is not self._own.tail:
+                    self._to_delete[segment] = part
                 if not segment.to_mark.edges:
                     self._to_mark.pop(segment, None)
+
+    def _delete_settled(self, tail: bool) -> None:
+        for segment, part in list(self._to_delete.items()):
+            part.delete_settled([segment])
+            with self._lock:
+                self._to_delete.pop(segment, None)
+        if tail:
+            self._own.delete_unused_segments()
 
     def _close(self) -> list[str]:
         own, gone = self._own, []
         try:
-            own.drop_empty_segments()
-            own.unmap()
             self.write_marks()
+            own.unmap()
+            self._delete_settled(tail=True)
             gone += [own.name.stream] if own.remove_if_empty() else []
         finally:
             if own.file_lock is not None:

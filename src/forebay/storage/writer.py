@@ -4,6 +4,9 @@ Records are copied into the last segment, the tail, which is mapped into memory.
 so it may run under the engine's lock. When the tail is full, `add_segment` makes the next without the lock.
 Both run on producers' threads, where Ctrl-C can land between any two bytecodes, so each step of either leaves
 a state that is sound.
+
+The tail is not deleted as soon as it is settled, or light traffic would make and delete a file for each
+batch.
 """
 
 from __future__ import annotations
@@ -24,6 +27,8 @@ from forebay.storage.segment import Segment
 _SMALLEST_SEGMENT = 2**15
 _LARGEST_SEGMENT = 2**20
 _PAGE = 4096
+_MAPPED_SEGMENTS = 4
+"""The latest segments stay mapped, so that marks need no system call while the sink keeps up."""
 _EMPTY_STORE_AND_JOURNAL = 2**17
 _HEADER = FRAME.size
 _END = len(END)
@@ -103,20 +108,24 @@ class Writer(Part):
         return segment.end[1] + _HEADER + length <= limit and number - first < slots
 
     @property
-    def has_empty_segment(self) -> bool:
-        """The tail has no record yet, or is still being made."""
-        return self._allocating is not None or (self._tail is not self._no_tail and self._tail[0].empty)
+    def tail(self) -> Segment | None:
+        return None if self._tail is self._no_tail else self._tail[0]
+
+    @property
+    def has_unused_segment(self) -> bool:
+        """The tail holds nothing that is unsettled, or is still being made."""
+        return self._allocating is not None or (self.tail is not None and self.tail.settled)
 
     def erase_last(self, number: int) -> None:
         """Erase what an interrupted `try_append` of `number` left. The lock must be held."""
         self._tail[0].erase_last(number)
 
-    def drop_empty_segments(self) -> None:
-        """Delete a tail that was never used, and what an `add_segment` that was interrupted left."""
+    def delete_unused_segments(self) -> None:
+        """Delete a settled tail, and what an interrupted `add_segment` left. Never during that call."""
         with self.lock:
             self._allocating = None
-            if self._tail[0].empty:
-                self._tail = self._no_tail
+            if self._tail[0].settled:
+                self._close_tail()
             self.size = sum(segment.shape.size for segment in self.segments)
         self.delete_settled(self.segments[-2:])
 
@@ -180,15 +189,11 @@ class Writer(Part):
         return super().remove_if_empty()
 
     def unmap(self) -> None:
-        for segment in self.segments[-2:]:
+        for segment in self.segments[:]:
             segment.unmap()
 
-    def _close_segment(self, segment: Segment) -> bool:
-        if segment is self._allocating or (segment is self._tail[0] and segment.empty):
-            return False  # A producer is about to use it.
-        if segment is self._tail[0]:
-            self._close_tail()
-        return True
+    def _is_open(self, segment: Segment) -> bool:
+        return segment is self._allocating or segment is self._tail[0]
 
     def _close_tail(self) -> None:
         if self._tail is not self._no_tail:
@@ -200,13 +205,13 @@ class Writer(Part):
         self.layout.keep_reserve(min(2 * size + _EMPTY_STORE_AND_JOURNAL, self._max_disk // 16))
         with self.lock:
             self._close_tail()
-            earlier = self.segments[-1:]
+            earlier = self.segments[-_MAPPED_SEGMENTS:]
             shape = Shape.new(max([number, self.next, *(each.next for each in earlier)]), size)
             self._allocating = segment = Segment(self.path, shape)
             self.segments.append(segment)  # before its file, so that a file is never left unaccounted for
             self.size += size
-        for each in earlier:
-            each.unmap()
+        if len(earlier) == _MAPPED_SEGMENTS:
+            earlier[0].unmap()
         try:
             mapped = segment.allocate(self.disk)
         except BaseException:

@@ -35,7 +35,7 @@ from forebay.redaction import full_text
 from forebay.storage import status
 from forebay.storage.codec import decode, encode
 from forebay.storage.spool import Spool
-from forebay.waiting import SingleThread, ThreadWaiter
+from forebay.waiting import SingleThread, ThreadWaiter, Waiter
 
 POLL = 1.0
 IDLE_POLL = 5.0
@@ -152,13 +152,18 @@ class SpoolManager:
             await self._write_marks(self.spool, caller)
 
     def settle_dropped(self, batch: PendingBatch) -> None:
-        """As `settle`, for a producer. On an event loop, it leaves the I/O to this manager's thread."""
-        if self.spool is not None:
-            self._core.run(self.spool.note_settled, batch.stream, batch.numbers)
-            if self._has_thread and asyncio._get_running_loop() is not None:
+        """As `settle`, for a producer."""
+        if (spool := self.spool) is not None:
+            self._core.run(spool.note_settled, batch.stream, batch.numbers)
+            if spool.marks_need_io and self._on_loop():
                 self._waiter.wake()
             else:
-                self.spool.write_marks()
+                self._mark_and_delete(spool)
+
+    async def free_space(self, waiter: Waiter) -> None:
+        """Delete every settled segment now. Otherwise the last one stays until the next poll."""
+        if self.spool is not None and self.spool.can_delete(tail=True):
+            await waiter.offload(partial(self.spool.delete_settled, tail=True))
 
     def remove_finished(self) -> None:
         """Remove the adopted parts that have been written."""
@@ -183,10 +188,23 @@ class SpoolManager:
         return self.spool.close()
 
     async def _write_marks(self, spool: Spool, caller: Caller) -> None:
-        if spool.has_marks_to_write:
-            # If the worker is cancelled here, it must still report its result. It stops after this job.
-            with suppress(asyncio.CancelledError):
-                await caller.call_blocking(spool.write_marks)
+        if not spool.marks_need_io:
+            self._mark_and_delete(spool)
+            return
+        # If the worker is cancelled here, it must still report its result. It stops after this job.
+        with suppress(asyncio.CancelledError):
+            await caller.call_blocking(self._mark_and_delete, spool)
+
+    def _mark_and_delete(self, spool: Spool) -> None:
+        spool.write_marks()
+        if not self._on_loop():
+            spool.delete_settled()
+        elif spool.can_delete():
+            self._waiter.wake()
+
+    def _on_loop(self) -> bool:
+        """Whether I/O would block an event loop, and this manager's thread can do it instead."""
+        return self._has_thread and asyncio._get_running_loop() is not None
 
     def _poll(self, spool: Spool) -> None:
         core, shown = self._core, None
@@ -196,6 +214,7 @@ class SpoolManager:
                 if core.state.phase in RUNNING:
                     self._adopt(spool)
                 self.remove_finished()
+                spool.delete_settled(tail=True)
                 self._log.recovered("the spool")
             except (OSError, StorageError) as error:
                 self._log.failing("the spool", replace(classify(error), kind="broken"), core.state.held)
@@ -211,12 +230,12 @@ class SpoolManager:
             self._sleep(spool, idle)
 
     def _sleep(self, spool: Spool, idle: bool) -> None:
-        """Wait for the next poll, and meanwhile write the marks of items that are dropped."""
+        """Wait for the next poll, and meanwhile do the I/O that event loops leave to this thread."""
         until = time.monotonic() + (IDLE_POLL if idle else POLL)
         while not self._closed and self.idle == idle and (left := until - time.monotonic()) > 0:
             self._waiter.block(left)
             if self._core.is_here():
-                spool.write_marks()
+                self._mark_and_delete(spool)
 
     def _finish_counting(self, spool: Spool) -> None:
         if self._core.state.backlog.counting:
