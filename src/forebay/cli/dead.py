@@ -3,126 +3,29 @@
 from __future__ import annotations
 
 import base64
-import functools
 import json
 import logging
-import os
-import re
 import sys
-import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
-from datetime import datetime
+from collections.abc import Iterable
+from dataclasses import fields
 from decimal import Decimal
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
 
-from forebay.cli.destination import open_sink
-from forebay.cli.output import Exit, Failure, command_line, count, json_option, out, print_json, safe, say
-from forebay.cli.stores import destination_options, file_errors, import_from_here, local_time
-from forebay.dead_letters import DeadLetters
-from forebay.model.dead_letter import Cause, DeadLetter
-from forebay.model.options import Codec
+from forebay.cli.letter_selection import Chosen, choosing_letters
+from forebay.cli.output import Exit, Failure, command_line, count, out, print_json, safe, say
+from forebay.cli.remembered import open_retry_target
+from forebay.cli.stores import destination_options, import_from_here, local_time
+from forebay.dead_letters import DeadLetters, Retried
+from forebay.model.dead_letter import DeadLetter
+from forebay.model.options import Codec, Options
 from forebay.storage.letter_groups import Group
-from forebay.storage.letter_store import Filter, home, matching
-from forebay.storage.letter_table import FILE_NAME
+from forebay.storage.letter_store import matching
 
 _GROUPS_SHOWN = 10
 _LETTERS_PER_GROUP = 3
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _REMEDY = "no: export it, repair it and pipe it again; if only its class was missing, restore that and retry"
-
-
-@dataclass(frozen=True)
-class _Chosen:
-    """The letters that a command's arguments select."""
-
-    folder: Path
-    store: DeadLetters
-    filter: Filter
-
-    def previews(self) -> Iterable[DeadLetter]:
-        return self.store.previews(**self.filter)
-
-
-class _Id(click.IntRange):
-    name = "letter number"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        value = str(value).removeprefix("#")  # as `list` shows it
-        return super().convert(value, param, ctx)
-
-
-def _moment(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
-    if text is None:
-        return None
-    if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip()):
-        return max(time.time() - float(age[1]) * _SECONDS[age[2]], 0)
-    try:
-        return max(datetime.fromisoformat(text.strip()).timestamp(), 0)
-    except (ValueError, OverflowError):
-        raise click.BadParameter(
-            "give an age such as 30m, 2h or 7d, or a time such as 2026-03-02T09:00"
-        ) from None
-
-
-def _not_empty(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
-    if text == "":  # It would match every letter, as when a shell variable is unset.
-        raise click.BadParameter("give some text to look for")
-    return text
-
-
-def _existing(_context: click.Context, _argument: click.Parameter, given: str | None) -> Path:
-    if given is not None and os.path.exists(given):
-        return Path(given)
-    problem = "DIR is missing" if given is None else f"{given} does not exist"
-    way_out = "give the batcher's dir, or the folder that its log message names"
-    if (root := home("any").parent).is_dir():
-        way_out += f". For batchers with no dir: {command_line('dead', 'list', root)}"
-    raise click.UsageError(safe(f"{problem}; {way_out}"))
-
-
-def _choosing_letters(command: Callable[..., None]) -> Callable[..., None]:
-    @click.argument("folder", metavar="DIR", required=False, callback=_existing)
-    @click.argument("listed", metavar="[ID]...", nargs=-1, type=_Id(1))
-    @click.option(
-        "--id", "ids", multiple=True, type=_Id(1), metavar="N", help="Only this letter. Repeatable."
-    )
-    @click.option("--cause", type=click.Choice(get_args(Cause)), help="Only letters with this cause.")
-    @click.option(
-        "--error", metavar="TEXT", callback=_not_empty, help="Only letters whose error has this text."
-    )
-    @click.option(
-        "--since",
-        metavar="WHEN",
-        callback=_moment,
-        help="Only letters from this time on, or as recent as 2h or 7d.",
-    )
-    @json_option
-    @functools.wraps(command)
-    def choose(
-        folder: Path,
-        listed: tuple[int, ...],
-        ids: tuple[int, ...],
-        cause: Cause | None,
-        error: str | None,
-        since: float | None,
-        **rest: Any,
-    ) -> None:
-        store, wanted = DeadLetters(folder), [*listed, *ids]
-        with file_errors():
-            if missing := sorted(set(wanted) - {letter.id for letter in store.previews(ids=wanted)}):
-                listing = command_line("dead", "list", folder)
-                raise Failure(f"there is no dead letter {missing[0]}; {listing} shows those there are")
-            if not store.count():
-                for file in sorted(folder.glob(f"*/{FILE_NAME}")):
-                    say(f"A folder inside has its own: {command_line('dead', 'list', file.parent)}")
-            only = Filter(ids=wanted or None, cause=cause, error=error, since=since)
-            command(_Chosen(folder, store, only), **rest)
-
-    return choose
 
 
 @click.group()
@@ -134,8 +37,8 @@ def dead() -> None:
 
 
 @dead.command("list")
-@_choosing_letters
-def list_(chosen: _Chosen, as_json: bool) -> None:
+@choosing_letters
+def list_(chosen: Chosen, as_json: bool) -> None:
     """List dead letters, grouped by kind of error. With --json, an array of them all.
 
     \b
@@ -156,8 +59,8 @@ def list_(chosen: _Chosen, as_json: bool) -> None:
 
 
 @dead.command()
-@_choosing_letters
-def show(chosen: _Chosen, as_json: bool) -> None:
+@choosing_letters
+def show(chosen: Chosen, as_json: bool) -> None:
     """Show dead letters in full.
 
     \b
@@ -186,8 +89,8 @@ def show(chosen: _Chosen, as_json: bool) -> None:
 
 
 @dead.command()
-@_choosing_letters
-def export(chosen: _Chosen, as_json: bool) -> None:
+@choosing_letters
+def export(chosen: Chosen, as_json: bool) -> None:
     """Print the items as JSON Lines, to repair and pipe again. They stay in the store.
 
     Input that could not be read comes out as it came in, or as a JSON string if it spans lines. With --json,
@@ -217,27 +120,53 @@ def export(chosen: _Chosen, as_json: bool) -> None:
 
 
 @dead.command()
-@_choosing_letters
-@destination_options
+@choosing_letters
+@destination_options(required=False)
+@click.option(
+    "--batch-size", type=click.IntRange(1), metavar="N", help="Most letters in a batch.  [default: as before]"
+)
+@click.option(
+    "--overwrite", is_flag=True, help="Let an upsert replace a row that is there, which may be newer."
+)
 def retry(
-    chosen: _Chosen, as_json: bool, dest: str, table: str | None, codec: Codec | None, **sink_options: Any
+    chosen: Chosen,
+    as_json: bool,
+    dest: str | None,
+    codec: Codec | None,
+    batch_size: int | None,
+    overwrite: bool,
+    **flags: Any,
 ) -> None:
-    """Send dead letters to DEST, and remove each once it is written.
+    """Send dead letters where they were bound, or to DEST, and remove each once it is written.
 
     Exit status: 0 all written, 1 the destination is down, 3 some are still dead.
 
     \b
-    Example:
+    Examples:
+      forebay dead retry ./spool
       forebay dead retry ./spool --to sqlite:///events.db --table events
     """
-    sink = open_sink(dest, table, **sink_options)
+    store = DeadLetters(chosen.folder, codec=codec)
+    if dest is None and not store.count(**chosen.filter):
+        _report_retry(chosen, Retried(), as_json)
+        return
+    target = open_retry_target(store, dest, flags)
     import_from_here()
-    logging.getLogger("forebay").addHandler(logging.NullHandler())  # the lines below say it better
+    logging.getLogger("forebay").addHandler(logging.NullHandler())  # the closing lines say it better
+    options: dict[str, Any] = {}
+    if size := batch_size or target.batch_size:
+        options = {"batch_size": size, "capacity": max(size, Options().capacity)}
     try:
-        done = DeadLetters(chosen.folder, codec=codec).retry(sink, **chosen.filter)
+        done = store.retry(target.sink, overwrite=overwrite, **chosen.filter, **options)
     except KeyboardInterrupt:
         left = count(chosen.store.count(**chosen.filter), "dead letter")
         raise Failure(f"interrupted, with {left} still in the store; run this again to carry on") from None
+    if done.left and target.lacks_password:
+        say("The URL's password is never stored. If it is needed, give the whole URL with --to.")
+    _report_retry(chosen, done, as_json)
+
+
+def _report_retry(chosen: Chosen, done: Retried, as_json: bool) -> None:
     if as_json:
         print_json(done._asdict())
     kept = {"failed again": done.failed, "not replayable": done.unreplayable, "not sent": done.left}
@@ -250,9 +179,9 @@ def retry(
 
 
 @dead.command()
-@_choosing_letters
+@choosing_letters
 @click.option("--yes", "-y", is_flag=True, help="Do not ask, even on a terminal.")
-def purge(chosen: _Chosen, as_json: bool, yes: bool) -> None:
+def purge(chosen: Chosen, as_json: bool, yes: bool) -> None:
     """Delete dead letters for good.
 
     \b
@@ -267,7 +196,7 @@ def purge(chosen: _Chosen, as_json: bool, yes: bool) -> None:
     say(f"Purged {count(purged, 'dead letter')}.")
 
 
-def _say_if_none(chosen: _Chosen) -> None:
+def _say_if_none(chosen: Chosen) -> None:
     if not chosen.store.count(**chosen.filter):
         say("0 dead letters.")
 

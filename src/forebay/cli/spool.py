@@ -31,7 +31,7 @@ from forebay.cli.output import (
 from forebay.cli.stores import destination_options, file_errors, import_from_here, local_time
 from forebay.dead_letters import DeadLetters
 from forebay.errors import StorageError
-from forebay.model.options import Codec
+from forebay.model.options import Codec, name_of
 from forebay.storage.codec import find_codec
 from forebay.storage.survey import PartSurvey, Survey
 
@@ -99,11 +99,9 @@ def verify(folder: Path, as_json: bool) -> None:
 
 @spool.command()
 @_folder
-@destination_options
+@destination_options(required=True)
 @json_option
-def drain(
-    folder: Path, as_json: bool, dest: str, table: str | None, codec: Codec | None, **sink_options: Any
-) -> None:
+def drain(folder: Path, as_json: bool, dest: str, codec: Codec | None, **flags: Any) -> None:
     """Write what ended processes have left to DEST. Running ones keep their own items.
 
     If the destination is down, the items stay in the spool and the exit status is 1.
@@ -113,7 +111,7 @@ def drain(
       forebay spool drain ./spool --to sqlite:///events.db --table events
     """
     started = time.monotonic()
-    sink = open_sink(dest, table, **sink_options)
+    sink = open_sink(dest, **flags)
     import_from_here()
     with file_errors():
         survey = Survey(folder)
@@ -122,8 +120,9 @@ def drain(
         raise Failure(
             f"{folder}/forebay.json is damaged; start the batcher itself, which mends it and drains"
         )
+    name = None if survey.is_owned_by(name_of(sink), getattr(sink, "former_name", None)) else survey.name
     with showing_logs():
-        batcher: Batcher[Any] = Batcher(sink, dir=folder, name=survey.name, codec=codec)
+        batcher: Batcher[Any] = Batcher(sink, dir=folder, name=name, codec=codec)
         try:
             batcher.start()
             batcher.close()

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import click
 
+from forebay.cli.destination import destination_flags
 from forebay.cli.output import Failure
 from forebay.errors import StorageError
 from forebay.model.options import Codec
@@ -21,28 +22,19 @@ from forebay.storage.codec import find_codec
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def destination_options(command: F) -> F:
-    options = [
-        click.option(
-            "--to", "dest", metavar="DEST", required=True, help="A URL as for pipe, or module:function."
-        ),
-        click.option("--table", help="The table, stream, subject or topic."),
-        click.option("--key", multiple=True, help="A column of the key for --on-conflict. Repeatable."),
-        click.option(
-            "--on-conflict",
-            type=click.Choice(["error", "ignore", "update"]),
-            help="What to do with a row whose key is already there.",
-        ),
-        click.option(
-            "--codec",
-            metavar="MODULE[:NAME]",
-            callback=lambda _context, _option, name: name and _codec(name),
-            help="The batcher's codec, if it cannot be imported by the name that was stored.",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+def destination_options(*, required: bool) -> Callable[[F], F]:
+    """Add --to, --codec and the flags that `open_sink` takes."""
+    default = "" if required else "  [default: where they were bound]"
+    to = click.option(
+        "--to", "dest", metavar="DEST", required=required, help=f"A URL as for pipe, or module:name.{default}"
+    )
+    codec = click.option(
+        "--codec",
+        metavar="MODULE[:NAME]",
+        callback=lambda _context, _option, name: name and _codec(name),
+        help="The batcher's codec, if it cannot be imported by the name that was stored.",
+    )
+    return lambda command: to(destination_flags(codec(command)))
 
 
 def import_from_here() -> None:

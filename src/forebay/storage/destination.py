@@ -28,7 +28,7 @@ class Destination(NamedTuple):
     Attributes:
         dest: A URL or `module:name`. None if the sink has none, or if it cannot be stored safely.
         options: The other arguments of the command line's `open_sink`.
-        had_password: One was taken out of `dest`.
+        had_secret: A password was taken out of `dest`, or `dest` was left out.
         cwd, environment: What relative paths and imports were resolved with.
         folder: Where the store was. If it has been moved or copied since, the rest may no longer hold.
     """
@@ -36,7 +36,7 @@ class Destination(NamedTuple):
     dest: str | None
     options: dict[str, Any]
     batch_size: int
-    had_password: bool = False
+    had_secret: bool = False
     cwd: str | None = None
     environment: dict[str, str] = {}  # noqa: RUF012 - never changed
     folder: str | None = None
@@ -52,8 +52,8 @@ class Destination(NamedTuple):
         with suppress(OSError):
             cwd = os.getcwd()
         environment = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}
-        had_password = dest != given["dest"] or bool(given.get("password"))
-        return cls(dest, options, batch_size, had_password, cwd, environment)
+        had_secret = dest != given["dest"] or bool(given.get("password"))
+        return cls(dest, options, batch_size, had_secret, cwd, environment)
 
     @classmethod
     def loads(cls, text: str) -> Destination:

@@ -11,7 +11,7 @@ from forebay.errors import StorageError
 from forebay.storage.disk import Disk
 from forebay.storage.frames import Shape, read_segment
 from forebay.storage.layout import Layout, PartName
-from forebay.storage.manifest import read_owner
+from forebay.storage.manifest import claim, read_owner
 
 
 class Flaw(NamedTuple):
@@ -49,6 +49,12 @@ class Survey:
         if self.name is None and not layout.parts():
             raise StorageError(f"{layout.folder} holds no spool; give the folder that a batcher has as dir")
         self.kept_aside = [f"{layout.damaged}/{name}" for name in layout.names(layout.damaged)]
+
+    def is_owned_by(self, name: str | None, former_name: str | None) -> bool:
+        """Whether a batcher of that name could open the folder."""
+        with suppress(StorageError):
+            return name is not None and bool(claim(self._layout, name, former_name))
+        return False
 
     def codecs(self) -> set[str]:
         """The names of the codecs that the records were written with, read only from private files."""

@@ -1,0 +1,79 @@
+"""Fills in what `forebay dead retry` was not told, from what the dead-letter store remembers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from typing import Any, NamedTuple
+
+import click
+
+from forebay.cli.destination import open_sink
+from forebay.cli.output import say
+from forebay.model.batch import Sink
+from forebay.storage.destination import Destination, without_password
+from forebay.storage.letter_store import LetterStore
+
+_RELATIVE_FILE = re.compile(r"(sqlite|jsonl)(\+\w+)?:///[^/]", re.IGNORECASE)
+# A flag that is given replaces these too, since the sinks would refuse the mixture.
+_REPLACES = {
+    "on_conflict": ("add", "newer"),
+    "create": ("extra", "extra_column"),
+    "extra": ("create", "extra_column"),
+    "extra_column": ("create", "extra"),
+}
+
+
+class RetryTarget(NamedTuple):
+    """`lacks_password` means that the batcher's URL had one, and the remembered URL is being used."""
+
+    sink: Sink[Any]
+    batch_size: int | None
+    lacks_password: bool
+
+
+def open_retry_target(store: LetterStore, dest: str | None, flags: dict[str, Any]) -> RetryTarget:
+    """The remembered options apply unless `dest` and --table name another destination."""
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    stored = store.destination()
+    if dest is None:
+        stored = _usable(store, stored)
+        assert stored.dest is not None
+        _restore_surroundings(stored)
+        options = _merged(stored, given)
+        table = f", table {options['table']}" if options.get("table") else ""
+        say(f"Retrying into {stored.dest}{table}.")
+        return RetryTarget(open_sink(stored.dest, **options), stored.batch_size, stored.had_secret)
+    if stored is None or stored.dest not in (None, without_password(dest)):
+        return RetryTarget(open_sink(dest, **given), None, False)
+    same_table = given.get("table") in (None, stored.options.get("table"))
+    options = _merged(stored, given) if stored.dest is not None and same_table else given
+    return RetryTarget(open_sink(dest, **options), stored.batch_size, False)
+
+
+def _usable(store: LetterStore, stored: Destination | None) -> Destination:
+    if stored is None or not (stored.dest or stored.had_secret):
+        why = "these letters do not record where they were bound"
+    elif stored.dest is None:
+        why = "the URL that these letters were bound for may hold a secret, so it was not stored"
+    elif stored.folder != os.path.realpath(store.table.file.parent):
+        why = f"these letters were bound for {stored.dest}, but their folder has been moved or copied since"
+    elif _RELATIVE_FILE.match(stored.dest) and not os.path.isdir(stored.cwd or ""):
+        why = f"these letters were bound for {stored.dest}, in a folder that is gone"
+    else:
+        return stored
+    raise click.UsageError(f"{why}; name the destination with --to")
+
+
+def _restore_surroundings(stored: Destination) -> None:
+    if stored.cwd and os.path.isdir(stored.cwd):
+        click.get_current_context().with_resource(contextlib.chdir(stored.cwd))
+    for name, value in stored.environment.items():
+        os.environ.setdefault(name, value)
+
+
+def _merged(stored: Destination, given: dict[str, Any]) -> dict[str, Any]:
+    changed = [name for name, value in given.items() if value != stored.options.get(name)]
+    replaced = {other for name in changed for other in _REPLACES.get(name, ())}
+    return {name: value for name, value in stored.options.items() if name not in replaced} | given
