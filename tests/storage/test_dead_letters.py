@@ -1,19 +1,22 @@
 import errno
+import itertools
 import json
 import multiprocessing
 import os
+import pickle
 import sqlite3
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
 from forebay import DeadLetters, StorageError
 from forebay.storage import letter_pickles
 from forebay.storage.letter_store import home
-from tests.storage.items import RICH, Reversed, Tripwire, letter
+from tests.storage.items import RICH, Point, Reversed, Tripwire, letter
 
 
 @pytest.fixture
@@ -135,6 +138,61 @@ def test_the_file_keeps_to_its_bound_and_a_purge_gives_the_space_back(tmp_path, 
     store.purge()
     assert file_of(store).stat().st_size < 30_000
     assert store.add(letters[-1:]) == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "codec"),
+    [
+        (str, None),
+        (lambda text: {"text": text, **RICH}, None),
+        (lambda text: Point(text, 1), None),
+        (str, json),
+    ],
+    ids=["text", "a dict with an object in it", "an object", "a JSON codec"],
+)
+def test_each_item_is_stored_once(tmp_path, make, codec):
+    store, items = DeadLetters(tmp_path, codec=codec), [make(f"{n:020000}") for n in range(100)]
+    store.add([letter(item) for item in items])
+    assert file_of(store).stat().st_size < 1.1 * 100 * 20_000
+    assert [each.item for each in store] == items
+    assert all(f"{n:020000}" in each.item for n, each in enumerate(store.previews()))
+
+
+def test_letters_added_at_shutdown_are_not_limited(tmp_path, monkeypatch):
+    monkeypatch.setattr("forebay.storage.letter_store._BYTES_PER_COMMIT", 100_000)
+    store = DeadLetters(tmp_path, max_bytes=50_000)
+    letters = [letter("x" * 1000, stream="s", number=n, attempts=n % 3) for n in range(500)]
+    assert store.add(letters, unbounded=True) == 500
+    assert [replace(each, id=None) for each in store] == letters
+
+
+def test_a_store_that_was_tampered_with_runs_no_code_when_it_is_shown(store, tmp_path):
+    store.add([letter(1)])
+    with closing(sqlite3.connect(file_of(store))) as connection, connection:
+        connection.execute("UPDATE letters SET data = ?", [pickle.dumps(Tripwire(tmp_path / "tripped"))])
+    assert [each.replayable for each in store.previews()] == [False]
+    assert not (tmp_path / "tripped").exists()
+
+
+@pytest.mark.parametrize(
+    ("template", "groups"),
+    [
+        ('InvalidTextRepresentation: invalid input syntax for type integer: "{word}"\nCONTEXT: {n}', 1),
+        ("IntegrityError: (1062, \"Duplicate entry '{word}' for key 'PRIMARY'\")", 1),
+        ("ValueError: no user called {word}", 1),
+        ("KeyError: '{word}'", 1),
+        ("not JSON: expected value at line 1 column {n}", 1),
+        ('NotNullViolation: null value in column "c{two}" of relation "t"\nDETAIL: ({n}, {word})', 2),
+        ("Refusal: https://host/~1a answered 40{two}: {word}@example.com is unknown", 2),
+    ],
+)
+def test_letters_are_grouped_whatever_values_their_errors_quote(store, template, groups):
+    words = map("".join, itertools.product("abcdefg", repeat=3))
+    errors = [template.format(n=n, word=next(words), two=n % 2) for n in range(300)]
+    store.add([letter(0, error="not JSON: a lone surrogate"), *(letter(1, error=error) for error in errors)])
+    found = store.groups()
+    assert [group.letters for group in found] == [300 // groups] * groups + [1]
+    assert found[0].error == errors[0]
 
 
 def test_a_tiny_bound_takes_what_it_can(tmp_path):

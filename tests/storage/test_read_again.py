@@ -83,6 +83,8 @@ def test_a_letter_that_another_worker_may_have_written_stays_once_its_record_is_
     done = store.retry(scene.sink())
     assert (done.written, done.failed, scene.rows(below=1000)) == (0, 2, [1])
     assert all("pruned" in each.error for each in store)
+    assert store.retry(scene.sink(), ids=[2], overwrite=True).written == 1
+    assert scene.rows(below=1000) == [1, 2]
 
 
 def test_a_letter_that_was_retried_from_another_store_is_skipped_even_after_pruning(scene):

@@ -1,23 +1,60 @@
 """Files that format version 1 wrote. Every later release must read them: never write them again."""
 
+import json
+import logging
 import shutil
 from pathlib import Path
 
 import pytest
 
-from forebay import Batcher, DeadLetters
+from forebay import Batcher, DeadLetters, StorageError
+from forebay.sinks import HTTP
+from forebay.storage.letter_store import home
 from forebay.storage.survey import Survey
-from tests.storage.items import RICH
+from tests.cli.test_dead import run
+from tests.servers.process import wait_until
+from tests.storage.items import RICH, letter, query
 
 STREAM = "0123456789abcdef0123456789abcdef"
 
 
-@pytest.fixture
-def sample(tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "samples" / "v1", tmp_path / "v1")
+SECRET = "s3cret"
+URL = f"http://127.0.0.1:41637/hooks/{SECRET}"
+
+
+class Hook(HTTP):
+    """Has the names of the sink that made the sample, and connects to nothing."""
+
+    def __init__(self, url=URL):
+        super().__init__(url)
+        self.rows = []
+
+    def __call__(self, batch):
+        self.rows += batch
+
+
+HOOK = Hook()
+
+
+def copy(name, to):
+    folder = shutil.copytree(Path(__file__).parent / "samples" / name, to, dirs_exist_ok=True)
     for path in (folder, *folder.rglob("*")):
         path.chmod(0o700 if path.is_dir() else 0o600)  # git keeps no permissions
     return folder
+
+
+def showing_secret(folder):
+    paths = folder.rglob("*")
+    return [
+        each
+        for each in paths
+        if SECRET in each.name or (each.is_file() and SECRET.encode() in each.read_bytes())
+    ]
+
+
+@pytest.fixture
+def sample(tmp_path):
+    return copy("v1", tmp_path / "v1")
 
 
 def test_a_version_1_spool_is_replayed(sample):
@@ -43,3 +80,63 @@ def test_version_1_dead_letters_are_read_and_retried(sample):
     assert store.pins() == {STREAM: 1}
     assert store.retry(written.extend).written == 2
     assert written == [RICH, {"n": 1}]
+
+
+def test_a_version_1_store_is_migrated_only_when_a_letter_is_added(sample):
+    store, file = DeadLetters(sample), sample / "dead-letters.sqlite3"
+    before = list(store), list(store.previews())
+    assert (store.destination(), query(file, "PRAGMA user_version")) == (None, [1])
+    store.add([letter(RICH)])
+    assert query(file, "PRAGMA user_version") == [2]
+    assert (list(store)[:-1], list(store.previews())[:-1]) == before
+    assert list(store)[-1].item == RICH
+
+
+def test_a_migrated_dir_keeps_its_items_through_further_restarts(sample):
+    for _ in range(2):
+        batcher = Batcher(lambda batch: 1 / 0, dir=sample, name="events", max_wait=60)
+        batcher.start()
+        assert batcher.close(timeout=0).recovered == 9
+        wait_until(lambda: not any(part.live for part in Survey(sample).parts()))
+    assert json.loads((sample / "forebay.json").read_text())["format"] == 2
+
+
+def test_an_export_leaves_out_what_version_1_kept_only_as_a_repr(tmp_path):
+    result = run("dead", "export", str(copy("v1-reprs", tmp_path / "dir")), status=1)
+    assert result.stdout == '{"n":"f(x)"}\n'
+    assert "3 dead letters could not be exported" in result.stderr
+
+
+def test_the_dir_of_a_renamed_sink_resumes_and_loses_its_secret(tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    folder, sink = copy("v1-http/dir", tmp_path / "dir"), Hook()
+    assert len(showing_secret(folder)) == 3
+    assert SECRET not in run("spool", "info", str(folder)).output
+    with pytest.raises(StorageError) as refusal:
+        Batcher(Hook(URL + "2"), dir=folder).start()
+    assert SECRET not in str(refusal.value)
+    for new in ({"n": 3}, {"n": 4}):
+        with Batcher(sink, dir=folder) as batcher:
+            batcher.put(new)
+    assert sink.rows == [{"n": n} for n in (1, 2, 3, 4)]
+    [dead] = DeadLetters(folder)
+    assert (dead.item, sink.name in dead.error) == ({"bad": 2}, True)
+    assert (showing_secret(folder), SECRET in caplog.text) == ([], False)
+
+
+def test_drain_takes_over_the_dir_of_a_renamed_sink(tmp_path):
+    folder = copy("v1-http/dir", tmp_path / "dir")
+    result = run("spool", "drain", str(folder), "--to", f"{__name__}:HOOK")
+    assert (HOOK.rows, showing_secret(folder), SECRET in result.output) == ([{"n": 1}, {"n": 2}], [], False)
+
+
+@pytest.mark.parametrize("newer", [[], [{"bad": 3}]])
+def test_the_letters_of_a_renamed_sink_move_to_its_new_folder(forebay_home, newer):
+    copy("v1-http/home", forebay_home)
+    sink = Hook()
+    store = DeadLetters(home(sink.name))
+    store.add([letter(item) for item in newer])
+    with Batcher(sink):
+        pass
+    assert [each.item for each in store] == [*newer, {"bad": 1}]
+    assert (list(forebay_home.iterdir()), showing_secret(forebay_home)) == ([store.path], [])

@@ -8,6 +8,7 @@ from random import Random
 
 import pytest
 
+from forebay.storage import part_locks
 from forebay.storage.spool import SpoolFull
 from tests.storage.fake_disk import FakeDisk
 from tests.storage.spools import open_spool, read_all, replay
@@ -79,7 +80,11 @@ class Simulation:
         share = share or self.random.choice([0.3, 0.8, 1])
         numbers = [number for number in records if self.random.random() < share]
         self.owed -= {(stream, number) for number in numbers}
-        self.spool.settle(stream, numbers)
+        self.spool.note_settled(stream, numbers)
+        self.tell_ledger(finish=False)  # No floor may pass a record whose mark is still to be written.
+        self.crash_a_copy()
+        self.spool.write_marks()
+        self.spool.delete_settled(tail=self.random.random() < 0.5)
         self.settled |= {(stream, number) for number in numbers}
         assert not set(numbers) & dict(read_all(self.spool, stream)).keys()
 
@@ -96,10 +101,11 @@ class Simulation:
     def adopt(self):
         self.held += [stream for stream, _ in self.spool.adopt()]
 
-    def tell_ledger(self):
+    def tell_ledger(self, finish=True):
         for stream in self.held:
             self.floors[stream] = max(self.spool.floor(stream), self.floors.get(stream, 0))
-        self.forget(self.spool.finished())
+        if finish:
+            self.forget(self.spool.finished())
 
     def forget(self, streams):
         self.floors |= dict.fromkeys(streams, float("inf"))
@@ -142,7 +148,10 @@ class Simulation:
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("faults", FAULTS)
 @pytest.mark.parametrize("fsync", [False, True])
-def test_a_crash_between_any_two_file_operations_loses_nothing_promised(seed, fsync, faults, caplog):
+def test_a_crash_between_any_two_file_operations_loses_nothing_promised(
+    seed, fsync, faults, caplog, monkeypatch
+):
+    monkeypatch.setattr(part_locks, "MOST_SEPARATE_LOCKS", 1)
     caplog.set_level(logging.CRITICAL, "forebay")
     simulation = Simulation(f"{seed} {faults}", fsync, FAULTS[faults])
     simulation.run(steps=60)

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from forebay.errors import StorageError
 from forebay.model.ranges import Ranges, runs
+from forebay.storage.codec import codec_name
 from forebay.storage.manifest import check_of
 from forebay.storage.spool import SpoolFull
 from tests.bytecodes import ctrl_c_at
@@ -82,6 +83,24 @@ def test_parts_are_adopted_oldest_first_once_and_never_from_the_living(folder):
     assert rival.adopt() == [(streams[2], 9)]
     rival.close()
     living.close()
+
+
+@pytest.mark.parametrize("codecs", [[None], [None, json]])
+def test_any_number_of_parts_is_held_with_a_few_descriptors(folder, codecs):
+    streams = [leave(folder, range(2), codec=codecs[n % len(codecs)]) for n in range(40)]
+    descriptors = len(os.listdir("/dev/fd"))
+    for _ in range(2):  # The second heir finds the locks already joined.
+        heir, rival = open_spool(folder), open_spool(folder)
+        assert heir.adopt() == [(stream, 2) for stream in streams]
+        assert len(os.listdir("/dev/fd")) <= descriptors + 8
+        names = [heir.read(stream, 0, 1)[0][1].codec for stream in streams]
+        assert names == [codec_name(codecs[n % len(codecs)]) for n in range(len(streams))]
+        for stream in (done := streams[:10]):
+            heir.settle(stream, [0, 1])
+        assert (heir.finished(), rival.adopt()) == (done, [])
+        del streams[:10]
+        heir.close(), rival.close()
+    assert len(replay(folder)) == 40
 
 
 def test_floors_follow_the_lowest_unsettled_number(folder):
@@ -213,13 +232,22 @@ def test_threads_append_read_settle_and_sync_at_once(folder):
     spool.close()
 
 
-@pytest.mark.parametrize("before", [0, 3, 7], ids=["first record", "inside a segment", "at a roll"])
+@pytest.mark.parametrize(
+    ("before", "stride"),
+    [
+        pytest.param(3, 1, id="inside a segment"),
+        pytest.param(0, 7, id="first record, some bytecodes"),
+        pytest.param(7, 7, id="new segment, some bytecodes"),
+        pytest.param(0, 1, id="first record", marks=pytest.mark.slow),
+        pytest.param(7, 1, id="new segment", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("discard", [False, True])
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_ctrl_c_at_any_bytecode_of_append_leaves_the_record_wholly_in_or_out(
-    tmp_path, before, discard, caplog
+    tmp_path, before, stride, discard, caplog
 ):
-    for step in itertools.count():
+    for step in itertools.count(0, stride):
         folder = tmp_path / str(step)
         spool = open_spool(folder, max_disk=4096)
         fill(spool, range(before))

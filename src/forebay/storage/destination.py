@@ -47,6 +47,8 @@ class Destination(NamedTuple):
         given = getattr(sink, "destination", None)
         if not isinstance(given, dict) or not isinstance(given.get("dest"), str):
             return cls(None, {}, batch_size)
+        if "://" in given["dest"] and not type(sink).__module__.startswith("forebay."):
+            return cls(None, {}, batch_size)  # A user's subclass may do more than its URL says.
         options = {name: value for name, value in given.items() if name not in ("dest", "password")}
         dest, cwd = without_password(given["dest"]), None
         with suppress(OSError):
@@ -81,9 +83,9 @@ def without_password(dest: str) -> str | None:
         parameters.pop()
     if (
         fragment
-        or "@" in path + "".join(parameters)  # An unescaped / or ? has made a password look like a host.
+        or "@" in path + query  # An unescaped / or ? has made a password look like a host.
         or not all(map(_HARMLESS_PARAMETER.fullmatch, parameters))
-        or (scheme.startswith("http") and (login or path.strip("/")))
+        or ("http" in scheme and (login or path.strip("/")))
         or (user and not colon and not scheme.startswith(("postgres", "mysql", "mariadb")))  # a token
     ):
         return None

@@ -15,7 +15,7 @@ MOST_KINDS_PER_CLASS = 10
 
 _VALUE = re.compile(
     r"""
-    (?P<kept>\b(?:column|constraint|table|relation|field|SQLSTATE|answered|status)\ ["'`]?[\w.]+["'`]?)
+    (?P<kept>\b(?:column|constraint|table|relation|field)\ ["'`][\w.]+["'`]|\b(?:SQLSTATE|answered)\ \w+)
     | ["'`(\[{].*     # A value can hold any quote or bracket, so nothing after the first is trusted.
     | \S*[\d@/]\S*
     """,
