@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -13,3 +15,10 @@ def forebay_home(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("FOREBAY_HOME", str(home))
     return home
+
+
+@pytest.fixture(autouse=True)
+def no_proxy(monkeypatch):
+    """Keeps requests to loopback servers away from a proxy that this machine names."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)

@@ -1,32 +1,36 @@
 """Batch your writes. Account for every item."""
 
-from forebay.async_batcher import AsyncBatcher
-from forebay.batcher import Batcher
-from forebay.channels.executor import BoundedExecutor
-from forebay.channels.task_group import BoundedTaskGroup
-from forebay.dead_letters import DeadLetters
-from forebay.errors import (
-    BadItem,
-    Broken,
-    Closed,
-    Empty,
-    ForebayError,
-    Full,
-    Lagged,
-    PutTimeout,
-    Rejected,
-    StillPending,
-    StorageError,
-    TooLarge,
-    Unavailable,
-    Unwritten,
-)
-from forebay.model.batch import Batch, Results, Sink, Span
-from forebay.model.dead_letter import DeadLetter
-from forebay.model.options import Retry
-from forebay.model.parcel import Parcel, Unreadable
-from forebay.model.stats import Stats
-from forebay.waiting.receipt import Receipt
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from forebay.async_batcher import AsyncBatcher
+    from forebay.batcher import Batcher
+    from forebay.channels.executor import BoundedExecutor
+    from forebay.channels.task_group import BoundedTaskGroup
+    from forebay.dead_letters import DeadLetters
+    from forebay.errors import (
+        BadItem,
+        Broken,
+        Closed,
+        Empty,
+        ForebayError,
+        Full,
+        Lagged,
+        PutTimeout,
+        Rejected,
+        StillPending,
+        StorageError,
+        TooLarge,
+        Unavailable,
+        Unwritten,
+    )
+    from forebay.model.batch import Batch, Results, Sink, Span
+    from forebay.model.dead_letter import DeadLetter
+    from forebay.model.limits import Rate, Retry
+    from forebay.model.parcel import Parcel, Unreadable
+    from forebay.model.stats import Stats
+    from forebay.waiting.receipt import Receipt
 
 __all__ = [
     "AsyncBatcher",
@@ -45,6 +49,7 @@ __all__ = [
     "Lagged",
     "Parcel",
     "PutTimeout",
+    "Rate",
     "Receipt",
     "Rejected",
     "Results",
@@ -59,3 +64,34 @@ __all__ = [
     "Unreadable",
     "Unwritten",
 ]
+
+# Names are loaded on first use, so that the command can handle Ctrl-C before its slow imports begin.
+_MODULES = (
+    "errors",
+    "model.batch",
+    "model.dead_letter",
+    "model.limits",
+    "model.parcel",
+    "model.stats",
+    "async_batcher",
+    "batcher",
+    "channels.executor",
+    "channels.task_group",
+    "dead_letters",
+    "waiting.receipt",
+)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # or a misspelt name would pass a type check
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        for module in _MODULES:
+            found = vars(import_module(f"{__name__}.{module}"))
+            globals().update({each: found[each] for each in __all__ if each in found})
+        return globals()[name]

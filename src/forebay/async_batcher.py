@@ -50,6 +50,8 @@ class AsyncBatcher(BaseBatcher[T]):
 
     async def put(self, item: T, *, timeout: float | None = DEFAULT) -> None:
         """As `Batcher.put`."""
+        if timeout is not DEFAULT:
+            seconds_allowed(timeout)
         copy = item if self._snapshot is None else self._snapshot(item)
         window = self._state.window
         if window is not None:
@@ -91,12 +93,12 @@ class AsyncBatcher(BaseBatcher[T]):
 
     async def submit(self, item: T, *, timeout: float | None = DEFAULT) -> Receipt[T]:
         """As `Batcher.submit`. Await the receipt for the item's outcome."""
-        copy = self._copy(item)
+        seconds, copy = self._seconds(timeout), self._copy(item)
         await self._yield_if_due()
         engine = self._started_engine()
         receipt = self._receipt(engine, copy)
         if entry := self._try_submit(engine, receipt, urgent=False):
-            await self._put(engine, item, entry, TaskWaiter(), self._seconds(timeout))
+            await self._put(engine, item, entry, TaskWaiter(), seconds)
         return receipt
 
     async def write(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> Any:

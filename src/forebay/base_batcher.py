@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import suppress
+from itertools import islice
 from os import getpid
 from random import Random
 from typing import Any, Generic, TypeVar, Unpack
 
-from forebay.engine.callers import current_job
+from forebay.engine.callers import check_sink, current_job
 from forebay.engine.core.admission import NO_ROOM, Entry
 from forebay.engine.engine import Engine
 from forebay.errors import Closed, Full
-from forebay.model.batch import Sink
+from forebay.model.batch import Batch, Sink
 from forebay.model.options import OptionArguments, Options, resolve
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Histograms, Stats
@@ -33,11 +33,31 @@ class _PutTimeoutOption:
 
 
 DEFAULT: Any = _PutTimeoutOption()
+_MOST_REMEMBERED = 1000
+
+all_batchers: weakref.WeakSet[BaseBatcher[Any]] = weakref.WeakSet()
+on_creation: list[Callable[[BaseBatcher[Any]], None]] = []
+"""Both are for `forebay.testing`, which gives batchers another engine for the length of a test."""
 
 
 def _abandon(reference: weakref.ref[Engine]) -> None:
     if (engine := reference()) is not None:
         engine.abandon()
+
+
+def _copy_and_check(
+    snapshot: Callable[[Any], Any] | None, partition_by: Callable[[Any], Hashable] | None
+) -> Callable[[Any], Any] | None:
+    """A worker may call `partition_by` only much later. What it raises should come out of `put`."""
+    if partition_by is None:
+        return snapshot
+
+    def copy_and_check(item: Any) -> Any:
+        copy = item if snapshot is None else snapshot(item)
+        hash(partition_by(copy))
+        return copy
+
+    return copy_and_check
 
 
 def note_accepted(error: Exception, count: int) -> None:
@@ -51,23 +71,28 @@ class BaseBatcher(Generic[T]):
     Attributes:
         name: Its name in logs, metrics and paths.
         options: Its options, with every default filled in.
+        sink: What it writes to.
     """
 
     name: str
     options: Options
+    sink: Sink[T]
 
     def __init__(self, sink: Sink[T], **options: Unpack[OptionArguments]) -> None:
         self.options = resolve(sink, options)
-        for call in (sink, type(sink).__call__):
-            if inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call):
-                raise ValueError("sink is a generator, so calling it would write nothing; remove the yield")
+        check_sink(sink, self.options)
         self.name = self.options.name
-        self._sink = sink
-        self._snapshot = self.options.snapshot
+        self.sink = sink
+        self._snapshot = _copy_and_check(self.options.snapshot, options.get("partition_by"))
+        self._taken_from: dict[str, int] = {}
+        """For another batcher's batches that `put_many` took only in part, how many items it took."""
         self._listeners: list[Callable[[], object]] = []
         self._engine = self._new_engine()
         self._state = self._engine.core.state
         self._engines = {getpid(): self._engine}
+        all_batchers.add(self)
+        for hook in on_creation:
+            hook(self)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
@@ -94,7 +119,7 @@ class BaseBatcher(Generic[T]):
 
     def _make_engine(self, parent: Engine | None) -> Engine:
         return Engine(
-            self._sink, self.options, ProcessHost(), time.monotonic, Random(), self._listeners, parent
+            self.sink, self.options, ProcessHost(), time.monotonic, Random(), self._listeners, parent
         )
 
     def _new_engine(self, parent: Engine | None = None) -> Engine:
@@ -103,6 +128,10 @@ class BaseBatcher(Generic[T]):
         weakref.finalize(self, _abandon, weakref.ref(engine)).atexit = False
         return engine
 
+    def _swap_engine(self, engine: Engine) -> Engine:
+        before, self._state, self._engine = self._engine, engine.core.state, engine
+        return before
+
     def _engine_for_pid(self) -> Engine:
         """This process's engine. Not every fork runs Python's hooks, so the pid is the test."""
         engine = self._engine
@@ -110,8 +139,7 @@ class BaseBatcher(Generic[T]):
             return engine
         fresh = self._new_engine(parent=engine)
         engine.after_fork()
-        engine = self._engines.setdefault(getpid(), fresh)
-        self._state, self._engine = engine.core.state, engine
+        self._swap_engine(engine := self._engines.setdefault(getpid(), fresh))
         return engine
 
     def _started_engine(self) -> Engine:
@@ -177,6 +205,7 @@ class BaseBatcher(Generic[T]):
                 item, NO_ROOM, "write cannot wait inside the batcher's own sink or calls; use put"
             )
         receipt = self._receipt(engine, copy)
+        receipt._awaited = True
         if entry := self._try_submit(engine, receipt, urgent=True):
             await producer.put(item, entry, waiter, seconds, urgent=True)
         result = await receipt._wait(waiter, deadline)
@@ -205,6 +234,11 @@ class BaseBatcher(Generic[T]):
     ) -> None:
         """Put each item, calling `between` before each that takes the lock, and sync once at the end."""
         seconds, count, snapshot = self._seconds(timeout), 0, self._snapshot
+        batch_id = items.id if isinstance(items, Batch) else None
+        if (
+            batch_id is not None
+        ):  # another batcher sends a batch again whole, if this raised part of the way in
+            items = islice(items, count := self._taken_from.pop(batch_id, 0), None)
         try:
             for item in items:
                 copy = item if snapshot is None else snapshot(item)
@@ -218,6 +252,8 @@ class BaseBatcher(Generic[T]):
                 count += 1
         except Exception as error:
             note_accepted(error, count)
+            if count and batch_id is not None:
+                self._taken_from = dict([*self._taken_from.items(), (batch_id, count)][-_MOST_REMEMBERED:])
             if count:
                 await self._engine.producer.sync(waiter, seconds)
             raise

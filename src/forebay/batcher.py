@@ -45,6 +45,8 @@ class Batcher(BaseBatcher[T]):
             Closed: The batcher no longer accepts items.
             StillPending: With `fsync`, the item was accepted but its sync did not end in time.
         """
+        if timeout is not DEFAULT:
+            seconds_allowed(timeout)
         copy = item if self._snapshot is None else self._snapshot(item)
         window = self._state.window
         if window is not None:
@@ -73,10 +75,11 @@ class Batcher(BaseBatcher[T]):
 
     def submit(self, item: T, *, timeout: float | None = DEFAULT) -> Receipt[T]:
         """As `put`, and gives a receipt for the item's outcome."""
+        seconds = self._seconds(timeout)
         engine = self._started_engine()
         receipt = self._receipt(engine, self._copy(item))
         if entry := self._try_submit(engine, receipt, urgent=False):
-            run_blocking(self._put(engine, item, entry, engine.new_waiter(), self._seconds(timeout)))
+            run_blocking(self._put(engine, item, entry, engine.new_waiter(), seconds))
         return receipt
 
     def write(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> Any:

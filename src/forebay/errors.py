@@ -5,8 +5,9 @@ Items ride on errors as attributes and stay out of their messages, which end up 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from forebay.model.stats import Stats
 
@@ -23,6 +24,14 @@ class ReceiptLike(Protocol):
 
 class ForebayError(Exception):
     """The base of every forebay error."""
+
+    _created_in = ""
+    """The module that made the error. Only a message that forebay wrote may be logged."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        error = super().__new__(cls, *args)
+        error._created_in = str(sys._getframe(1).f_globals.get("__name__"))
+        return error
 
 
 class _ItemError(ForebayError):

@@ -135,7 +135,7 @@ class VirtualBatcher(AsyncBatcher):
 
     def _make_engine(self, parent):
         loop = asyncio.get_running_loop()
-        engine = Engine(self._sink, self.options, ProcessHost(), loop.time, Random(0), [])
+        engine = Engine(self.sink, self.options, ProcessHost(), loop.time, Random(0), [])
         engine.pool.expect_loop(loop)
         return engine
 

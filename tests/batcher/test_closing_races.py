@@ -15,7 +15,7 @@ from tests.batcher.support import NEVER, PATIENCE, Sink, until
 
 
 def leave_in(folder, items):
-    batcher = Batcher(Sink(lambda batch: OSError()), dir=folder)
+    batcher = Batcher(Sink(lambda batch: ConnectionRefusedError()), dir=folder)
     batcher.put_many(items)
     assert batcher.close(timeout=0).on_disk == len(items)
 
@@ -40,7 +40,7 @@ def test_a_close_during_recovery_returns_on_time_and_lets_go_of_the_dir(tmp_path
 
 
 def test_a_hung_close_hook_does_not_hold_up_a_deadline():
-    sink, release = Sink(lambda batch: OSError()), threading.Event()
+    sink, release = Sink(lambda batch: ConnectionRefusedError()), threading.Event()
     sink.close = lambda: sink.events.append(release.wait(PATIENCE))
     batcher = Batcher(sink)
     batcher.put(1)

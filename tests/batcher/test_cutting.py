@@ -78,7 +78,7 @@ def test_bytes_are_checked_before_adding_and_a_big_item_goes_alone():
 
 
 def test_capacity_bytes_covers_items_being_retried():
-    batcher = ManualBatcher(Sink(lambda batch: OSError()), size=len, capacity_bytes=10)
+    batcher = ManualBatcher(Sink(lambda batch: ConnectionRefusedError()), size=len, capacity_bytes=10)
     batcher.put_many(["aaaa", "bbbb"])
     batcher.advance(1)
     with pytest.raises(Full):
@@ -97,7 +97,7 @@ def test_drop_oldest_frees_as_many_bytes_as_it_needs():
 
 
 def test_drop_oldest_drops_the_new_item_when_all_are_in_flight():
-    sink = Sink(lambda batch: OSError())
+    sink = Sink(lambda batch: ConnectionRefusedError())
     batcher = ManualBatcher(sink, capacity=2, overflow="drop_oldest")
     batcher.put_many("ab")
     batcher.advance()

@@ -1,5 +1,6 @@
 """Retry, split, evidence and giving up, on a manual clock."""
 
+import errno
 import logging
 import math
 import sqlite3
@@ -11,7 +12,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forebay import BadItem, Broken, Full, Parcel, Rejected, Results, Retry, TooLarge, Unavailable, Unwritten
+from forebay import (
+    BadItem,
+    Broken,
+    Full,
+    Parcel,
+    Rejected,
+    Results,
+    Retry,
+    StillPending,
+    TooLarge,
+    Unavailable,
+    Unwritten,
+)
 from forebay.engine.classify import classify
 from forebay.testing.manual import ManualBatcher
 from tests.batcher.support import Sink, poison
@@ -37,7 +50,7 @@ def down_until(moment, error, **options):
     return batcher, sink, times
 
 
-@pytest.mark.parametrize("error", [ValueError, BadItem, sqlite3.IntegrityError])
+@pytest.mark.parametrize("error", [BadItem, sqlite3.IntegrityError])
 @pytest.mark.parametrize("count", [1, 2, 7, 64, 100])
 def test_one_bad_item_costs_a_logarithmic_number_of_calls(count, error):
     for bad in range(count):
@@ -62,7 +75,9 @@ def test_an_outage_makes_no_dead_letters_and_keeps_order(error, seconds, options
     assert batcher.stats().health == "ok"
 
 
-@pytest.mark.parametrize(("error", "health"), [(OSError(), "retrying"), (Broken("no table"), "broken")])
+@pytest.mark.parametrize(
+    ("error", "health"), [(ConnectionError(), "retrying"), (Broken("no table"), "broken")]
+)
 def test_backoff_grows_to_its_cap_however_many_puts_come(error, health):
     batcher, sink, times = down_until(math.inf, error, retry=Retry(initial=1, max_delay=8), batch_size=2)
     for item in range(600):
@@ -76,12 +91,12 @@ def test_backoff_grows_to_its_cap_however_many_puts_come(error, health):
     assert (batcher.stats().health, batcher.stats().splits) == (health, 0)
 
 
-def test_an_unknown_outage_is_probed_with_a_few_calls_a_round():
+def test_an_unrecognised_outage_is_probed_at_most_100_times_a_second_however_fast_it_fails():
     batcher, _, times = down_until(math.inf, Mystery(), retry=Retry(initial=1, max_delay=1))
     batcher.put_many(range(5000))
-    batcher.advance(100)
-    assert max(times.count(moment) for moment in set(times[20:])) <= 5
-    assert dead(batcher) == []
+    batcher.advance(20)
+    assert 1000 < len(times) < 20 * 100 + 100
+    assert (dead(batcher), batcher.stats().suspects > 1000) == ([], True)
 
 
 def test_retry_after_holds_back_every_worker_and_even_close():
@@ -104,16 +119,18 @@ def test_evidence_finds_exactly_the_bad_items(bad, error, options):
     sink = Sink(poison(*bad, error=error))
     batcher = ManualBatcher(sink, **{"batch_size": 10, **options})
     batcher.put_many(range(60))
-    for later in range(60, 100):  # evidence is the sink taking another item
+    for later in range(60, 120):  # evidence is the sink taking another item
         batcher.advance(10)
         batcher.put(later)
     batcher.flush()
     assert sorted(dead(batcher)) == bad
-    assert {letter.cause for letter in batcher.dead_letters} == {"bad_item"}
+    assert {letter.cause for letter in batcher.dead_letters} == {
+        "overtaken" if "key" in options else "bad_item"
+    }
     if "concurrency" not in options:
         key = options.get("key", lambda item: 0)
         assert sorted(sink.items, key=key) == sorted(
-            (item for item in range(100) if item not in bad), key=key
+            (item for item in range(120) if item not in bad), key=key
         )
 
 
@@ -125,7 +142,10 @@ def test_a_lone_item_with_an_unknown_error_waits_for_evidence():
     assert (dead(batcher), batcher.stats().health) == ([], "retrying")
     batcher.put("fine")
     batcher.advance(30)
-    assert (dead(batcher), sink.items, batcher.stats().health) == (["odd"], ["fine"], "ok")
+    assert (dead(batcher), sink.items, batcher.stats().suspects) == ([], ["fine"], 1)
+    batcher.put("also fine")
+    batcher.advance(0)
+    assert (dead(batcher), batcher.stats().health) == (["odd"], "ok")
 
 
 def test_a_bad_item_does_not_take_down_those_that_failed_only_in_an_outage():
@@ -136,14 +156,26 @@ def test_a_bad_item_does_not_take_down_those_that_failed_only_in_an_outage():
     batcher = ManualBatcher(sink)
     batcher.put_many(range(100))
     batcher.advance(300)
-    assert (dead(batcher), sink.items) == ([0], list(range(1, 100)))
+    assert (dead(batcher), sorted(sink.items)) == ([0], list(range(1, 100)))
+    assert batcher.stats().out_of_order <= 1
 
 
-def test_a_typo_costs_at_most_seven_items_even_one_at_a_time():
+def test_a_typo_in_the_sink_costs_nothing():
     batcher, sink, _ = down_until(300, TypeError("typo"), batch_size=1)
     batcher.put_many(range(100))
     batcher.advance(400)
-    assert (dead(batcher), sink.items) == (list(range(7)), list(range(7, 100)))
+    assert (dead(batcher), sink.items) == ([], list(range(100)))
+
+
+def test_a_typo_costs_callers_of_write_at_most_seven_items():
+    batcher, sink, _ = down_until(1000, TypeError("typo"))
+    for item in range(20):
+        with pytest.raises(Rejected if item < 7 else StillPending):
+            batcher.write(item)
+    batcher.advance(60)
+    sink.fault = lambda batch: None
+    batcher.flush(60)
+    assert (dead(batcher), sorted(sink.items)) == (list(range(7)), list(range(7, 20)))
 
 
 def test_a_sure_bad_item_is_never_doubted():
@@ -209,7 +241,7 @@ def test_past_the_retry_limit_a_batch_gives_way(error, retry, moment):
 
 
 def test_results_retry_only_the_unavailable_items():
-    outcomes = {"a": ["A"], "b": [Unavailable(), "B"], "c": [OSError("c is bad")]}
+    outcomes = {"a": ["A"], "b": [Unavailable(), "B"], "c": [Mystery("c is bad")]}
     sink = Sink(lambda batch: Results(outcomes[item].pop(0) for item in batch))
     with ManualBatcher(sink) as batcher:
         a, b, c = map(batcher.submit, "abc")
@@ -237,15 +269,15 @@ def http_error(status, **headers):
     [
         (TimeoutError(), "unavailable"),
         (sqlite3.InterfaceError(), "unavailable"),
-        (sqlite3.DataError(), "bad_item"),
-        (sqlite3.OperationalError(), "unknown"),
-        (ZeroDivisionError(), "guess"),
+        (sqlite3.DataError(), "refusal"),
+        (sqlite3.OperationalError(), "unavailable"),
+        (ZeroDivisionError(), "unrecognised"),
         (Full(), "unavailable"),
         (http_error(503), "unavailable"),
         (http_error(413), "too_large"),
         (http_error(401), "broken"),
-        (urllib.error.HTTPError("url", 422, "no", {}, None), "bad_item"),
-        (SystemExit(404), "unknown"),
+        (urllib.error.HTTPError("url", 422, "no", {}, None), "refusal"),
+        (SystemExit(404), "unrecognised"),
     ],
 )
 def test_default_rules(error, kind):
@@ -257,7 +289,7 @@ def test_classify_comes_before_the_defaults_unless_it_fails():
     assert (
         classify(Mystery(), [lambda error: None, lambda error: Unavailable(retry_after=3)]).retry_after == 3
     )
-    assert classify(OSError(), [lambda error: 1 / 0]).kind == "unavailable"
+    assert classify(ConnectionError(), [lambda error: 1 / 0]).kind == "unavailable"
     assert classify(http_error(429, **{"Retry-After": "7"})).retry_after == 7
 
 
@@ -281,7 +313,7 @@ def test_a_sink_that_cannot_open_blames_no_item():
 def test_an_item_stays_pending_while_its_dead_letter_cannot_be_stored():
     def store(letter):
         if broken:
-            raise OSError("disk full")
+            raise OSError(errno.ENOSPC, "disk full")
         letters.append(letter.item)
 
     broken, letters = True, []
@@ -294,17 +326,18 @@ def test_an_item_stays_pending_while_its_dead_letter_cannot_be_stored():
     assert (letters, batcher.stats().health) == (["a", "b"], "ok")
     broken = True
     batcher.put("d")
-    with pytest.raises(Unwritten, match="disk full") as caught:
+    with pytest.raises(Unwritten, match="cannot be stored: OSError") as caught:
         batcher.close()
     assert (caught.value.items, caught.value.stats.pending) == (["d"], 1)
+    assert "disk full" in caught.value.stats.last_error
 
 
 def test_close_cuts_backoff_short_and_gives_up_after_five_seconds():
-    batcher, sink, _ = down_until(101, OSError())
+    batcher, sink, _ = down_until(101, ConnectionError())
     batcher.put("a")
     batcher.advance(100)
     assert (batcher.close().written, sink.items) == (1, ["a"])
-    batcher, sink, _ = down_until(math.inf, OSError("gone"))
+    batcher, sink, _ = down_until(math.inf, ConnectionError("gone"))
     batcher.put("a")
     batcher.advance(100)
     with pytest.raises(Unwritten):
@@ -331,7 +364,7 @@ def test_logs_tell_an_outage_once_and_never_quote_an_item(caplog):
 
 
 @pytest.mark.parametrize("batch_size", [1, 10, 50])
-@pytest.mark.parametrize("failures", range(1, 20))
+@pytest.mark.parametrize("failures", range(1, 8))
 def test_a_blip_of_unknown_errors_is_never_probed(failures, batch_size):
     sink = Sink(lambda batch: Mystery() if len(sink.calls) <= failures else None)
     with ManualBatcher(sink, batch_size=batch_size) as batcher:
@@ -359,7 +392,7 @@ def test_one_oversized_item_does_not_shrink_later_batches():
 @given(st.lists(st.integers(0, 7), max_size=80), st.integers(1, 12), st.booleans())
 def test_any_sequence_of_answers_settles_every_item_once(script, batch_size, keyed):
     def answer(batch):
-        choices = [Mystery(), Mystery(), KeyError(), OSError(), TooLarge(), None, Results([])]
+        choices = [Mystery(), Mystery(), KeyError(), ConnectionError(), TooLarge(), None, Results([])]
         return [*choices, Results(BadItem() for _ in batch)][script.pop() if script else 5]
 
     sink = Sink(answer)
@@ -372,7 +405,7 @@ def test_any_sequence_of_answers_settles_every_item_once(script, batch_size, key
 
 
 def test_by_default_what_its_source_keeps_is_never_given_up():
-    batcher, sink, _ = down_until(5000, OSError())
+    batcher, sink, _ = down_until(5000, ConnectionError())
     batcher.put_parcel(Parcel("ab", [1, 2], kept=True))
     batcher.advance(6000)
     assert sink.items == ["a", "b"]

@@ -164,7 +164,9 @@ class Batching(RuleBasedStateMachine):
         assert len(set(settled)) == len(settled) and set(settled) <= set(self.accepted)
         if stats.health != "closed":
             assert (stats.written, stats.dead) == (len(self.written), len(self.dead))
-        if self.options["key"] or self.options["concurrency"] == 1:
+        # Without a key, a probe may land ahead of a suspect. The figures then say so.
+        in_order = self.options["concurrency"] == 1 and not stats.out_of_order and not stats.suspects
+        if self.options["key"] or in_order:
             key, place = (
                 self.options["key"] or (lambda item: 0),
                 {item: n for n, item in enumerate(self.accepted)},

@@ -4,6 +4,7 @@ from random import Random
 
 from forebay.engine.classify import classify
 from forebay.engine.core import figures
+from forebay.engine.core.failure import Answer
 from forebay.engine.core.jobs import Send, StoreDeadLetters
 from forebay.engine.locked_core import LockedCore
 from forebay.model.options import Options
@@ -22,8 +23,10 @@ class FakeWaiter(Waiter):
 class Core:
     """The parts of the core. Each method is told the time."""
 
-    def __init__(self, **options):
-        parts = LockedCore(Options(**options), clock=None, random=Random(0), sink_opens=False)
+    def __init__(self, seed=0, **options):
+        parts = LockedCore(
+            Options(**options), clock=None, random=Random(seed), sink_opens=False, has_ledger=False
+        )
         self.options, self.state, self.admission = parts.options, parts.state, parts.admission
         self.scheduler, self.results, self.closing = parts.scheduler, parts.results, parts.closing
         self.worker = FakeWaiter()
@@ -43,11 +46,10 @@ class Core:
         return job
 
     def succeed(self, job, now):
-        self.results.sent(job.delivery, lambda now: job.delivery.succeeded(), None, now)
+        self.results.sent(job.call, Answer(), now)
 
     def fail(self, job, error, now):
-        failure = classify(error)
-        self.results.sent(job.delivery, lambda now: job.delivery.failed(failure, now), failure, now)
+        self.results.sent(job.call, Answer(classify(error)), now)
 
     def store_dead_letters(self, now):
         job = self.next_job(now)

@@ -16,11 +16,11 @@ def test_a_batch_leaves_when_it_is_full_or_has_waited():
     core = Core(batch_size=3, max_wait=2)
     core.offer_all("abcd", now=10)
     first = core.send(10)
-    assert (first.batch.items, first.batch.trigger) == (list("abc"), "size")
+    assert (first.call.batch.items, first.call.batch.trigger) == (list("abc"), "size")
     core.succeed(first, 10.5)
     assert core.next_job(10.5) == 1.5
     second = core.send(12)
-    assert (second.batch.items, second.batch.trigger) == (["d"], "time")
+    assert (second.call.batch.items, second.call.batch.trigger) == (["d"], "time")
 
 
 def test_an_idle_worker_sleeps_until_an_item_wakes_it():
@@ -47,7 +47,7 @@ def test_a_drop_policy_counts_what_it_drops(overflow, kept):
     sent = []
     while core.state.held:
         core.succeed(job := core.send(0), 0)
-        sent += job.batch.items
+        sent += job.call.batch.items
     assert (sent, core.stats().dropped, core.stats().accepted) == (list(kept), 1, 3)
 
 
@@ -74,7 +74,7 @@ def test_a_window_takes_items_without_admission_and_refuses_them_once_closed():
     assert core.stats().accepted == 17
     with pytest.raises(IndexError):
         window.slots[late_ticket] = 17
-    assert core.send(1).batch.items == list(range(17))
+    assert core.send(1).call.batch.items == list(range(17))
 
 
 def test_a_key_has_one_batch_in_flight():
@@ -82,9 +82,9 @@ def test_a_key_has_one_batch_in_flight():
     for item, key in ("a1", "b1", "c2"):
         core.offer(item, key=key)
     jobs = [core.send(0, FakeWaiter()) for _ in range(2)]
-    assert ([job.batch.items for job in jobs], core.next_job(0)) == ([["a"], ["c"]], math.inf)
+    assert ([job.call.batch.items for job in jobs], core.next_job(0)) == ([["a"], ["c"]], math.inf)
     core.succeed(jobs[0], 0)
-    assert core.send(0).batch.items == ["b"]
+    assert core.send(0).call.batch.items == ["b"]
 
 
 def test_an_outage_keeps_the_batch_whole_and_honours_retry_after():
@@ -92,7 +92,7 @@ def test_an_outage_keeps_the_batch_whole_and_honours_retry_after():
     core.offer_all("ab")
     core.fail(core.send(0), Unavailable(retry_after=7), 1)
     assert (core.next_job(1), core.stats().health) == (7, "retrying")
-    assert core.send(8).batch.items == list("ab")
+    assert core.send(8).call.batch.items == list("ab")
 
 
 def test_a_bad_item_is_pending_until_its_dead_letter_is_stored():
@@ -138,7 +138,7 @@ def test_repair_undoes_an_item_that_never_reached_its_batch():
     core.offer("a")
     core.state.accumulator.oldest().number_from(1, 1, 1)  # interrupted before the append to `items`
     core.state.repair()
-    assert (core.stats().accepted, list(core.send(1).batch.numbers)) == (1, [0])
+    assert (core.stats().accepted, list(core.send(1).call.batch.numbers)) == (1, [0])
 
 
 @pytest.mark.parametrize("phase", Phase)

@@ -13,13 +13,14 @@ CORE = SOURCE / "engine" / "core"
 
 
 def foreign_assignments(code):
-    """Assignments to an attribute of anything but `self`, or of a worker or task, which the pool owns."""
+    """Assignments to an attribute of one of the core's objects, or of another part reached through `self`."""
+    owners = r"self\.|(core|state|counters|admission|scheduler|results|replay|lane|call|batch|job|engine)\b"
     return [
         ast.unparse(node)
         for node in ast.walk(ast.parse(code))
         if isinstance(node, ast.Attribute)
         and isinstance(node.ctx, ast.Store | ast.Del)
-        and not re.match(r"self$|worker\b|error$|weakref\.", ast.unparse(node.value))
+        and re.match(owners, ast.unparse(node.value))
     ]
 
 
@@ -27,7 +28,7 @@ def test_the_check_finds_an_assignment_to_the_state():
     assert foreign_assignments("self.x = self._core.state.held = 1") == ["self._core.state.held"]
 
 
-def test_outside_the_core_each_part_assigns_only_its_own_attributes():
+def test_no_part_assigns_to_the_core_or_to_another_part():
     files = [*SOURCE.glob("*batcher.py"), *set(SOURCE.glob("engine/**/*.py")) - set(CORE.glob("*.py"))]
     assert [found for file in files for found in foreign_assignments(file.read_text())] == []
 

@@ -151,7 +151,7 @@ def _from_module(dest: str, options: dict[str, Any]) -> Sink[Any]:
         return _construct(import_module("forebay.integrations.django").DjangoModel, found, **options)
     if options:
         raise click.UsageError(f"{flag_for(next(iter(options)))} means nothing to a function; leave it out")
-    sink: Sink[Any] = found._sink if isinstance(found, Batcher | AsyncBatcher) else found
+    sink: Sink[Any] = found.sink if isinstance(found, Batcher | AsyncBatcher) else found
     if isinstance(sink, type) or not takes_one_argument(sink):
         raise click.UsageError(f"{dest} is not a sink; name a function or object that takes a list of rows")
     try:

@@ -1,60 +1,111 @@
-"""What kind of failure an exception is."""
+"""Turns what a sink call raised or returned into an `Answer` for the core. It runs users' classifiers."""
 
 from __future__ import annotations
 
 import math
-import traceback
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import TypeAlias
 
-from forebay.engine.core.failure import Failure, Kind
-from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
+from forebay.engine.core.failure import Answer, Failure, Kind
+from forebay.errors import (
+    BadItem,
+    Broken,
+    Closed,
+    Full,
+    Refusal,
+    ServerError,
+    SinkError,
+    TooLarge,
+    Unavailable,
+)
+from forebay.model.batch import Results
 from forebay.model.options import Classifier
 from forebay.recognition import recognize
-from forebay.redaction import full_text
+from forebay.redaction import full_text, public_text
+
+Classifiers: TypeAlias = Iterable[Classifier | None]
 
 _KINDS: dict[type[SinkError], Kind] = {
-    Unavailable: "unavailable",
-    Broken: "broken",
-    TooLarge: "too_large",
+    Refusal: "refusal",
     BadItem: "bad_item",
+    TooLarge: "too_large",
+    Broken: "broken",
+    Unavailable: "unavailable",
 }
-_GUESSES = (ValueError, TypeError, LookupError, ArithmeticError)
-_REPLY_LOST = (TimeoutError, ConnectionResetError, ConnectionAbortedError, BrokenPipeError)
+_TYPICAL_OF_BAD_ITEM = (ValueError, TypeError, LookupError, ArithmeticError)
 
 
-def classify(error: BaseException, classifiers: Iterable[Classifier | None] = ()) -> Failure:
-    """Classify `error` by the first of `classifiers` to answer, or else by the default rules."""
-    verdict: object = error if isinstance(error, SinkError) else None
-    for rule in (*classifiers, recognize):
-        if rule is not None and verdict is None:
-            verdict = _ask(rule, error)
-    kind: Kind = "guess" if isinstance(error, _GUESSES) else "unknown"
-    for family, name in _KINDS.items():
-        if verdict is family or isinstance(verdict, family):
-            kind = name
+def classify(error: BaseException, classifiers: Classifiers = ()) -> Failure:
+    """Classify `error` by the first of `classifiers` to answer, or else by recognition."""
+    # An error of a built-in sink's that is not final can be overruled. Any other of forebay's classes stands.
+    own = error if isinstance(error, SinkError) else None
+    verdict = own
+    if own is None or isinstance(own, Refusal):
+        recognized = own or recognize(error)
+        verdict = next(
+            (found for rule in classifiers if (found := _ask(rule, error)) is not None), recognized
+        )
+    else:
+        recognized = own
+    kind: Kind = next(
+        (name for family, name in _KINDS.items() if isinstance(verdict, family)), "unrecognised"
+    )
     wait = getattr(verdict, "retry_after", None)
+    if wait is None and kind == "unavailable":
+        wait = getattr(recognized, "retry_after", None)
+    # A reply that is not JSON, such as a proxy's error page, says nothing of the items.
+    about_json = any("JSONDecode" in family.__name__ for family in type(error).__mro__)
     return Failure(
         kind,
         error,
         full_text(error),
-        _site(error),
+        public_text(error),
+        code=str(verdict.code) if verdict is not None and verdict.code is not None else None,
         retry_after=wait if isinstance(wait, int | float) and 0 < wait < math.inf else 0,
-        maybe_written=bool(getattr(verdict, "maybe_written", False)) or isinstance(error, _REPLY_LOST),
+        maybe_written=any(each is not None and each.maybe_written for each in (verdict, recognized)),
+        server_error=isinstance(verdict, ServerError),
+        typical_of_bad_item=kind == "unrecognised"
+        and isinstance(error, _TYPICAL_OF_BAD_ITEM)
+        and not about_json,
     )
 
 
-def _ask(rule: Classifier, error: BaseException) -> object:
+def read_error(error: BaseException, sink: object, count: int, classifiers: Classifiers) -> Answer:
+    failure = classify(error, classifiers)
+    if not (isinstance(error, Full | Closed) and error.accepted):
+        return Answer(failure)
+    # Another batcher took some items. Only if its `put_many` is the sink itself is it known which.
+    if getattr(getattr(sink, "func", sink), "__name__", "") == "put_many" and error.accepted < count:
+        return Answer(results=[None] * count, failures=dict.fromkeys(range(error.accepted, count), failure))
+    return Answer(replace(failure, maybe_written=True))
+
+
+def read_return_value(returned: object, count: int, classifiers: Classifiers) -> Answer:
+    if not (isinstance(returned, Results) or (type(returned) is list and len(returned) == count)):
+        return Answer()
+    results = list(returned)
+    if len(results) != count:
+        # It does not say which items were written, so none can safely be sent again.
+        error = BadItem(f"the sink gave {len(results)} results for {count} items; it must give one each")
+        failure = replace(classify(error), maybe_written=True)
+        return Answer(results=[None] * count, failures=dict.fromkeys(range(count), failure))
+    failures = {}
+    for index, result in enumerate(results):
+        if isinstance(result, BaseException):
+            failure = classify(result, classifiers)
+            failures[index] = failure if failure.is_outage else replace(failure, kind="bad_item")
+    return Answer(results=results, failures=failures)
+
+
+def _ask(rule: Classifier | None, error: BaseException) -> SinkError | None:
     try:
-        verdict = rule(error)
+        verdict = None if rule is None else rule(error)
     except BaseException:
         return None  # a faulty classifier has no opinion
     if isinstance(verdict, type) and issubclass(verdict, SinkError):
-        return next((family for family in _KINDS if issubclass(verdict, family)), None)
+        found = next((family() for family in _KINDS if issubclass(verdict, family)), None)
+        if found is not None:
+            found.maybe_written = verdict.maybe_written
+        return found
     return verdict if isinstance(verdict, SinkError) else None
-
-
-def _site(error: BaseException) -> str:
-    site = type(error).__name__
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        site = f"{type(error).__name__} at {frame.f_code.co_filename}:{line}"
-    return site

@@ -6,16 +6,18 @@ import logging
 import shlex
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from forebay.engine.callers import Caller
+from forebay.engine.classify import classify
 from forebay.engine.core.failure import Failure
 from forebay.engine.core.pending_batch import FailedItems
 from forebay.engine.log import RateLimitedLog
 from forebay.errors import StorageError
 from forebay.model.options import Options, name_of
-from forebay.redaction import full_text
+from forebay.storage.destination import Destination
 from forebay.storage.letter_store import LetterStore, home
 from forebay.storage.renaming import adopt_former_letters
 
@@ -23,8 +25,9 @@ from forebay.storage.renaming import adopt_former_letters
 class DeadLetterWriter:
     """Owns the dead-letter store. Call it without the lock."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, sink: object) -> None:
         self._options = options
+        self._destination = Destination.of(sink, options.batch_size)
 
     @cached_property
     def folder(self) -> Path:
@@ -32,7 +35,12 @@ class DeadLetterWriter:
 
     @cached_property
     def store(self) -> LetterStore:
-        return LetterStore(self.folder, max_bytes=self._options.max_dead, codec=self._options.codec)
+        return LetterStore(
+            self.folder,
+            max_bytes=self._options.max_dead,
+            codec=self._options.codec,
+            destination=self._destination,
+        )
 
     @property
     def where(self) -> str:
@@ -62,5 +70,5 @@ class DeadLetterWriter:
                     await caller.call_blocking(function, letters[count])
                     count += 1
         except BaseException as error:
-            return count, Failure("broken", error, f"dead letters cannot be stored: {full_text(error)}")
+            return count, replace(classify(error), kind="broken").prefixed("dead letters cannot be stored")
         return count, None

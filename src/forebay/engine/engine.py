@@ -23,6 +23,7 @@ from forebay.engine.log import RateLimitedLog
 from forebay.engine.pool import InlineWaiter, WorkerPool
 from forebay.engine.producer import Producer
 from forebay.engine.shutdown import Shutdown
+from forebay.engine.stall_watch import StallWatch
 from forebay.engine.worker import JobRunner
 from forebay.errors import StillPending, StorageError, Unwritten
 from forebay.model.batch import Sink
@@ -56,12 +57,19 @@ class Engine:
         self.serial: int = next(_serials) if parent is None else parent.serial
         self.started = False
         sink_opens = callable(getattr(sink, "open", None))
-        self.core = core = LockedCore(options, clock, random, sink_opens)
+        self.core = core = LockedCore(
+            options,
+            clock,
+            random,
+            sink_opens=sink_opens,
+            has_ledger=getattr(sink, "has_ledger", False) is True,
+        )
         self.is_here = core.is_here
         self._log = log = RateLimitedLog(options.name, clock)
-        self._dead_letters = dead_letters = DeadLetterWriter(options)
+        self._dead_letters = dead_letters = DeadLetterWriter(options, sink)
         self._spool = spool = SpoolManager(core, dead_letters, log, self.stats)
-        runner = JobRunner(sink, core, spool, dead_letters, log)
+        self._stalls = StallWatch(core, log)
+        self._runner = runner = JobRunner(sink, core, spool, dead_letters, log, self._stalls)
         self.producer = Producer(core, spool, log)
         self.pool = WorkerPool(sink, core, runner, log, lambda: self._conclude(core.closing.sink_closed))
         self._shutdown = Shutdown(
@@ -249,6 +257,7 @@ class Engine:
     def start_threads(self) -> None:
         self.pool.allow_threads(True)
         self._spool.start_threads()
+        self._stalls.allow_thread()
         self.start()
         self._tell_listeners()
 
@@ -261,6 +270,7 @@ class Engine:
         self.pool.allow_threads(threads != "none")
         if threads == "all":
             self._spool.start_threads()
+            self._stalls.allow_thread()
         self._host.starting(self)
         self.started = True
 
@@ -285,10 +295,12 @@ class Engine:
             if self._finished():
                 self._host.finished(self)
 
+        self._stalls.stop()
         counters = self.core.state.counters
         if counters.dead:
             self._log.dead(counters.dead, self._dead_letters.where, last=True)
         self._log.dropped(counters.dropped, last=True)
+        self._log.out_of_order(self.core.scheduler.history.out_of_order, last=True)
         self.core.run_soon(run_and_tell_host)
 
     def _finished(self) -> bool:

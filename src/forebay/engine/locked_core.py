@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 
 from forebay.engine.core.admission import Admission
 from forebay.engine.core.closing import Closing
-from forebay.engine.core.delivery import SinkHistory
 from forebay.engine.core.replay import Replay
 from forebay.engine.core.results import ResultRecorder
+from forebay.engine.core.retry import Backoff
 from forebay.engine.core.scheduler import Scheduler
+from forebay.engine.core.sink_history import SinkHistory
 from forebay.engine.core.state import State
 from forebay.model.options import Options
 from forebay.waiting import InterruptSafeLock, Waiter
@@ -29,7 +30,13 @@ class LockedCore:
     """
 
     def __init__(
-        self, options: Options, clock: Callable[[], float], random: Random, sink_opens: bool
+        self,
+        options: Options,
+        clock: Callable[[], float],
+        random: Random,
+        *,
+        sink_opens: bool,
+        has_ledger: bool,
     ) -> None:
         self.options = options
         self.clock = clock
@@ -38,7 +45,9 @@ class LockedCore:
         self.state = state = State(options, os.urandom(16).hex(), sink_opens=sink_opens)
         self.admission = Admission(state)
         self.replay = Replay(state)
-        self.scheduler = Scheduler(state, self.replay, SinkHistory(options, random))
+        self.scheduler = Scheduler(
+            state, self.replay, SinkHistory(options, has_ledger=has_ledger), Backoff(options.retry, random)
+        )
         self.results = ResultRecorder(state, self.scheduler, self.replay)
         self.closing = Closing(state, self.scheduler, self.results)
         self._deferred: deque[Callable[[], object]] = deque()
@@ -88,4 +97,5 @@ class LockedCore:
 
     def _repair(self) -> None:
         self.state.repair()
+        self.scheduler.repair()
         self._catch_up()

@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from forebay.engine.core.failure import Failure
 
@@ -13,6 +14,14 @@ logger = logging.getLogger("forebay")
 
 REMINDER_SECONDS = 60
 COUNT_SECONDS = 10
+SINK = "the sink"
+
+
+@dataclass(slots=True)
+class _Failing:
+    began: float
+    logged_at: float
+    states: set[str]
 
 
 class RateLimitedLog:
@@ -21,7 +30,8 @@ class RateLimitedLog:
     def __init__(self, name: str, clock: Callable[[], float]) -> None:
         self._name = name
         self._clock = clock
-        self._failing: dict[str, tuple[float, float, bool]] = {}
+        self._failing: dict[str, _Failing] = {}
+        self._recovered_at: dict[str, float] = {}
         self._counts: dict[str, tuple[float, int]] = {}
 
     def write(self, level: int, message: str, *args: object, topic: str | None = None) -> None:
@@ -29,26 +39,38 @@ class RateLimitedLog:
         with suppress(Exception):  # a faulty handler must not stop a worker
             logger.log(level, "%s: " + message, self._name, *args, extra={"forebay_topic": topic})
 
-    def failing(self, what: str, failure: Failure, pending: int) -> None:
-        now, broken = self._clock(), failure.kind == "broken"
-        # The text of an error that may be an item's fault may well quote the item.
-        why = failure.text if failure.kind in ("unavailable", "broken") else failure.site
-        level = logging.ERROR if broken else logging.WARNING
-        began, logged, was_broken = self._failing.get(what, (now, -math.inf, False))
-        if logged == -math.inf or (broken and not was_broken):
-            self._failing[what] = (began, now, broken)
-            state = "broken" if broken else "failing"
-            message = "%s is %s (%s); keeping %d items and retrying"
-            self.write(level, message, what, state, why, pending, topic=state)
-        elif now - logged >= REMINDER_SECONDS:
-            self._failing[what] = (began, now, was_broken)
-            self.write(
-                level, "%s is still failing after %.0f s (%s); %d items wait", what, now - began, why, pending
-            )
+    def failing(self, what: str, failure: Failure, pending: int, suspects: Callable[[], int] = int) -> None:
+        state = "broken" if failure.kind == "broken" else "failing"
+        level = logging.ERROR if state == "broken" else logging.WARNING
+        if (seconds := self._due(what, state)) is None:
+            return
+        held = f", {count} of them as suspects," if (count := suspects()) else ""
+        if seconds:
+            message = "%s is still failing after %.0f s (%s); %d items%s wait"
+            self.write(level, message, what, seconds, failure.summary, pending, held)
+        else:
+            message = "%s is %s (%s); keeping %d items%s and retrying"
+            self.write(level, message, what, state, failure.summary, pending, held, topic=state)
+
+    def refusing(self, failure: Failure, pending: int) -> None:
+        if self._due(SINK, "refusing") is not None:
+            message = "%s refuses every item (%s); holding %d items until the destination is mended"
+            self.write(logging.ERROR, message, SINK, failure.summary, pending, topic="broken")
+
+    def stalled(self, seconds: float, pending: int) -> None:
+        if self._due(SINK, "stalled") is not None:
+            message = "%s has stalled: a call has run for %.0f s; %d items wait"
+            self.write(logging.ERROR, message, SINK, seconds, pending, topic="stalled")
 
     def recovered(self, what: str) -> None:
-        if since := self._failing.pop(what, None):
-            self.write(logging.WARNING, "%s recovered after %.1f s", what, self._clock() - since[0])
+        if failing := self._failing.pop(what, None):
+            self._recovered_at[what] = now = self._clock()
+            self.write(logging.WARNING, "%s recovered after %.1f s", what, now - failing.began)
+
+    def out_of_order(self, total: int, *, last: bool = False) -> None:
+        if total and (count := self._unlogged("out of order", total, last)):
+            message = "items written out of order as an outage ended: %d new, %d in all"
+            self.write(logging.WARNING, message, count, total)
 
     def dead(self, total: int, where: str, *, last: bool = False) -> None:
         if count := self._unlogged("dead", total, last):
@@ -59,6 +81,22 @@ class RateLimitedLog:
     def dropped(self, total: int, *, last: bool = False) -> None:
         if count := self._unlogged("dropped", total, last):
             self.write(logging.WARNING, "items dropped for want of room: %d new, %d in all", count, total)
+
+    def _due(self, what: str, state: str) -> float | None:
+        """0 if this is news, the seconds since it began if a reminder is due, and otherwise None."""
+        now, failing = self._clock(), self._failing.get(what)
+        if failing is None:
+            if state == "failing" and now < self._recovered_at.get(what, -math.inf) + COUNT_SECONDS:
+                return None  # a flaky sink, or a bad item in every batch, would flood the log
+            failing = self._failing[what] = _Failing(now, now, set())
+        elif state == "failing" or state in failing.states:
+            if now - failing.logged_at < REMINDER_SECONDS:
+                return None
+            failing.logged_at = now
+            return now - failing.began
+        failing.states.add(state)
+        failing.logged_at = now
+        return 0
 
     def _unlogged(self, what: str, total: int, last: bool) -> int:
         now = self._clock()

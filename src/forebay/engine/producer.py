@@ -59,7 +59,7 @@ class Producer:
         self._spool = spool
         self._log = log
         self._after_put: Callable[[], None] | None = None
-        self._measured = options.key is not None or options.size is not None
+        self._measured = options.keyed or options.size is not None
         self._spooled = options.dir is not None
 
     def prepare(self, item: Any, tag: Tag | None = None, *, kept: bool = False) -> Entry:
@@ -67,6 +67,10 @@ class Producer:
         key, size = measure(options, item) if self._measured else (None, 0)
         if size and size > (options.capacity_bytes or size):
             raise ValueError(f"an item of {size} bytes can never fit capacity_bytes={options.capacity_bytes}")
+        if size and options.rate is not None and size > (options.rate.size or size):
+            raise ValueError(
+                f"an item of size {size} can never be sent within the rate's {options.rate.size}"
+            )
         return item, key, size, self._spool.encode(item) if self._spooled and not kept else None, tag
 
     def try_put(self, entry: Entry, urgent: bool = False, then_sync: bool = True) -> bool:
@@ -229,7 +233,7 @@ class Producer:
 
     def _why(self) -> str:
         full = self._admission.disk_error or f"it is full, with {self._state.pending} items pending"
-        health = self._core.run(figures.health, self._core.scheduler)
+        health = self._core.run_now(figures.health, self._core.scheduler)
         return full if health == "ok" else f"{full}, and its health is {health!r}"
 
     def _after_offer(self) -> None:

@@ -152,7 +152,7 @@ class Shutdown:
             return None
         if state.phase is SAVING and not at_exit:
             return f"and {unsaved} are still being saved as dead letters; they are on this error's items"
-        why = "storing them takes too long" if state.phase is SAVING else state.last_error
+        why = "storing them takes too long" if state.phase is SAVING else state.error_summary
         where = "lost" if at_exit else "on this error's items"
         return f"and {unsaved} could not be saved ({why}); they are {where}"
 

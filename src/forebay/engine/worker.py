@@ -6,28 +6,30 @@ a sink or callback raises is a result: only a cancellation or a signal stops a w
 
 from __future__ import annotations
 
+import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from forebay.engine.callers import Caller, current_job
-from forebay.engine.classify import classify
-from forebay.engine.core.delivery import Delivery, Outcome
+from forebay.engine.classify import classify, read_error, read_return_value
+from forebay.engine.core import figures
 from forebay.engine.core.failure import Failure
-from forebay.engine.core.jobs import ForgetStreams, Load, OpenSink, Send, StoreDeadLetters
+from forebay.engine.core.jobs import FindPartitions, ForgetStreams, Load, OpenSink, Send, StoreDeadLetters
 from forebay.engine.core.lifecycle import CLOSED, DRAINING, SAVING, SinkState
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch
 from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.spool_manager import SpoolManager
 from forebay.engine.locked_core import LockedCore
-from forebay.engine.log import RateLimitedLog
-from forebay.errors import BadItem, Unavailable
-from forebay.model.batch import Results, Sink
-from forebay.redaction import full_text
+from forebay.engine.log import SINK, RateLimitedLog
+from forebay.engine.measure import partition_values
+from forebay.engine.stall_watch import StallWatch
+from forebay.errors import Unavailable
+from forebay.model.batch import Batch, Sink
+from forebay.redaction import public_text
 
-SINK = "the sink"
 PAUSE_AFTER_ERROR = 1.0
 WORKER_STOPPED = classify(Unavailable("the worker was stopped during the call", maybe_written=True))
 
@@ -39,7 +41,7 @@ def tell_parcels(batches: Iterable[PendingBatch], log: RateLimitedLog) -> None:
                 if parcel.on_settled is not None:
                     parcel.on_settled(positions)
             except Exception as error:
-                log.write(logging.ERROR, "a parcel's on_settled raised %s", full_text(error))
+                log.write(logging.ERROR, "a parcel's on_settled raised %s", public_text(error))
 
 
 class JobRunner:
@@ -52,12 +54,16 @@ class JobRunner:
         spool: SpoolManager,
         dead_letters: DeadLetterWriter,
         log: RateLimitedLog,
+        stalls: StallWatch,
     ) -> None:
         self._sink = sink
         self._core = core
         self._spool = spool
         self._dead_letters = dead_letters
         self._log = log
+        self._stalls = stalls
+        timeout = core.options.call_timeout
+        self._call_sink = sink if timeout is None else partial(_call_with_timeout, sink, timeout)
         self._classifiers = (core.options.classify, getattr(sink, "classify", None))
 
     async def run_next(self, caller: Caller) -> float | None:
@@ -72,7 +78,11 @@ class JobRunner:
                 case Send():
                     await self._send(job, caller)
                 case OpenSink():
-                    await self._open(job, caller)
+                    await self._open(caller)
+                case FindPartitions():
+                    core.run(
+                        core.results.found_partitions, job, partition_values(core.options, job.batch.items)
+                    )
                 case StoreDeadLetters():
                     await self._store(job, caller)
                 case Load():
@@ -141,12 +151,13 @@ class JobRunner:
             if caller.must_stop(error):
                 raise
             self._core.run(self._core.state.note_error, failure := classify(error))
-            self._log.write(logging.ERROR, "the sink's %s() raised %s", name, failure.text)
+            self._log.write(logging.ERROR, "the sink's %s() raised %s", name, failure.summary)
 
-    async def _open(self, job: OpenSink, caller: Caller) -> None:
+    async def _open(self, caller: Caller) -> None:
         core, failure = self._core, None
         try:
-            await caller.call(self._sink.open)  # type: ignore[attr-defined]
+            with self._stalls.watching(caller):
+                await caller.call(self._sink.open)  # type: ignore[attr-defined]
         except BaseException as error:
             if caller.must_stop(error):
                 raise
@@ -154,32 +165,41 @@ class JobRunner:
             if failure.kind != "unavailable":
                 failure = replace(failure, kind="broken")  # no item has been sent, so none is at fault
             self._log.failing(SINK, failure, core.state.held)
-        core.run_now(core.results.opened, job, failure)
+        core.run_now(core.results.opened, failure)
 
     async def _send(self, job: Send, caller: Caller) -> None:
-        core, (delivery, batch, floor) = self._core, job
+        core, options, batch, floor = self._core, self._core.options, job.call.batch, job.floor
         floors = {batch.stream: int(min(floor, self._spool.floor(batch.stream)))}
         for parcel, _ in batch.parcels():
             if parcel.stream is not None and parcel.floor is not None:
                 floors[parcel.stream] = parcel.floor
         floors = {stream: min(floor, core.replay.pins.get(stream, floor)) for stream, floor in floors.items()}
-        setbacks = delivery.setbacks
-        conclude: Callable[[float], Outcome]
+        key = None if options.key is None else batch.key
         try:
-            answer = await caller.call(self._sink, batch.for_sink(floors))
+            with self._stalls.watching(caller):
+                returned = await caller.call(self._call_sink, batch.for_sink(key, floors))
+            answer = read_return_value(returned, len(batch), self._classifiers)
         except BaseException as error:
             if caller.must_stop(error):
                 raise
-            failure: Failure | None = (raised := classify(error, self._classifiers))
-            conclude = partial(delivery.failed, raised)
-        else:
-            conclude, failure, written = _read_answer(delivery, batch, answer)
+            answer = read_error(error, self._sink, len(batch), self._classifiers)
+        if answer.failure is None:
+            failures = answer.failures or {}
+            written = batch.part([i for i in range(len(batch)) if i not in failures]) if failures else batch
             await self._spool.settle([written], caller)
-        self.tell_parcels(core.run_now(core.results.sent, delivery, conclude, failure))
-        if delivery.setbacks > setbacks and (setback := delivery.failure) is not None:
-            self._log.failing(SINK, setback, core.state.pending)
-        elif failure is None and not any(other.failure for other in core.state.deliveries[:]):
+        elif options.partition_by is not None and not batch.has_partition_values():
+            answer = answer._replace(partition_values=partition_values(options, batch.items))
+        untold, setback, recovered = core.run_now(core.results.sent, job.call, answer)
+        self.tell_parcels(untold)
+        if setback is not None and figures.is_refusing(core.scheduler):
+            self._log.refusing(setback, core.state.pending)
+        elif setback is not None:
+            self._log.failing(
+                SINK, setback, core.state.pending, partial(core.run, figures.suspects, core.scheduler)
+            )
+        elif recovered:
             self._log.recovered(SINK)
+        self._log.out_of_order(core.scheduler.history.out_of_order)
 
     async def _store(self, job: StoreDeadLetters, caller: Caller) -> None:
         core = self._core
@@ -194,26 +214,11 @@ class JobRunner:
             self._log.failing("the dead-letter store", failure, core.state.held)
 
 
-def _read_answer(
-    delivery: Delivery, batch: PendingBatch, answer: object
-) -> tuple[Callable[[float], Outcome], Failure | None, PendingBatch]:
-    if not isinstance(answer, Results):
-        return lambda now: delivery.succeeded(), None, batch
-    results = list(answer)
-    if len(results) != len(batch):
-        error = ValueError(
-            f"the sink gave {len(results)} results for {len(batch)} items; it must give one each"
-        )
-        garbled = Failure("bad_item", error, full_text(error))
-        return lambda now: delivery.garbled(garbled), garbled, batch.part([])
-    failures = {
-        index: classify(
-            each, [lambda error: BadItem]
-        )  # but for forebay's own classes, it is the item's fault
-        for index, each in enumerate(results)
-        if isinstance(each, BaseException)
-    }
-    if not failures:
-        return lambda now: delivery.succeeded(results), None, batch
-    written = batch.part([index for index in range(len(batch)) if index not in failures])
-    return partial(delivery.answered, results, failures), next(iter(failures.values())), written
+async def _call_with_timeout(sink: Any, seconds: float, batch: Batch[Any]) -> object:
+    try:
+        async with asyncio.timeout(seconds) as timeout:
+            return await sink(batch)
+    except TimeoutError:
+        if not timeout.expired():
+            raise
+    raise Unavailable(f"the call was cancelled after call_timeout={seconds:g} s", maybe_written=True)

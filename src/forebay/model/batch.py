@@ -72,8 +72,9 @@ class Batch(list[T]):
 class Results(list[Any]):
     """One outcome per item, returned by a sink that can succeed in part.
 
-    An `Unavailable` or `Broken` instance has that item sent again, any other exception instance makes it a
-    dead letter, and anything else is the result of its receipt.
+    An exception that means `Unavailable` or `Broken` has that item sent again, any other exception makes it
+    a dead letter, and anything else is the result of its receipt. A plain list as long as the batch means the
+    same.
     """
 
     __slots__ = ()
@@ -82,8 +83,9 @@ class Results(list[Any]):
 Sink: TypeAlias = Callable[[Batch[T]], object]
 """A plain or async callable. Returning means committed; raising means that sending it again is harmless.
 
-A sink object may also have `name`, `open()`, `close()`, `classify(exc)`, `snapshot(item)` and
-`forget(streams)`, which is told of streams that will never be sent again.
+A sink object may also have `name`, `open()`, `close()`, `classify(exc)` and `forget(streams)`, which is told
+of streams that will never be sent again. Its `snapshot`, `batch_size`, `max_wait` and `partition_by` are the
+defaults of those options. `has_ledger` is true if it writes each item once, however the items are batched.
 """
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-Cause: TypeAlias = Literal["bad_item", "gave_up", "shutdown"]
+Cause: TypeAlias = Literal["bad_item", "gave_up", "overtaken", "shutdown"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -14,6 +14,10 @@ class ShutdownDeadlines:
     """How long a sink may keep failing."""
     one_call: float = 30
     """How long one sink call may run."""
+    isolating: float = 30
+    """How long a search for bad items may take before the sink counts as failing."""
+    retry_after: float = 60
+    """How long the sink's `Retry-After`, or the rate, may do the same."""
     longest_backoff: float = 0.5
     """The longest backoff meanwhile, unless the sink asked for more."""
     after_interrupt: float = 1

@@ -13,6 +13,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, get_ar
 
 from forebay.model.checks import check_choice, check_count, check_function, check_seconds
 from forebay.model.dead_letter import DeadLetter
+from forebay.model.limits import Rate, Retry
 
 V = TypeVar("V")
 
@@ -21,6 +22,8 @@ Classifier: TypeAlias = Callable[[BaseException], Exception | type[Exception] | 
 
 DEFAULT_TIMEOUT = 30.0
 DEFAULT_BATCH_SIZE = 500
+DEFAULT_CAPACITY = 10_000
+DEFAULT_MAX_WAIT = 0.1
 
 
 class Codec(Protocol):
@@ -28,36 +31,6 @@ class Codec(Protocol):
 
     def dumps(self, item: Any, /) -> bytes | str: ...
     def loads(self, data: bytes, /) -> Any: ...
-
-
-@dataclass(frozen=True, slots=True)
-class Retry:
-    """Jittered exponential backoff, counted from a batch's first failure. None lifts a limit.
-
-    Attributes:
-        initial: The first delay, in seconds. Each one after is up to twice as long.
-        max_delay: The longest delay.
-        give_up_after: Seconds of failure after which the batch becomes dead letters.
-        attempts: Failed attempts after which it does. Splitting spends none.
-    """
-
-    initial: float = 0.1
-    max_delay: float | None = 30
-    give_up_after: float | None = 900
-    attempts: int | None = None
-
-    def __post_init__(self) -> None:
-        check_seconds("retry initial", self.initial)
-        for name in ("max_delay", "give_up_after"):
-            if getattr(self, name) is not None:
-                check_seconds(f"retry {name}", getattr(self, name))
-        if self.attempts is not None:
-            check_count("retry attempts", self.attempts)
-
-
-DEFAULT_RETRY = Retry()
-PATIENT_RETRY = Retry(give_up_after=None)
-"""The default for items that are safe elsewhere, in a spool or at their source."""
 
 
 def _check_overflow(name: str, value: object) -> None:
@@ -69,6 +42,11 @@ def _check_overflow(name: str, value: object) -> None:
 def _check_retry(name: str, value: object) -> None:
     if not isinstance(value, Retry):
         raise ValueError(f"{name} is {value!r}; give a Retry, such as Retry(attempts=3)")
+
+
+def _check_rate(name: str, value: object) -> None:
+    if not isinstance(value, Rate):
+        raise ValueError(f"{name} is {value!r}; give a Rate, such as Rate(calls=10)")
 
 
 def _check_text(name: str, value: object) -> None:
@@ -107,13 +85,15 @@ class Options:
         DEFAULT_BATCH_SIZE, check_count, "Most items in a batch.", flag="N", shown="500, or the sink's own"
     )
     max_wait: float = _option(
-        0.1,
+        DEFAULT_MAX_WAIT,
         check_seconds,
         "Longest a batch waits for more items, in seconds.",
         flag="SECONDS",
         shown="0.1, or the sink's own",
     )
-    capacity: int = _option(10_000, check_count, "Most items held in memory, in flight included.", flag="N")
+    capacity: int = _option(
+        DEFAULT_CAPACITY, check_count, "Most items held in memory, in flight included.", flag="N"
+    )
     batch_bytes: int | None = _option(
         None, check_count, "Most bytes in a batch. A larger item goes alone.", flag="BYTES"
     )
@@ -123,13 +103,26 @@ class Options:
     key: Callable[[Any], Hashable] | None = _option(
         None, check_function, "A function of the item. A batch holds one key, and each key keeps its order."
     )
+    partition_by: Callable[[Any], Hashable] | None = _option(
+        None,
+        check_function,
+        "A function of the item. Items with equal values keep their order, and a batch mixes values.",
+        shown="the sink's own",
+    )
+    rate: Rate | None = _option(None, _check_rate, "The most that this process sends, retries included.")
     overflow: Overflow = _option(
         "block", _check_overflow, "What a put does when the batcher is full.", flag="CHOICE"
     )
     put_timeout: float | None = _option(
         DEFAULT_TIMEOUT, check_seconds, "How long a put waits for room, in seconds.", flag="SECONDS"
     )
-    retry: Retry = _option(DEFAULT_RETRY, _check_retry, "Backoff, and when to give up.", shown="`Retry()`")
+    retry: Retry = _option(Retry(), _check_retry, "Backoff, and when to give up.", shown="`Retry()`")
+    call_timeout: float | None = _option(
+        None, check_seconds, "Seconds after which a call to an async sink is cancelled and retried."
+    )
+    hold_refusals: bool = _option(
+        True, None, "Hold the items when 100 in a row are refused alike, rather than make them dead letters."
+    )
     classify: Classifier | None = _option(
         None, check_function, "A function that says what kind of failure an exception is."
     )
@@ -160,7 +153,14 @@ class Options:
                 check(option.name, value)
         self._check_together()
 
+    @property
+    def keyed(self) -> bool:
+        """Whether items are sorted into lanes, each with one batch in flight."""
+        return self.key is not None or (self.partition_by is not None and self.concurrency > 1)
+
     def _check_together(self) -> None:
+        if self.rate is not None and self.rate.size is not None and self.size is None:
+            raise ValueError("a rate with a size needs a way to measure items; pass size=, such as size=len")
         for name in ("batch_bytes", "capacity_bytes"):
             if getattr(self, name) is not None and self.size is None:
                 raise ValueError(f"{name} needs a way to measure items; pass size=, such as size=len")
@@ -186,9 +186,13 @@ class OptionArguments(TypedDict, total=False):
     size: Callable[[Any], int] | None
     concurrency: int
     key: Callable[[Any], Hashable] | None
+    partition_by: Callable[[Any], Hashable] | None
+    rate: Rate | None
     overflow: Overflow
     put_timeout: float | None
     retry: Retry
+    call_timeout: float | None
+    hold_refusals: bool
     classify: Classifier | None
     dead_letters: Callable[[DeadLetter], object] | None
     snapshot: Callable[[Any], Any] | None
@@ -203,24 +207,38 @@ class OptionArguments(TypedDict, total=False):
 
 def resolve(sink: object, given: OptionArguments) -> Options:
     """Check `given`, and take what it leaves out from the sink and from the other options."""
-    if not callable(sink):
-        raise ValueError(f"sink is a {type(sink).__name__}; give a function that takes a list of items")
     values: dict[str, Any] = dict(given)
     on_disk = values.get("dir") is not None
     if values.get("batch_size") is None:
-        capacity = values.get("capacity", DEFAULT_BATCH_SIZE)
-        check_count("capacity", capacity)
-        values["batch_size"] = min(DEFAULT_BATCH_SIZE, capacity)
+        preferred = _default_of(sink, "batch_size", check_count, DEFAULT_BATCH_SIZE)
+        # One batch must be able to fill while another is written.
+        check_count("capacity", values.setdefault("capacity", max(DEFAULT_CAPACITY, 2 * preferred)))
+        values["batch_size"] = min(
+            preferred, values["capacity"], max(values["capacity"] // 2, DEFAULT_BATCH_SIZE)
+        )
+    values.setdefault("max_wait", _default_of(sink, "max_wait", check_seconds, DEFAULT_MAX_WAIT))
+    if values.get("partition_by") is None:
+        values["partition_by"] = _default_of(sink, "partition_by", check_function, None)
     if values.get("name") is None:
         values["name"] = name_of(sink) or "batcher"
         if on_disk and name_of(sink) is None:
             raise ValueError("dir must know whose items it holds, and this sink has no name; pass name=")
     if on_disk:
-        values.setdefault("retry", PATIENT_RETRY)
+        if isinstance(retry := values.get("retry", Retry()), Retry):
+            values["retry"] = retry.for_stored_items()
         if isinstance(values["dir"], str | os.PathLike) and os.fspath(values["dir"]):
             values["dir"] = os.path.abspath(os.path.expanduser(values["dir"]))  # a later chdir cannot move it
     values.setdefault("snapshot", getattr(sink, "snapshot", None))
     return Options(**values)
+
+
+def _default_of(sink: object, name: str, check: Callable[[str, Any], None], otherwise: Any) -> Any:
+    """The default that the sink supplies. An attribute that does not fit the option is ignored."""
+    try:
+        check(name, value := getattr(sink, name, None))
+    except ValueError:
+        return otherwise
+    return value
 
 
 def name_of(sink: object) -> str | None:

@@ -19,7 +19,7 @@ class Receipt(Generic[T]):
     Giving up on a receipt, or cancelling a wait for it, does nothing to the item.
     """
 
-    __slots__ = ("_blocking_waiter", "_clock", "_outcome", "_waiters", "item")
+    __slots__ = ("_awaited", "_blocking_waiter", "_clock", "_outcome", "_waiters", "item")
 
     def __init__(
         self,
@@ -32,6 +32,8 @@ class Receipt(Generic[T]):
         self._blocking_waiter = blocking_waiter
         self._outcome: tuple[str, Any] | None = None
         self._waiters: list[Waiter] = []
+        self._awaited = False
+        """Someone waits for it, or is about to. The engine then decides about a failing item sooner."""
 
     def done(self) -> bool:
         """Whether the item has been written, made a dead letter or dropped."""
@@ -53,6 +55,7 @@ class Receipt(Generic[T]):
     async def _wait(self, waiter: Waiter, deadline: float) -> Any:
         # No lock: `_resolve` stores the outcome and then reads the waiters, and this does the reverse.
         self._waiters.append(waiter)
+        self._awaited = True
         try:
             while self._outcome is None:
                 left = deadline - self._clock()
@@ -61,6 +64,7 @@ class Receipt(Generic[T]):
                 await waiter.wait(left)
         finally:
             self._waiters.remove(waiter)
+            self._awaited = bool(self._waiters)
         fate, detail = self._outcome
         if fate == "written":
             return detail

@@ -12,10 +12,11 @@ from __future__ import annotations
 import heapq
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 from forebay.engine.core.pending_batch import PendingBatch
 from forebay.model.batch import Trigger
+from forebay.model.limits import Rate
 from forebay.model.options import Options
 
 
@@ -27,10 +28,11 @@ class Accumulator:
 
     def __init__(self, options: Options, stream: str, on_ready: Callable[[], None]) -> None:
         """`on_ready` is called when a batch becomes ready or `next_due` moves closer."""
-        self._batch_size = options.batch_size
-        self._batch_bytes = options.batch_bytes or math.inf
+        rate = options.rate or Rate(calls=1)
+        self.batch_size = min(options.batch_size, rate.items or options.batch_size)
+        self._batch_bytes = min(options.batch_bytes or math.inf, rate.size or math.inf)
         self._max_wait = options.max_wait
-        self._keyed = options.key is not None
+        self._keyed = options.keyed
         self._stream = stream
         self._on_ready = on_ready
         self.serial = 0
@@ -39,6 +41,10 @@ class Accumulator:
         self._waiting: OrderedDict[PendingBatch, None] = OrderedDict()
         self._ready: OrderedDict[Hashable, None] = OrderedDict()
         self._busy: set[Hashable] = set()
+        self.isolated: set[Hashable] = set()
+        """Keys that have suspects. Their items leave one by one, as the scheduler asks for them."""
+        self.changed_keys: set[Hashable] = set()
+        """Those among them that the scheduler should look at again."""
 
     def new_batch(self, stream: str, key: Hashable, opened_at: float, number: int) -> PendingBatch:
         """An empty batch that is not queued."""
@@ -58,7 +64,7 @@ class Accumulator:
         return batch
 
     def grew(self, batch: PendingBatch) -> None:
-        if len(batch.items) >= self._batch_size:
+        if len(batch.items) >= self.batch_size:
             self._seal(batch, "size")
         elif batch.bytes >= self._batch_bytes:
             self._seal(batch, "bytes")
@@ -80,24 +86,16 @@ class Accumulator:
     def next_ready(self, now: float) -> PendingBatch | None:
         while self._waiting and self.next_due() <= now:
             self.mark_ready(next(iter(self._waiting)), "time")
-        return self.lanes[next(iter(self._ready))][0] if self._ready else None
+        return self.first_ready()
 
-    def next_probe(self, own_keys: Collection[Hashable]) -> PendingBatch | None:
-        """A batch, ready or not, whose first item can test the sink. Another key's overtakes nothing."""
-        free = (key for key in self.lanes if key not in self._busy)
-        for keys in (self._ready, free, own_keys):
-            for key in keys:
-                if key in self.lanes:
-                    return self.lanes[key][0]
-        return None
+    def first_ready(self) -> PendingBatch | None:
+        return self.lanes[next(iter(self._ready))][0] if self._ready else None
 
     def oldest(self) -> PendingBatch | None:
         return next(iter(self.batches), None)
 
     def take(self, batch: PendingBatch, limit: int) -> PendingBatch:
-        """Take up to `limit` items from the head of a lane. With `key`, the lane then waits for `release`."""
-        if self._keyed:
-            self._busy.add(batch.key)
+        """Take up to `limit` items from the head of a lane."""
         if len(batch) <= limit:
             self.remove(batch)
             return batch
@@ -117,15 +115,21 @@ class Accumulator:
             del self.lanes[batch.key]
         self._update_ready(batch.key)
 
-    def release(self, key: Hashable) -> None:
-        self._busy.discard(key)
+    def set_in_flight(self, key: Hashable, in_flight: bool, *, isolated: bool) -> None:
+        """With keys, no batch leaves while another of its key is in flight."""
+        (self._busy.add if in_flight and self._keyed else self._busy.discard)(key)
+        (self.isolated.add if isolated else self.isolated.discard)(key)
         self._update_ready(key)
 
-    def rebuild(self, busy: Collection[Hashable]) -> None:
+    def review_isolated(self, keys: Iterable[Hashable]) -> None:
+        self.changed_keys.update(keys)
+        if self.changed_keys:
+            self._on_ready()
+
+    def rebuild(self) -> None:
         """Make all else agree with `batches`. An item is in if it reached its batch's `items`."""
         for table in (self.lanes, self._waiting, self._ready):
             table.clear()
-        self._busy = set(busy) if self._keyed else set()
         for batch in list(self.batches):
             batch.numbers = batch.numbers[: len(batch)]
             del batch.sizes[len(batch) :]
@@ -140,6 +144,8 @@ class Accumulator:
         lane = self.lanes.get(batch.key)
         if lane is None:
             lane = self.lanes[batch.key] = deque()
+            if batch.key in self.isolated:
+                self.review_isolated([batch.key])
         lane.append(batch)
         if batch.trigger is None:
             self._waiting[batch] = None
@@ -155,7 +161,7 @@ class Accumulator:
     def _update_ready(self, key: Hashable) -> None:
         """List the lane of `key` as ready, or unlist it."""
         lane = self.lanes.get(key)
-        if not lane or lane[0].trigger is None or key in self._busy:
+        if not lane or lane[0].trigger is None or key in self._busy or key in self.isolated:
             self._ready.pop(key, None)
         elif key not in self._ready:
             self._ready[key] = None

@@ -63,7 +63,7 @@ class Admission:
         self._no_segment: str | None = None
         self._spool: tuple[SpoolAppender, Callable[[SpooledWindow], Slots]] | None = None
         self._capacity_bytes = options.capacity_bytes or math.inf
-        self._windows_allowed = options.key is None and options.size is None and not options.fsync
+        self._windows_allowed = not options.keyed and options.size is None and not options.fsync
         self._latest_floor = 0
         self._busy = False
         """The batch before the latest had enough items for a window."""
@@ -141,7 +141,7 @@ class Admission:
         state.producers.join(waiter, size)
         if not state.producer_blocked and not state.producers.ahead_of(waiter):
             state.producer_blocked = True
-            if not state.deliveries:
+            if not state.lanes or self.options.keyed:
                 state.wake_worker()
 
     def stop_waiting(self, waiter: Waiter, waited: float, served: bool) -> None:
@@ -247,7 +247,7 @@ class Admission:
         while (count := min(self._room(ahead), len(parcel.items) - parcel.accepted)) >= 1:
             first = state.next_number
             batch = state.accumulator.open_batch(state.stream, None, 0, now, first)
-            count = min(int(count), self.options.batch_size - len(batch))
+            count = min(int(count), self.state.accumulator.batch_size - len(batch))
             numbers, which = range(first, first + count), slice(parcel.accepted, parcel.accepted + count)
             state.next_number += count
             batch.number_from(len(batch), first, count)
@@ -261,13 +261,15 @@ class Admission:
     def _open_window(self, batch: PendingBatch, ahead: float) -> None:
         state = self.state
         if batch.floor != self._latest_floor:
-            self._busy = batch.floor - self._latest_floor >= min(BUSY_AFTER, self.options.batch_size)
+            self._busy = batch.floor - self._latest_floor >= min(
+                BUSY_AFTER, self.state.accumulator.batch_size
+            )
             self._latest_floor = batch.floor
         if batch.sealed or (state.producers.waiters and not ahead):
             return  # in the second case, new producers would use it to pass those who wait
         if self._busy or len(batch.items) >= BUSY_AFTER:
             # The batch's last item takes the locked path, so that the batch is sealed without delay.
-            state.reserved = wanted = min(self.options.batch_size - len(batch.items) - 1, LARGEST)
+            state.reserved = wanted = min(self.state.accumulator.batch_size - len(batch.items) - 1, LARGEST)
             if (size := min(wanted, self._room(len(state.producers)))) > 1:
                 place = (batch, int(size), state.next_number, state.counters.accepted)
                 window = Window(*place) if self._spool is None else SpooledWindow(*place, *self._spool)

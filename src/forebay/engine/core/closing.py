@@ -60,7 +60,11 @@ class Closing:
         """When a drain should stop, if nothing changes. `unsaved` counts the items of every batcher."""
         results, limits = self._results, [deadline]
         if results.failing_since is not None:
-            limits.append(max(results.failing_since, self._draining_since) + DEADLINES.failing_sink)
+            since = max(results.failing_since, self._draining_since)
+            waits = results.retry_after_ends, self._scheduler.rate_allows_at()
+            excused = [until for until in waits if until <= since + DEADLINES.retry_after]
+            isolating = min(results.last_isolated, since + DEADLINES.isolating)
+            limits.append(max(since, isolating, *excused) + DEADLINES.failing_sink)
         for began, _ in self._scheduler.running.values():
             limits.append(max(began + DEADLINES.one_call, results.last_success + DEADLINES.failing_sink))
         # Early enough to save all that this process holds, unless writing is proving quicker than saving.
@@ -84,12 +88,16 @@ class Closing:
             self._scheduler.is_running(StoreDeadLetters) and state.options.dead_letters is not None
         )
         being_stored, state.failed = state.failed[:with_function], state.failed[with_function:]
-        for delivery in state.deliveries:
-            if delivery.called_at is not None:
-                delivery.current.maybe_written = True
-        failures = {batch: delivery.failure for delivery in state.deliveries for batch in delivery.batches}
-        batches = sorted([*failures, *state.accumulator.batches], key=lambda batch: batch.serial)
-        state.deliveries.clear()
+        for call in self._scheduler.calls_running():
+            call.batch.maybe_written = True
+        self._scheduler.take_chosen_call()
+        failures = {
+            batch: next(lane.failures(), None) for lane in state.lanes.values() for batch in lane.batches()
+        }
+        batches = sorted(
+            [*failures, *state.accumulator.batches], key=lambda batch: (batch.serial, batch.numbers[0])
+        )
+        state.lanes.clear()
         state.accumulator.batches.clear()
         text = "not written before close" + (f"; last error: {state.last_error}" if state.last_error else "")
         for batch in batches:
@@ -97,7 +105,7 @@ class Closing:
         for tag in state.backlog.tags.values():
             if type(tag) is Receipt:
                 wake_all(tag._resolve("left"))
-        state.accumulator.rebuild(busy=())
+        state.accumulator.rebuild()
         to_save = state.failed[:]
         state.failed += being_stored
         state.wake_worker()

@@ -1,21 +1,54 @@
-"""A failed call, as the core sees it. `engine.classify` makes one from an exception."""
+"""What came of a sink call, as the core sees it. `engine.classify` makes a `Failure` from an exception."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-Kind: TypeAlias = Literal["unavailable", "broken", "too_large", "bad_item", "guess", "unknown"]
+Kind: TypeAlias = Literal["unavailable", "broken", "too_large", "refusal", "bad_item", "unrecognised"]
 
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """A "guess" is a likely bad item, which enough evidence against turns into "unknown"."""
-
     kind: Kind
     error: BaseException
     text: str
-    site: str = ""
-    """The error's class and where it was raised. Unlike `text`, it never quotes an item."""
+    """All that the error says. It may quote an item, so it is never logged."""
+    summary: str
+    """What may be logged of it."""
+    code: str | None = None
     retry_after: float = 0
     maybe_written: bool = False
+    server_error: bool = False
+    """It is a 5xx reply."""
+    typical_of_bad_item: bool = False
+    """It is unrecognised, but of a class that bad input usually raises, such as `ValueError`."""
+
+    def prefixed(self, what: str) -> Failure:
+        return replace(self, text=f"{what}: {self.text}", summary=f"{what}: {self.summary}")
+
+    @property
+    def is_outage(self) -> bool:
+        return self.kind in ("unavailable", "broken")
+
+    @property
+    def is_refusal(self) -> bool:
+        """Ask only of a call with one item."""
+        return self.kind in ("refusal", "too_large")
+
+    @property
+    def reply_lost(self) -> bool:
+        return self.maybe_written and (not self.server_error or "504" in (self.code or ""))
+
+
+class Answer(NamedTuple):
+    """With neither `failure` nor `failures`, every item was written."""
+
+    failure: Failure | None = None
+    """What the call raised."""
+    results: Sequence[Any] | None = None
+    failures: Mapping[int, Failure] | None = None
+    """The results that are errors, by index."""
+    partition_values: Sequence[Hashable] = ()
+    """After a failure, what `partition_by` gives for each item."""

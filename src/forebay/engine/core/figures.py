@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import fields
 
+from forebay.engine.core.jobs import OpenSink, Send
 from forebay.engine.core.lifecycle import STOPPED
 from forebay.engine.core.scheduler import Scheduler
 from forebay.engine.core.state import Counters
@@ -12,12 +13,36 @@ from forebay.model.stats import Health, Stats
 _COPIED = {field.name for field in fields(Counters)} - {"accepted", "triggers", "histograms"}
 
 
-def health(scheduler: Scheduler) -> Health:
+STALLED_AFTER = 30.0
+_WORST_FIRST: tuple[Health, ...] = ("broken", "stalled", "retrying")
+
+
+def health(scheduler: Scheduler, now: float) -> Health:
     state = scheduler.state
     if state.phase in STOPPED:
         return "closed"
-    problems = {*state.problems.values(), *(delivery.trouble for delivery in state.deliveries)}
-    return "broken" if "broken" in problems else "retrying" if "retrying" in problems else "ok"
+    problems = set(state.problems.values())
+    for lane in state.lanes.values():
+        problems.update("broken" if each.kind == "broken" else "retrying" for each in lane.failures())
+    if is_refusing(scheduler):
+        problems.add("broken")
+    if longest_call(scheduler, now) >= STALLED_AFTER:
+        problems.add("stalled")
+    return next((each for each in _WORST_FIRST if each in problems), "ok")
+
+
+def longest_call(scheduler: Scheduler, now: float) -> float:
+    """Seconds for which the oldest call to the sink has been running."""
+    began = (began for began, job in scheduler.running.values() if isinstance(job, Send | OpenSink))
+    return now - min(began, default=now)
+
+
+def is_refusing(scheduler: Scheduler) -> bool:
+    return scheduler.history.refusing and bool(scheduler.state.accumulator.isolated)
+
+
+def suspects(scheduler: Scheduler) -> int:
+    return sum(len(lane.isolation) for lane in scheduler.state.lanes.values() if lane.isolation is not None)
 
 
 def stats(scheduler: Scheduler, now: float, *, accepted: int, disk_bytes: int, worker_alive: bool) -> Stats:
@@ -41,5 +66,9 @@ def stats(scheduler: Scheduler, now: float, *, accepted: int, disk_bytes: int, w
         triggers=dict(counters.triggers),
         worker_alive=worker_alive,
         last_error=state.last_error,
-        health=health(scheduler),
+        error_summary=state.error_summary,
+        out_of_order=scheduler.history.out_of_order,
+        suspects=suspects(scheduler),
+        refusing=int(is_refusing(scheduler)),
+        health=health(scheduler, now),
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
 from forebay.engine.core.lifecycle import STOPPED
 from forebay.engine.core.results import ResultRecorder
 
@@ -32,4 +34,6 @@ class Flush:
                 return False
             self._on_disk, self._serial = [], state.accumulator.serial
             state.accumulator.mark_all_ready("flush")
-        return all(batch.serial > self._serial for batch in (*state.oldest_batches(), *self._results.untold))
+        return all(
+            batch.serial > self._serial for batch in chain(state.oldest_batches(), self._results.untold)
+        )

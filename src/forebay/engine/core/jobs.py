@@ -6,18 +6,23 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 from forebay.engine.core.backlog import StreamBacklog
-from forebay.engine.core.delivery import Delivery
+from forebay.engine.core.lane import Call, Lane
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch
 
 
-class OpenSink(NamedTuple):
-    delivery: Delivery | None
-    """The delivery that waits for it, which backs off if it fails."""
+class OpenSink:
+    """Call the sink's `open`."""
+
+
+class FindPartitions(NamedTuple):
+    """Call `partition_by` on items that may be used as probes."""
+
+    lane: Lane
+    batch: PendingBatch
 
 
 class Send(NamedTuple):
-    delivery: Delivery
-    batch: PendingBatch
+    call: Call
     floor: float
     """No item of the batch's stream that is in memory has a lower number."""
 
@@ -53,4 +58,4 @@ class Loaded(NamedTuple):
     error: str | None = None
 
 
-Job: TypeAlias = OpenSink | Send | StoreDeadLetters | ForgetStreams | Load | CloseSink
+Job: TypeAlias = OpenSink | FindPartitions | Send | StoreDeadLetters | ForgetStreams | Load | CloseSink

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, repeat
 from operator import itemgetter
@@ -45,7 +45,11 @@ class PendingBatch:
     attempt: int = 0
     calls: int = 0
     """Sink calls that carried its items, in any batch."""
+    failures: int = 0
+    """Those among them that failed with an unrecognised error."""
     maybe_written: bool = False
+    partition_values: dict[int, Hashable] | None = None
+    """By number. They are worked out only once a call has failed. Parts share the dict."""
     _parcels: list[tuple[Parcel[Any], list[int]]] | None = None
 
     def __len__(self) -> int:
@@ -62,8 +66,27 @@ class PendingBatch:
             *(pick(self.items), pick(self.numbers), pick(self.sizes), self.tags),
             trigger=self.trigger,
             calls=self.calls,
+            failures=self.failures,
+            partition_values=self.partition_values,
             maybe_written=self.maybe_written,
         )
+
+    def is_kept(self) -> bool:
+        return is_kept(self.tags.get(self.numbers[0]))
+
+    def is_awaited(self) -> bool:
+        """Whether a caller waits for its first item."""
+        return type(tag := self.tags.get(self.numbers[0])) is Receipt and tag._awaited
+
+    def has_partition_values(self) -> bool:
+        return self.partition_values is not None and self.numbers[0] in self.partition_values
+
+    def set_partition_values(self, values: Sequence[Hashable]) -> None:
+        self.partition_values = dict(zip(self.numbers, values, strict=True))
+
+    def partition_value(self) -> Hashable:
+        """That of its first item."""
+        return (self.partition_values or {}).get(self.numbers[0])
 
     def number_from(self, index: int, first: int, count: int) -> None:
         """Give the items from `index` on consecutive numbers. They stay a range for as long as they can."""
@@ -109,16 +132,34 @@ class PendingBatch:
             for number, tag in zip(self.numbers, self.each_tag(), strict=True)
         ]
 
-    def for_sink(self, floors: Mapping[str, int]) -> Batch[Any]:
+    def for_sink(self, key: Hashable, floors: Mapping[str, int]) -> Batch[Any]:
         return Batch(
             self.items,
             id=f"{self.stream}-{self.numbers[0]}-{self.numbers[-1]}-{len(self.items)}",
-            key=self.key,
+            key=key,
             attempt=self.attempt,
             trigger=self.trigger or "flush",
             spans=self.spans(),
             floors=floors,
         )
+
+
+def rejoin(parts: Iterable[PendingBatch]) -> list[PendingBatch]:
+    """Put parts in order, and join those of one batch. One that may have been written keeps its own id."""
+    joined = []
+    ordered = sorted(parts, key=lambda part: (part.serial, part.numbers[0]))
+    for _, run in groupby(ordered, lambda part: part if part.maybe_written else part.serial):
+        first, *others = run
+        batch = first.part(range(len(first))) if others else first
+        for other in others:
+            batch.items += other.items
+            batch.numbers += other.numbers  # type: ignore[operator]
+            batch.sizes += other.sizes
+            batch.failures = min(batch.failures, other.failures)
+        if others:
+            batch.partition_values = None
+        joined.append(batch)
+    return joined
 
 
 def _consecutive(numbers: Sequence[int]) -> bool:

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
-from forebay.engine.core.delivery import Delivery, Outcome
-from forebay.engine.core.failure import Failure
-from forebay.engine.core.jobs import OpenSink, Send
+from forebay.engine.core.failure import Answer, Failure
+from forebay.engine.core.isolation import PROBE_SHARE, SHORTEST_CALL
+from forebay.engine.core.jobs import FindPartitions, OpenSink, Send
+from forebay.engine.core.lane import Call
 from forebay.engine.core.lifecycle import STOPPED, SinkState
 from forebay.engine.core.pending_batch import PendingBatch
 from forebay.engine.core.replay import Replay
+from forebay.engine.core.retry import SEVERAL_KEYS
 from forebay.engine.core.scheduler import Scheduler
 from forebay.engine.core.state import State
+from forebay.model.deadlines import DEADLINES
 from forebay.waiting import Waiter
+
+
+class Report(NamedTuple):
+    """What the worker should do, without the lock, after a sink call."""
+
+    untold: list[PendingBatch]
+    setback: Failure | None = None
+    """To be logged."""
+    recovered: bool = False
 
 
 class ResultRecorder:
@@ -28,30 +41,38 @@ class ResultRecorder:
         self.untold: list[PendingBatch] = []
         """Settled batches whose parcels have not been told yet. `flush` waits for them too."""
         self.failing_since: float | None = None
-        self.last_success = -math.inf
+        self.last_success = self.last_isolated = -math.inf
+        self.retry_after_ends = -math.inf
+        """The end of the last `Retry-After` that `close` would wait for."""
         self._scheduler = scheduler
         self._replay = replay
         self._store_failures = 0
 
-    def opened(self, job: OpenSink, failure: Failure | None, now: float) -> None:
+    def opened(self, failure: Failure | None, now: float) -> None:
         state = self.state
         state.sink = SinkState.OPEN_FAILED if failure else SinkState.OPEN
         state.note_working("open")
         if failure and state.phase not in STOPPED:
             state.note_error(failure, "open", "broken" if failure.kind == "broken" else "retrying")
-            if (delivery := job.delivery) is not None:
-                self._record(delivery, lambda now: delivery.failed(failure, now), now)
+            if (call := self._scheduler.take_chosen_call()) is not None:
+                self._record(call, Answer(failure), now)
 
-    def sent(
-        self, delivery: Delivery, conclude: Callable[[float], Outcome], failure: Failure | None, now: float
-    ) -> list[PendingBatch]:
+    def sent(self, call: Call, answer: Answer, now: float) -> Report:
         state = self.state
-        if state.phase in STOPPED or delivery.called_at is None:
-            return []  # it was abandoned, and its items have been accounted for
-        state.counters.histograms.write_seconds.observe(now - delivery.called_at)
-        if failure is not None:
+        if state.phase in STOPPED or call.began_at is None:
+            return Report([])  # it was abandoned, and its items have been accounted for
+        state.counters.histograms.write_seconds.observe(now - call.began_at)
+        if (failure := answer.failure or next(iter((answer.failures or {}).values()), None)) is not None:
             state.note_error(failure)
-        return self._record(delivery, conclude, now)
+        if call.usage is not None and self._scheduler.rate is not None:
+            self._scheduler.rate.end(call.usage, now)
+        if answer.partition_values:
+            call.batch.set_partition_values(answer.partition_values)
+        return self._record(call, answer, now)
+
+    def found_partitions(self, job: FindPartitions, values: Sequence[Hashable]) -> None:
+        job.batch.set_partition_values(values)
+        self.state.accumulator.review_isolated([job.lane.key])
 
     def stored(self, count: int, failure: Failure | None, now: float) -> list[PendingBatch]:
         state, scheduler = self.state, self._scheduler
@@ -63,8 +84,7 @@ class ResultRecorder:
                 self.failing_since = None
         else:
             self._store_failures += 1
-            delay = scheduler.history.delay(self._store_failures)
-            scheduler.no_storing_until = scheduler.hurried(now + delay, now)
+            scheduler.no_storing_until = now + scheduler.backoff.delay(self._store_failures, now)
             state.note_error(failure, "dead letters")
             self._note_failing(now)
         return self.settle_dead(count)
@@ -95,46 +115,57 @@ class ResultRecorder:
         job = self._scheduler.forget_worker(worker)
         if isinstance(job, OpenSink) and self.state.sink is SinkState.OPENING:
             self.state.sink = SinkState.OPEN_FAILED
-        elif isinstance(job, Send) and job.delivery in self.state.deliveries:
-            self.sent(job.delivery, lambda now: job.delivery.failed(failure, now), failure, now)
+        elif isinstance(job, Send):
+            self.sent(job.call, Answer(failure), now)
+        elif isinstance(job, FindPartitions):
+            self.state.accumulator.review_isolated([job.lane.key])
 
-    def _record(
-        self, delivery: Delivery, conclude: Callable[[float], Outcome], now: float
-    ) -> list[PendingBatch]:
-        state, scheduler = self.state, self._scheduler
+    def _record(self, call: Call, answer: Answer, now: float) -> Report:
+        state, scheduler, lane = self.state, self._scheduler, call.lane
         state.gather()
-        setbacks = delivery.setbacks
-        outcome = conclude(now)
-        if delivery.wants_probe:
-            if (
-                not delivery.only_guesses
-                and (probe := state.accumulator.next_probe(delivery.keys)) is not None
-            ):
-                delivery.borrow(scheduler.take(probe, 1))
-            else:
-                outcome.failed += delivery.rest(now).failed
+        seconds = 0 if call.began_at is None else now - call.began_at
+        outcome = lane.record(call, answer, now, scheduler.situation(lane))
+        call.began_at = None
         for each in outcome.failed:
             # The process that a recovered item came from may have committed it just before it died.
-            each.batch.maybe_written |= each.cause == "gave_up" and each.batch.stream != state.stream
+            each.batch.maybe_written |= each.cause != "bad_item" and each.batch.stream != state.stream
         state.failed += outcome.failed
-        if not delivery.batches:
-            state.deliveries.remove(delivery)
-            for key in delivery.keys:
-                state.accumulator.release(key)
         for batch, results in outcome.written:
             state.counters.written += len(batch)
             state.release(batch, "written", results)
+        if outcome.written:
+            scheduler.backoff.key_succeeded()
+        if (setback := outcome.setback) is not None:
+            self._hold_back(call, setback, seconds, now)
+        scheduler.reschedule(lane)
+
+        failing = any(any(each.failures()) for each in state.lanes.values())
         if outcome.written or any(each.cause == "bad_item" for each in outcome.failed):
             self.failing_since, self.last_success = None, now
-        if delivery.setbacks > setbacks and delivery.failure is not None:
-            if delivery.batches or state.accumulator.batches:
-                self._note_failing(now)
-            else:
-                self.failing_since = None
-            delivery.resume_at = scheduler.hurried(delivery.resume_at, now)
-            pause = min(delivery.failure.retry_after, state.options.retry.give_up_after or math.inf)
-            scheduler.no_calls_until = max(scheduler.no_calls_until, now + pause)
-        return self._with_parcels([batch for batch, _ in outcome.written])
+        if failing or (setback is not None and state.accumulator.batches):
+            self._note_failing(now)
+        elif setback is not None:
+            self.failing_since = None
+        if lane.is_isolating(answer, scheduler.situation(lane)):
+            self.last_isolated = now
+        untold = self._with_parcels([batch for batch, _ in outcome.written])
+        return Report(untold, setback, recovered=bool(outcome.written) and not failing)
+
+    def _hold_back(self, call: Call, setback: Failure, seconds: float, now: float) -> None:
+        """Apply a failure to the calls of other batches."""
+        options, scheduler = self.state.options, self._scheduler
+        limit = options.retry.give_up_after
+        until = now + (setback.retry_after if limit is None else min(setback.retry_after, limit))
+        if options.key is not None:
+            call.lane.retry_after = until if setback.retry_after else -math.inf
+        else:
+            scheduler.retry_after = max(scheduler.retry_after, until)
+        if 0 < setback.retry_after <= DEADLINES.retry_after:
+            self.retry_after_ends = max(self.retry_after_ends, until)
+        if options.keyed:
+            # If bad items may be the cause, the next keys are probes, and wait only to earn their time.
+            earned = SEVERAL_KEYS * max(seconds, SHORTEST_CALL) / PROBE_SHARE
+            scheduler.backoff.key_failed(call.lane.key, now, math.inf if setback.is_outage else earned)
 
     def _with_parcels(self, settled: list[PendingBatch]) -> list[PendingBatch]:
         batches = [batch for batch in settled if batch.parcels()]

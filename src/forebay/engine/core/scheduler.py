@@ -1,22 +1,40 @@
 """Decides each worker's next job, or when it should wake.
 
 Everything that delays a sink call meets here and nowhere else: `max_wait`, backoff, `Retry-After` and the
-shorter backoff of a shutdown. `_pick` asks whether a call may begin now, and `_next_event` says when that
-could change. The two must agree, or a worker would spin or oversleep.
+rate. `_next_call` asks whether a call may begin now, and `_next_event` says when that could change. The two
+must agree, or a worker would spin or oversleep.
+
+A call is either for a lane that is already in flight (a retry, a part of a split batch, or a suspect), or for
+a new batch. Lanes wait in a heap, by when they are due, so that thousands of failing keys cost little.
 """
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import math
+from bisect import bisect_right
+from collections.abc import Hashable
 
-from forebay.engine.core.delivery import Delivery, SinkHistory
-from forebay.engine.core.jobs import CloseSink, ForgetStreams, Job, Load, OpenSink, Send, StoreDeadLetters
+from forebay.engine.core.isolation import AT_ONCE, Situation
+from forebay.engine.core.jobs import (
+    CloseSink,
+    FindPartitions,
+    ForgetStreams,
+    Job,
+    Load,
+    OpenSink,
+    Send,
+    StoreDeadLetters,
+)
+from forebay.engine.core.lane import Call, Lane
 from forebay.engine.core.lifecycle import RUNNING, STOPPED, SinkState
-from forebay.engine.core.pending_batch import PendingBatch, is_kept
+from forebay.engine.core.pending_batch import PendingBatch
+from forebay.engine.core.rate import RateWindow
 from forebay.engine.core.replay import Replay
+from forebay.engine.core.retry import Backoff
+from forebay.engine.core.sink_history import SinkHistory
 from forebay.engine.core.state import State
-from forebay.model.deadlines import DEADLINES
-from forebay.model.options import DEFAULT_RETRY, PATIENT_RETRY
 from forebay.waiting import Waiter
 
 MOST_STORED_AT_ONCE = 1000
@@ -25,20 +43,30 @@ MOST_STORED_AT_ONCE = 1000
 class Scheduler:
     """Owns the record of who is doing which job, and of what must wait. Every method needs the lock."""
 
-    def __init__(self, state: State, replay: Replay, history: SinkHistory) -> None:
+    def __init__(self, state: State, replay: Replay, history: SinkHistory, backoff: Backoff) -> None:
         self.state = state
         self.history = history
+        self.backoff = backoff
+        self.rate = None if state.options.rate is None else RateWindow(state.options.rate)
         self.running: dict[Waiter, tuple[float, Job]] = {}
         """Each worker that is not idle, with when its job began."""
-        self.no_calls_until = -math.inf
-        self.no_storing_until = -math.inf
+        self.retry_after = self.no_storing_until = -math.inf
         self._replay = replay
-        self._hurry_until = -math.inf
         self._pauses = 0
+        self._now = -math.inf
+        self._heap: list[tuple[float, int, Lane]] = []
+        self._entries: dict[Lane, int] = {}
+        """The entry of each lane in the heap that counts. Older ones are skipped."""
+        self._entry_numbers = itertools.count()
+        self._chosen: Call | None = None
+        """A call that waits only for the rate, or for the sink to open. Nothing may pass it."""
+        self._new_work_first = False
+        self._floor, self._sends_until_floor = 0, 0
 
     def next_job(self, worker: Waiter, now: float) -> Job | float | None:
         """A job, or the seconds to sleep unless woken, or None when there will be no more."""
         state = self.state
+        self._now = now
         self.forget_worker(worker)
         state.gather()
         if state.phase not in RUNNING and (
@@ -51,7 +79,9 @@ class Scheduler:
             state.idle_workers[worker] = None
             return math.inf if self._pauses else self._next_event(now) - now
         self.running[worker] = (now, job)
-        if state.idle_workers and (state.accumulator.batches or state.failed or len(state.deliveries) > 1):
+        if state.idle_workers and (
+            state.accumulator.batches or state.failed or self._entries or self._chosen
+        ):
             state.wake_worker()
         return job
 
@@ -68,16 +98,20 @@ class Scheduler:
         """What its `open` made belongs to a thread or an event loop that is gone."""
         self.state.sink = SinkState.UNOPENED
 
+    def take_chosen_call(self) -> Call | None:
+        call, self._chosen = self._chosen, None
+        return call
+
     def hurry(self, until: float) -> None:
         """Cut backoffs short from now on, since someone waits to shut down."""
-        self._hurry_until = max(self._hurry_until, until)
+        self.backoff.hurry(until)
         self.no_storing_until = -math.inf
-        for delivery in self.state.deliveries:
-            delivery.resume_at = -math.inf
-        self.state.wake_worker()
-
-    def hurried(self, moment: float, now: float) -> float:
-        return min(moment, now + DEADLINES.longest_backoff) if now < self._hurry_until else moment
+        for lane in self.state.lanes.values():
+            for delivery in lane.deliveries:
+                delivery.resume_at = -math.inf
+            if lane.isolation is not None:
+                lane.isolation.retry_now()
+        self.reschedule_all()
 
     def pause(self, change: int) -> None:
         """Add or remove a reason to start no job."""
@@ -87,35 +121,86 @@ class Scheduler:
     def is_running(self, kind: type[Job]) -> bool:
         return any(isinstance(job, kind) for _, job in self.running.values())
 
-    def take(self, batch: PendingBatch, limit: int) -> PendingBatch:
-        counters = self.state.counters
-        batch = self.state.accumulator.take(batch, limit)
-        batch.trigger = batch.trigger or "flush"
-        counters.triggers[batch.trigger] += 1
-        counters.histograms.batch_size.observe(len(batch))
-        return batch
+    def calls_running(self) -> list[Call]:
+        return [
+            job.call
+            for _, job in self.running.values()
+            if isinstance(job, Send) and job.call.began_at is not None
+        ]
+
+    def situation(self, lane: Lane) -> Situation:
+        state = self.state
+        has_more = lane.source_of_probes() is not None or lane.key in state.accumulator.lanes
+        no_room = state.held >= state.options.capacity or state.producer_blocked
+        may_load = bool(state.backlog.count) and self._replay.next_load() is not None
+        return Situation(
+            has_more,
+            someone_waits=(bool(state.watchers) or state.phase not in RUNNING) and not may_load,
+            is_full=(no_room or bool(state.backlog.count))
+            and not (has_more or may_load or state.accumulator.batches),
+        )
+
+    def reschedule(self, lane: Lane) -> None:
+        """Note when `lane` is next due, after anything about it has changed."""
+        state = self.state
+        self._entries.pop(lane, None)
+        state.accumulator.set_in_flight(lane.key, bool(lane.deliveries), isolated=lane.isolation is not None)
+        if not lane.deliveries and lane.isolation is None:
+            del state.lanes[lane.key]
+            return
+        delivery = lane.next_delivery()
+        due = math.inf if delivery is None else delivery.resume_at
+        if lane.isolation is not None and lane.isolation.called is None:
+            due = min(due, lane.isolation.plan(self.situation(lane)).at)
+        if lane.isolation is None or not lane.isolation.in_round:
+            due = max(due, self._now)  # so that lanes which are due take turns
+        if due < math.inf:
+            self._entries[lane] = number = next(self._entry_numbers)
+            heapq.heappush(self._heap, (max(due, lane.retry_after), number, lane))
+
+    def reschedule_all(self) -> None:
+        self._heap.clear()
+        for lane in list(self.state.lanes.values()):
+            self.reschedule(lane)
+        self.state.wake_worker()
+
+    def repair(self) -> None:
+        """After an interrupt, free what was chosen for a call that no worker has."""
+        sources = [call.source for call in (*self.calls_running(), self._chosen) if call is not None]
+        for lane in self.state.lanes.values():
+            for delivery in lane.deliveries:
+                delivery.calling = delivery in sources
+            if lane.isolation is not None and lane.isolation.called not in sources:
+                lane.isolation.called = None
+        self.reschedule_all()
+
+    def rate_allows_at(self) -> float:
+        """When the rate allows the call that is next in line."""
+        if self.rate is None:
+            return -math.inf
+        if self._chosen is not None:
+            return self.rate.allowed_at(len(self._chosen.batch), sum(self._chosen.batch.sizes))
+        batch = self.state.accumulator.first_ready()
+        return self.rate.allowed_at(1, sum(batch.sizes[:1]) if batch else 0)
 
     def _pick(self, now: float) -> Job | None:
-        state = self.state
-        may_send = now >= self.no_calls_until and state.sink is not SinkState.OPENING
-        delivery = self._due_delivery(now) if may_send else None
-        if delivery is None:
-            if (job := self._housekeeping(now)) is not None:
-                return job
-            delivery = self._new_delivery(now) if may_send else None
-        if state.sink is SinkState.UNOPENED or (state.sink is SinkState.OPEN_FAILED and delivery is not None):
+        state, accumulator = self.state, self.state.accumulator
+        if state.sink is SinkState.UNOPENED:
             state.sink = SinkState.OPENING
-            return OpenSink(delivery)
-        if delivery is None:
-            return None
-        batch = delivery.begin(now)
-        own = batch.stream == state.stream
-        return Send(delivery, batch, min(each.floor for each in state.oldest_batches()) if own else math.inf)
-
-    def _due_delivery(self, now: float) -> Delivery | None:
-        for delivery in self.state.deliveries:
-            if delivery.called_at is None and delivery.resume_at <= now:
-                return delivery
+            return OpenSink()
+        while accumulator.changed_keys:
+            if (lane := state.lanes.get(accumulator.changed_keys.pop())) is not None:
+                self.reschedule(lane)
+        if state.producer_blocked and self._sink_is_free() and accumulator.next_ready(now) is None:
+            accumulator.mark_all_ready("size" if state.pending >= state.options.capacity else "bytes")
+        # With many lanes or suspects, retries alone could keep every worker busy. So they take turns.
+        self._new_work_first = not self._new_work_first and (
+            state.options.keyed or bool(accumulator.isolated)
+        )
+        order = (self._housekeeping, self._send_new, self._send_due)
+        for choose in order if self._new_work_first and not self._is_mid_round() else order[2:] + order[:2]:
+            if (job := choose(now)) is not None:
+                return job
         return None
 
     def _housekeeping(self, now: float) -> Job | None:
@@ -132,30 +217,124 @@ class Scheduler:
             return ForgetStreams(streams)
         return None
 
-    def _new_delivery(self, now: float) -> Delivery | None:
-        state, accumulator = self.state, self.state.accumulator
-        if len(state.deliveries) >= state.options.concurrency:
+    def _calls_allowed_at(self) -> float:
+        """The gates that every call must pass."""
+        if self.state.sink is SinkState.OPENING:
+            return math.inf  # the worker that opens it wakes the others
+        shared = -math.inf if self._is_mid_round() else self.backoff.all_keys_until
+        return max(self.retry_after, shared, self.rate_allows_at())
+
+    def _send_due(self, now: float) -> Job | None:
+        while self._chosen is None and self._first_due() <= now and self._calls_allowed_at() <= now:
+            lane = heapq.heappop(self._heap)[2]
+            job = self._choose_in(lane, now)
+            self.reschedule(lane)
+            if job is not None:
+                self._entries.pop(lane, None)
+                return job
+        return self._send_chosen(now)
+
+    def _choose_in(self, lane: Lane, now: float) -> FindPartitions | None:
+        state, isolation = self.state, lane.isolation
+        if (delivery := lane.next_delivery()) is not None and delivery.resume_at <= now:
+            self._chosen = lane.call_for(delivery)
+        elif isolation is not None and isolation.called is None:
+            at, suspect = isolation.plan(self.situation(lane))
+            if at > now:
+                return None
+            if suspect is None:
+                delivery = lane.source_of_probes() or lane.add(
+                    self._take(state.accumulator.lanes[lane.key][0], math.inf)
+                )
+                if isolation.by_partition and not delivery.parts[0].has_partition_values():
+                    return FindPartitions(lane, delivery.parts[0])
+                suspect = lane.take_probe(delivery)
+            if suspect is not None:
+                self._chosen = lane.call_for(suspect)
+        return None
+
+    def _send_new(self, now: float) -> Job | None:
+        state = self.state
+        batch = (
+            state.accumulator.next_ready(now) if self._chosen is None and self._may_start_batch() else None
+        )
+        if batch is None or self._calls_allowed_at() > now:
             return None
-        batch = accumulator.next_ready(now)
-        if batch is None and state.producer_blocked and not state.deliveries:
-            accumulator.mark_all_ready("size" if state.pending >= state.options.capacity else "bytes")
-            batch = accumulator.next_ready(now)
-        if batch is None:
+        limit: float = self.history.batch_limit
+        if self.rate is not None:
+            items, size = self.rate.room(now)
+            fitting = (
+                bisect_right(list(itertools.accumulate(batch.sizes)), size) if batch.sizes else len(batch)
+            )
+            limit = max(min(limit, items, fitting), 1)
+        lane = self._lane(batch.key)
+        self._chosen = lane.call_for(lane.add(self._take(batch, limit)))
+        self.reschedule(lane)
+        return self._send_chosen(now)
+
+    def _send_chosen(self, now: float) -> Job | None:
+        state, call = self.state, self._chosen
+        if call is None or self._calls_allowed_at() > now:
             return None
-        batch, retry = self.take(batch, self.history.batch_limit), state.options.retry
-        if retry is DEFAULT_RETRY and is_kept(batch.tags.get(batch.numbers[0])):
-            retry = PATIENT_RETRY
-        state.deliveries.append(Delivery(batch, self.history, retry))
-        return state.deliveries[-1]
+        if state.sink is SinkState.OPEN_FAILED:
+            state.sink = SinkState.OPENING
+            return OpenSink()
+        batch, call.began_at, self._chosen = call.batch, now, None
+        batch.attempt += 1
+        batch.calls += 1
+        self.history.calls = call.number = self.history.calls + 1
+        if self.rate is not None:
+            call.usage = self.rate.begin(len(batch), sum(batch.sizes), now)
+        return Send(call, self._own_floor() if batch.stream == state.stream else math.inf)
+
+    def _sink_is_free(self) -> bool:
+        return not self.is_running(Send) if self.state.options.keyed else not self.state.lanes
+
+    def _may_start_batch(self) -> bool:
+        """Without keys, a batch that is backing off keeps its place in `concurrency`."""
+        lane, options = self.state.lanes.get(None), self.state.options
+        return options.keyed or lane is None or len(lane.deliveries) < options.concurrency
+
+    def _lane(self, key: Hashable) -> Lane:
+        if (lane := self.state.lanes.get(key)) is None:
+            lane = self.state.lanes[key] = Lane(key, self.state.options, self.history, self.backoff)
+        return lane
+
+    def _take(self, batch: PendingBatch, limit: float) -> PendingBatch:
+        counters = self.state.counters
+        batch = self.state.accumulator.take(batch, int(min(limit, len(batch))))
+        batch.trigger = batch.trigger or "flush"
+        counters.triggers[batch.trigger] += 1
+        counters.histograms.batch_size.observe(len(batch))
+        return batch
+
+    def _first_due(self) -> float:
+        heap = self._heap
+        while heap and self._entries.get(heap[0][2]) != heap[0][1]:
+            heapq.heappop(heap)
+        return heap[0][0] if heap else math.inf
+
+    def _is_mid_round(self) -> bool:
+        """A probe must follow its oldest suspect at once, or an outage could end between the two."""
+        lane = (
+            self._chosen.lane if self._chosen else self._heap[0][2] if self._first_due() == AT_ONCE else None
+        )
+        return lane is not None and lane.isolation is not None and lane.isolation.in_round
+
+    def _own_floor(self) -> int:
+        """An older floor is still true, so with many batches in flight it is worked out less often."""
+        self._sends_until_floor -= 1
+        if self._sends_until_floor < 0:
+            floors = [batch.floor for batch in self.state.oldest_batches()]
+            self._floor, self._sends_until_floor = min(floors), len(floors) // 32
+        return self._floor
 
     def _next_event(self, now: float) -> float:
         state, accumulator = self.state, self.state.accumulator
-        moments = [delivery.resume_at for delivery in state.deliveries if delivery.called_at is None]
-        if len(state.deliveries) < state.options.concurrency and accumulator.batches:
-            moments.append(now if accumulator.next_ready(now) is not None else accumulator.next_due())
-        soonest = max(min(moments, default=math.inf), self.no_calls_until)
-        if state.sink is SinkState.OPENING:
-            soonest = math.inf  # the worker that opens it wakes the others
+        soonest = now if self._chosen is not None else self._first_due()
+        if accumulator.batches and self._may_start_batch():
+            soonest = min(soonest, now if accumulator.next_ready(now) is not None else accumulator.next_due())
+        soonest = max(soonest, self._calls_allowed_at())
         if state.failed and not self.is_running(StoreDeadLetters):
             soonest = min(soonest, self.no_storing_until)
         return soonest

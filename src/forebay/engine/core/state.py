@@ -4,7 +4,7 @@ A pending item is in exactly one of these places:
 
     window, nested   accepted without the lock. `gather` moves it to the accumulator
     accumulator      queued
-    deliveries       in flight: with the sink, or waiting for a retry
+    lanes            in flight: with the sink, waiting for a retry, or held as a suspect
     failed           in flight: waiting to be stored as a dead letter
     backlog          on disk alone
 
@@ -21,14 +21,14 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 from forebay.engine.core.accumulator import Accumulator
 from forebay.engine.core.backlog import Backlog
-from forebay.engine.core.delivery import Delivery
 from forebay.engine.core.failure import Failure
 from forebay.engine.core.fast_path import Window
+from forebay.engine.core.lane import Lane
 from forebay.engine.core.lifecycle import OPEN, STOPPED, TRANSITIONS, Event, SinkState
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch, Tag
 from forebay.model.options import Options
@@ -80,7 +80,7 @@ class State:
         self.window: Window | None = None
         self.nested: deque[NestedPut] = deque()
         self.accumulator = Accumulator(options, stream, self.wake_worker)
-        self.deliveries: list[Delivery] = []
+        self.lanes: dict[Hashable, Lane] = {}
         self.failed: list[FailedItems] = []
         self.backlog = Backlog(stream)
         self.held = 0
@@ -100,6 +100,7 @@ class State:
         self.problems: dict[str, Health] = {}
         """Parts other than the sink's calls that are failing, each with the health that this means."""
         self.last_error: str | None = None
+        self.error_summary: str | None = None
         self.redo: Callable[[], None] | None = None
         """Finishes or undoes a change that `repair` cannot work out."""
 
@@ -182,7 +183,7 @@ class State:
 
     def note_error(self, failure: Failure, part: str | None = None, health: Health = "broken") -> None:
         """Record a failure. If it names a `part`, that affects health until `note_working`."""
-        self.last_error = failure.text
+        self.last_error, self.error_summary = failure.text, failure.summary
         if part is not None:
             self.problems[part] = health
 
@@ -197,6 +198,8 @@ class State:
                 break
 
     def add_watcher(self, waiter: Waiter) -> None:
+        if waiter not in self.watchers:  # suspects are treated differently while someone waits
+            self.accumulator.review_isolated(self.accumulator.isolated)
         self.watchers[waiter] = None
 
     def remove_watcher(self, waiter: Waiter) -> None:
@@ -211,15 +214,15 @@ class State:
         return self.held + self.backlog.count
 
     def in_flight(self) -> Iterator[PendingBatch]:
-        for delivery in self.deliveries:
-            yield from delivery.batches
+        for lane in self.lanes.values():
+            yield from lane.batches()
         for each in self.failed:
             yield each.batch
 
-    def oldest_batches(self) -> list[PendingBatch]:
+    def oldest_batches(self) -> Iterator[PendingBatch]:
         """Some pending batches, among which is the oldest."""
         first = self.accumulator.oldest()
-        return [*self.in_flight()] if first is None else [first, *self.in_flight()]
+        return chain(() if first is None else [first], self.in_flight())
 
     def implied_accepted(self) -> int:
         counters = self.counters
@@ -235,7 +238,7 @@ class State:
         if self.phase not in STOPPED:
             for batch in self.in_flight():
                 self.accumulator.batches.pop(batch, None)
-            self.accumulator.rebuild(busy={key for delivery in self.deliveries for key in delivery.keys})
+            self.accumulator.rebuild()
             batches = [*self.accumulator.batches, *self.in_flight()]
             self.held = self.held_bytes = 0
             self.grow(sum(map(len, batches)), sum(sum(batch.sizes) for batch in batches))

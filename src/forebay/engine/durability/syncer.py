@@ -50,7 +50,7 @@ class Syncer:
                 self._sync()
             while waiter is not None and self._done < number:
                 if (left := deadline - core.clock()) <= 0:
-                    why = core.state.last_error if self._failures else "the disk is slow"
+                    why = core.state.error_summary if self._failures else "the disk is slow"
                     raise StillPending(f"the item was accepted, but is not yet safe from power loss: {why}")
                 await waiter.wait(left)
         finally:
@@ -74,7 +74,9 @@ class Syncer:
             if closed and (self._failures or self._wanted <= self._done):
                 return
             if self._failures:
-                self._waiter.block(min(self._core.scheduler.history.delay(self._failures), 1))
+                self._waiter.block(
+                    min(self._core.scheduler.backoff.delay(self._failures, self._core.clock()), 1)
+                )
             elif self._wanted <= self._done and not self._closed:
                 self._waiter.block(FOREVER)
 
@@ -86,7 +88,7 @@ class Syncer:
         except Exception as error:
             failure = replace(classify(error), kind="broken")
             self._failures += 1
-            named = replace(failure, text=f"the spool cannot be synced: {failure.text}")
+            named = failure.prefixed("the spool cannot be synced")
             core.run(core.state.note_error, named, "sync")
             self._log.failing("syncing the spool", failure, core.state.held)
         else:

@@ -15,7 +15,8 @@ from forebay.errors import Full, StillPending, Unwritten
 from forebay.integrations.logging.records import as_row
 from forebay.integrations.logging.recursion_filter import RecursionFilter
 from forebay.model.batch import Sink
-from forebay.model.options import Retry, name_of
+from forebay.model.limits import Retry
+from forebay.model.options import name_of
 from forebay.redaction import public_text
 from forebay.sinks import from_url
 

@@ -79,7 +79,7 @@ class SQLite(SQLSink):
 
     def _run(self, work: Callable[[Session], R], *, wait: bool = True) -> R:
         # SQLite waits for a lock only briefly. The rest of the wait is here, where it holds up neither
-        # a fork nor gevent's other greenlets.
+        # a fork nor other greenlets.
         deadline = time.monotonic() + (BUSY_PATIENCE if wait else 0)
         while True:
             try:

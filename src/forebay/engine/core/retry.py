@@ -1,0 +1,93 @@
+"""Backoff, and when to give up.
+
+A batch that fails in an outage is kept whole. It waits `initial` seconds, then twice as long after each
+further failure, up to `max_delay`. Each delay is shortened at random by up to half, and is never shorter than
+the sink's `Retry-After`.
+
+    state        a call fails                          a call succeeds
+    sending      -> backing off                        done
+    backing off  -> backing off, for twice as long     -> sending, with both limits renewed
+    at a limit   dead letters with the cause "gave_up"
+
+With keys, each key backs off alone, so that one tenant's outage delays no other. But when several keys fail
+in a row the destination is probably down, and trying each of 10,000 keys would flood it. They then also share
+one backoff, until any call succeeds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from random import Random
+
+from forebay.model.deadlines import DEADLINES
+from forebay.model.limits import Retry
+
+PATIENCE = 900.0
+"""Where there is no retry limit, how long to wait before acting on weaker evidence."""
+QUICK_DELAY = 0.05
+SEVERAL_KEYS = 4
+
+
+class Backoff:
+    """Owns the delays of one batcher. It needs the lock."""
+
+    def __init__(self, retry: Retry, random: Random) -> None:
+        self.quick_delay = min(retry.initial, QUICK_DELAY)
+        self.max_delay = math.inf if retry.max_delay is None else retry.max_delay
+        self.all_keys_until = -math.inf
+        self._initial = retry.initial
+        self._random = random
+        self._hurry_until = -math.inf
+        self._failed_keys: set[Hashable] = set()
+        self._shared_failures = 0
+
+    def delay(self, failures: int, now: float, shortest_initial: float = 0) -> float:
+        delay = min(
+            max(self._initial, shortest_initial) * 2.0 ** min(failures - 1, 60), self.max_delay
+        ) * self._random.uniform(0.5, 1)
+        return min(delay, DEADLINES.longest_backoff) if now < self._hurry_until else delay
+
+    def hurry(self, until: float) -> None:
+        """Keep delays short, since someone waits to shut down."""
+        self._hurry_until, self.all_keys_until = max(self._hurry_until, until), -math.inf
+
+    def key_succeeded(self) -> None:
+        self._failed_keys.clear()
+        self._shared_failures, self.all_keys_until = 0, -math.inf
+
+    def key_failed(self, key: Hashable, now: float, longest: float) -> None:
+        """`longest` limits the pause that all keys may have to take."""
+        self._failed_keys.add(key)
+        if len(self._failed_keys) >= SEVERAL_KEYS:
+            self._failed_keys.clear()
+            self._shared_failures += 1
+            self.all_keys_until = now + min(self.delay(self._shared_failures, now), longest)
+
+
+@dataclass(slots=True)
+class RetryBudget:
+    """How much of its limits one batch or one suspect has used."""
+
+    limits: Retry
+    since: float = math.inf
+    failures: int = 0
+
+    @property
+    def deadline(self) -> float:
+        return math.inf if self.limits.give_up_after is None else self.since + self.limits.give_up_after
+
+    def spend(self, now: float) -> None:
+        self.since = min(self.since, now)
+        self.failures += 1
+
+    def is_spent(self, now: float) -> bool:
+        return now >= self.deadline or self.failures >= (self.limits.attempts or math.inf)
+
+    def is_overdue(self, now: float) -> bool:
+        """Whether it has no time limit, and has been failing for so long that waiting may never help."""
+        return self.limits.give_up_after is None and now >= self.since + PATIENCE
+
+    def renew(self) -> None:
+        self.since, self.failures = math.inf, 0

@@ -1,0 +1,119 @@
+"""The real core, driven by simulated producers, workers and a faulty sink, on a simulated clock."""
+
+import heapq
+import math
+from collections import deque
+from functools import lru_cache
+from itertools import count
+
+from forebay.engine.classify import classify
+from forebay.engine.core import figures
+from forebay.engine.core.admission import ACCEPTED
+from forebay.engine.core.failure import Answer
+from forebay.engine.core.jobs import FindPartitions, Send
+from forebay.engine.measure import measure, partition_values
+from tests.engine.support import Core, FakeWaiter
+
+
+class Mystery(Exception):
+    """An error that nothing recognises."""
+
+
+@lru_cache
+def failure_of(error):
+    return classify(error() if isinstance(error, type) else error)
+
+
+class Simulation:
+    """Items are numbers from 0. `fault(items, now)` gives the error of a call that begins then, or None."""
+
+    def __init__(self, fault, *, seconds, seed=0, **options):
+        self.core = Core(seed=seed, **options)
+        self.fault, self.seconds = fault, seconds
+        self.now, self.offered = 0.0, 0
+        self.written, self.letters, self.calls = [], [], []
+        self._events, self._order = [], count()
+        self._idle = [FakeWaiter() for _ in range(self.core.options.concurrency)]
+        self._wake_at = 0.0
+        self._arrivals = deque()
+
+    @property
+    def dead(self):
+        return [letter.item for letter in self.letters]
+
+    @property
+    def stats(self):
+        return self.core.stats(self.now)
+
+    def put(self, items, per_second=math.inf):
+        """A producer offers this many items from now on, and waits whenever there is no room."""
+        self._arrivals += (self.now + number / per_second for number in range(items))
+
+    def flush(self):
+        """A caller waits from now on."""
+        self.core.state.add_watcher(FakeWaiter())
+
+    def run(self, seconds=10**7, until=lambda: False):
+        """Stop when everything is settled, or `until` holds, or after `seconds`."""
+        state, end, spins = self.core.state, self.now + seconds, 0
+        while (self._arrivals or state.pending) and not until():
+            self._step()
+            moments = [end, self._wake_at, *(moment for moment, *_ in self._events[:1])]
+            if self._arrivals and self._arrivals[0] > self.now:
+                moments.append(self._arrivals[0])
+            if self.now >= end or not (self._arrivals or state.pending):
+                break
+            spins = 0 if min(moments) > self.now else spins + 1
+            assert spins < 100_000, "a worker spins"
+            self.now = max(self.now, min(moments))
+        return self
+
+    def is_in_order(self, key=lambda item: 0):
+        return sorted(self.written, key=key) == sorted(self.written, key=lambda item: (key(item), item))
+
+    def _step(self):
+        core = self.core
+        while self._events and self._events[0][0] <= self.now:
+            _, _, worker, call, answer = heapq.heappop(self._events)
+            core.results.sent(call, answer, self.now)
+            core.scheduler.forget_worker(worker)
+            self._idle.append(worker)
+            self._wake_at = self.now
+        while self._arrivals and self._arrivals[0] <= self.now:
+            key, size = measure(core.options, self.offered)
+            if core.offer(self.offered, self.now, key=key, size=size) is not ACCEPTED:
+                break
+            self._arrivals.popleft()
+            self.offered += 1
+        while self._idle and (self._wake_at <= self.now or any(worker.wakes for worker in self._idle)):
+            for worker in self._idle:
+                worker.wakes = 0
+            job = core.next_job(self.now, self._idle[-1])
+            if isinstance(job, float | int):
+                self._wake_at = self.now + max(job, 0) + 1e-9
+                return
+            self._wake_at = self.now
+            if isinstance(job, Send):
+                self._call(job.call, self._idle.pop())
+            elif isinstance(job, FindPartitions):
+                core.results.found_partitions(job, partition_values(core.options, job.batch.items))
+            else:
+                letters = [letter for each in job.failed for letter in each.letters(self.now)]
+                self.letters += letters
+                core.results.stored(len(letters), None, self.now)
+                return  # so that a blocked producer takes the room
+        self._wake_at = self._wake_at if self._idle else math.inf
+
+    def _call(self, call, worker):
+        items, options = call.batch.items, self.core.options
+        self.calls.append((self.now, len(items)))
+        if (error := self.fault(items, self.now)) is None:
+            self.written += items
+            answer = Answer()
+        else:
+            values = partition_values(options, items) if options.partition_by else ()
+            answer = Answer(failure_of(error), partition_values=values)
+        heapq.heappush(self._events, (self.now + self.seconds, next(self._order), worker, call, answer))
+
+    def health(self):
+        return figures.health(self.core.scheduler, self.now)
