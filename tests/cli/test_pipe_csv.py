@@ -123,8 +123,7 @@ def test_an_ambiguous_file_is_refused_with_the_flag_that_settles_it(type, delimi
     [
         ("id,name\n1,Zoë\n".encode("cp1252"), "in.csv:2 is not UTF-8", ["--encoding", "cp1252"]),
         ("id,name\n1,Zoë\n".encode("utf-16"), "--encoding utf-16", ["--encoding", "utf-16"]),
-        ("a,a\nid,name\n1,Zoë\n", '"a" twice', ["--header-line", 2]),
-        ("7,Ann\nid,name\n1,Zoë\n", "numbers where the names", ["--header-line", 2]),
+        ("Ann,34\nid,name\n1,Zoë\n", "values where the names", ["--header-line", 2]),
         ('{"id": 1, "name": "Zoë"}\n', "looks like JSON Lines", ["--format", "jsonl"]),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
@@ -162,7 +161,18 @@ def test_a_last_row_without_a_line_end_is_never_continued_in_silence():
     assert [letter.item for letter in DeadLetters("state")] == ["z"]
 
 
-def test_a_column_with_values_and_no_header_is_named_by_its_place():
-    write(",name\n0,a\n1,b\n", "in.csv")
-    load("in.csv")
-    assert rows() == [{"column_1": 0, "name": "a"}, {"column_1": 1, "name": "b"}]
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("in.csv", ",a,A,a_2\n0,1,2,3\n", [{"column_1": 0, "a": 1, "A_3": 2, "a_2": 3}]),
+        ("in.csv", "country,2020,2021\nx,1,2\n", [{"country": "x", "2020": 1, "2021": 2}]),
+        ("in.csv", "name\nx\n\ny\n", [{"name": "x"}, {"name": "y"}]),
+        ("in.tsv", "a,b\n1,2\n", [{"a": 1, "b": 2}]),
+        ("in.tsv", "a,b\tc\nx,y,z\t2\n", [{"a,b": "x,y,z", "c": 2}]),
+    ],
+)
+def test_unusual_headers(name, text, expected):
+    write(text, name)
+    write("\n\n", "blank.csv")
+    load(name, "blank.csv")
+    assert rows() == expected

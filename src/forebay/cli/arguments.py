@@ -68,9 +68,7 @@ def text_flags(command: F) -> F:
 def read_options(
     table: Table, *, mapped: bool, decimal_comma: bool | None, day_first: bool | None, **flags: Any
 ) -> ReadOptions:
-    """Args:
-    mapped: The rows go through `--map`, so the headers need not be the table's columns.
-    """
+    """The options for `TEXT_FLAGS`. If the rows are `mapped`, headers need not be the table's columns."""
     columns = Columns(
         table=dict if mapped else table.column_types,
         declare=table.expect_columns if table.makes_columns and not mapped else None,

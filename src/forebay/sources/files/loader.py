@@ -62,8 +62,10 @@ class Loader:
         self._unsaved: set[Bookmark] = set()
 
     def identify(self, reading: Reading, likely: Iterable[Bookmark] = ()) -> Identity:
-        """Args:
-        likely: Bookmarks to try even if their first record differs, as it does if it was incomplete.
+        """Compare a file with the bookmarks that have its first record.
+
+        Args:
+            likely: Bookmarks to try even if their first record differs, as it does if it was incomplete.
         """
         alike = self.bookmarks.starting_with(reading.first_record)
         marks = list({mark.stream: mark for mark in (*alike, *likely)}.values())
@@ -142,9 +144,7 @@ class Loader:
             log.warning("removed %d dead letters of earlier runs, since their rows are read again", removed)
 
     def save_progress(self, *, written: bool) -> None:
-        """Args:
-        written: This run has written some row.
-        """
+        """Save the bookmarks that have moved on. `written` says whether this run has written any row."""
         with self.bookmarks.lock:
             marks = {mark for mark in self.bookmarks.claimed.values() if mark.settled != mark.saved}
             for mark in marks if written else ():

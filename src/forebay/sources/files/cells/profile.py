@@ -70,13 +70,15 @@ class Example(NamedTuple):
 
 
 class Profile:
-    """Attributes:
-    kind: The type of the table's column, or `UNTYPED` if the cells decide it.
-    kinds: For each decimal mark, the `lossless_kind`s of the cells if they are read with it.
-    proofs: A cell that can be read with only this decimal mark, or in only this date order.
-    doubt: A cell whose value depends on the decimal mark or the date order.
-    odd_one: In a column that is mostly numbers, the first cell that made it text.
-    has_local_dates: An untyped column starts with dates that are not in ISO 8601.
+    """Is given the cells of a column, a chunk at a time.
+
+    Attributes:
+        kind: The type of the table's column, or `UNTYPED` if the cells decide it.
+        kinds: For each decimal mark, the `lossless_kind`s of the cells if they are read with it.
+        proofs: A cell that can be read with only this decimal mark, or in only this date order.
+        doubt: A cell whose value depends on the decimal mark or the date order.
+        odd_one: In a column that is mostly numbers, the first cell that made it text.
+        has_local_dates: An untyped column starts with dates that are not in ISO 8601.
     """
 
     def __init__(self, kind: str, exact: bool) -> None:

@@ -102,7 +102,11 @@ class Splitter:
     def _regular(self, lines: list[bytes]) -> Records | None:
         """The records of `lines` if each is one good row, as most are."""
         first, size = self._place.number + 1, sum(map(len, lines))
-        if first <= self._layout.last_line or self._mid_line or not all(self._layout.headers):
+        if (
+            first <= self._layout.last_line
+            or self._mid_line
+            or not (self._width and all(self._layout.headers))
+        ):
             return None
         if size > MAX_STRUCTURES and max(map(len, lines)) > MAX_STRUCTURES:
             return None
@@ -187,7 +191,7 @@ class Splitter:
             return fault
         needed = max((place for place, header in enumerate(headers, 1) if header), default=0)
         if len(cells) < needed or any(stripped[self._width :]):
-            return unreadable(text, f"the row has {len(cells):,} cells, where the header has {needed:,}")
+            return unreadable(text, f"the header has {needed:,} cells, but the row has {len(cells):,}")
         if any(cell and not header for cell, header in zip(stripped, headers, strict=False)):
             return unreadable(text, "the row has a value in a column that has no header; give it one")
         return (cells + [""] * self._width)[: self._width]

@@ -34,8 +34,6 @@ _TOTALS = re.compile(r"\W*(?:grand )?totals?\W*", re.IGNORECASE)
 class CSVParser(Parser):
     """Owns the file's layout, and the conversions of its columns once there is a row to convert."""
 
-    delimiters = ",;\t|"
-
     def __init__(self, sample: Sample, options: ReadOptions) -> None:
         super().__init__(sample, options)
         lines = sample.head.removeprefix(BOM_UTF8).splitlines(keepends=True)
@@ -43,7 +41,7 @@ class CSVParser(Parser):
             lines.pop()
         self._head = lines
         texts = [line.decode(errors="replace") for line in lines[: (options.header_line or 0) + 10_000]]
-        self._layout = find_layout(sample.name, texts, self.delimiters, options.header_line)
+        self._layout = find_layout(texts, self._delimiters(), options.header_line)
         self._splitter = Splitter(self._layout, options.chunk_records)
         self._conversions: list[Conversion] | None = None
         self._totals_line: int | None = None
@@ -77,7 +75,7 @@ class CSVParser(Parser):
             raise InputError(f"{name} has nothing on line {self.options.header_line:,}; check --header-line")
         if layout.fault:
             raise InputError(
-                f"{name}:{layout.first_line} {layout.fault}; add one, or give its line with --header-line"
+                f"{name}:{layout.first_line} {layout.fault}, or give the header's line with --header-line"
             )
 
     def first_record(self) -> bytes:
@@ -95,6 +93,9 @@ class CSVParser(Parser):
     def sheet(self) -> Sheet:
         headers = list(filter(None, self._layout.headers))
         return Sheet(self.sample.name, headers, self._layout.delimiter, self._all_cells)
+
+    def _delimiters(self) -> str:
+        return ",;\t|"
 
     def _all_cells(self) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
         """The rows of the whole input, column by column, without a row of totals at its end."""
@@ -159,4 +160,5 @@ class CSVParser(Parser):
 
 
 class TSVParser(CSVParser):
-    delimiters = "\t"
+    def _delimiters(self) -> str:
+        return "\t" if b"\t" in self.sample.head else "\t,;"

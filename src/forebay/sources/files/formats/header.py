@@ -9,22 +9,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from forebay.sources.files.records import InputError
-
 _SAMPLE_RECORDS = 100
 
 _DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-_NUMBER = re.compile(r"-?\d[\d.,/:-]*")
+_NUMBER = re.compile(r"-?\d+(?:[.,]\d+)*")
+_DATE = re.compile(r"\d+([/-])\d+\1\d+")
 
 
 class Layout(NamedTuple):
-    """Attributes:
-    headers: Stripped. One that is empty, and has no values under it, stays empty.
-    first_line, last_line: Where the header is. Rows come after it.
-    spaced: Each delimiter is followed by a space, which is no part of the cell.
-    titles: How many records above the header are passed over.
-    first_row: The cells of the first record after the header.
-    fault: Why this may not be the header, if there is a doubt.
+    """How one CSV is laid out.
+
+    Attributes:
+        headers: Stripped, and all different. One that is empty and has no values under it stays empty.
+        first_line, last_line: Where the header is. Rows come after it.
+        spaced: Each delimiter is followed by a space, which is no part of the cell.
+        titles: How many records above the header are passed over.
+        first_row: The cells of the first record after the header.
+        fault: Why this may not be the header, and the way out.
     """
 
     delimiter: str
@@ -50,7 +51,7 @@ class _Record(NamedTuple):
         return max(place for place, cell in enumerate(self.cells, 1) if cell.strip())
 
 
-def find_layout(name: str, lines: Sequence[str], delimiters: str, header_line: int | None) -> Layout:
+def find_layout(lines: Sequence[str], delimiters: str, header_line: int | None) -> Layout:
     """The layout of the CSV that starts with `lines`. The first of `delimiters` wins a tie."""
     skipped = (header_line or 1) - 1
     if lines and (stated := _DELIMITER_LINE.fullmatch(lines[0])):
@@ -61,26 +62,16 @@ def find_layout(name: str, lines: Sequence[str], delimiters: str, header_line: i
         return Layout(delimiter)
     index = 0 if header_line else _header_index(records)
     header, rows = records[index], records[index + 1 :]
-    headers = [cell.strip() for cell in header.cells]
-    for place, text in enumerate(headers):
-        if not text and any("".join(row.cells[place : place + 1]).strip() for row in rows):
-            headers[place] = f"column_{place + 1}"
-    counts = Counter(filter(None, map(str.casefold, headers)))
-    if twice := next((text for text in headers if counts[text.casefold()] > 1), None):
-        raise InputError(
-            f'{name}:{header.first_line}: the header has "{twice}" twice; '
-            "rename one, or give the header's line with --header-line"
-        )
     first_line = lines[header.first_line - 1]
     return Layout(
         delimiter,
-        headers,
+        _names(header, rows),
         header.first_line,
         header.last_line,
         spaced=0 < first_line.count(delimiter) == first_line.count(delimiter + " "),
         titles=index,
         first_row=rows[0].cells if rows else (),
-        fault=None if header_line else _doubt(records[:index], header),
+        fault=None if header_line else _doubt(header, rows),
     )
 
 
@@ -139,10 +130,30 @@ def _is_set_apart(records: Sequence[_Record], index: int, width: int, extent: in
     return False
 
 
-def _doubt(above: Sequence[_Record], header: _Record) -> str | None:
+def _names(header: _Record, rows: Sequence[_Record]) -> list[str]:
+    """A column with values and no name is called by its place, and a name that comes again is numbered."""
+    names: list[str] = []
+    taken = {cell.strip().casefold() for cell in header.cells}
+    counts = Counter[str]()
+    for place, name in enumerate(map(str.strip, header.cells)):
+        if not name and any("".join(row.cells[place : place + 1]).strip() for row in rows):
+            name = f"column_{place + 1}"
+        counts[folded := name.casefold()] += 1
+        if name and counts[folded] > 1:
+            while f"{folded}_{counts[folded]}" in taken:
+                counts[folded] += 1
+            name = f"{name}_{counts[folded]}"
+        names.append(name)
+    return names
+
+
+def _doubt(header: _Record, rows: Sequence[_Record]) -> str | None:
     names = [cell.strip() for cell in header.cells if cell.strip()]
-    numbers = [text for text in names if _NUMBER.fullmatch(text)]
-    years = all(re.match(r"(?:19|20)\d\d(?!\d)", text) for text in numbers) and len(numbers) != 1
-    if numbers and (names[0] in numbers or ((above or len(numbers) > 1) and not years)):
-        return "has numbers where the names of the columns should be"
+    numbers = [name for name in names if _NUMBER.fullmatch(name)]
+    years = len(numbers) > 1 and all(re.fullmatch(r"(?:19|20)\d\d", name) for name in numbers)
+    counting = len(numbers) > 2 and numbers == [str(place) for place in range(len(numbers))]
+    if (numbers and not (years or counting)) or _DATE.match(names[0]):
+        return "has values where the names of the columns should be; add a header"
+    if len(rows) > 1 and min(row.extent() for row in rows) > len(header.cells):
+        return "has fewer names than the rows have cells; name each column"
     return None
