@@ -38,7 +38,7 @@ def chained(error, **links):
         (MAYBE_SENT, [TimeoutError(), BrokenPipeError(), ConnectionResetError(), system(errno.EIO)]),
         (MAYBE_SENT, [named(name) for name in ("OperationalError", "InterfaceError", "ConnectionLost")]),
         (Refusal, [named("IntegrityError"), named("DataError", type(named("InterfaceError")))]),
-        (None, [ValueError("connection failed"), KeyError(), RuntimeError(), named("ProgrammingError")]),
+        (None, [ValueError("connection failed"), KeyError(), OSError("down"), named("ProgrammingError")]),
         (None, [system(number) for number in (errno.ENOENT, errno.EACCES, errno.EINVAL)]),
         (None, [named("ExitError", code=404), http(200), named("TimeoutStateError"), named("NetworkXError")]),
     ],

@@ -64,8 +64,6 @@ def at_any_time(error: BaseException) -> Unavailable | None:
     """The meaning of an error that can come after the request was sent. One that it wraps may say more."""
     if isinstance(error, StillPending) or _errno(error) in _NETWORK_OR_DISK or _has_name(error, _IN_TRANSIT):
         return Unavailable("the connection or the disk failed, or timed out", maybe_written=True)
-    if type(error) is OSError and error.errno is None:
-        return Unavailable()
     return None
 
 

@@ -112,8 +112,8 @@ def _batcher_extras(batcher: BaseBatcher[Any], stats: Stats) -> Iterator[tuple[s
     yield "worker_alive", "", int(stats.worker_alive)
     yield "unattended", "", 0 if stats.worker_alive else stats.pending
     yield "health", "", HEALTH.index(stats.health)
-    if stats.last_error:  # only its class: the message may quote an item, and has no bounded set of values
-        yield "last_error", stats.last_error.partition(":")[0], 1
+    if stats.error_summary:  # only its class, since a label needs a small set of values
+        yield "last_error", stats.error_summary.split()[0].removesuffix(":"), 1
     for trigger in get_args(Trigger):
         yield "triggers", trigger, stats.triggers.get(trigger, 0)
     histograms = batcher.histograms()
