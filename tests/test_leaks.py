@@ -252,4 +252,5 @@ def test_the_brokers(check, closed):
             sinks.NATS(f"nats://{SECRET}@{closed}", "events"),
             sinks.Kafka(kafka.servers, "events", key="n"),
             sinks.Kafka(closed, "events", config={"sasl.password": SECRET}, timeout=1),
+            sinks.Kafka(closed, "events", timeout=0.2),
         )
