@@ -17,7 +17,7 @@ from forebay.errors import Broken, Refusal, SinkError, Unavailable
 from forebay.recognition import sqlstate
 from forebay.sinks.postgres import catalog, errors
 from forebay.sinks.postgres.connection import Connection
-from forebay.sinks.postgres.values import copy_data, literals
+from forebay.sinks.postgres.values import arrays, copy_data, literals
 from forebay.sinks.sql import creating
 from forebay.sinks.sql.backend import Outdated, about_column
 from forebay.sinks.sql.creating import Change
@@ -46,7 +46,7 @@ class PostgresBackend(ServerBackend):
         self.target, self._schema, self._timeout = target, schema, timeout
         self._given_name = self.dialect.quote(schema, target.table)
         self._name_literal = postgres_literal(self._given_name)
-        self._pending_copy: tuple[str, bytes] | None = None
+        self._pending_copy: tuple[str, Callable[[], bytes]] | None = None
         self._sent_columns: Sequence[str] = ()
         password = login.current_password()
         try:
@@ -99,7 +99,9 @@ class PostgresBackend(ServerBackend):
             data_format, data = copy_data(block, self._db.psycopg)
             self._pending_copy = f"COPY {into} FROM STDIN (FORMAT {data_format})", data
             return 0
-        if names:
+        if names and (unnested := arrays(block)):
+            statements = [f"INSERT INTO {into} SELECT * FROM unnest({unnested}){sql.on_conflict(names)}"]
+        elif names:
             tuples = "),(".join(map(",".join, self.literal_rows(block)))
             statements = [f"INSERT INTO {into} VALUES ({tuples}){sql.on_conflict(names)}"]
         else:

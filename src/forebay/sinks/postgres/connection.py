@@ -7,13 +7,13 @@ wait has a limit, where a cursor would wait for ever on a server that has stoppe
 from __future__ import annotations
 
 import select
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psycopg
 from psycopg.adapt import Transformer
 from psycopg.errors import error_from_result
-from psycopg.pq import ExecStatus
+from psycopg.pq import DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGresult
 
 
@@ -38,26 +38,36 @@ class Connection:
         self._libpq = connection.pgconn
         self._loader = Transformer(connection)
 
-    def run(self, statements: Sequence[str], data: bytes | None = None) -> list[PGresult]:
-        """Send `statements` in one message, and `data` when a COPY among them asks for it."""
+    def run(self, statements: Sequence[str], copy: Callable[[], bytes] | None = None) -> list[PGresult]:
+        """Send `statements` in one message, and what `copy` gives when a COPY among them asks for it."""
         opening, self.opening = self.opening, ()
         self.message = ";".join([*opening, *statements])
         self.completed, self.may_have_run = -len(opening), False
         self._libpq.send_query(self.message.encode())
-        self.may_have_run = data is None
+        self.may_have_run = copy is None
         self._flush()
-        results, failure = [], None
+        # The data is made while the server gets ready. Then its answer needs no wait, and producers get the
+        # GIL later, when the server has the rows to work on.
+        data: bytes | None = None
+        failure: Exception | None = None
+        if copy is not None:
+            try:
+                data = copy()
+            except Exception as error:
+                failure = error  # raised once the server has answered
+            self._libpq.consume_input()
+        results = []
         while (result := self._next_result()) is not None:
             if result.status == ExecStatus.COPY_IN:
-                self._copy(data or b"")
+                self._copy(data)
             elif result.status == ExecStatus.FATAL_ERROR:
                 failure = failure or error_from_result(result)
+                # An ERROR ends the message there. A connection may be lost at any point, even after COMMIT.
+                self.may_have_run &= result.error_field(DiagnosticField.SEVERITY_NONLOCALIZED) != b"ERROR"
             else:
                 results.append(result)
                 self.completed += 1
         if failure is not None:
-            # An ERROR ends the message there. The connection may be lost at any point, even after COMMIT.
-            self.may_have_run &= failure.diag.severity_nonlocalized != "ERROR"
             raise failure
         return results[len(opening) :]
 
@@ -65,11 +75,11 @@ class Connection:
         self._loader.set_pgresult(result)
         return self._loader.load_rows(0, result.ntuples, tuple)
 
-    def _copy(self, data: bytes) -> None:
+    def _copy(self, data: bytes | None) -> None:
         while data and not self._libpq.put_copy_data(data):
             self._flush()
-        self.may_have_run = True
-        while not self._libpq.put_copy_end():
+        self.may_have_run = data is not None
+        while not self._libpq.put_copy_end(b"a row cannot be sent" if data is None else None):
             self._flush()
         self._flush()
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import date, datetime, timedelta
+from operator import attrgetter
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import psycopg
@@ -16,7 +18,7 @@ from psycopg.copy import Copy, FileWriter
 
 from forebay.errors import Refusal
 from forebay.sinks.sql.dialects import postgres_literal
-from forebay.sinks.sql.table import DEFAULT, Block, Column, row_after_row, unfit
+from forebay.sinks.sql.table import DEFAULT, Block, Column, Default, row_after_row, unfit
 from forebay.sinks.sql.values import convert, each
 
 _BINARY: dict[str, tuple[type, str]] = {
@@ -30,6 +32,7 @@ _BINARY: dict[str, tuple[type, str]] = {
     "uuid": (UUID, "uuid"),
 }
 """By a column's type: the Python type that psycopg encodes quickly for it, and the type to encode as."""
+_IN_ARRAYS = {*_BINARY, "numeric", "float4", "time", "interval"}
 _INTEGER_LIMITS = {"int2": 2**15, "int4": 2**31, "int8": 2**63}
 _JSONB_VERSION = "\x01"
 _COPY_ESCAPES = {"\\": r"\\", "\t": r"\t", "\n": r"\n", "\r": r"\r"}
@@ -37,22 +40,30 @@ _SPELT_APART = {bytes, timedelta, list}
 """The converted types whose `str` is not what PostgreSQL reads."""
 
 
-def copy_data(block: Block, connection: psycopg.Connection[Any]) -> tuple[str, bytes]:
-    """The name of a format of COPY, and the rows in it. Binary is faster at both ends, so it is preferred."""
-    converted = [convert(*pair, _psycopgs_own) for pair in zip(block.values, block.columns, strict=True)]
-    columns = [(column, *pair) for column, pair in zip(block.columns, converted, strict=True)]
-    if all(_suits_binary(*column) for column in columns):
+class _Converted(NamedTuple):
+    column: Column
+    values: list[Any]
+    types: set[type]
+
+
+def copy_data(block: Block, connection: psycopg.Connection[Any]) -> tuple[str, Callable[[], bytes]]:
+    """The name of a format of COPY, and a function that gives the rows in it.
+
+    Binary is faster at both ends, so it is used whenever every value suits it.
+    """
+    pairs = zip(block.values, block.columns, strict=True)
+    columns = [_Converted(column, *convert(values, column, _psycopgs_own)) for values, column in pairs]
+    binary = all(_suits_binary(*column) for column in columns)
+
+    def encode() -> bytes:
         try:
-            return "binary", _binary(block.columns, [values for values, _ in converted], connection)
-        except (TypeError, UnicodeError):
-            pass  # a naive time, which only the server can place, or text for which the other way has words
-    fields = tuple(row_after_row([_copy_fields(*column) for column in columns]))
-    try:
-        return "text", (("\t".join(["%s"] * len(columns)) + "\n") * block.size % fields).encode()
-    except ValueError:
-        for column, values, _ in columns:
-            each(_literal, values, column)  # which names the column
-        raise
+            return _binary(columns, connection) if binary else _copy_text(columns, block.size)
+        except ValueError:
+            for column, values, _ in columns:
+                each(_literal, values, column)  # which names the column
+            raise
+
+    return "binary" if binary else "text", encode
 
 
 def literals(values: list[Any], column: Column) -> list[str]:
@@ -60,24 +71,53 @@ def literals(values: list[Any], column: Column) -> list[str]:
     return each(_literal, convert(values, column, _psycopgs_own)[0], column)
 
 
+def arrays(block: Block) -> str | None:
+    """The block as one array for each column, which the server reads much faster than a list of VALUES.
+
+    None unless every type is a common one, and no row leaves a column to its default.
+    """
+    pairs = list(zip(block.values, block.columns, strict=True))
+    if not all(column.type in _IN_ARRAYS and Default not in map(type, values) for values, column in pairs):
+        return None
+    return ", ".join(_array(*convert(values, column, _psycopgs_own), column) for values, column in pairs)
+
+
+def _array(values: list[Any], types: set[type], column: Column) -> str:
+    text = ""
+    if NoneType not in types and types.isdisjoint(_SPELT_APART):
+        with suppress(ValueError):  # an integer with too many digits
+            text = '","'.join(map(str, values))
+    is_plain = text and text.count('"') == 2 * len(values) - 2 and "\\" not in text
+    [literal] = each(_literal, ['{"' + text + '"}' if is_plain else values], column)
+    return f"{literal}::pg_catalog.{column.type}[]"
+
+
 def _suits_binary(column: Column, values: list[Any], types: set[type]) -> bool:
     if column.type not in _BINARY or not types <= {_BINARY[column.type][0], NoneType}:
         return False
-    if (limit := _INTEGER_LIMITS.get(column.type)) and int in types:  # psycopg would let them wrap around
-        numbers = [value for value in values if value is not None] if NoneType in types else values
-        return bool(-limit <= min(numbers) and max(numbers) < limit)
+    given = [value for value in values if value is not None] if NoneType in types else values
+    if column.type == "timestamptz":  # only the server can place a naive time
+        return all(map(attrgetter("tzinfo"), given))
+    if given and (limit := _INTEGER_LIMITS.get(column.type)):  # psycopg may let them wrap around
+        return bool(-limit <= min(given) and max(given) < limit)
     return True
 
 
-def _binary(columns: Sequence[Column], values: list[list[Any]], connection: psycopg.Connection[Any]) -> bytes:
-    for place, column in enumerate(columns):
-        if column.type == "jsonb":
-            values[place] = [text and _JSONB_VERSION + text for text in values[place]]
+def _binary(columns: Sequence[_Converted], connection: psycopg.Connection[Any]) -> bytes:
+    fields = [
+        [text and _JSONB_VERSION + text for text in values] if column.type == "jsonb" else values
+        for column, values, _ in columns
+    ]
     data = io.BytesIO()
     with Copy(connection.cursor(), binary=True, writer=FileWriter(data)) as copy:
-        copy.set_types([_BINARY[column.type][1] for column in columns])
-        deque(map(copy.write_row, zip(*values, strict=True)), maxlen=0)
+        copy.set_types([_BINARY[column.type][1] for column, _, _ in columns])
+        deque(map(copy.write_row, zip(*fields, strict=True)), maxlen=0)
     return data.getvalue()
+
+
+def _copy_text(columns: Sequence[_Converted], size: int) -> bytes:
+    line = "\t".join(["%s"] * len(columns)) + "\n"
+    return (line * size % tuple(row_after_row([_copy_fields(*column) for column in columns]))).encode()
 
 
 def _copy_fields(column: Column, values: list[Any], types: set[type]) -> list[Any]:

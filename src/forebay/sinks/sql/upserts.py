@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from itertools import groupby
+from itertools import groupby, repeat
 from operator import itemgetter
 from typing import Any
 from uuid import UUID
@@ -36,14 +36,14 @@ def arrange(rows: Sequence[Row], target: Target, *, merge: bool) -> list[Row]:
     Args:
         merge: Fold repeats of a key into one row. A trigger would notice that.
     """
-    if merge and not target.add and not target.newer:
-        rows = _last_of_each(rows, target.key)
-    ranks = list(zip(*([rank(row.get(name)) for row in rows] for name in target.key), strict=True))
-    ordered = sorted(zip(ranks, rows, strict=True), key=itemgetter(0))
+    if merge and not target.add and not target.newer and (lasts := _last_of_each(rows, target.key)):
+        rows, merge = lasts, False
+    ranks = _ranks(rows, target.key)
+    ordered = [rows[place] for place in sorted(range(len(rows)), key=ranks.__getitem__)]
     if not merge:
-        return [row for _, row in ordered]
+        return ordered
     arranged: list[Row] = []
-    for _, row in ordered:
+    for row in ordered:
         if arranged and (merged := _merged(arranged[-1], row, target)) is not None:
             arranged[-1] = merged
         else:
@@ -57,31 +57,33 @@ def statements(rows: Sequence[Row], target: Target, *, repeats: bool) -> Iterato
     Args:
         repeats: A statement may meet a key twice, which PostgreSQL forbids.
     """
-    for _, alike in groupby(rows, dict.keys):
-        if repeats:
-            yield list(alike)
-            continue
-        run: list[Row] = []
-        seen: set[Any] = set()
-        for row in alike:
-            if (ranks := tuple([rank(row.get(name)) for name in target.key])) in seen:
-                yield run
-                run, seen = [], set()
-            run.append(row)
+    for _, group in groupby(rows, dict.keys):
+        alike, first, seen = list(group), 0, set[Any]()
+        for place, ranks in enumerate(() if repeats else _ranks(alike, target.key)):
+            if ranks in seen:
+                yield alike[first:place]
+                first, seen = place, set()
             seen.add(ranks)
-        yield run
+        yield alike[first:]
 
 
-def _last_of_each(rows: Sequence[Row], key: Sequence[str]) -> Sequence[Row]:
-    """A fast way to drop the rows that a later one replaces whole. It does nothing if it cannot be sure."""
-    width = len(rows[0])
+def _ranks(rows: Sequence[Row], key: Sequence[str]) -> list[Any]:
+    """For each row, something that sorts and compares as the ranks of its key do."""
+    columns = [list(map(dict.get, rows, repeat(name))) for name in key]
+    columns = [values if set(map(type, values)) == {int} else list(map(rank, values)) for values in columns]
+    return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+
+
+def _last_of_each(rows: Sequence[Row], key: Sequence[str]) -> list[Row] | None:
+    """A fast way to merge rows that all give the same columns. It gives None if it cannot be sure."""
+    width = len(rows[0]) if rows else 0
     if sum(map(len, rows)) != width * len(rows) or len(set[Any]().union(*rows)) != width:
-        return rows
-    if not rows[0].keys() >= set(key):
-        return rows
+        return None
+    if not rows or not rows[0].keys() >= set(key):
+        return None
     columns = [list(map(itemgetter(name), rows)) for name in key]
     if not all(_EXACT.issuperset(map(type, column)) for column in columns):
-        return rows
+        return None
     keys = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
     last_places = dict(zip(keys, range(len(rows)), strict=True))
     return [rows[place] for place in sorted(last_places.values())]
