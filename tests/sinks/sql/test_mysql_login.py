@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from forebay import Broken
+from forebay.sinks import MySQL
 from tests import needs
 from tests.servers.http import self_signed
 
@@ -54,3 +55,14 @@ def test_an_ed25519_login_works_or_names_its_package(mariadb, monkeypatch):
             sink.open()
     sink([{"id": 1}])
     assert mariadb.ids() == [1]
+
+
+def test_mysql_8s_default_login_names_its_package(monkeypatch):
+    """MariaDB has no such login, so this raises the driver's error at the step that needs the package."""
+    pymysql = needs.module("pymysql")
+    monkeypatch.setattr(pymysql._auth, "_have_cryptography", False)
+    monkeypatch.setattr(
+        pymysql, "connect", lambda **_: pymysql._auth.sha2_rsa_encrypt(b"pw", b"salt", b"key")
+    )
+    with pytest.raises(Broken, match="pip install cryptography"):
+        MySQL("mysql://app:pw@127.0.0.1/test", "events").open()

@@ -70,6 +70,20 @@ def test_a_check_applies_to_the_updated_row_and_not_to_the_amount(db):
     assert [letter.item["id"] for letter in letters] == [1, 3]
 
 
+def test_an_upsert_that_fails_at_commit_is_refused(postgres):
+    postgres.create("id INT PRIMARY KEY, parent INT REFERENCES events DEFERRABLE INITIALLY DEFERRED")
+    with pytest.raises(BadItem, match="foreign key"):
+        upserter(postgres)([{"id": 1, "parent": 2}])
+
+
+def test_an_amount_may_be_taken_from_an_unsigned_counter(mariadb):
+    mariadb.create("id INT PRIMARY KEY, n INT UNSIGNED")
+    sink = upserter(mariadb, add="n")
+    for amount in 5, -2:
+        sink([{"id": 1, "n": amount}])
+    assert mariadb.rows() == [(1, 3)]
+
+
 def test_sums_are_exact(db):
     money = "TEXT" if isinstance(db, SQLiteDatabase) else "DECIMAL(30, 2)"
     db.create(f"id INT PRIMARY KEY, n BIGINT, paid {money}")

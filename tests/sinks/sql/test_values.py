@@ -38,6 +38,7 @@ def awkward_values(random):
     numbers += [random.uniform(-1, 1) * 10 ** random.randint(-9, 18) for _ in range(4)]
     moments = [datetime(2026, 11, 1, hour, 30, tzinfo=UTC) for hour in (5, 6)]
     moments += [datetime(2026, 11, 1, 1, 30, fold=1, tzinfo=NEW_YORK), datetime(1960, 1, 1, 0, 0, 0, 500)]
+    moments.append(datetime.fromtimestamp(0, UTC))
     for zone in None, DELHI, NEW_YORK:
         moments.append(datetime(2026, 4, 1, tzinfo=zone) + timedelta(days=random.uniform(0, 200)))
     times = [*moments, date(2026, 3, 2), time(9, 14, 7, 5), time(9, 14, tzinfo=DELHI)]
@@ -223,6 +224,14 @@ def test_text_from_json_is_a_json_string(request, name):
     db.create("id INT, v JSON")
     db.sink(json_text=False)([{"id": id, "v": text} for id, text in enumerate(["42", "null", "abc"])])
     assert [json.loads(text) for (text,) in db.rows("v", order="id")] == ["42", "null", "abc"]
+
+
+def test_a_user_who_may_only_insert_can_tell_json_from_text(mariadb):
+    mariadb.create("v JSON")
+    mariadb.add_user("pw")
+    mariadb.grant("INSERT", "events")
+    mariadb.sink(url=mariadb.server.url_for("app:pw"), json_text=False, ledger=False)([{"v": "42"}])
+    assert mariadb.rows() == [('"42"',)]
 
 
 @pytest.mark.parametrize("ledger", [True, False])

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import UTC, timedelta, timezone
 from decimal import Decimal
 from typing import Any
 
@@ -27,6 +28,7 @@ from forebay.sinks.sql.target import Target
 
 _STATEMENT_BYTES = 2**20
 _LONGEST_NAME = 64
+_ONLY_COLUMN_GRANTS = 1142
 _LONGEST_KEY = 768  # characters of utf8mb4 in one InnoDB index
 # The whole mode is set, since some of a server's would alter values or change how text is escaped.
 _MODE = "STRICT_ALL_TABLES,NO_ZERO_DATE,NO_ZERO_IN_DATE,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION"
@@ -43,7 +45,7 @@ class MySQLBackend(ServerBackend):
         self.target, self._schema = target, schema
         self._seconds = math.ceil(timeout)
         self._waits = True
-        self._zone = "@@global.time_zone"
+        self._zone, self._offset = "@@global.time_zone", UTC
         self._packet_limit = _STATEMENT_BYTES
         self._columns: dict[str, Column] = {}
         password = login.current_password()
@@ -87,8 +89,8 @@ class MySQLBackend(ServerBackend):
             return Table(name, self._schema, sql, {}, str.lower, None, bool(ledgers))
 
         rows = self.execute(f"SHOW FULL COLUMNS FROM {sql}")
-        checks = {clause for (clause,) in self._about(catalog.CHECKS, name)} if self._mariadb else set()
-        columns = [catalog.column_from(row, checks, self.target.json_text) for row in rows]
+        definition = self._definition(sql) if self._mariadb else ""
+        columns = [catalog.column_from(row, definition, self.target.json_text) for row in rows]
         self._columns = {column.name: column for column in columns}
         unique: dict[str, set[str]] = {}
         for index, column in self._about(catalog.UNIQUE, name):
@@ -128,8 +130,9 @@ class MySQLBackend(ServerBackend):
         zone = "@@global.time_zone"
         if any(column.kind == "timestamptz" for column in self._columns.values()):
             [(minutes,)] = self.execute(f"SELECT {_SERVERS_OFFSET}")
-            hours, rest = divmod(abs(min(minutes, 13 * 60)), 60)  # MariaDB takes no offset past +13:00
-            zone = f"'{'-' if minutes < 0 else '+'}{hours:02}:{rest:02}'"
+            minutes = min(minutes, 13 * 60)  # MariaDB takes no offset past +13:00
+            self._offset = timezone(timedelta(minutes=minutes))
+            zone = f"'{'-' if minutes < 0 else '+'}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}'"
         if zone != self._zone:
             self.execute(f"SET time_zone = {zone}")
             self._zone = zone
@@ -163,7 +166,7 @@ class MySQLBackend(ServerBackend):
         return errors.meaning(error, self._columns) if isinstance(error, pymysql.Error) else None
 
     def literals(self, values: list[Any], column: Column) -> list[str]:
-        return literals(values, column)
+        return literals(values, column, self._offset)
 
     def lock_definition(self, table: Table) -> None:
         self._db.rollback()  # it has done nothing yet, and any ALTER would commit it
@@ -211,6 +214,15 @@ class MySQLBackend(ServerBackend):
 
     def _about(self, query: str, table: str) -> list[Any]:
         return self.execute(query.format(schema=text_literal(self._schema), table=text_literal(table)))
+
+    def _definition(self, sql: str) -> str:
+        """information_schema would hide the table's checks from a user who may only write to it."""
+        try:
+            return str(self.execute(f"SHOW CREATE TABLE {sql}")[0][1])
+        except pymysql.Error as error:
+            if error.args[0] != _ONLY_COLUMN_GRANTS:
+                raise
+            return ""
 
     def _declared(self, kind: str, *, is_key: bool) -> str:
         length = _LONGEST_KEY // max(len(self.target.key), 1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container
 from typing import Any
 
 from forebay.sinks.sql import creating
@@ -17,11 +16,6 @@ ENGINE = (
 UNIQUE = (
     "SELECT index_name, column_name FROM information_schema.statistics "
     "WHERE table_schema = {schema} AND table_name = {table} AND NOT non_unique"
-)
-# In MariaDB, JSON is a name for LONGTEXT with such a check.
-CHECKS = (
-    "SELECT check_clause FROM information_schema.check_constraints "
-    "WHERE constraint_schema = {schema} AND table_name = {table}"
 )
 
 TYPES = {
@@ -60,8 +54,8 @@ _MEMBER = re.compile(r"'((?:[^']|'')*)'")
 _TEXT_SIZES = {"tinytext": 255, "text": 65_535}
 
 
-def column_from(row: Any, checks: Container[str], json_text: bool) -> Column:
-    """A row of SHOW FULL COLUMNS."""
+def column_from(row: Any, definition: str, json_text: bool) -> Column:
+    """A row of SHOW FULL COLUMNS. `definition` is what SHOW CREATE TABLE gives, in MariaDB."""
     name, declared, _, nullable, _, default, extra, _, comment = (
         field.decode() if isinstance(field, bytes) else field for field in row
     )
@@ -69,7 +63,8 @@ def column_from(row: Any, checks: Container[str], json_text: bool) -> Column:
     assert parts is not None
     base, arguments = parts[1], parts[2] or ""
     kind = "boolean" if declared.startswith("tinyint(1)") else _KINDS.get(base, "other")
-    is_mariadb_json = f"json_valid(`{name.replace('`', '``')}`)" in checks
+    # In MariaDB, JSON is a name for LONGTEXT with this check.
+    is_mariadb_json = f"CHECK (json_valid(`{name.replace('`', '``')}`))" in definition
     made_as = creating.made_as(
         comment, "json" if is_mariadb_json else declared.replace("bigint(20)", "bigint"), TYPES
     )

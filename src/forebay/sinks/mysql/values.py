@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
+from datetime import datetime, tzinfo
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from pymysql.converters import escape_string
@@ -21,10 +22,11 @@ def text_literal(text: str) -> str:
     return f"'{escape_string(text)}'"
 
 
-def literals(values: list[Any], column: Column) -> list[str]:
+def literals(values: list[Any], column: Column, zone: tzinfo) -> list[str]:
+    """`zone` is the session's, a fixed offset, in which no hour repeats."""
     if column.kind in ("integer", "decimal", "float") and not set(map(type, values)) <= {int, float}:
         values = each(_numeric, values, column)
-    return each(_literal, convert(values, column)[0], column)
+    return each(partial(_literal, zone), convert(values, column)[0], column)
 
 
 def _numeric(value: Any, column: Column) -> Any:
@@ -35,7 +37,7 @@ def _numeric(value: Any, column: Column) -> Any:
     return +value if type(value) is bool else value
 
 
-def _literal(value: Any, column: Column) -> str:
+def _literal(zone: tzinfo, value: Any, column: Column) -> str:
     kind = type(value)
     if kind is str:
         return text_literal(value)
@@ -56,10 +58,9 @@ def _literal(value: Any, column: Column) -> str:
     if kind is bytes:
         return f"X'{value.hex()}'"
     if kind is datetime and column.kind == "timestamptz":
-        # The session's zone is a fixed offset, in which no hour repeats. See MySQLBackend._set_zone.
         if value.utcoffset() is None:
             return f"CONVERT_TZ('{value}', @@global.time_zone, @@time_zone)"
-        return f"CONVERT_TZ('{value.astimezone(UTC).replace(tzinfo=None)}', '+00:00', @@time_zone)"
+        return f"'{value.astimezone(zone).replace(tzinfo=None)}'"
     return f"'{value}'"
 
 

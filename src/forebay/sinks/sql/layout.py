@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import repeat
+from operator import is_not
 from typing import Any
 
 from forebay.errors import Broken, Refusal
+from forebay.rows import native
 from forebay.sinks.sql.table import Column, Row, Table, shown
 from forebay.sinks.sql.target import Target
 from forebay.sinks.sql.values import addend
@@ -91,8 +94,13 @@ def check_given(rows: Sequence[Row], keys: Sequence[Any], table: Table, target: 
         if option == "key" and (column := table.find(name)) and column.has_default:
             continue
         spellings = [key for key in keys if isinstance(key, str) and table.fold(key) == table.fold(name)]
-        if len(rows) > sum(row.get(key) is not None for key in spellings for row in rows):
+        if len(rows) > sum(_count_given(rows, key) for key in spellings):
             raise Refusal(f"a row has no value for {shown(name)}, which {option}= names", code="column")
+
+
+def _count_given(rows: Sequence[Row], key: str) -> int:
+    values = native(list(map(dict.get, rows, repeat(key))))  # pandas has its own spellings of None
+    return sum(map(is_not, values, repeat(None)))
 
 
 def _respelt(row: Row, found: dict[Any, Column | None], extra_column: str | None) -> Row:

@@ -29,6 +29,7 @@ class RowWriter:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._upserting = False
+        """An upsert is under way, or has just failed."""
         self._trying_update = False
         """The last row was refused as an upsert, and is being tried as an UPDATE."""
         self._looks_up_all = False
@@ -43,7 +44,6 @@ class RowWriter:
             stale: The rows are retried letters, and must not update anything.
         """
         backend, sql = self._backend, self._backend.statements(table, target)
-        self._upserting = target.updates and not stale
         if stale:
             rows = upserts.arrange(rows, target, merge=True)
             if self._existing(sql, rows):
@@ -52,11 +52,12 @@ class RowWriter:
             sql = backend.statements(table, replace(target, on_conflict="error"))
         elif backend.is_server and target.key and target.on_conflict != "error":
             rows = upserts.arrange(rows, target, merge=target.updates and table.merges)
-        if not self._upserting:
+        if stale or not target.updates:
             return sum(backend.insert(sql, block) for block in backend.blocks(rows, columns))
+        self._upserting = True
         self._upsert(sql, rows)
         self._looks_up_all |= self._trying_update
-        self._trying_update = False
+        self._upserting = self._trying_update = False
         return 0
 
     def has_another_way(self, error: SinkError, count: int) -> bool:
@@ -64,6 +65,7 @@ class RowWriter:
         refused = isinstance(error, Refusal) and error.code not in _OWN_CODES
         tried = self._trying_update or self._looks_up_all
         self._trying_update = self._upserting and refused and count == 1 and not tried
+        self._upserting = False
         return self._trying_update
 
     def _upsert(self, sql: Statements, rows: Sequence[Row]) -> None:

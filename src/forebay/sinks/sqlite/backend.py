@@ -124,14 +124,12 @@ class SQLiteBackend(Backend):
         names = [column.name for column in block.columns]
         start, ending = f"INSERT INTO {sql.table.sql} ({sql.names(names)}) VALUES ", sql.on_conflict(names)
         width, flat = len(names), row_after_row(list(map(bindable, block.values, block.columns)))
-        row = f"({','.join('?' * width)})"
         limit = min(self._db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER), _MOST_VARIABLES)
         step, written = max(limit // width, 1) * width, 0
         for at in range(0, len(flat), step):
-            values = flat[at : at + step]
-            written += self._bind(
-                start + ",".join([row] * (len(values) // width)) + ending, values, block
-            ).rowcount
+            values = flat if len(flat) <= step else flat[at : at + step]
+            rows = f"({','.join('?' * width)})," * (len(values) // width)
+            written += self._bind(start + rows[:-1] + ending, values, block).rowcount
         return block.size - written if sql.target.on_conflict == "ignore" else 0
 
     def for_each_row(self, statement: Callable[[Mapping[str, str]], str], block: Block) -> list[Any]:

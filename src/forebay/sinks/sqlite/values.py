@@ -75,7 +75,8 @@ def bindable(values: list[Any], column: Column, *, thorough: bool = False) -> li
     if thorough or column.kind in ("json", "json_text") or not types <= _UNALTERED[column.type]:
         values = each(_convert, values, column)
         types = set(map(type, values))
-    if float in types and any(map(ne, values, values)):
+    # A sum is the quickest way to rule out NaN.
+    if float in types and (len(types) > 1 or math.isnan(sum(values))) and any(map(ne, values, values)):
         raise unfit("NaN, which SQLite would store as NULL", column, "put None")
     if bool in types:
         values = [+value if type(value) is bool else value for value in values]
