@@ -115,6 +115,11 @@ def test_a_message_is_shown_only_if_forebay_wrote_it():
     assert public_text(Broken("hunter2")) == "Broken"
 
 
+def test_the_full_text_of_a_group_has_its_first_error():
+    group = ExceptionGroup("outer", [ExceptionGroup("inner", [KeyError("sku"), OSError()])])
+    assert full_text(group) == "ExceptionGroup: outer (1 sub-exception): KeyError: 'sku'"
+
+
 def test_an_error_that_cannot_be_read_still_has_a_text():
     odd = type("Odd", (Exception,), {"__str__": throw, "__getattr__": throw})()
     odd.__cause__ = odd

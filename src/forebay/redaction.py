@@ -131,6 +131,9 @@ def _causes(error: BaseException) -> list[BaseException]:
 def full_text(error: BaseException) -> str:
     """All that `error` says, even if its `__str__` is broken. Only for dead letters and `last_error`."""
     detail = error.detail if isinstance(error, SinkError) else ""
+    if isinstance(error, BaseExceptionGroup):  # its own message only counts its members
+        members = (cause for cause in _causes(error) if not isinstance(cause, BaseExceptionGroup))
+        detail = next(map(full_text, members), "")
     return ": ".join(
         str(part)[:_LONGEST_TEXT] for part in (type(error).__name__, message(error), detail) if part
     )

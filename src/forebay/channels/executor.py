@@ -117,7 +117,7 @@ class BoundedExecutor(Executor):
     After a fork the child starts empty with its own workers, and the parent keeps its tasks.
 
     Args:
-        overflow: What `submit` does when it is full: "block" waits its turn, "reject" raises `Full`, and
+        overflow: What `submit` does when it is full: "block" waits for room, "reject" raises `Full`, and
             "caller_runs" runs the task on the submitter's thread.
         put_timeout: How long "block" waits before `PutTimeout`. None waits for ever.
     """

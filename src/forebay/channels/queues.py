@@ -21,7 +21,7 @@ def bounded(capacity: int, overflow: Overflow = "block") -> tuple[Sender[Any], R
     """A channel that holds at most `capacity` items. A slot is freed when its item is received.
 
     Args:
-        overflow: What a send does when it is full: "block" waits its turn until its timeout, "reject" raises
+        overflow: What a send does when it is full: "block" waits for room until its timeout, "reject" raises
             `Full`, "drop_newest" drops the item being sent, and "drop_oldest" the one at the front.
     """
     check_count("capacity", capacity)

@@ -25,7 +25,7 @@ class BoundedTaskGroup:
     As in `asyncio.TaskGroup`, leaving the block waits for the tasks, and one that fails cancels the rest.
 
     Args:
-        overflow: What `spawn` does at the limit: "block" waits its turn, and "reject" raises `Full`.
+        overflow: What `spawn` does at the limit: "block" waits for room, and "reject" raises `Full`.
         put_timeout: How long "block" waits before `PutTimeout`. By default it waits for as long as the tasks
             take, since an error that left the block would cancel them all.
     """
