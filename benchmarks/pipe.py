@@ -1,4 +1,4 @@
-"""`forebay pipe` beside `sqlite-utils insert --nl`, as whole commands."""
+"""`forebay pipe` beside the fastest plain loaders and `sqlite-utils`, as whole commands."""
 
 import json
 import sqlite3
@@ -13,15 +13,39 @@ from benchmarks.harness import Comparison, Figures, Run, Target
 
 LINES = 1_000_000
 
-FOREBAY = ["forebay", "pipe", "{file}", "sqlite:///events.db", "--table", "events"]
-SQLITE_UTILS = ["sqlite_utils", "insert", "events.db", "events", "{file}", "--nl"]
-COMMANDS = {
-    "forebay pipe": FOREBAY,
-    "forebay pipe --dir": [*FOREBAY, "--dir", "state"],
-    "forebay pipe --batch-size 5000": [*FOREBAY, "--batch-size", "5000"],
-    "sqlite-utils insert --nl": SQLITE_UTILS,
-    "sqlite-utils insert --nl --batch-size 500": [*SQLITE_UTILS, "--batch-size", "500"],
-}
+FOREBAY = ["-m", "forebay", "pipe", "{file}", "sqlite:///events.db", "--table", "events"]
+SQLITE_UTILS = ["-m", "sqlite_utils", "insert", "events.db", "events", "{file}", "--nl"]
+
+# The plain loaders are as durable as forebay: a write-ahead log, synced at each commit.
+ORJSON = """
+import itertools, operator, sqlite3, sys, orjson
+db = sqlite3.connect("events.db")
+db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+db.execute("CREATE TABLE events (id, user, event, value, time)")
+values = operator.itemgetter("id", "user", "event", "value", "time")
+with open(sys.argv[1], "rb") as file:
+    while lines := list(itertools.islice(file, int(sys.argv[2]))):
+        with db:
+            db.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", map(values, map(orjson.loads, lines)))
+"""
+ARROW = """
+import sys, pyarrow.json, adbc_driver_sqlite.dbapi
+with adbc_driver_sqlite.dbapi.connect("events.db", autocommit=True) as db, db.cursor() as cursor:
+    cursor.execute("PRAGMA journal_mode = WAL")
+    cursor.execute("PRAGMA synchronous = FULL")
+    mode = "create"
+    for batch in pyarrow.json.read_json(sys.argv[1]).combine_chunks().to_batches(int(sys.argv[2])):
+        cursor.adbc_ingest("events", batch, mode=mode)
+        mode = "append"
+"""
+
+
+def plain_loaders(rows):
+    return {
+        f"pyarrow and ADBC, {rows:,} a commit": ["-c", ARROW, "{file}", str(rows)],
+        f"orjson and executemany, {rows:,} a commit": ["-c", ORJSON, "{file}", str(rows)],
+    }
+
 
 # A child's peak memory starts at its parent's, so a small process stands between it and this large one.
 LAUNCHER = """
@@ -32,18 +56,22 @@ print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).
 """
 
 
-def event(number):
+def flat_event(number):
     return {
         "id": number,
-        "time": 1_772_442_847.25 + number / 1000,
         "user": f"user-{number % 5000}",
         "event": ("view", "search", "cart", "purchase")[number % 4],
-        "signed_in": number % 3 == 0,
-        "context": {"page": f"/products/{number % 300}", "position": number % 20},
+        "value": number % 10_000 / 100,
+        "time": 1_772_442_847.25 + number / 1000,
     }
 
 
-def write_events(file, lines, row=event):
+def nested_event(number):
+    context = {"page": f"/products/{number % 300}", "position": number % 20}
+    return {**flat_event(number), "signed_in": number % 3 == 0, "context": context}
+
+
+def write_events(file, lines, row=flat_event):
     with open(file, "w") as out:
         out.writelines(json.dumps(row(number)) + "\n" for number in range(lines))
     return file
@@ -51,11 +79,11 @@ def write_events(file, lines, row=event):
 
 def execute(command, file):
     """Seconds taken, rows in the table, and the most memory held, in MB."""
-    arguments = [sys.executable, "-m", *(word.format(file=file) for word in command)]
+    arguments = [sys.executable, *(word.replace("{file}", str(file)) for word in command)]
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run([sys.executable, "-c", LAUNCHER, *arguments], cwd=folder, capture_output=True)
         if done.returncode:
-            raise RuntimeError(f"{command[0]} failed:\n{done.stderr.decode()}")
+            raise RuntimeError(f"{command[1][:20]} failed:\n{done.stderr.decode()}")
         seconds, peak = map(float, done.stdout.split())
         with closing(sqlite3.connect(Path(folder, "events.db"))) as connection:
             (rows,) = connection.execute("SELECT count(*) FROM events").fetchone()
@@ -67,13 +95,35 @@ def timed(command, file):
     return Run(seconds, LINES, rows)
 
 
+def compared(title, commands, file, targets):
+    return Comparison(
+        f"{LINES:,} {title}",
+        {name: partial(timed, command, file) for name, command in commands.items()},
+        [Target("forebay pipe", [peer], ratio) for peer, ratio in targets.items()],
+    )
+
+
 def comparisons():
     with tempfile.TemporaryDirectory() as folder:
         large = write_events(Path(folder, "large.jsonl"), LINES)
-        yield Comparison(
-            f"{LINES:,} JSON lines into SQLite",
-            {name: partial(timed, command, large) for name, command in COMMANDS.items()},
-            [Target("forebay pipe", [name for name in COMMANDS if name.startswith("sqlite-utils")], 3)],
+        plain = plain_loaders(500) | plain_loaders(5000)
+        arrow, orjson, arrow_5000, orjson_5000 = plain
+        yield compared(
+            "JSON lines into SQLite, beside plain loaders",
+            {"forebay pipe": FOREBAY, "forebay pipe --dir": [*FOREBAY, "--dir", "state"], **plain},
+            large,
+            {arrow: 0.5, orjson: 0.8, arrow_5000: 0.5, orjson_5000: 0.8},
+        )
+        tools = {
+            "sqlite-utils insert --nl": SQLITE_UTILS,
+            "sqlite-utils insert --nl --batch-size 500": [*SQLITE_UTILS, "--batch-size", "500"],
+        }
+        nested = write_events(Path(folder, "nested.jsonl"), LINES, nested_event)
+        yield compared(
+            "nested JSON lines into SQLite",
+            {"forebay pipe": FOREBAY, **tools},
+            nested,
+            dict.fromkeys(tools, 3),
         )
         files = {
             f"{LINES // 10:,} lines": write_events(Path(folder, "small.jsonl"), LINES // 10),

@@ -112,7 +112,16 @@ def test_advice_for_a_program_is_given_as_flags():
     assert result.stderr.endswith("pass --no-ledger, or pass --create or --extra ignore\n")
 
 
-@pytest.mark.parametrize("flags", [("--batch-size", 2), ("--capacity", 2), ("--batch-bytes", 17)])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--batch-size", 2),
+        ("--capacity", 2),
+        ("--batch-bytes", 17),
+        ("--rate", "items=2,per=0.01"),
+        ("--rate", "size=17,per=0.01"),
+    ],
+)
 def test_a_function_gets_batches_as_the_flags_ask(flags):
     write(lines(range(5)))
     assert pipe("in.jsonl", function("note(rows)"), *flags).exit_code == 0
@@ -184,6 +193,7 @@ def test_text_from_the_user_never_acts_on_the_terminal():
         (("sqlite:///events.db", "in.jsonl"), "first, and then DEST"),
         (("in.jsonl", *DB, "--batch-size", 0), "--batch-size is 0"),
         (("in.jsonl", *DB, "--put-timeout", -1), "--put-timeout is -1"),
+        (("in.jsonl", *DB, "--rate", "rows=5"), "give calls=, items= or size="),
         (("in.jsonl", *DB, "--fsync"), "pass --dir"),
         (("in.jsonl", *DB, "--group", "g"), "--group is for a broker"),
         (("-", *DB, "--follow"), "--follow is for a file"),

@@ -1,13 +1,28 @@
 """`forebay pipe` when the destination is broken or down."""
 
 import json
+import signal
 from dataclasses import replace
 
 import pytest
 
 from forebay import DeadLetters, Stats
 from forebay.cli.supervisor import TimeLimits
-from tests.cli.piping import DB, finish, function, ids, lines, noted, pipe, piping, send, write
+from tests.cli.piping import (
+    DB,
+    finish,
+    function,
+    ids,
+    lines,
+    load,
+    noted,
+    pipe,
+    piping,
+    query,
+    send,
+    until,
+    write,
+)
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -37,6 +52,42 @@ def test_after_a_failure_a_function_gets_the_rest(tmp_path):
     (tmp_path / "broken").unlink()
     assert pipe("in.jsonl", dest, "--dir", "state").exit_code == 0
     assert [id for batch in noted() for id in batch] == list(range(100))
+
+
+@pytest.mark.parametrize("keep_going", [False, True])
+def test_a_destination_that_refuses_everything_stops_the_run(keep_going):
+    query("CREATE TABLE events (id, plan NOT NULL)")
+    write(lines(range(150)))
+    if keep_going:
+        assert "150 dead letters" in load("in.jsonl", "--keep-going", status=3)
+        return
+    closing, error = load("in.jsonl", status=1).splitlines()
+    assert "0 dead letters, 150 unwritten. The unwritten lines stay in in.jsonl" in closing
+    assert "plan" in error
+    assert "--keep-going" in error
+    query("ALTER TABLE events DROP COLUMN plan")
+    load("in.jsonl")
+    assert ids() == list(range(150))
+
+
+def test_a_followed_file_waits_until_a_refusing_destination_is_mended():
+    query("CREATE TABLE events (id, plan NOT NULL)")
+    write(lines(range(150)))
+    with piping("in.jsonl", *DB, "--follow", "--json") as process:
+        assert "refus" in process.stderr.readline()
+        query("ALTER TABLE events DROP COLUMN plan")
+        until(lambda: len(ids()) == 150)
+        status, figures, _ = finish(process, signal.SIGTERM)
+    assert (status, figures["dead"]) == (0, 0)
+
+
+def test_only_the_last_line_quotes_what_the_destination_said():
+    write(lines([1]))
+    result = pipe("in.jsonl", function("raise ConnectionError('hunter2')"), "--max-outage", 0.3)
+    *logged, last = result.stderr.splitlines()
+    assert "ConnectionError" in logged[0]
+    assert "hunter2" not in "".join(logged)
+    assert "hunter2" in last
 
 
 def test_a_full_dead_letter_store_fails_the_run_and_skips_no_line():

@@ -200,7 +200,7 @@ def test_map_changes_skips_and_fails_rows_one_by_one():
     assert (result.exit_code, json.loads(result.stdout)["read"], ids()) == (3, 5, [-6, 6])
     raised, wrong = DeadLetters("state")
     assert (raised.origin, raised.item, raised.replayable) == ("in.jsonl:3", '{"id":3}', False)
-    assert ("ZeroDivisionError" in raised.error, wrong.origin) == (True, "in.jsonl:4")
+    assert ("ZeroDivisionError: integer division" in raised.error, wrong.origin) == (True, "in.jsonl:4")
     assert "Read 0" in load("in.jsonl", "--map", "mapping:f")
 
 

@@ -3,13 +3,15 @@
 import os
 import pty
 import signal
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from forebay import DeadLetters
-from tests.cli.piping import DB, finish, function, ids, lines, noted, pipe, piping, send, until, write
+from tests.cli.piping import DB, finish, function, ids, lines, load, noted, pipe, piping, send, until, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -50,6 +52,26 @@ def test_a_signal_drains_the_open_batch(number):
         status, figures, stderr = finish(process, number)
     assert (status, figures["written"], ids()) == (0, 5, [0, 1, 2, 3, 4])
     assert "5 written" in stderr.splitlines()[-1]
+
+
+def test_ctrl_c_during_the_imports_ends_quietly():
+    write("raise KeyboardInterrupt\n", "click.py")  # found first, in the current folder
+    with piping("-", *DB) as process:
+        assert finish(process) == (1, None, "Aborted!\n")
+
+
+@pytest.mark.parametrize("command", ["dead export state", "dead list state", "pipe in.jsonl builtins:print"])
+def test_a_closed_stdout_ends_a_command_quietly(command):
+    write("bad\n" + lines([1]))
+    load("in.jsonl", status=3)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as stdout:
+        ended = subprocess.run(
+            [sys.executable, "-m", "forebay", *command.split()], stdout=stdout, stderr=subprocess.PIPE
+        )
+    assert ended.returncode == 1
+    assert ended.stderr.endswith(b"whose reader has left\n") if "pipe" in command else not ended.stderr
 
 
 def test_the_drain_outlives_the_reader_of_stderr():

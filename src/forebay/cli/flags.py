@@ -10,6 +10,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from forebay.cli.output import safe, with_flags
+from forebay.model.limits import Rate
 from forebay.model.options import Options, Overflow
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,6 +20,21 @@ def _not_a_url(_context: click.Context, _option: click.Parameter, text: str | No
     if text and "://" in text:  # its password would become the name of a folder
         raise click.BadParameter("this is a URL; give the path of a folder")
     return text
+
+
+def _rate(_context: click.Context, _option: click.Parameter, text: str | None) -> Rate | None:
+    if text is None:
+        return None
+    try:
+        pairs = (part.strip().rpartition("=") for part in text.split(","))
+        limits: dict[str, Any] = {
+            name or "items": (float if name == "per" else int)(n) for name, _, n in pairs
+        }
+        return Rate(**limits)
+    except (TypeError, ValueError):
+        raise click.BadParameter(
+            "give calls=, items= or size= above 0, and per= in seconds if it is not 1, as in calls=60,per=60"
+        ) from None
 
 
 _BY_KIND: dict[str, dict[str, Any]] = {
@@ -46,6 +62,19 @@ _OPTION = re.compile(rf'(?:^|(?<![\w-])(?=\w+[_=]))({_NAME}|extra_column|extra|a
 
 def batcher_flags(command: F) -> F:
     """Add the flags. One that is left out is None, so that the batcher picks the default."""
+    command = click.option(
+        "--keep-going",
+        "hold_refusals",
+        flag_value=False,
+        default=None,
+        help="Make dead letters of refused rows even if DEST refuses them all, instead of stopping.",
+    )(command)
+    command = click.option(
+        "--rate",
+        metavar="LIMITS",
+        callback=_rate,
+        help="The most to send DEST, as in calls=10,items=500,size=1000000,per=1. A bare N is items=N.",
+    )(command)
     for option in reversed(_DECLARED):
         kind, default = option.metadata["flag"], option.metadata["shown"] or option.default
         text = _HELP.get(option.name) or option.metadata["help"] + (

@@ -11,7 +11,7 @@ from jiter import to_json
 
 from forebay import Unreadable
 from forebay.cli.destination import import_object, takes_one_argument
-from forebay.redaction import public_text
+from forebay.redaction import full_text
 from forebay.rows import snapshot
 
 
@@ -41,4 +41,4 @@ class RowMapper:
             result = self._function(given)
             return result if result is None or result is given else snapshot(result)
         except (Exception, SystemExit) as error:
-            return Unreadable(to_json(row).decode(), f"--map failed: {public_text(error)}")
+            return Unreadable(to_json(row).decode(), f"--map failed: {full_text(error)}")

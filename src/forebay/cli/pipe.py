@@ -119,8 +119,9 @@ def pipe(
 
 
 def _topics_of_closing_line(reader: Input) -> list[str]:
-    ends_by_itself = reader.kept and not reader.endless
-    return ["broken", "dead"] if ends_by_itself else ["broken"]
+    if reader.endless:
+        return []
+    return ["broken", "dead"] if reader.kept else ["broken"]
 
 
 def _refuse_loop(sources: tuple[str, ...], sink: Sink[Any]) -> None:
@@ -148,7 +149,7 @@ def _batcher(sink: Sink[Any], options: dict[str, Any]) -> Batcher[Any]:
     if options.get("overflow", "block") != "block" or "put_timeout" in options:
         # Then the batcher must be the one to find that memory is full, and not the reader before it.
         options.setdefault("capacity_bytes", max(_CAPACITY_BYTES, options.get("batch_bytes", 0)))
-    if options.keys() & {"batch_bytes", "capacity_bytes"}:
+    if options.keys() & {"batch_bytes", "capacity_bytes"} or ("rate" in options and options["rate"].size):
         options["size"] = _size
     try:
         return Batcher(sink, retry=_RETRY, handle_sigterm=False, **options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import select
 import signal
 import threading
 import time
@@ -60,9 +61,14 @@ class TimeLimits:
 
     def failure(self, stats: Stats, now: float, *, stopping: bool) -> str | None:
         """Why the run must fail, or None to carry on."""
-        if stats.health == "broken":
+        if stats.refusing and not self.endless:
+            return (
+                f"the destination refuses every row: {stats.last_error}; mend that and run this again, "
+                "or pass --keep-going to make dead letters of the refused rows"
+            )
+        if stats.health == "broken" and not stats.refusing:
             return (stats.last_error or "the destination is broken").removeprefix("Broken: ")
-        settled, failing = stats.written + stats.dead, stats.health == "retrying"
+        settled, failing = stats.written + stats.dead, stats.health in ("retrying", "broken")
         if self._stalled_at is None or settled != self._settled or not (stats.in_flight or failing):
             self._settled, self._stalled_at = settled, now
             return None
@@ -156,6 +162,8 @@ class Supervisor:
             if not self.stop.is_set() and (why := self._limits.out_of_room(stats, time.monotonic())):
                 self._stop_reading(why)
             failure = self._limits.failure(stats, time.monotonic(), stopping=self.stop.is_set())
+            if stats.health != "ok" and "Broken pipe" in (stats.last_error or "") and _stdout_is_closed():
+                failure = "DEST writes to stdout, whose reader has left"
             if failure or self._signals > 1:
                 self.errors.append(failure or "interrupted again before everything was written")
                 return False
@@ -186,3 +194,9 @@ class Supervisor:
             self._crash = error
         with suppress(ForebayError):  # closed first, which `run` reports
             batcher.flush(timeout=None)
+
+
+def _stdout_is_closed() -> bool:
+    poller = select.poll()
+    poller.register(1, select.POLLERR | select.POLLHUP)
+    return bool(poller.poll(0))
