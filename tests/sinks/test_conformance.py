@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import pytest
 
-from forebay.errors import BadItem, Unavailable
+from forebay.errors import BadItem, Refusal, Unavailable
 from forebay.testing import check_sink
 from tests.sinks.trials import PASSWORD
 
@@ -59,6 +59,15 @@ class Sound:
 class SoundAndAsync(Sound):
     async def __call__(self, batch):
         return super().__call__(batch)
+
+
+class LeavesErrorsUnrecognised(Sound):
+    def on_outage(self):
+        raise ValueError("down")
+
+    def check(self, batch):
+        for row in batch:
+            row["text"].strip()
 
 
 class DropsARow(Sound):
@@ -141,6 +150,13 @@ class BlamesRowsForOutages(Sound):
         raise BadItem("down")
 
 
+class RefusesRowsInOutages(Sound):
+    max_wait = 60
+
+    def on_outage(self):
+        raise Refusal("down")
+
+
 class LeaksInErrors(Sound):
     def on_outage(self):
         raise Unavailable(f"cannot log in with {PASSWORD}")
@@ -183,7 +199,7 @@ def check(kind, **options):
     return store
 
 
-@pytest.mark.parametrize("kind", [Sound, SoundAndAsync])
+@pytest.mark.parametrize("kind", [Sound, SoundAndAsync, LeavesErrorsUnrecognised])
 def test_a_sound_sink_passes(kind):
     assert len(check(kind).rows) == 410
 
@@ -203,6 +219,7 @@ def test_a_sound_sink_passes(kind):
         (KnowsOnlyBatches, {}, "redelivery: 12 of 30"),
         (SwallowsOutages, {}, "outage: it reported rows as written"),
         (BlamesRowsForOutages, {}, "outage: 25 good rows became dead letters"),
+        (RefusesRowsInOutages, {}, "outage: 25 good rows became dead letters"),
         (NeverRecovers, {"timeout": 1}, "outage: rows were still unwritten"),
         (LeaksInErrors, {}, "outage: a secret shows"),
         (LeaksInName, {}, "name: a secret shows"),

@@ -101,7 +101,7 @@ def test_a_mapping_error_is_a_dead_letter_and_a_429_is_resent_alone(server):
     stats, (letter,) = write(Elasticsearch(server.url, "events"), rows(4))
     assert [request.rows[1::2] for request in server.requests] == [rows(4), [{"id": 2}]]
     assert (stats.written, letter.item) == (3, {"id": 1})
-    assert "mapper_parsing_exception" in letter.error
+    assert "(mapper_parsing_exception): one is odd" in letter.error
 
 
 def test_refusing_every_row_is_raised_so_that_the_engine_can_hold_them(server):
@@ -146,6 +146,18 @@ def test_a_resent_row_does_not_replace_a_later_one_with_its_id(server):
     server.fault = lambda action, source: faults.pop() if faults else None
     write(Elasticsearch(server.url, "events"), [{"_id": "a", "n": 1}, {"_id": "a", "n": 2}])
     assert server.documents == {"a": {"n": 2}}
+
+
+def test_the_last_row_with_an_id_wins_at_any_concurrency(server):
+    throttled = {0, 1}
+    server.fault = lambda action, source: (
+        throttled.remove(source["n"]) or error(429, "rejected_execution")
+        if source["n"] in throttled
+        else None
+    )
+    updates = [{"_id": [7, "7"][n % 2], "n": n} for n in range(12)]
+    write(Elasticsearch(server.url, "events"), updates, batch_size=2, concurrency=4)
+    assert server.documents == {"7": {"n": 11}}
 
 
 def test_a_data_stream_is_noticed_once(server):

@@ -12,7 +12,7 @@ from uuid import uuid4
 import pytest
 from click.testing import CliRunner
 
-from forebay import Batch
+from forebay import Batch, Batcher
 from forebay.cli import main
 from forebay.errors import Broken, Unavailable
 from forebay.sinks import Files, from_url
@@ -53,6 +53,12 @@ def test_odd_rows_do_not_shatter_a_batch(tmp_path, format):
     stats, letters = write(Files(tmp_path, format=format), [odd[0], *rows(50), odd[1]], batch_size=100)
     assert [read(path) for path in objects(tmp_path)] == [rows(50)]
     assert (len(letters), stats.splits) == (2, 0)
+
+
+def test_by_default_objects_are_large(tmp_path):
+    with Batcher(Files(tmp_path, format="jsonl")) as batcher:
+        batcher.put_many(rows(50_001))
+    assert [path.read_bytes().count(b"\n") for path in objects(tmp_path)] == [50_000, 1]
 
 
 def test_the_names_of_one_run_sort_in_order(tmp_path):

@@ -111,7 +111,9 @@ def test_an_upload_that_hangs_times_out(server, bucket):
 
 def test_a_missing_bucket_is_broken_until_it_is_made(s3):
     name = uuid4().hex
-    assert "bucket" in broken_until(lambda: s3.mkdir(name), Files(f"s3://{name}/events"), rows(3))
+    sink = Files(f"s3://{name}/events")
+    sink.max_wait = 0.1
+    assert "bucket does not exist" in broken_until(lambda: s3.mkdir(name), sink, rows(3))
     assert read_lines(s3, name) == rows(3)
 
 

@@ -111,7 +111,7 @@ def test_400_finds_the_bad_row_and_keeps_the_answer_out_of_the_message(server):
     with pytest.raises(Refusal, match=r"400 Bad Request$") as caught:
         HTTP(server.url)([{"id": 7}])
     assert (caught.value.code, caught.value.body) == ("400", b"id 7 is odd")
-    assert caught.value.detail == "id 7 is odd"
+    assert "id 7 is odd" in letter.error
 
 
 @pytest.mark.parametrize(("status", "kind"), [(409, BadItem), (404, Unavailable), (202, Broken)])
@@ -130,6 +130,12 @@ def test_a_refusal_is_broken_until_it_is_mended(server, status):
 
 def by_code(body, sent):
     return [{400: BadItem("no"), 429: Unavailable()}.get(code, code) for code in json.loads(body)]
+
+
+def test_a_400_to_every_request_is_broken_and_holds_the_rows(server):
+    server.answer = lambda request: Reply(400)
+    broken_until(lambda: setattr(server, "answer", lambda _: Reply()), HTTP(server.url), rows(120))
+    assert sorted(row["id"] for row in server.rows) == list(range(120))
 
 
 def test_outcomes_inside_a_200_settle_each_row(server):
@@ -323,12 +329,9 @@ def test_a_server_that_quotes_the_request_gives_no_secret_away(server, caplog):
     url = server.url.replace("//", "//me:secret-1@") + "/secret-2?code=secret-3"
     malformed = {"Bad Name": "1"}  # of which urllib3 would warn, with the URL
     server.answer = lambda request: Reply(400, malformed, f"no {request.path} {request.headers}".encode())
-    sink = HTTP(url, headers={"X-Key": "secret-4"})
-    stats, (letter,) = write(sink, rows(1))
-    with pytest.raises(Refusal) as caught:
-        sink(rows(1))
-    said = f"{letter.error} {stats} {caplog.text} {caught.value.detail}"
-    assert "X-Key" in caught.value.detail
+    stats, (letter,) = write(HTTP(url, headers={"X-Key": "secret-4"}), rows(1))
+    said = f"{letter.error} {stats} {caplog.text}"
+    assert "X-Key" in letter.error and "X-Key" not in caplog.text
     assert re.findall(r"secret-\d|/events|bWU6c2VjcmV0LTE", said) == []
 
 

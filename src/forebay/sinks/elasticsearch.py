@@ -108,6 +108,14 @@ class Elasticsearch:
     def close(self) -> None:
         self._endpoint.close()
 
+    @staticmethod
+    def partition_by(row: Any) -> object:
+        """Rows with the same `_id` keep their order at any concurrency. The others need none."""
+        with suppress(BadItem):
+            if (own_id := as_mapping(row).get("_id")) is not None:
+                return _id_text(own_id)
+        return object()
+
     def for_retry(self, *, overwrite: bool = False) -> Self:
         """A copy for retrying dead letters. Without `overwrite` it leaves existing documents alone."""
         twin = copy.copy(self)
