@@ -160,6 +160,12 @@ def test_the_last_row_with_an_id_wins_at_any_concurrency(server):
     assert server.documents == {"7": {"n": 11}}
 
 
+def test_a_conflict_is_success_only_for_create(server):
+    server.fault = lambda action, source: error(409, "version_conflict_engine_exception")
+    created, indexed = Elasticsearch(server.url, "events")(numbered([{}, {"_id": "a"}]))
+    assert (created, type(indexed)) == ("run:0", Unavailable)
+
+
 def test_a_data_stream_is_noticed_once(server):
     refusal = error(400, "illegal_argument_exception", "only write ops with an op_type of create are allowed")
     server.fault = lambda action, source: refusal if action == "index" else None

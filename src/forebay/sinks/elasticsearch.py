@@ -34,7 +34,7 @@ _BULK_PARAMETERS = ("pipeline", "refresh", "require_alias", "routing", "wait_for
 _RETRY_PREFIX = re.compile(r"^forebay\.dead[^:]*:")
 _LONGEST_ID = 512
 _CONFLICT = 409
-_CREATE_ONLY = "op_type of create"
+_CREATE_ONLY = "only write ops with an op_type of create"
 # These come with the status 400, though no document is at fault.
 _INDEX_FAULTS = {"index_closed_exception", "invalid_index_name_exception", "validation_exception"}
 _INDEX_FAULT_REASONS = re.compile(r"no write index is defined|pipeline with id \[.*\] does not exist")
@@ -133,9 +133,8 @@ class Elasticsearch:
     def _send(self, documents: list[_Document]) -> list[Any]:
         may_replace = not (self._is_data_stream or self._rows_may_be_stale)
         outcomes = self._bulk(documents, may_replace)
-        if may_replace and any(
-            isinstance(each, Refusal) and _CREATE_ONLY in each.detail for each in outcomes
-        ):
+        reasons = (each.detail for each in outcomes if isinstance(each, Refusal))
+        if may_replace and any(reason.startswith(_CREATE_ONLY) for reason in reasons):
             self._is_data_stream = True
             outcomes = self._bulk(documents, may_replace=False)
         # If only the earlier of two rows with one `_id` were resent, it would replace the later.
@@ -165,22 +164,24 @@ class Elasticsearch:
         if not answer.whole:
             raise Unavailable(f"{self.name} sent no whole answer", maybe_written=True)
         with suppress(ValueError, LookupError, TypeError, AttributeError):
-            items = [report for item in json.loads(answer.body)["items"] for report in item.values()]
+            items = json.loads(answer.body)["items"]
             return [self._outcome(*pair, answer) for pair in zip(documents, items, strict=True)]
         raise Broken(
             f"{self.name} did not answer as Elasticsearch does; check the URL", detail=answer.detail()
         )
 
     def _outcome(self, document: _Document, item: dict[str, Any], answer: Answer) -> str | SinkError:
-        status = item["status"]
-        if status == _CONFLICT and document.has_own_id and self._rows_may_be_stale:
+        ((action, report),) = item.items()
+        status = report["status"]
+        exists = status == _CONFLICT and action == "create"
+        if exists and document.has_own_id and self._rows_may_be_stale:
             return BadItem(
                 "the index has a document with this _id, which may be newer than this letter; "
                 "to replace it anyway, retry with --overwrite (overwrite=True)"
             )
-        if 200 <= status < 300 or status == _CONFLICT:
+        if 200 <= status < 300 or exists:
             return document.id
-        return self._failure(status, item.get("error"), answer)
+        return self._failure(status, report.get("error"), answer)
 
     def _failure(self, status: int, error: Any, answer: Answer) -> SinkError:
         """What the `error` object of one item, or of a whole request, means."""
@@ -208,9 +209,8 @@ def _read_url(url: str) -> tuple[str, dict[str, str]]:
         )
     protocol = scheme[1] or scheme[2]
     port = "" if protocol or parts.port else ":9200"
-    parameters = {
-        name: value for name, _, value in (pair.partition("=") for pair in parts.query.split("&")) if name
-    }
+    pairs = (pair.partition("=") for pair in parts.query.split("&") if pair)
+    parameters = {name: value for name, _, value in pairs}
     if not parameters.keys() <= {"api_key", *_BULK_PARAMETERS}:
         raise ValueError(
             f"the URL has an unknown parameter; those known are api_key, {', '.join(_BULK_PARAMETERS)}"
