@@ -1,13 +1,14 @@
 import pytest
 
-from forebay import Batch
+from forebay import Batch, Batcher
 from forebay.errors import Broken, Refusal, TooLarge, Unavailable
 from forebay.sinks import ClickHouse, from_url
 from forebay.sinks.clickhouse.table import Table
 from forebay.testing import check_sink
 from tests import needs
+from tests.servers.process import wait_until
 from tests.servers.relay import Relay
-from tests.sinks.trials import PASSWORD, broken_until, down, rows, write
+from tests.sinks.trials import PASSWORD, QUICK, broken_until, down, rows, write
 
 needs.module("clickhouse_connect")
 
@@ -118,6 +119,18 @@ def test_a_change_in_the_middle_of_a_call_gives_what_a_fresh_writer_would(
     monkeypatch.setattr(Table, "encode", alter_first)
     _, letters = write(sink, [{"id": 0, "n": 300}, {"id": 1, "n": 5}])
     assert (read(server), len(letters)) == (stored, 2 - len(stored))
+
+
+@pytest.mark.slow
+def test_a_renamed_column_holds_the_rows_until_it_is_back(server):
+    sink, letters = table(server, "number UInt32"), []
+    with Batcher(sink, retry=QUICK, dead_letters=letters.append) as batcher:
+        batcher.put_many(rows(110))
+        held = wait_until(lambda: (now := batcher.stats()).refusing and now, "the rows to be held")
+        server.sql("ALTER TABLE t RENAME COLUMN number TO id")
+        batcher.flush(timeout=60)
+    assert (held.health, letters, read(server)) == ("broken", [], rows(110))
+    assert "no column 'id'" in held.error_summary
 
 
 def test_column_types_name_each_kind(server):

@@ -108,3 +108,18 @@ def test_a_transform_can_skip_rows_and_tombstones_are_remarked_on(kafka_server):
         read(batcher, stop)
     assert (written, stream.unacknowledged()) == ([Decimal("12345678.123456789")], 0)
     assert read.remarks() == ["Tombstones skipped: 1."]
+
+
+def test_a_worker_whose_rows_are_all_refused_holds_them_and_waits(redis_server, table, tmp_path):
+    stream, log = InRedis(redis_server), tmp_path / "log"
+    table.sql("CREATE TABLE events (n, plan NOT NULL)")
+    stream.publish(numbered(range(150)))
+    arguments = stream.url, f"sqlite:///{table.path}", "--table", "events", "--group", "workers"
+    with piping(*arguments, log=log) as process:
+        wait_until(lambda: "plan" in log.read_text(), "the worker to give the cause")
+        time.sleep(1)  # only time shows that it does not stop
+        assert (process.poll(), stream.unacknowledged()) == (None, 150)
+        table.sql("ALTER TABLE events DROP COLUMN plan")
+        wait_until(lambda: not stream.unacknowledged())
+        assert finish(process)[0] == 0
+    assert table.numbers() == list(range(150))

@@ -45,7 +45,7 @@ class ConsumerLoop:
         try:
             while not (self._stopping() or self._prefetch.batcher_closed or self._batcher_closed()):
                 self._with_retry(self._step)
-            self._drain(math.inf, lambda: self._with_retry(self._reader.maintain))
+            self._drain(math.inf, self._while_stopping)
         finally:
             self._leave()
 
@@ -65,6 +65,12 @@ class ConsumerLoop:
         if 0 < prefetch.count - before < min(room, _TRICKLE):
             prefetch.put()
             time.sleep(_TRICKLE_WAIT)  # or a trickle would cost the broker a request for every message
+
+    def _while_stopping(self) -> None:
+        self._with_retry(self._reader.maintain)
+        if self._prefetch.needs_probe():
+            # Left to `close`, they would become dead letters when they can no longer be acknowledged.
+            self._prefetch.flush(_SUSPECT_WAIT)
 
     def _wait_for_suspects(self) -> None:
         """No probe can come. For a caller who waits, the batcher decides on the evidence that it has."""
