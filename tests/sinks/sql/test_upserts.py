@@ -162,6 +162,15 @@ def test_a_retried_letter_does_not_replace_a_row_unless_told_to(db):
     assert db.rows()[0] == (1, 20)
 
 
+def test_the_last_row_put_wins_at_any_concurrency(db):
+    db.create("id INT PRIMARY KEY, n INT")
+    random = Random(1)
+    rows = [{"id": random.randrange(700), "n": n} for n in range(30_000)]
+    with Batcher(upserter(db), concurrency=4, batch_size=500) as batcher:
+        batcher.put_many(rows)
+    assert db.rows() == sorted({row["id"]: row["n"] for row in rows}.items())
+
+
 @pytest.mark.parametrize("partial", [False, True])
 def test_writers_of_overlapping_keys_never_deadlock(remote, partial):
     remote.create("id INT PRIMARY KEY, n INT, name VARCHAR(9) NOT NULL")

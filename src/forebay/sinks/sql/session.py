@@ -114,8 +114,8 @@ class Session:
         return resolve(self._target, table, typed=self.backend.is_server)
 
     def _was_altered(self, table: Table) -> bool:
-        if not table.columns or not table.has_ledger:
-            return True  # another writer may have made either
+        if not table.columns:
+            return True  # another writer may have made it
         try:
             with self.backend.translating():
                 return self.backend.version(table) != table.version
