@@ -27,6 +27,7 @@ from forebay.cli.output import (
     safe,
     say,
     showing_logs,
+    with_flags,
 )
 from forebay.cli.stores import destination_options, file_errors, import_from_here, local_time
 from forebay.dead_letters import DeadLetters
@@ -134,7 +135,7 @@ def drain(folder: Path, as_json: bool, dest: str, codec: Codec | None, **flags: 
         print_json(figures(stats))
     say(closing_line(stats, time.monotonic() - started) if stats.recovered else "Nothing was recovered.")
     if stats.pending:
-        cause = f" Last error: {stats.last_error}" if stats.last_error else ""
+        cause = f" Last error: {with_flags(stats.last_error)}" if stats.last_error else ""
         say(f"The rest stay in the spool.{cause}", "red")
     with file_errors():
         stranded = 0 if stats.pending else sum(part.pending for part in survey.parts() if not part.live)

@@ -11,35 +11,21 @@ memo, so the second refers to the text and bytes in the first instead of repeati
 from __future__ import annotations
 
 import pickle
-from contextlib import suppress
+from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from functools import cache
 from io import BytesIO
+from operator import is_
 from typing import Any
 from uuid import UUID
 
 from forebay.errors import BadItem
 from forebay.storage.codec import PICKLE_PROTOCOL
 
-_CLASSES = frozenset({date, datetime, time, timedelta, timezone, Decimal, UUID})
+_CLASSES = (date, datetime, time, timedelta, timezone, Decimal, UUID)
 _CLASSES_BY_NAME = {(kind.__module__, kind.__name__): kind for kind in _CLASSES}
 _SCALARS = frozenset({str, int, float, bool, type(None), bytes, bytearray, date, timedelta, Decimal, UUID})
-_BUILT_IN = _SCALARS | {dict, list, tuple}
-
-
-class _NotStandard(Exception):
-    """The value has a class that `load_fields` would refuse."""
-
-
-class _Pickler(pickle.Pickler):
-    standard_only = True
-
-    def reducer_override(self, value: Any) -> Any:
-        """Called for each value but text, bytes, numbers and the built-in containers."""
-        kind = type(value)
-        if self.standard_only and (value if kind is type else kind) not in _CLASSES:
-            raise _NotStandard
-        return NotImplemented
 
 
 class _StandardUnpickler(pickle.Unpickler):
@@ -51,16 +37,11 @@ class _StandardUnpickler(pickle.Unpickler):
 
 def dump(item: Any) -> tuple[bytes, bool]:
     """The pickles of `item`, and whether its fields hold a `repr` in place of some value."""
-    if type(item) in _BUILT_IN:
-        try:
-            _Pickler(buffer := BytesIO(), PICKLE_PROTOCOL).dump(item)
-            return buffer.getvalue(), False
-        except _NotStandard:
-            pass
     fields, has_repr = standard_fields(item)
-    pickler = _Pickler(buffer := BytesIO(), PICKLE_PROTOCOL)
+    if fields is item:
+        return pickle.dumps(item, PICKLE_PROTOCOL), False
+    pickler = pickle.Pickler(buffer := BytesIO(), PICKLE_PROTOCOL)
     pickler.dump(fields)
-    pickler.standard_only = False
     pickler.dump(item)
     return buffer.getvalue(), has_repr
 
@@ -81,7 +62,7 @@ def standard_fields(item: Any) -> tuple[Any, bool]:
     """`item` in standard types as the sinks would read it, and whether a `repr` stands in for some value."""
     unreadable: list[object] = []
     try:
-        return _standard(item, unreadable), bool(unreadable)
+        return _standard(item, unreadable, is_row=True), bool(unreadable)
     except Exception:  # It holds itself, or a key cannot be hashed once it is converted.
         return safe_repr(item), True
 
@@ -93,33 +74,49 @@ def safe_repr(value: object) -> str:
         return object.__repr__(value)
 
 
-def _standard(value: Any, unreadable: list[object]) -> Any:
+def _standard(value: Any, unreadable: list[object], is_row: bool = False) -> Any:
+    """Gives `value` itself if all of it is standard already."""
     kind = type(value)
     if kind in _SCALARS:
         return value
-    if kind is dict:
-        return {
-            key if type(key) is str else _standard(key, unreadable): (
-                inner if type(inner) in _SCALARS else _standard(inner, unreadable)
-            )
-            for key, inner in value.items()
-        }
-    if kind is list or kind is tuple:
-        return kind([_standard(inner, unreadable) for inner in value])
     if kind is datetime or kind is time:
+        if value.tzinfo is None or type(value.tzinfo) is timezone:
+            return value
         offset = value.utcoffset()
         return value.replace(tzinfo=None if offset is None else timezone(offset))
-    return _standard(_converted(value, unreadable), unreadable)
+    if kind is dict:
+        converted = value
+        for key, inner in value.items():
+            if type(inner) not in _SCALARS and (standard := _standard(inner, unreadable)) is not inner:
+                converted = value.copy() if converted is value else converted
+                converted[key] = standard
+        if _SCALARS.issuperset(map(type, value)):
+            return converted
+        return {_standard(key, unreadable): inner for key, inner in converted.items()}
+    if kind is list or kind is tuple:
+        if _SCALARS.issuperset(map(type, value)):
+            return value
+        inners = [_standard(inner, unreadable) for inner in value]
+        return value if all(map(is_, inners, value)) else kind(inners)
+    return _standard(_converted(value, unreadable, is_row), unreadable)
 
 
-def _converted(value: Any, unreadable: list[object]) -> Any:
-    """One step towards a standard type."""
-    import forebay.rows as rows  # here, so that `import forebay` loads no extension
-
-    for convert in (rows.fields_of, rows.plain):
-        with suppress(BadItem):
+def _converted(value: Any, unreadable: list[object], is_row: bool) -> Any:
+    """One step towards a standard type. A named tuple has fields as a row, and is a list inside one."""
+    fields_of, plain = _converters()
+    for convert in (fields_of, plain) if is_row else (plain, fields_of):
+        try:
             return convert(value)
-    if isinstance(value, list | tuple):
+        except BadItem:
+            continue
+    if isinstance(value, list):
         return list(value)
     unreadable.append(value)
     return safe_repr(value)
+
+
+@cache
+def _converters() -> tuple[Callable[[Any], Any], ...]:
+    from forebay.rows import fields_of, plain  # here, so that `import forebay` loads no extension
+
+    return fields_of, plain
