@@ -116,6 +116,7 @@ class _RetryRun:
     def __init__(
         self, table: LetterTable, streams: RetriedStreams, sink: Sink[Any], options: dict[str, Any]
     ) -> None:
+        options.setdefault("hold_refusals", False)  # Every one of these letters may be refused again.
         self.batcher: Batcher[Any] = Batcher(sink, dead_letters=self._keep_in_store, **options)
         self.unreplayable = 0
         self.error: str | None = None

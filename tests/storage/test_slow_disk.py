@@ -168,7 +168,7 @@ def test_puts_are_accepted_while_a_large_spool_is_counted_and_go_behind_it(tmp_p
 
 @pytest.fixture
 def small_disk(tmp_path, monkeypatch):
-    """Gives the spool and the dead letters 1 MiB between them."""
+    """Gives the spool and the dead letters 2 MiB between them."""
     reserve_space, connect = os.posix_fallocate, sqlite3.connect
 
     def free():
@@ -177,7 +177,7 @@ def small_disk(tmp_path, monkeypatch):
             for name in names:
                 with suppress(FileNotFoundError):
                     used += os.stat(f"{folder}/{name}").st_size
-        return 2**20 - used
+        return 2**21 - used
 
     def limited_reserve(descriptor, offset, size):
         if size - os.fstat(descriptor).st_size > free():
@@ -202,7 +202,7 @@ def test_a_full_disk_drains_though_every_segment_has_bad_rows(small_disk, restar
 
     def sink(batch):
         assert back.wait(PATIENCE)
-        return Results(written.append(item) if int(item) % 10 else BadItem("no") for item in batch)
+        return Results(written.append(item) if int(item) % 3 else BadItem("no") for item in batch)
 
     options = {"dir": small_disk, "name": "events", "capacity": 100, "overflow": "spill"}
     batcher = Batcher(Gate() if restarted else sink, **options)
@@ -218,6 +218,6 @@ def test_a_full_disk_drains_though_every_segment_has_bad_rows(small_disk, restar
     total = int(full.value.item) + 1000
     with batcher:
         batcher.put_many(f"{number:0200}" for number in range(total - 1000, total))
-    assert [int(item) for item in written] == [number for number in range(total) if number % 10]
-    assert [int(each.item) for each in DeadLetters(small_disk)] == list(range(0, total, 10))
+    assert [int(item) for item in written] == [number for number in range(total) if number % 3]
+    assert [int(each.item) for each in DeadLetters(small_disk)] == list(range(0, total, 3))
     assert not (small_disk / "reserve").exists()

@@ -290,10 +290,10 @@ class Spool:
             return None
         self.write_marks()
         self._delete_settled(tail=True)
-        if (room := self._max_disk - self.size) < size_for(length):
+        if (held := self.size) + size_for(length) > self._max_disk:
             return SpoolFull()
         try:
-            self._own.add_segment(number, length, room)
+            self._own.add_segment(number, length, held)
         except (OSError, StorageError) as error:
             return SpoolFull(error)
         return None

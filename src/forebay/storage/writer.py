@@ -64,6 +64,7 @@ class Writer(Part):
         self._max_disk = max_disk
         self._created = self._folders_synced = False
         self._last_used = 0
+        self._largest = _LARGEST_SEGMENT
         self._allocating: Segment | None = None
         # The open segment, its map, marker, first number, slots and last usable offset: all in one load.
         self._no_tail = (Segment("", Shape(0, 0, b"")), None, b"", 0, 0, 0)
@@ -129,12 +130,15 @@ class Writer(Part):
             self.size = sum(segment.shape.size for segment in self.segments)
         self.delete_settled(self.segments[-2:])
 
-    def add_segment(self, number: int, length: int, room: int) -> None:
-        """Make a tail of at most `room` bytes for a record of `length` bytes, numbered `number` or higher.
+    def add_segment(self, number: int, length: int, held: int) -> None:
+        """Make a tail for a record of `length` bytes, numbered `number` or higher.
 
         The lock must not be held, and calls must not overlap.
+
+        Args:
+            held: The bytes of `max_disk` that are in use, in this part and the adopted ones.
         """
-        least = size_for(length)
+        least, room = size_for(length), self._max_disk - held
         # Segments grow with the traffic, and stay a fraction of the bound, since space comes back in wholes.
         wanted = max(2 * max(self._last_used, self._tail[0].end[1]), _SMALLEST_SEGMENT)
         wanted = max(least, min(wanted, _LARGEST_SEGMENT, max(self._max_disk // 8, 512), room))
@@ -142,11 +146,11 @@ class Writer(Part):
         if not self._created:
             self.create()
         try:
-            self._open_segment(number, wanted)
+            self._open_segment(number, wanted, held)
         except OSError:
             if smallest == wanted:
                 raise
-            self._open_segment(number, smallest)
+            self._open_segment(number, smallest, held)
 
     def sync(self) -> int:
         with self.lock:
@@ -200,9 +204,10 @@ class Writer(Part):
             self._last_used = self._tail[0].end[1]
             self._tail = self._no_tail
 
-    def _open_segment(self, number: int, size: int) -> None:
-        # The dead letters of a segment's items must fit somewhere before the segment can be deleted.
-        self.layout.keep_reserve(min(2 * size + _EMPTY_STORE_AND_JOURNAL, self._max_disk // 16))
+    def _open_segment(self, number: int, size: int, held: int) -> None:
+        # The dead letters of any one segment must fit somewhere before that segment can be deleted.
+        largest = max(size, min(held, self._largest))
+        self.layout.keep_reserve(min(2 * largest + _EMPTY_STORE_AND_JOURNAL, self._max_disk // 16))
         with self.lock:
             self._close_tail()
             earlier = self.segments[-_MAPPED_SEGMENTS:]
@@ -210,6 +215,7 @@ class Writer(Part):
             self._allocating = segment = Segment(self.path, shape)
             self.segments.append(segment)  # before its file, so that a file is never left unaccounted for
             self.size += size
+            self._largest = max(self._largest, size)
         if len(earlier) == _MAPPED_SEGMENTS:
             earlier[0].unmap()
         try:
