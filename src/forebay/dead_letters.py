@@ -10,14 +10,16 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import groupby, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from forebay.batcher import Batcher
-from forebay.errors import PutTimeout, StorageError
+from forebay.errors import BadItem, PutTimeout, SinkError, StorageError
 from forebay.model.batch import Sink
 from forebay.model.dead_letter import Cause, DeadLetter
+from forebay.model.options import Classifier
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Stats
+from forebay.recognition import recognize
 from forebay.storage.letter_rows import Row, storable_error
 from forebay.storage.letter_store import LetterStore, matching
 from forebay.storage.letter_streams import RetriedStreams, RetryStream
@@ -84,6 +86,7 @@ class DeadLetters(LetterStore):
         if callable(for_retry := getattr(sink, "for_retry", None)):
             sink = for_retry(overwrite=overwrite)
         where, values = matching(ids=ids, cause=cause, error=error, since=since)
+        options["classify"] = _refused_again(self.table, options.get("classify"), sink)
         with _only_retry(self.table):
             run = _RetryRun(self.table, RetriedStreams(self.table, where, values), sink, options)
             try:
@@ -97,6 +100,26 @@ class DeadLetters(LetterStore):
         left = max(total - stats.written - stats.dead - run.unreplayable, 0)
         last_error = (stats.last_error if left else None) or run.error
         return Retried(stats.written, stats.dead, run.unreplayable, left, last_error)
+
+
+def _refused_again(table: LetterTable, given: Classifier | None, sink: Sink[Any]) -> Classifier:
+    """Take an unrecognised error for a bad item if its class has made a letter before.
+
+    Otherwise the batcher would look for proof that the sink works, and among letters there may be none.
+    """
+    sql = (
+        "SELECT DISTINCT substr(error, 1, instr(error || ':', ':') - 1) FROM letters WHERE cause = 'bad_item'"
+    )
+    classes = {name for (name,) in table.query(sql)}
+
+    def classify(error: BaseException) -> SinkError | type[SinkError] | None:
+        for classifier in filter(None, (given, getattr(sink, "classify", None))):
+            if (kind := classifier(error)) is not None:
+                return cast("SinkError | type[SinkError]", kind)
+        unrecognised = not isinstance(error, SinkError) and recognize(error) is None
+        return BadItem if unrecognised and type(error).__name__ in classes else None
+
+    return classify
 
 
 def _put(batcher: Batcher[Any], parcel: Parcel[Any]) -> bool:
@@ -122,10 +145,12 @@ class _RetryRun:
         self.error: str | None = None
         self.store_error: Exception | None = None
         self._table, self._streams, self._sink = table, streams, sink
-        self._failures: dict[int, DeadLetter] = {}
+        self._refused: dict[int, DeadLetter] = {}
+        """Letters that have failed again, until their parcel reports them."""
         self._lock = threading.Lock()
-        self._settled: list[int] = []
-        self._recorded = self._due = 0
+        self._written: list[int] = []
+        self._failed: dict[int, DeadLetter] = {}
+        self._reported = self._due = 0
 
     def parcels(self, letters: Iterable[tuple[Row, DeadLetter]]) -> Iterator[Parcel[Any]]:
         for stream, run in groupby(self._replayable(letters), key=lambda each: each[0]):
@@ -137,10 +162,11 @@ class _RetryRun:
             return self.batcher.close()
         finally:
             with self._lock:
-                self._update_store()
+                self._remove_written()
+                self._note_failed()
 
     def _keep_in_store(self, letter: DeadLetter) -> None:
-        self._failures[int(letter.origin or "")] = letter
+        self._refused[int(letter.origin or "")] = letter
         self.error = letter.error
 
     def _replayable(
@@ -169,42 +195,43 @@ class _RetryRun:
         )
 
     def _settle(self, ids: Sequence[int]) -> None:
-        """A batch can hold a parcel for every letter, so the store is changed once all have reported."""
+        """A batch can hold a parcel for every letter, so its letters are removed once all have reported."""
         with self._lock:
-            if not self._settled:
+            if self._reported >= self._due:
                 stats = self.batcher.stats()
                 self._due = stats.written + stats.dead
-            self._settled += ids
-            if (
-                self._recorded + len(self._settled) >= self._due
-                and self._update_store()
-                and self._streams.obsolete
-            ):
+            self._reported += len(ids)
+            self._written += [each for each in ids if each not in self._refused]
+            self._failed |= {each: self._refused.pop(each) for each in ids if each in self._refused}
+            if len(self._failed) >= _PARCEL_SIZE:  # A kill loses only their new errors, so they can wait.
+                self._note_failed()
+            if self._reported >= self._due and self._remove_written() and self._streams.obsolete:
                 self._forget()
 
-    def _update_store(self) -> bool:
-        """Remove the letters that are written, and note the errors of the rest. True if any was removed."""
-        ids, self._settled = self._settled, []
-        self._recorded += len(ids)
-        failed = {each: self._failures.pop(each) for each in ids if each in self._failures}
-        written = [each for each in ids if each not in failed]
+    def _remove_written(self) -> bool:
+        ids, self._written = self._written, []
+        sql = "DELETE FROM letters WHERE id IN (SELECT value FROM json_each(?))"
+        return bool(ids) and self._change(sql, [(json.dumps(ids),)])
+
+    def _note_failed(self) -> None:
+        failed, self._failed = self._failed, {}
+        if failed:
+            self._change(
+                "UPDATE letters SET error = ?, attempts = attempts + ?, "
+                "maybe_written = maybe_written OR ? WHERE id = ?",
+                [
+                    (storable_error(letter.error), letter.attempts, letter.maybe_written, letter_id)
+                    for letter_id, letter in failed.items()
+                ],
+            )
+
+    def _change(self, sql: str, values: Sequence[Sequence[object]]) -> bool:
         try:
-            if written:
-                sql = "DELETE FROM letters WHERE id IN (SELECT value FROM json_each(?))"
-                self._table.change(sql, [(json.dumps(written),)])
-            if failed:
-                self._table.change(
-                    "UPDATE letters SET error = ?, attempts = attempts + ?, "
-                    "maybe_written = maybe_written OR ? WHERE id = ?",
-                    [
-                        (storable_error(letter.error), letter.attempts, letter.maybe_written, each)
-                        for each, letter in failed.items()
-                    ],
-                )
+            self._table.change(sql, values)
         except (StorageError, OSError) as error:
             self.store_error = error
             return False
-        return bool(written)
+        return True
 
     def _forget(self) -> None:
         """Called on a worker just after a write, so the sink is open and within reach."""

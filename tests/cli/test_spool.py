@@ -115,3 +115,14 @@ def test_codec_pickle_overrides_a_damaged_codec_name():
     assert "--codec" in run("spool", "drain", "dir", *TO_SQLITE, status=1).stderr
     run("spool", "drain", "dir", *TO_SQLITE, "--codec", "pickle")
     assert query("app.db", "SELECT n FROM events") == list(range(10))
+
+
+def test_drain_holds_rows_that_are_all_refused_unless_told_to_keep_going(monkeypatch):
+    monkeypatch.setattr(DEADLINES, "failing_sink", 0.2)
+    leave_behind("dir", [{"n": n} for n in range(150)])
+    query("app.db", "CREATE TABLE events (n CHECK (n < 0))")
+    assert "--keep-going" in run("spool", "drain", "dir", *TO_SQLITE, status=1).stderr
+    assert len(DeadLetters("dir")) == 0
+    monkeypatch.setattr(DEADLINES, "failing_sink", 60)
+    run("spool", "drain", "dir", *TO_SQLITE, "--keep-going", status=3)
+    assert len(DeadLetters("dir")) == 150

@@ -211,7 +211,7 @@ def test_a_full_disk_drains_though_every_segment_has_bad_rows(small_disk, restar
             batcher.put_nowait(f"{number:0200}")
     if restarted:
         batcher.close(timeout=0)
-        batcher._sink.opened.set()
+        batcher.sink.opened.set()
         wait_until(lambda: not any(part.live for part in Survey(small_disk).parts()))
         batcher = Batcher(sink, **options)
     back.set()

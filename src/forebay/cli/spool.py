@@ -101,8 +101,11 @@ def verify(folder: Path, as_json: bool) -> None:
 @spool.command()
 @_folder
 @destination_options(required=True)
+@click.option("--keep-going", is_flag=True, help="Make dead letters of refused rows even if all are refused.")
 @json_option
-def drain(folder: Path, as_json: bool, dest: str, codec: Codec | None, **flags: Any) -> None:
+def drain(
+    folder: Path, as_json: bool, dest: str, codec: Codec | None, keep_going: bool, **flags: Any
+) -> None:
     """Write what ended processes have left to DEST. Running ones keep their own items.
 
     If the destination is down, the items stay in the spool and the exit status is 1.
@@ -123,7 +126,9 @@ def drain(folder: Path, as_json: bool, dest: str, codec: Codec | None, **flags: 
         )
     name = None if survey.is_owned_by(name_of(sink), getattr(sink, "former_name", None)) else survey.name
     with showing_logs():
-        batcher: Batcher[Any] = Batcher(sink, dir=folder, name=name, codec=codec)
+        batcher: Batcher[Any] = Batcher(
+            sink, dir=folder, name=name, codec=codec, hold_refusals=not keep_going
+        )
         try:
             batcher.start()
             batcher.close()
@@ -137,6 +142,10 @@ def drain(folder: Path, as_json: bool, dest: str, codec: Codec | None, **flags: 
     if stats.pending:
         cause = f" Last error: {with_flags(stats.last_error)}" if stats.last_error else ""
         say(f"The rest stay in the spool.{cause}", "red")
+        if stats.refusing:
+            say(
+                "Every row is being refused. Mend the destination, or pass --keep-going to make dead letters."
+            )
     with file_errors():
         stranded = 0 if stats.pending else sum(part.pending for part in survey.parts() if not part.live)
     if stranded:
