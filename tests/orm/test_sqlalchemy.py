@@ -9,6 +9,7 @@ import pytest
 
 from forebay import AsyncBatcher, BadItem, Batcher, Broken, Unavailable
 from forebay.sinks import SQLAlchemy
+from forebay.testing import InlineBatchers
 from tests import needs
 from tests.orm.support import numbered, on
 
@@ -151,3 +152,37 @@ def test_mistakes_are_named(orm):
         SQLAlchemy("sqlite://", orm.Event)
     with pytest.raises(ValueError, match="give a Table or a mapped class"):
         SQLAlchemy(orm.engine, "events")
+
+
+@on("sync-sqlite", "sync-postgres", "sync-mariadb")
+def test_inline_batchers_write_in_a_tests_transaction(orm):
+    batcher, other = Batcher(orm.sink()), Batcher(orm.sink("Owner"))
+    with orm.reader.connect() as connection, InlineBatchers() as inline:
+        inline.use(connection, batcher)
+        inline.expect_dead_letters(1)
+        other.put({"id": 1})
+        batcher.put_many([{"slug": "a"}, {"slug": "a"}, {"slug": "b"}])
+        assert connection.scalars(sa.select(orm.Event.slug).order_by("slug")).all() == ["a", "b"]
+    assert (orm.rows("slug"), orm.db.ids("owners")) == ([], [1])
+
+
+@on("async-sqlite", "async-postgres")
+def test_inline_batchers_write_in_an_async_tests_transaction(orm):
+    async def test():
+        async with orm.engine.connect() as connection:
+            inline.use(connection)
+            await batcher.put({"n": 1})
+            return await connection.scalar(sa.select(orm.Event.n))
+
+    batcher = AsyncBatcher(orm.sink())
+    with InlineBatchers() as inline:
+        assert orm.runner.run(test()) == 1
+        with pytest.raises(TypeError, match="not a SQLAlchemy connection"):
+            inline.use(orm.engine)
+    assert orm.rows("n") == []
+
+
+@sqlite
+def test_inline_batchers_fail_on_a_dead_letter(orm):
+    with pytest.raises(AssertionError, match='no column "m"'), InlineBatchers():
+        Batcher(orm.sink()).put({"m": 1})

@@ -28,7 +28,7 @@ class Columns:
         names: Each spelling of a column that an item may use, and its name in a row.
     """
 
-    def __init__(self, table: Any, dialect: sa.Dialect) -> None:
+    def __init__(self, table: Any) -> None:
         self._mapper = _mapper_of(table)
         self.table: sa.Table = table if self._mapper is None else self._mapper.local_table
         attributes = {} if self._mapper is None else self._mapper.columns
@@ -40,7 +40,7 @@ class Columns:
         self.names = {column.name: name for name, column in self.by_name.items()}
         self.names |= {name: name for name in self.by_name}
         self.unique_keys = list(dict.fromkeys(self._declared_unique()))
-        self._converters = {name: _converter(column, dialect) for name, column in self.by_name.items()}
+        self._converters: dict[str, dict[str, Converter | None]] = {}
 
     def read(self, item: Any) -> Row:
         """An item as a new dict, which needs no SQLAlchemy to be stored or shown.
@@ -69,17 +69,20 @@ class Columns:
         copied: Row = deep_copy(row | related)
         return copied
 
-    def converted(self, item: Any) -> Row:
+    def converted(self, item: Any, vendor: str) -> Row:
         """An item's values as their columns will hold them, so that they compare as the database's do."""
+        if vendor not in self._converters:
+            self._converters[vendor] = {name: _converter(c, vendor) for name, c in self.by_name.items()}
+        converters = self._converters[vendor]
         row: Row = {}
         for name, value in as_mapping(self.read(item)).items():
-            if name not in self._converters:
+            if name not in converters:
                 raise Refusal(
                     f"table {shown(self.table.name)} has no column {shown(str(name))} that can be written; "
                     "add it, or leave that key out of the item",
                     code="column",
                 )
-            converter = self._converters[name]
+            converter = converters[name]
             row[name] = value if value is None or converter is None else convert(converter, value, name)
         return row
 
@@ -158,7 +161,7 @@ def _is_generated(column: sa.Column[Any]) -> bool:
     return column.computed is not None or (column.identity is not None and bool(column.identity.always))
 
 
-def _converter(column: sa.Column[Any], dialect: sa.Dialect) -> Converter | None:
+def _converter(column: sa.Column[Any], vendor: str) -> Converter | None:
     kind: Any = column.type
     if isinstance(kind, sa.Enum):
         return partial(_member, kind)
@@ -166,8 +169,8 @@ def _converter(column: sa.Column[Any], dialect: sa.Dialect) -> Converter | None:
     if isinstance(kind, sa.Interval) or not isinstance(kind, sa.TypeDecorator):  # which converts by itself
         with suppress(NotImplementedError):
             python_type = kind.python_type
-    strictly = converter_for(python_type, dialect.name)
-    keeps_offset = getattr(kind, "timezone", False) and dialect.name not in ("sqlite", "mysql", "mariadb")
+    strictly = converter_for(python_type, vendor)
+    keeps_offset = getattr(kind, "timezone", False) and vendor not in ("sqlite", "mysql", "mariadb")
     if python_type is datetime and strictly is not None and not keeps_offset:
         return lambda value: _in_utc(strictly(value))
     return None if python_type is time and keeps_offset else strictly

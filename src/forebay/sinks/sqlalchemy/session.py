@@ -51,7 +51,7 @@ class SQLAlchemySession(OrmSession):
         return result.all() if result.returns_rows else []
 
     def row_of(self, item: Any) -> Row:
-        return self._columns.converted(item)
+        return self._columns.converted(item, self.vendor)
 
     def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:
         by_name, target = self._columns.by_name, self.target

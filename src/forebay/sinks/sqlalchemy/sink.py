@@ -63,7 +63,7 @@ class SQLAlchemy(OrmSink):
         if not isinstance(sync_engine, sa.Engine) or hasattr(engine, "sync_connection"):
             raise ValueError(f"engine is a {type(engine).__name__}; give an Engine or an AsyncEngine")
         self._engine = engine
-        self._columns = columns = Columns(table, engine.dialect)
+        self._columns = columns = Columns(table)
         target = check_target(columns.table.name, key, on_conflict, add, newer)
         target = with_names(target, columns.names, columns.unique_keys)
         url, vendor = engine.url, engine.dialect.name
@@ -93,8 +93,10 @@ class SQLAlchemy(OrmSink):
         return row
 
     def write_on(self, connection: Any, batch: Sequence[Any]) -> None:
-        """Write on the caller's `Connection`, in a savepoint if it has a transaction open."""
+        """Write in the transaction of the caller's `Connection`, as a test does. Nothing is committed."""
         with translating():
+            if not connection.in_transaction():
+                connection.begin()
             self._run_on(connection, self._writing(batch))
 
     def _run(self, work: Work) -> None:
