@@ -11,20 +11,22 @@ from pathlib import Path
 
 import pydantic
 import pytest
+from click.testing import CliRunner
 
 from forebay import BadItem, Batcher, DeadLetters
+from forebay.cli import main
 from forebay.errors import Refusal
 from forebay.sinks import SQLite
 from forebay.storage.destination import Destination, without_password
 from forebay.storage.letter_store import LetterStore
 from tests.cli.test_dead import run
-from tests.storage.items import letter, query
+from tests.storage.items import leave_behind, letter, query
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 TABLE = "CREATE TABLE events (id PRIMARY KEY, n)"
 REFUSE = "CREATE TRIGGER refuse BEFORE INSERT ON events WHEN new.n < 0 BEGIN SELECT RAISE(ABORT, 'no'); END"
-sizes = []
+sizes, keyed = [], []
 
 
 class User(pydantic.BaseModel):
@@ -36,6 +38,13 @@ def picky(batch):
     sizes.append(len(batch))
     if os.path.exists("refuse"):
         raise BadItem("not yet")
+
+
+def keep_keys(batch):
+    keyed.append((batch.key, list(batch)))
+
+
+BY_PARITY = Batcher(keep_keys, key=lambda n: n % 2, handle_sigterm=False)
 
 
 def pipe(rows, *words, status=3):
@@ -112,6 +121,17 @@ def test_retry_alone_uses_the_table_and_key_of_the_pipe_from_any_folder(tmp_path
     assert (os.listdir(), run("dead", "retry", "../dir").stderr) == ([], "0 written.\n")
 
 
+def test_lines_that_are_loaded_again_are_not_retried_as_well():
+    query("app.db", TABLE), query("app.db", REFUSE)
+    rows, to = [{"n": -1}, {"n": -2}], ["sqlite:///app.db", "--table", "events"]
+    pipe(rows, *to)
+    assert "2 dead letters" in CliRunner().invoke(main, ["pipe", "in.jsonl", *to, "--dir", "dir"]).stderr
+    query("app.db", "DROP TRIGGER refuse")
+    run("pipe", "in.jsonl", *to, "--dir", "dir", "--from-start")
+    run("dead", "retry", "dir")
+    assert query("app.db", "SELECT n FROM events") == [-1, -2]
+
+
 def test_retry_alone_uses_the_batch_size_of_the_pipe():
     Path("refuse").touch()
     pipe([{"n": n} for n in range(7)], f"{__name__}:picky", "--batch-size", "3")
@@ -119,6 +139,15 @@ def test_retry_alone_uses_the_batch_size_of_the_pipe():
     sizes.clear()
     run("dead", "retry", "dir")
     assert (max(sizes), sum(sizes)) == (3, 7)
+
+
+@pytest.mark.parametrize("command", [["dead", "retry"], ["spool", "drain"]])
+def test_a_batcher_as_the_destination_lends_its_key(command):
+    leave_behind("dir", range(4))
+    DeadLetters("dir").add([letter(n) for n in range(4)])
+    keyed.clear()
+    run(*command, "dir", "--to", f"{__name__}:BY_PARITY")
+    assert sorted(keyed) == [(0, [0, 2]), (1, [1, 3])]
 
 
 def test_retry_alone_works_for_a_batcher_on_a_built_in_sink_until_its_folder_is_copied():

@@ -16,7 +16,7 @@ import click
 from forebay.cli.letter_selection import Chosen, choosing_letters
 from forebay.cli.output import Exit, Failure, command_line, count, out, print_json, safe, say, with_flags
 from forebay.cli.remembered import open_retry_target
-from forebay.cli.stores import destination_options, import_from_here, local_time
+from forebay.cli.stores import batcher_options, destination_options, import_from_here, local_time
 from forebay.dead_letters import DeadLetters, Retried
 from forebay.model.dead_letter import DeadLetter
 from forebay.model.options import Codec, Options
@@ -153,9 +153,9 @@ def retry(
     target = open_retry_target(store, dest, flags)
     import_from_here()
     logging.getLogger("forebay").addHandler(logging.NullHandler())  # the closing lines say it better
-    options: dict[str, Any] = {}
-    if size := batch_size or target.batch_size:
-        options = {"batch_size": size, "capacity": max(size, Options().capacity)}
+    options = batcher_options(target.dest)
+    if size := batch_size or options.get("batch_size") or target.batch_size:
+        options |= {"batch_size": size, "capacity": max(size, Options().capacity)}
     try:
         done = store.retry(target.sink, overwrite=overwrite, **chosen.filter, **options)
     except KeyboardInterrupt:

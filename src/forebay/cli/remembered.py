@@ -29,6 +29,7 @@ class RetryTarget(NamedTuple):
     """`lacks_password` means that the batcher's URL had one, and the remembered URL is being used."""
 
     sink: Sink[Any]
+    dest: str
     batch_size: int | None
     lacks_password: bool
 
@@ -44,12 +45,14 @@ def open_retry_target(store: LetterStore, dest: str | None, flags: dict[str, Any
         options = _merged(stored, given)
         table = f", table {options['table']}" if options.get("table") else ""
         say(f"Retrying into {stored.dest}{table}.")
-        return RetryTarget(open_sink(stored.dest, **options), stored.batch_size, stored.had_secret)
+        return RetryTarget(
+            open_sink(stored.dest, **options), stored.dest, stored.batch_size, stored.had_secret
+        )
     if stored is None or stored.dest not in (None, without_password(dest)):
-        return RetryTarget(open_sink(dest, **given), None, False)
+        return RetryTarget(open_sink(dest, **given), dest, None, False)
     same_table = given.get("table") in (None, stored.options.get("table"))
     options = _merged(stored, given) if stored.dest is not None and same_table else given
-    return RetryTarget(open_sink(dest, **options), stored.batch_size, False)
+    return RetryTarget(open_sink(dest, **options), dest, stored.batch_size, False)
 
 
 def _usable(store: LetterStore, stored: Destination | None) -> Destination:

@@ -29,7 +29,7 @@ from forebay.cli.output import (
     showing_logs,
     with_flags,
 )
-from forebay.cli.stores import destination_options, file_errors, import_from_here, local_time
+from forebay.cli.stores import batcher_options, destination_options, file_errors, import_from_here, local_time
 from forebay.dead_letters import DeadLetters
 from forebay.errors import StorageError
 from forebay.model.options import Codec, name_of
@@ -127,7 +127,7 @@ def drain(
     name = None if survey.is_owned_by(name_of(sink), getattr(sink, "former_name", None)) else survey.name
     with showing_logs():
         batcher: Batcher[Any] = Batcher(
-            sink, dir=folder, name=name, codec=codec, hold_refusals=not keep_going
+            sink, dir=folder, name=name, codec=codec, hold_refusals=not keep_going, **batcher_options(dest)
         )
         try:
             batcher.start()

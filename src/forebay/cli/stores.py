@@ -13,13 +13,16 @@ from typing import Any, TypeVar
 
 import click
 
-from forebay.cli.destination import destination_flags
+from forebay.base_batcher import BaseBatcher
+from forebay.cli.destination import destination_flags, import_object
 from forebay.cli.output import Failure
 from forebay.errors import StorageError
 from forebay.model.options import Codec
 from forebay.storage.codec import find_codec
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_SHAPE_CALLS = ("batch_size", "capacity", "batch_bytes", "size", "key", "partition_by", "rate", "classify")
 
 
 def destination_options(*, required: bool) -> Callable[[F], F]:
@@ -35,6 +38,14 @@ def destination_options(*, required: bool) -> Callable[[F], F]:
         help="The batcher's codec, if it cannot be imported by the name that was stored.",
     )
     return lambda command: to(destination_flags(codec(command)))
+
+
+def batcher_options(dest: str) -> dict[str, Any]:
+    """If `dest`, which has been opened, names a batcher: the options that shape its calls to the sink."""
+    found = None if "://" in dest else import_object(dest)
+    if not isinstance(found, BaseBatcher):
+        return {}
+    return {name: getattr(found.options, name) for name in _SHAPE_CALLS}
 
 
 def import_from_here() -> None:
