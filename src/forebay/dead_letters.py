@@ -16,7 +16,7 @@ from forebay.batcher import Batcher
 from forebay.errors import BadItem, PutTimeout, SinkError, StorageError
 from forebay.model.batch import Sink
 from forebay.model.dead_letter import Cause, DeadLetter
-from forebay.model.options import Classifier
+from forebay.model.options import Classifier, name_of
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Stats
 from forebay.recognition import recognize
@@ -140,6 +140,8 @@ class _RetryRun:
         self, table: LetterTable, streams: RetriedStreams, sink: Sink[Any], options: dict[str, Any]
     ) -> None:
         options.setdefault("hold_refusals", False)  # Every one of these letters may be refused again.
+        # Under the sink's own name, starting would move the letters of its former name, perhaps these.
+        options.setdefault("name", f"retry into {name_of(sink) or 'a function'}")
         self.batcher: Batcher[Any] = Batcher(sink, dead_letters=self._keep_in_store, **options)
         self.unreplayable = 0
         self.error: str | None = None

@@ -140,3 +140,10 @@ def test_the_letters_of_a_renamed_sink_move_to_its_new_folder(forebay_home, newe
         pass
     assert [each.item for each in store] == [*newer, {"bad": 1}]
     assert (list(forebay_home.iterdir()), showing_secret(forebay_home)) == ([store.path], [])
+
+
+def test_the_letters_of_a_renamed_sink_can_be_retried_where_they_are(forebay_home):
+    copy("v1-http/home", forebay_home)
+    store, sink = DeadLetters(next(forebay_home.iterdir())), Hook()
+    assert (store.retry(sink).written, sink.rows) == (1, [{"bad": 1}])
+    assert [len(DeadLetters(folder)) for folder in forebay_home.iterdir()] == [0]
