@@ -122,6 +122,6 @@ def comparisons() -> Iterator[Comparison]:
         ours, theirs = "forebay pipe", "sqlite-utils insert --nl"
         yield Comparison(
             f"{VARYING_LINES:,} JSON lines with varying keys into SQLite",
-            {name: partial(piped, pipe.COMMANDS[name], file) for name in (ours, theirs)},
+            {ours: partial(piped, pipe.FOREBAY, file), theirs: partial(piped, pipe.SQLITE_UTILS, file)},
             [Target(ours, [theirs], 3)],
         )

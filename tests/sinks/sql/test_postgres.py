@@ -133,18 +133,41 @@ def test_a_key_matches_a_column_that_was_made_without_quotes(postgres):
     assert postgres.rows() == [(1, "c", "b")]
 
 
-def test_a_batch_takes_two_round_trips_and_is_binary(postgres, monkeypatch):
+@pytest.fixture
+def messages(postgres, monkeypatch):
+    """Each message that a sink sends to the server."""
     from forebay.sinks.postgres.connection import Connection
 
+    run, sent = Connection.run, []
+
+    def run_and_note(connection, *arguments):
+        results = run(connection, *arguments)
+        sent.append(connection.message)
+        return results
+
+    monkeypatch.setattr(Connection, "run", run_and_note)
+    return sent
+
+
+def test_a_batch_takes_two_round_trips_and_is_binary(postgres, messages):
     postgres.create("id BIGINT")
-    sink, run, messages = postgres.sink(), Connection.run, []
+    sink = postgres.sink()
     for number in range(3):
         sink(numbered([number]))
-    monkeypatch.setattr(Connection, "run", lambda *given: (run(*given), messages.append(given[0].message))[0])
+    messages.clear()
     sink(numbered([3, 4]))
     [message] = messages  # its COPY's data is the second trip
     assert "FORMAT binary" in message
     assert postgres.ids() == list(range(5))
+
+
+def test_upserts_of_many_shapes_go_in_one_message(postgres, messages):
+    postgres.create("id INT PRIMARY KEY, a INT, b INT")
+    sink = postgres.sink(key="id", on_conflict="update")
+    sink.open()
+    messages.clear()
+    sink([{"id": id, "ab"[id % 2]: 1} for id in range(10)])
+    assert [message.count("INSERT") for message in messages] == [10, 0]
 
 
 def test_defaults_of_domains_and_identities_and_behind_views(postgres):

@@ -8,7 +8,7 @@ ledger, and fails if that or the table's definition is not as expected, which st
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psycopg
@@ -47,6 +47,7 @@ class PostgresBackend(ServerBackend):
         self._given_name = self.dialect.quote(schema, target.table)
         self._name_literal = postgres_literal(self._given_name)
         self._pending_copy: tuple[str, Callable[[], bytes]] | None = None
+        self._pending: list[tuple[str, Block]] = []
         self._sent_columns: Sequence[str] = ()
         password = login.current_password()
         try:
@@ -92,25 +93,29 @@ class PostgresBackend(ServerBackend):
         )
 
     def insert(self, sql: Statements, block: Block) -> int:
-        self.flush()
         names = self._sent_columns = [column.name for column in block.columns]
-        into = f"{sql.table.sql} ({sql.names(names)})"
-        if self._can_copy(sql, block):
+        into, ending = f"{sql.table.sql} ({sql.names(names)})", sql.on_conflict(names)
+        if self._can_copy(sql, block):  # such a block is the whole batch
             data_format, data = copy_data(block, self._db.psycopg)
             self._pending_copy = f"COPY {into} FROM STDIN (FORMAT {data_format})", data
             return 0
-        if names and (unnested := arrays(block)):
-            statements = [f"INSERT INTO {into} SELECT * FROM unnest({unnested}){sql.on_conflict(names)}"]
-        elif names:
-            tuples = "),(".join(map(",".join, self.literal_rows(block)))
-            statements = [f"INSERT INTO {into} VALUES ({tuples}){sql.on_conflict(names)}"]
+        if not names:
+            self._pending += [(f"INSERT INTO {sql.table.sql} DEFAULT VALUES{ending}", block)] * block.size
+        elif block.size > 1 and (unnested := arrays(block)):
+            self._pending.append((f"INSERT INTO {into} SELECT * FROM unnest({unnested}){ending}", block))
         else:
-            statements = [f"INSERT INTO {sql.table.sql} DEFAULT VALUES{sql.on_conflict(names)}"] * block.size
-        results = self._naming_the_column(lambda: self._db.run(statements), block)
-        written = sum(result.command_tuples or 0 for result in results)
+            tuples = "),(".join(map(",".join, self.literal_rows(block)))
+            self._pending.append((f"INSERT INTO {into} VALUES ({tuples}){ending}", block))
+        if sql.target.updates:
+            return 0  # a batch of upserts can be many blocks, which go in one message
+        written = self._send_pending()
         return block.size - written if sql.target.on_conflict == "ignore" else 0
 
+    def update(self, sql: Statements, block: Block) -> None:
+        self._pending += [(statement, block) for statement in self.row_statements(sql.update, block)]
+
     def flush(self) -> None:
+        self._send_pending()
         if self._pending_copy is not None:
             (statement, data), self._pending_copy = self._pending_copy, None
             self._db.run([statement], data)
@@ -146,7 +151,7 @@ class PostgresBackend(ServerBackend):
         self._db.run(["COMMIT"])
 
     def rollback(self) -> None:
-        self._pending_copy, self._db.opening = None, ()
+        self._pending, self._pending_copy, self._db.opening = [], None, ()
         if self._db.psycopg.info.transaction_status != psycopg.pq.TransactionStatus.IDLE:
             self._db.run(["ROLLBACK"])
 
@@ -223,32 +228,34 @@ class PostgresBackend(ServerBackend):
         pairs = zip(block.columns, block.values, strict=True)
         return not any(column.has_default and Default in map(type, values) for column, values in pairs)
 
-    def for_each_row(self, statement: Callable[[Mapping[str, str]], str], block: Block) -> list[Any]:
-        run = super().for_each_row
-        return self._naming_the_column(lambda: run(statement, block), block)
-
-    def _naming_the_column(self, send: Callable[[], list[Any]], block: Block) -> list[Any]:
-        """Unlike COPY, a statement with literals does not say which column's value it could not take.
-
-        So once a lone row is refused, each of its values is tried in an INSERT that is planned and not run.
-        """
+    def _send_pending(self) -> int:
+        """Gives the number of rows that the statements changed."""
+        pending, self._pending = self._pending, []
         try:
             with self.translating():
-                return send()
+                results = self._db.run([statement for statement, _ in pending]) if pending else []
         except Refusal as error:
-            if block.size > 1 or str(error).startswith("column ") or (error.code or "").startswith("23"):
-                raise
-            self.rollback()
-            names = [self.dialect.quote(column.name) for column in block.columns]
-            pairs = zip(names, self.literal_rows(block)[0], strict=True)
-            try:
-                self.execute(
-                    *(f"EXPLAIN INSERT INTO {self._given_name} ({n}) VALUES ({v})" for n, v in pairs)
-                )
-            except psycopg.Error as again:
-                if again.sqlstate == error.code:
-                    about_column(error, block.columns[self._db.completed].name)
-            raise error from None
+            _, block = pending[0]
+            is_constraint = (error.code or "").startswith("23")
+            if len(pending) == block.size == 1 and not is_constraint and not str(error).startswith("column "):
+                about_column(error, self._column_at_fault(block, error.code))
+            raise
+        return sum(result.command_tuples or 0 for result in results)
+
+    def _column_at_fault(self, row: Block, state: str | None) -> str | None:
+        """Unlike COPY, a statement with literals does not say which column's value it could not take.
+
+        So each value is tried in an INSERT of its own, which is planned and not run.
+        """
+        self.rollback()
+        names = [self.dialect.quote(column.name) for column in row.columns]
+        pairs = zip(names, self.literal_rows(row)[0], strict=True)
+        try:
+            self.execute(*(f"EXPLAIN INSERT INTO {self._given_name} ({n}) VALUES ({v})" for n, v in pairs))
+        except psycopg.Error as error:
+            if error.sqlstate == state:
+                return row.columns[self._db.completed].name
+        return None
 
 
 def _milliseconds(seconds: float) -> int:

@@ -1,1 +1,8 @@
-"""What the SQL sinks are made of. `sink` lends each batch a `session`, which writes it and the `ledger`."""
+"""What the SQL sinks share. A batch passes through these modules in order:
+
+- `sink` takes it from the batcher, and borrows a connection. `target` holds the sink's options.
+- `session` runs the transaction, and records the batch in the `ledger`.
+- `layout` matches the rows' keys to the `table`'s columns, once `creating` has added any that are missing.
+- `row_writer` chooses the `statements`. `upserts` first merges and sorts rows by their `keys`.
+- A `backend` converts the `values` and sends them. There is one for each database, in that database's folder.
+"""

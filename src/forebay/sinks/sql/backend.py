@@ -76,8 +76,12 @@ class Backend(ABC):
         It may put off sending the rows until `flush` or `commit_if`.
         """
 
+    def update(self, sql: Statements, block: Block) -> None:
+        """Update the row that has each key. It too may be put off."""
+        self.for_each_row(sql.update, block)
+
     def flush(self) -> None:  # noqa: B027 - only PostgreSQL puts anything off
-        """Send the rows that `insert` has put off."""
+        """Send the rows that have been put off."""
 
     @abstractmethod
     def for_each_row(self, statement: Callable[[Mapping[str, str]], str], block: Block) -> list[Any]:

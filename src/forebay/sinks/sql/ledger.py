@@ -194,12 +194,9 @@ class Ledger:
 
     def forget(self, streams: Iterable[str] | None = None) -> str:
         """Delete the records of `streams`, or all of them."""
-        which = (
-            ""
-            if streams is None
-            else f" AND stream IN ({', '.join(map(self.dialect.name_literal, streams))})"
-        )
-        return f"DELETE FROM {self.sql} WHERE target = {self.dialect.name_literal(self.target)}{which}"
+        literal = self.dialect.name_literal
+        which = "" if streams is None else f" AND stream IN ({', '.join(map(literal, streams))})"
+        return f"DELETE FROM {self.sql} WHERE target = {literal(self.target)}{which}"
 
     def _save(self, stream: str, old: dict[int, str], new: dict[int, str], floor: int | None) -> list[str]:
         statements = []

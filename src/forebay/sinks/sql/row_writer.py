@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
+from operator import itemgetter
 
 from forebay.errors import Refusal, SinkError
 from forebay.sinks.sql import upserts
@@ -46,7 +47,7 @@ class RowWriter:
         backend, sql = self._backend, self._backend.statements(table, target)
         if stale:
             rows = upserts.arrange(rows, target, merge=True)
-            if self._existing(sql, rows):
+            if any(self._exist(sql, rows)):
                 raise stale_letter()
             # A key that turns up from now on is a duplicate.
             sql = backend.statements(table, replace(target, on_conflict="error"))
@@ -70,34 +71,39 @@ class RowWriter:
 
     def _upsert(self, sql: Statements, rows: Sequence[Row]) -> None:
         backend, columns = self._backend, sql.table.columns
-        if self._looks_up_all or self._trying_update:
-            doubtful = rows
-        else:
-            required = {name for name, column in columns.items() if column.required}
-            doubtful = [row for row in rows if not row.keys() >= required]
-        existing = self._existing(sql, doubtful, rows) if doubtful else set()
-        for exists, part in groupby(rows, lambda row: id(row) in existing) if existing else [(False, rows)]:
-            for run in upserts.statements(list(part), sql.target, repeats=exists or backend.upserts_repeats):
+        required = {name for name, column in columns.items() if column.required}
+        looks_up_all = self._looks_up_all or self._trying_update
+        doubtful = [looks_up_all or not row.keys() >= required for row in rows]
+        updates = self._updates(sql, rows, doubtful) if any(doubtful) else doubtful
+        for is_update, part in groupby(zip(updates, rows, strict=True), itemgetter(0)):
+            repeats = is_update or backend.upserts_repeats
+            for run in upserts.statements([row for _, row in part], sql.target, repeats=repeats):
                 block = Block.of(run, map(columns.__getitem__, run[0]))
-                if not exists:
+                if not is_update:
                     backend.insert(sql, block)
                 elif len(block.columns) > len(sql.target.key):
-                    backend.for_each_row(sql.update, block)
+                    backend.update(sql, block)
+        backend.flush()
 
-    def _existing(self, sql: Statements, rows: Sequence[Row], batch: Sequence[Row] = ()) -> set[int]:
-        """The ids of those `rows` whose keys are in the table, or in an earlier row of `batch`."""
-        key = sql.target.key
+    def _updates(self, sql: Statements, rows: Sequence[Row], doubtful: Sequence[bool]) -> list[bool]:
+        """For each row: whether it is `doubtful`, and its key is in the table or in an earlier row."""
+        firsts: dict[str, int] = {}
+        updates, unknown = [False] * len(rows), []
+        for place, row in enumerate(rows):
+            key = [row.get(name) for name in sql.target.key]
+            if any(value is None for value in key):
+                continue
+            if firsts.setdefault(repr(key), place) < place:
+                updates[place] = doubtful[place]
+            elif doubtful[place]:
+                unknown.append(place)
+        for place, exists in zip(unknown, self._exist(sql, [rows[place] for place in unknown]), strict=True):
+            updates[place] = exists
+        return updates
 
-        def spelling(row: Row) -> str | None:
-            values = [row.get(name) for name in key]
-            return None if any(value is None for value in values) else repr(values)
-
-        keyed = [row for row in rows if all(row.get(name) is not None for name in key)]
-        block = Block.of(keyed, map(sql.table.columns.__getitem__, key))
-        answers = self._backend.for_each_row(sql.exists, block)
-        existing = {id(row) for row, (found,) in zip(keyed, answers, strict=True) if found}
-
-        firsts: dict[str | None, int] = {}
-        for row in batch:
-            firsts.setdefault(spelling(row), id(row))
-        return existing | {id(row) for row in keyed if firsts.get(spelling(row), id(row)) != id(row)}
+    def _exist(self, sql: Statements, rows: Sequence[Row]) -> list[bool]:
+        """For each row, whether the table has its key."""
+        columns = [
+            sql.table.columns[name]._replace(has_default=False, nullable=True) for name in sql.target.key
+        ]
+        return [bool(found) for (found,) in self._backend.for_each_row(sql.exists, Block.of(rows, columns))]

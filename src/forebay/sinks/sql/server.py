@@ -96,10 +96,11 @@ class ServerBackend(Backend):
         return list(zip(*columns, strict=True)) if columns else [()] * block.size
 
     def for_each_row(self, statement: Callable[[Mapping[str, str]], str], block: Block) -> list[Any]:
+        return self.execute(*self.row_statements(statement, block))
+
+    def row_statements(self, statement: Callable[[Mapping[str, str]], str], block: Block) -> list[str]:
         names = [column.name for column in block.columns]
-        return self.execute(
-            *(statement(dict(zip(names, row, strict=True))) for row in self.literal_rows(block))
-        )
+        return [statement(dict(zip(names, row, strict=True))) for row in self.literal_rows(block)]
 
     def extend(
         self, table: Table, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
