@@ -147,7 +147,7 @@ def test_long_lines_are_bounded_by_their_bytes(monkeypatch):
     monkeypatch.setattr("forebay.sources.files.feed.HELD_BYTES", 2**20)
     monkeypatch.setattr("forebay.sources.files.content.BLOCK_BYTES", 2**18)
     write("".join(json.dumps({"id": id, "text": "x" * 2**18}) + "\n" for id in range(30)))
-    figures = json.loads(pipe("in.jsonl", function("time.sleep(0.02)"), "--json").stdout)
+    figures = json.loads(pipe("in.jsonl", function("time.sleep(0.02)"), "--json", "--max-wait", 3600).stdout)
     assert figures["written"] == 30
     assert figures["high_watermark"] <= 5
 

@@ -10,8 +10,8 @@ from forebay import Stats
 from forebay.cli.inputs import Input, Run
 from forebay.cli.output import count
 from forebay.sources.files.listing import Listing
-from forebay.sources.files.loader import Loader, Stopped
-from forebay.sources.files.records import InputError
+from forebay.sources.files.loader import Loader
+from forebay.sources.files.records import InputError, Stopped
 from forebay.sources.files.source import FileSource
 
 _NAMES_SHOWN = 5
@@ -27,7 +27,9 @@ class FileInput(Input):
 
     def open(self, run: Run, cleanup: ExitStack) -> None:
         super().open(run, cleanup)
-        own_files = filter(None, [run.batcher.options.dir, getattr(run.sink, "path", None)])
+        name = run.batcher.name
+        local_folder = name.removeprefix("files:///").partition("{")[0] if name.startswith("files:") else None
+        own_files = filter(None, [run.batcher.options.dir, getattr(run.sink, "path", local_folder)])
         self._listing = Listing(
             self._sources, any_name=bool(run.options.format), excluded=map(str, own_files)
         )
@@ -71,7 +73,7 @@ class FileInput(Input):
             *self._files.errors.values(),
             *(f"lines may be missing: {gap}" for gap in self._files.paths.gaps),
         ]
-        if self.complete() and not (self.endless or errors or self._listing.files()):
+        if self.complete() and not (self.endless or errors or self._files.listed):
             errors.append(f"{self.name} holds no file of a known format; name the format with --format")
         more = len(errors) - _ERRORS_SHOWN
         return errors[:_ERRORS_SHOWN] + ([f"and {more:,} more"] if more > 0 else [])

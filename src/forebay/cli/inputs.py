@@ -19,7 +19,7 @@ from forebay.cli.table import Table
 from forebay.model.options import Options
 from forebay.sources.files.feed import Feed, Transform
 from forebay.sources.files.formats.base import ReadOptions
-from forebay.sources.files.loader import Stopped
+from forebay.sources.files.records import Stopped
 from forebay.sources.files.stream import StreamSource
 from forebay.storage.codec import encode
 from forebay.storage.destination import Destination

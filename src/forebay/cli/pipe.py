@@ -95,20 +95,16 @@ def pipe(
 
             letters = PatientLetters(dead_letters, supervisor.stop)
             options["dead_letters"] = cleanup.enter_context(closing(letters))
-        reading = read_options(table, mapped=mapper is not None, **text_options)
-        run = Run(sink, _batcher(sink, options), table, reading, mapper, supervisor.stop)
+        reading = read_options(table, mapped=mapper is not None, stop=supervisor.stop, **text_options)
+        run = Run(sink, _batcher(sink, options, reader), table, reading, mapper, supervisor.stop)
         began = time.monotonic()
         stats = _run(reader, run, supervisor, cleanup)
         counts = {"skipped": mapper.skipped} if mapper else {}
         if ignored := getattr(sink, "ignored", 0):
             counts["ignored"] = ignored
         errors = [*reader.errors(), *supervisor.errors]
-        if (
-            stats.accepted
-            or stats.recovered
-            or any(counts.values())
-            or not (supervisor.bad_input or reader.errors())
-        ):
+        has_figures = stats.accepted or stats.recovered or any(counts.values())
+        if has_figures or not (supervisor.bad_input or reader.errors()):
             summary = output.closing_line(stats, time.monotonic() - began, **counts)
             say(" ".join([summary, *reader.remarks(stats), *_letter_remarks(run.batcher, stats)]))
         if as_json:
@@ -143,9 +139,11 @@ def _fit_to_source(options: dict[str, Any], text_options: dict[str, Any], reader
         say("--overflow is for stdin and FIFOs. This SOURCE keeps its lines, so it waits for room.", "yellow")
 
 
-def _batcher(sink: Sink[Any], options: dict[str, Any]) -> Batcher[Any]:
+def _batcher(sink: Sink[Any], options: dict[str, Any], reader: Input) -> Batcher[Any]:
     batch_size = options.get("batch_size") or getattr(sink, "batch_size", None) or 0
-    options.setdefault("capacity", max(Options().capacity, 2 * batch_size))
+    # Giving `capacity` lifts the batcher's default bound in bytes, which only a broker has no other for.
+    if not isinstance(reader, BrokerInput) or 2 * options.get("batch_size", 0) > Options().capacity:
+        options.setdefault("capacity", max(Options().capacity, 2 * batch_size))
     if options.get("overflow", "block") != "block" or "put_timeout" in options:
         # Then the batcher must be the one to find that memory is full, and not the reader before it.
         options.setdefault("capacity_bytes", max(_CAPACITY_BYTES, options.get("batch_bytes", 0)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import logging
 import threading
 import time
 from collections.abc import Sequence
@@ -10,9 +10,12 @@ from typing import Any
 
 from forebay import Broken, Sink, Unavailable
 from forebay.errors import SinkError
+from forebay.redaction import public_text
 from forebay.sources.files.bookmarks import Bookmark
 from forebay.sources.files.cells.columns import ColumnTypes
-from forebay.sources.files.loader import Stopped
+from forebay.sources.files.records import Stopped
+
+log = logging.getLogger("forebay")
 
 _RETRY_SECONDS = 0.5
 
@@ -24,7 +27,7 @@ class Table:
         max_outage: How long to wait, in seconds.
     """
 
-    def __init__(self, sink: Sink[Any], stop: threading.Event, max_outage: float = math.inf) -> None:
+    def __init__(self, sink: Sink[Any], stop: threading.Event, max_outage: float) -> None:
         self._sink, self._stop, self._max_outage = sink, stop, max_outage
         destination = getattr(sink, "destination", None) or {}
         self.is_sqlite = type(sink).__name__ == "SQLite"
@@ -54,7 +57,7 @@ class Table:
     def has_lost(self, marks: Sequence[Bookmark]) -> bool:
         """Whether the rows that earlier runs wrote are gone, along with their table or their ledger."""
         written = [mark for mark in marks if mark.written]
-        if written and self.makes_columns and not self.column_types():
+        if written and self._ask("column_types") == {}:
             return True
         recorded = [mark.stream for mark in written if mark.in_ledger]
         return bool(recorded) and self._ask("recorded_streams", recorded) == set()
@@ -63,6 +66,7 @@ class Table:
         if not hasattr(self._sink, method):
             return None
         deadline = time.monotonic() + self._max_outage
+        warned = False
         while True:
             try:
                 return getattr(self._sink, method)(*arguments)
@@ -73,5 +77,8 @@ class Table:
                         f"with --max-outage): {error}",
                         detail=error.detail,
                     ) from None
+                if not warned:
+                    warned = True
+                    log.warning("the destination is down (%s); waiting for it", public_text(error))
             if self._stop.wait(_RETRY_SECONDS):
                 raise Stopped

@@ -27,6 +27,9 @@ from forebay.storage.private import make_private
 
 VERSION = 2
 
+_OPENING_BYTE = 2**56
+"""Of the lock file. It is held while the database is made or upgraded, and is beyond those of the claims."""
+
 _SCHEMA = (
     "CREATE TABLE contents (stream TEXT PRIMARY KEY, first_record TEXT, state TEXT)",
     "CREATE INDEX contents_by_first_record ON contents (first_record)",
@@ -125,13 +128,14 @@ class Bookmarks:
             Disk().sync_ancestors(str(folder))
             self._lock_file = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
             self._file = folder / "bookmarks.sqlite3"
-        self._run("PRAGMA synchronous = EXTRA")
-        with self._transaction():
-            [(version,)] = self._run("PRAGMA user_version")
-            if version > VERSION:
-                raise StorageError(f"{self._file} is from a newer release; upgrade forebay")
-            if version < VERSION:
-                self._upgrade()
+            fcntl.lockf(self._lock_file, fcntl.LOCK_EX, 1, _OPENING_BYTE)
+        try:
+            self._open()
+        except BaseException:
+            self.close()
+            raise
+        if self._lock_file is not None:
+            fcntl.lockf(self._lock_file, fcntl.LOCK_UN, 1, _OPENING_BYTE)
 
     def starting_with(self, first_record: str) -> list[Bookmark]:
         return self._marks("first_record = ?", first_record)
@@ -197,7 +201,15 @@ class Bookmarks:
         state = vars(visit).copy()
         folder, name = os.path.split(path := state.pop("path"))
         from_dir = os.fsencode(self._from_dir(os.path.join(os.path.realpath(folder), name)))
-        self._run("REPLACE INTO paths VALUES (?, ?, ?)", os.fsencode(path), from_dir, json.dumps(state))
+        with self.lock:
+            # A bookmark is saved before any row is put, and that syncs this too.
+            self._run("PRAGMA synchronous = NORMAL")
+            try:
+                self._run(
+                    "REPLACE INTO paths VALUES (?, ?, ?)", os.fsencode(path), from_dir, json.dumps(state)
+                )
+            finally:
+                self._run("PRAGMA synchronous = FULL")
 
     def forget_visit(self, visit: Visit) -> None:
         self._run("DELETE FROM paths WHERE path = ?", os.fsencode(visit.path))
@@ -225,6 +237,16 @@ class Bookmarks:
                 mark.settled = mark.saved = mark.put = Place(*mark.settled)
             marks.append(mark)
         return marks
+
+    def _open(self) -> None:
+        [(version,)] = self._run("PRAGMA user_version")
+        if version > VERSION:
+            raise StorageError(f"{self._file} is from a newer release; upgrade forebay")
+        self._run("PRAGMA journal_mode = WAL")
+        self._run("PRAGMA synchronous = FULL")
+        if version < VERSION:
+            with self._transaction():
+                self._upgrade()
 
     def _upgrade(self) -> None:
         """Make the tables, and fill them from version 1's `bookmarks`, which had a row for each content."""

@@ -12,12 +12,13 @@ import lzma
 import os
 import re
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from io import FileIO
 from typing import Any, NamedTuple, Protocol
 
-from forebay.sources.files.records import HEAD_BYTES, InputError, Sample
+from forebay.sources.files.records import HEAD_BYTES, InputError, Sample, Stopped
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -62,17 +63,22 @@ class Bytes(Protocol):
 
 
 class FileBytes:
-    """Reads a regular file at an offset of its own, so that several can share a descriptor."""
+    """Reads a regular file at an offset of its own, so that several can share a descriptor.
 
-    def __init__(self, file: FileIO) -> None:
+    It raises `Stopped` once `stop` is set, which also ends a long pass that puts no rows.
+    """
+
+    def __init__(self, file: FileIO, stop: threading.Event) -> None:
         self.offset = 0
-        self._file = file
+        self._file, self._stop = file, stop
         self._recent = b""
 
     def magic(self) -> bytes:
         return os.pread(self._file.fileno(), MAGIC_BYTES, 0)
 
     def read(self, size: int, /) -> bytes:
+        if self._stop.is_set():
+            raise Stopped
         block = os.pread(self._file.fileno(), size, self.offset)
         self.check()
         self.offset += len(block)
@@ -179,12 +185,14 @@ class Content:
             raise InputError(f"{self._name} is not {self._encoding} text; check --encoding") from None
 
 
-def sample_file(file: FileIO, name: str, encoding: str | None) -> tuple[Sample, FileBytes, int]:
+def sample_file(
+    file: FileIO, name: str, encoding: str | None, stop: threading.Event
+) -> tuple[Sample, FileBytes, int]:
     """The start of a file's text, the reader that took it, and the number of NUL bytes left out before it.
 
     A log that was truncated under a writer that kept its offset starts with NULs, perhaps gigabytes of them.
     """
-    raw = FileBytes(file)
+    raw = FileBytes(file, stop)
     content, head = Content(raw, name, encoding), b""
     try:
         while len(head) < HEAD_BYTES and (block := content.read(HEAD_BYTES - len(head))):
@@ -194,6 +202,6 @@ def sample_file(file: FileIO, name: str, encoding: str | None) -> tuple[Sample, 
             raise
 
     def reread() -> Iterator[bytes]:
-        return Content(FileBytes(file), name, encoding).blocks()
+        return Content(FileBytes(file, stop), name, encoding).blocks()
 
     return Sample(name, head, len(head) < HEAD_BYTES, reread), raw, content.offset - len(head)

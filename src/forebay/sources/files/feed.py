@@ -5,11 +5,13 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress, islice
 from typing import Any, TypeAlias
 
 from forebay.batcher import Batcher
+from forebay.errors import StillPending
 from forebay.model.parcel import Parcel, Unreadable
 from forebay.sources.files.records import Chunk, Place, Row
 
@@ -18,6 +20,8 @@ Transform: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
 HELD_BYTES = 16 * 2**20
 """Bytes of input that may be pending, after which reading waits. A count alone would not bound long lines."""
+
+_POLL_SECONDS = 0.1
 
 
 @dataclass(slots=True)
@@ -87,10 +91,19 @@ class Feed:
         locate = chunk.locate
         return Parcel(chunk.rows, chunk.numbers, origin=lambda number: f"{name}:{locate(number)}", **options)
 
+    def _is_full(self) -> bool:
+        return self._held > HELD_BYTES
+
     def _join(self, pending: _Pending) -> None:
+        while self._meters and not self.stop.is_set() and self._is_full():
+            if (
+                not self.batcher.stats().in_flight
+            ):  # the open batch could otherwise wait for all of `max_wait`
+                with suppress(StillPending):
+                    self.batcher.flush(timeout=0)
+            with self._changed:
+                self._changed.wait_for(lambda: not self._is_full(), _POLL_SECONDS)
         with self._changed:
-            while self._meters and self._held > HELD_BYTES and not self.stop.is_set():
-                self._changed.wait(0.1)
             self._pending.append(pending)
             self._held += pending.size
         self._settle(pending, ())

@@ -22,13 +22,9 @@ from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats.base import ReadOptions
 from forebay.sources.files.listing import rotated_name, signature
 from forebay.sources.files.reading import Comparison, Reading
-from forebay.sources.files.records import Chunk, InputError
+from forebay.sources.files.records import Chunk, InputError, Stopped
 
 log = logging.getLogger("forebay")
-
-
-class Stopped(Exception):
-    """The feed has been told to stop."""
 
 
 class Identity(NamedTuple):

@@ -53,19 +53,21 @@ class Reading:
         """`path` is what the bookmark records, and gives the format."""
         self.file, self.name, self.path = file, name, path
         self.signature = signature(file)
-        self.sample, self._sampled, self.leading_nuls = sample_file(file, name, options.encoding)
+        self.sample, self._sampled, self.leading_nuls = sample_file(
+            file, name, options.encoding, options.stop
+        )
         self.parser = parser_for(self.sample, options, named_like=path)
         self.first_record = hashlib.sha256(self.parser.first_record()).hexdigest()
         self.mark: Bookmark | None = None
         self.copy_of = ""
-        self._encoding = options.encoding
+        self._options = options
         self._hashes: dict[int, Any] = {0: hashlib.sha256()}
         """The state of the hash at each offset where a bookmark has matched."""
         self._hash: Any = None
         self._hashed = 0
         self._checkpoints: list[tuple[int, str]] = []
-        self._raw = self._compared = FileBytes(file)
-        self._content = Content(self._raw, name, self._encoding)
+        self._raw = self._compared = FileBytes(file, options.stop)
+        self._content = Content(self._raw, name, self._options.encoding)
 
     def bytes_read(self) -> int:
         return self._raw.offset
@@ -151,8 +153,8 @@ class Reading:
             yield from chunks
 
     def _rewind(self) -> Content:
-        self._raw = FileBytes(self.file)
-        self._content = Content(self._raw, self.name, self._encoding)
+        self._raw = FileBytes(self.file, self._options.stop)
+        self._content = Content(self._raw, self.name, self._options.encoding)
         return self._content
 
     def _start(self, mark: Bookmark) -> None:

@@ -19,6 +19,10 @@ class InputError(ForebayError):
     """An input cannot be read. The message names the cause and the way out, and may quote a value."""
 
 
+class Stopped(Exception):
+    """The run has been told to stop reading."""
+
+
 class Sample(NamedTuple):
     """What a parser may look at before it is fed.
 

@@ -16,10 +16,10 @@ from forebay.sources.files.cells.columns import Sheet
 from forebay.sources.files.content import Changed, CutShort
 from forebay.sources.files.formats.delimited import CSVParser
 from forebay.sources.files.listing import Listing, Signature, siblings, signature
-from forebay.sources.files.loader import Loader, Stopped
+from forebay.sources.files.loader import Loader
 from forebay.sources.files.paths import Paths
 from forebay.sources.files.reading import Reading
-from forebay.sources.files.records import InputError
+from forebay.sources.files.records import InputError, Stopped
 
 log = logging.getLogger("forebay")
 
@@ -66,6 +66,7 @@ class FileSource:
 
     Attributes:
         finished: Every file has been read to its end, or is in `errors`.
+        listed: How many files there were, unless they are followed.
         loaded: The files that gave rows.
         resumed: For each that was taken up part of the way through, the last record that it had put.
         skipped: For each that gave no rows because they were loaded before, the file they came from.
@@ -74,6 +75,7 @@ class FileSource:
 
     def __init__(self, listing: Listing, loader: Loader, *, follow: bool, from_start: bool) -> None:
         self.finished = False
+        self.listed = 0
         self.loaded: set[str] = set()
         self.resumed: dict[str, int] = {}
         self.skipped: dict[str, str] = {}
@@ -126,7 +128,7 @@ class FileSource:
     def _read_once(self) -> None:
         files = self._listing.files()
         sizes = {name: _size(name) for name in files}
-        self._total_bytes = sum(sizes.values())
+        self.listed, self._total_bytes = len(files), sum(sizes.values())
         for name, source in files.items():
             try:
                 with FileIO(name) as file:

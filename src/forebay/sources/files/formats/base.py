@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
@@ -20,6 +21,7 @@ class ReadOptions:
         exact: See `float_if_it_fits`.
         header_line: Where the header of a CSV is, if it should not be looked for.
         columns: Gives the cells of a CSV their types.
+        stop: Set when reading should end.
     """
 
     format: str | None = None
@@ -28,6 +30,7 @@ class ReadOptions:
     exact: bool = False
     header_line: int | None = None
     columns: Columns = field(default_factory=Columns)
+    stop: threading.Event = field(default_factory=threading.Event)
 
 
 class Parser(ABC):
