@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from tests import needs
+from tests.examples.test_examples import query
 from tests.integrations.support import ROOT, gunicorn, uvicorn
 from tests.servers.postgres import PostgresServer
 from tests.servers.process import wait_until
@@ -127,3 +128,31 @@ def test_every_acknowledged_row_is_written_once_through_every_fault(kind):
         assert set(rows.values()) == {1}
         assert "/signup/admin" not in rows
         assert kind is not DjangoSite or set(dict(postgres.sql(daily)).values()) == {1}
+
+
+def test_dead_letters_are_retried_into_the_django_project(tmp_path):
+    needs.module("django")
+
+    def run(*words, **environment):
+        command = [sys.executable, "-m", *words]
+        return subprocess.run(
+            command, env=os.environ | environment, cwd=tmp_path, capture_output=True, text=True
+        )
+
+    script = """if True:
+        from django.core.management import call_command
+        call_command("migrate", run_syncdb=True)
+        from page_views.batchers import PageView, page_views
+        from page_views.models import Member
+        page_views.put_many([PageView(path="/a", member_id=7), PageView(path="/b", member_id=7)])
+        assert page_views.close().dead == 2
+        Member.objects.create(id=7)
+    """
+    assert (done := run("django", "shell", "-c", script, **DJANGO)).returncode == 0, done.stderr
+    retry = "forebay", "dead", "retry", "spool/page-views"
+    assert "1 written" in run(*retry, "1", "--to", "page_views.batchers:page_views", **DJANGO).stderr
+    assert "1 written" in run(*retry, PYTHONPATH=str(EXAMPLES)).stderr  # it remembers the model and settings
+    assert query(tmp_path / "site.db", "SELECT path, member_id FROM page_views_pageview") == [
+        ("/a", 7),
+        ("/b", 7),
+    ]

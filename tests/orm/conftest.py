@@ -18,7 +18,7 @@ def postgres_server():
 
 @pytest.fixture(scope="package")
 def mariadb_server():
-    with MariaDBServer("--default-time-zone=+05:00") as server:
+    with MariaDBServer("--default-time-zone=+05:00", "--max-allowed-packet=1M") as server:
         yield server
 
 

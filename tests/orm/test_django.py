@@ -163,6 +163,24 @@ def test_custom_fields_expressions_files_and_hidden_rows(orm):
         orm.sink("Note").snapshot(Note(file=ContentFile(b"", "b.txt")))
 
 
+@sqlite
+def test_rows_are_committed_though_the_settings_turn_autocommit_off(orm):
+    orm.configure(AUTOCOMMIT=False)
+    connections["default"].ensure_connection()
+    orm.sink()(numbered([{"n": 1}]))
+    assert orm.db.rows("n") == [(1,)]
+
+
+@sqlite
+def test_inside_a_function_sinks_transaction_the_ledger_still_counts(orm):
+    sink = orm.sink()
+    for commits in (False, True, True):
+        with transaction.atomic():
+            sink(numbered([{"n": 1}]))
+            transaction.set_rollback(not commits)
+        assert orm.db.rows("n") == [(1,)] * commits
+
+
 def others(orm):
     query = "SELECT 1 FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
     return len(orm.db.sql(query))

@@ -202,6 +202,23 @@ def test_a_forked_child_opens_a_connection_of_its_own(orm):
     assert first == last != in_child
 
 
+@on("django-mariadb", "sync-mariadb")
+def test_a_batch_over_the_packet_limit_is_split_and_such_a_row_is_dead(orm):
+    items = [{"n": n, "text": "x" * 300_000} for n in range(4)] + [{"n": 4, "text": "x" * 2**20}, {"n": 5}]
+    [letter] = orm.send(items)
+    assert (orm.column("n"), "max_allowed_packet" in letter.error) == ([0, 1, 2, 3, 5], True)
+
+
+@on("django-postgres")
+def test_a_batch_that_keeps_timing_out_is_split(orm):
+    orm.db.sql(
+        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
+        "IF (SELECT count(*) FROM rows) > 1 THEN RAISE query_canceled; END IF; RETURN NULL; END $$; "
+        "CREATE TRIGGER slow AFTER INSERT ON events REFERENCING NEW TABLE AS rows EXECUTE FUNCTION slow()"
+    )
+    assert (orm.send([{"n": 0}, {"n": 1}]), orm.column("n")) == ([], [0, 1])
+
+
 @on(*EVERY)
 def test_a_missing_table_is_broken_and_blames_no_row(orm):
     orm.db.sql("DROP TABLE events")

@@ -5,6 +5,7 @@ import uuid
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import DeclarativeBase, mapped_column, relationship
 
@@ -37,7 +38,7 @@ class Event(Base):
     at = mapped_column(sa.DateTime(timezone=True), default=now)
     changed = mapped_column(sa.Uuid, default=uuid.uuid4, onupdate=uuid.uuid4)
     state = mapped_column(sa.String(10), server_default="new", nullable=False)
-    text = mapped_column("body", sa.Text)
+    text = mapped_column("body", sa.Text().with_variant(mysql.LONGTEXT, "mysql"))
     data = mapped_column(sa.JSON)
     score = mapped_column(sa.Double)
     price = mapped_column(sa.Numeric(5, 2))

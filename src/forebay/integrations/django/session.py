@@ -24,7 +24,7 @@ class DjangoSession(OrmSession):
     def __init__(self, connection: Any, fields: Fields, target: Target) -> None:
         super().__init__(target)
         self.vendor = connection.vendor
-        self.nested = connection.in_atomic_block
+        self.in_test = any(block._from_testcase for block in connection.atomic_blocks)
         self.unique_keys = fields.unique_keys
         self._connection = connection
         self._fields = fields
@@ -36,7 +36,7 @@ class DjangoSession(OrmSession):
             if self.vendor == "sqlite":
                 self.execute(f"DELETE FROM {self._connection.ops.quote_name(self.target.table)} WHERE 0")
             yield
-            if self.nested:  # foreign keys are deferred to a commit that may never come
+            if self.in_test:  # foreign keys are deferred to a commit that may never come
                 self._connection.check_constraints(table_names=[self.target.table])
 
     def execute(self, statement: str) -> Sequence[Sequence[Any]]:

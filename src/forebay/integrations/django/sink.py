@@ -113,11 +113,13 @@ def _in_use(own: Any) -> Iterator[Any]:
     Afterwards it is treated as at the end of a request: closed if it has failed or is past `CONN_MAX_AGE`.
     """
     threads = connections[own.alias]
-    connection = own if threads.connection is None else threads
-    if (settings := threads.settings_dict)["OPTIONS"].get("pool"):
+    is_open = threads.connection is not None and (threads.in_atomic_block or threads.autocommit)
+    connection, settings = threads if is_open else own, threads.settings_dict
+    own.settings_dict = settings | {"AUTOCOMMIT": True}  # without it, `atomic` never commits
+    if settings["OPTIONS"].get("pool"):
         # A pool that was opened in a server's master would be shared by all the workers that it forks.
         options = {name: value for name, value in settings["OPTIONS"].items() if name != "pool"}
-        own.settings_dict = settings | {"OPTIONS": options, "CONN_MAX_AGE": None}
+        own.settings_dict |= {"OPTIONS": options, "CONN_MAX_AGE": None}
     is_sqlite = own.vendor == "sqlite"
     with no_fork(str(settings["NAME"])) if is_sqlite else nullcontext():
         connections[own.alias] = connection

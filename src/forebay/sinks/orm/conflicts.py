@@ -11,7 +11,7 @@ unique index. The batch is then tried again, or split until the database's own m
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -33,7 +33,7 @@ class Match(NamedTuple):
     values: list[Any]
 
 
-class Table:
+class Table(ABC):
     """The queries that settle conflicts.
 
     Attributes:

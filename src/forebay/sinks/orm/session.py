@@ -7,43 +7,45 @@ batches of one stream are written one at a time.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from forebay.errors import BadItem, Broken, Refusal, SinkError, Unavailable
-from forebay.recognition import recognize
+from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
+from forebay.model.batch import Batch
+from forebay.recognition import mysql_numbers, recognize, sqlstate
 from forebay.recognition.databases import column_of
 from forebay.redaction import full_text
 from forebay.sinks.orm import conflicts
-from forebay.sinks.sql.dialects import DIALECTS
+from forebay.sinks.sql.dialects import DIALECTS, MYSQL
 from forebay.sinks.sql.ledger import NAME, Claim, Ledger
 from forebay.sinks.sql.table import Row, shown
 from forebay.sinks.sql.target import Target
 
 _TRIES_PER_KEY_RACE = 3
+_STRAINED = sqlstate.STRAINED | set(map(str, mysql_numbers.STRAINED))
 
 
-class OrmSession(conflicts.Table, ABC):
+class OrmSession(conflicts.Table):
     """Owns the order of a write's steps, and what their errors mean. A subclass does each step with its ORM.
 
     Attributes:
         vendor: The kind of database, such as "postgresql".
-        nested: The caller has a transaction open on this connection, as a test does. The write is then a
-            savepoint. It needs no ledger, since it has no commit whose reply could be lost.
+        in_test: A test has a transaction open on this connection, so the write is a savepoint. It uses no
+            ledger: nothing is resent, and in MySQL making the table would commit the test's transaction.
     """
 
     vendor: str
     schema: str | None = None
-    nested: bool
+    in_test: bool
 
     def __init__(self, target: Target) -> None:
         self.target = target
 
     @abstractmethod
     def transaction(self) -> AbstractContextManager[None]:
-        """A transaction, or a savepoint if `nested`. In SQLite it holds the write lock from its start."""
+        """A transaction, or a savepoint if `in_test`. In SQLite it holds the write lock from its start."""
 
     @abstractmethod
     def execute(self, statement: str) -> Sequence[Sequence[Any]]:
@@ -54,7 +56,7 @@ class OrmSession(conflicts.Table, ABC):
         """An item's values, converted for their columns. It raises `Refusal` if they cannot be."""
 
     def write(self, batch: Sequence[Any], claim: Claim | None) -> None:
-        claim = claim if self.vendor in DIALECTS and not self.nested else None
+        claim = claim if self.vendor in DIALECTS and not self.in_test else None
         tries = 1 if self.target.on_conflict == "error" else _TRIES_PER_KEY_RACE
         for tries_left in reversed(range(tries)):
             try:
@@ -70,7 +72,7 @@ class OrmSession(conflicts.Table, ABC):
         return None
 
     def forget(self, streams: Sequence[str]) -> None:
-        if self.vendor in DIALECTS and not self.nested:
+        if self.vendor in DIALECTS and not self.in_test:
             with translating(), self.transaction():
                 self.execute(self._ledger().forget(streams))
 
@@ -79,25 +81,35 @@ class OrmSession(conflicts.Table, ABC):
             self._write_once(batch, claim)
         except _LedgerUnusable:
             # Even with IF NOT EXISTS this can fail, as for the loser of a race. The next write will tell.
-            try:
-                with translating(), self.transaction():
-                    self.execute(self._ledger().create())
-            except (BadItem, Broken):
-                pass
+            with suppress(BadItem, Broken), translating(), self.transaction():
+                self.execute(self._ledger().create())
             self._write_once(batch, claim)
 
     def _write_once(self, batch: Sequence[Any], claim: Claim | None) -> None:
-        committing = False
+        committing = near_packet_limit = False
+        keeps_failing = isinstance(batch, Batch) and batch.attempt > 2
         try:
             with translating(), self.transaction():
                 skip = frozenset[int]() if claim is None else self._ledger().record(claim, self._on_ledger)
+                near_packet_limit = keeps_failing and self._may_exceed_packet_limit(batch)
                 with _refusing_values():
                     rows = [self.row_of(item) for place, item in enumerate(batch) if place not in skip]
                     conflicts.write(self, rows, self.target, self.target.may_be_stale(batch))
                 committing = True
         except Unavailable as error:
             error.maybe_written = committing and error.code != "SQLITE_BUSY"
+            strained = keeps_failing and len(batch) > 1 and error.code in _STRAINED
+            if not committing and (strained or near_packet_limit):
+                cause = "it may be over max_allowed_packet" if near_packet_limit else error
+                raise TooLarge(f"the write keeps failing: {cause}", code=error.code) from None
             raise
+
+    def _may_exceed_packet_limit(self, batch: Sequence[Any]) -> bool:
+        """Past its limit MySQL hangs up, often with no word of why, which would pass for an outage."""
+        if DIALECTS.get(self.vendor) is not MYSQL:
+            return False
+        [(limit,)] = self.execute("SELECT @@max_allowed_packet")
+        return bool(2 * len(repr(batch).encode()) > limit)  # escaping can double a value
 
     def _ledger(self) -> Ledger:
         return Ledger.of(self.vendor, self.target.table, self.schema)

@@ -25,7 +25,7 @@ class SQLAlchemySession(OrmSession):
         super().__init__(target)
         self.vendor = connection.dialect.name
         self.schema = connection.schema_for_object(columns.table)
-        self.nested = connection.in_transaction()
+        self.in_test = connection.in_transaction()  # one from the pool never is
         self.unique_keys = columns.unique_keys
         self._connection = connection
         self._columns = columns
@@ -33,7 +33,7 @@ class SQLAlchemySession(OrmSession):
     @contextmanager
     def transaction(self) -> Iterator[None]:
         connection = self._connection
-        if self.nested:
+        if self.in_test:
             self._begin_in_sqlite()
             with connection.begin_nested():
                 yield

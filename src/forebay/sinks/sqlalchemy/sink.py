@@ -132,8 +132,8 @@ class AsyncSQLAlchemy(SQLAlchemy):
     """What `SQLAlchemy` gives for an `AsyncEngine`. It runs the same steps through `run_sync`.
 
     A pooled connection works only on the event loop that opened it, and on another can crash the process.
-    So the engine's pool is used only on the application's loop. On any other, such as a `Batcher`'s own or
-    the one that drains at exit, each batch gets a new connection.
+    So the engine's pool is used only on the application's loop. On any other, such as a `Batcher`'s own,
+    each batch gets a new connection.
     """
 
     _applications_loop: asyncio.AbstractEventLoop | None = None
