@@ -297,6 +297,13 @@ def test_ignore_skips_repeats_but_not_bad_rows(orm, key):
 
 
 @on(*EACH_ORM)
+def test_ignored_rows_are_counted_and_a_key_gets_its_default_without_a_put(orm):
+    sink = orm.sink("Tally", key=("page", "day"), on_conflict="ignore")
+    sink([{"page": "a", "size": 0}] * 3)
+    assert (sink.ignored, orm.column("day", "Tally")) == (2, [1])
+
+
+@on(*EACH_ORM)
 def test_an_index_that_the_model_lacks_is_ignored_only_without_a_key(orm):
     orm.db.sql("CREATE UNIQUE INDEX by_n ON events (n)")
     assert orm.send([{"n": 1}, {"n": 1}, {"n": 2}], on_conflict="ignore") == []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime, time, timedelta
 from decimal import Decimal
 from functools import partial
@@ -40,6 +40,7 @@ class Fields:
     Attributes:
         by_name: The fields that can be written.
         names: Each spelling of a field that an item may use, and its `attname`.
+        defaults: Functions that give the values which `read` fills in when an item has none.
         stamped: The fields that Django sets by itself, with `auto_now` or `auto_now_add`.
     """
 
@@ -61,6 +62,7 @@ class Fields:
         alone = [(name,) for name, field in self.by_name.items() if field.unique]
         spelt = [tuple(map(self.names.get, names)) for names in together if set(names) <= self.names.keys()]
         self.unique_keys: list[Any] = list(dict.fromkeys([self.primary_key, *alone, *spelt]))
+        self.defaults: dict[str, Callable[[], Any]] = {}
         self._converters: dict[str, dict[str, Converter]] = {}
 
     def read(self, item: Any) -> Row:
@@ -88,6 +90,7 @@ class Fields:
         for name in self.primary_key:
             if row.get(name) is None:
                 row.pop(name, None)
+        row |= {name: default() for name, default in self.defaults.items() if name not in row}
         copied: Row = deep_copy(row)
         return copied
 
@@ -96,7 +99,7 @@ class Fields:
         if vendor not in self._converters:
             self._converters[vendor] = {name: _converter(f, vendor) for name, f in self.by_name.items()}
         converters = self._converters[vendor]
-        is_read = type(item) is dict and item.keys() <= converters.keys()
+        is_read = type(item) is dict and self.defaults.keys() <= item.keys() <= converters.keys()
         row: Row = {}
         for name, value in as_mapping(item if is_read else self.read(item)).items():
             if name not in converters:

@@ -67,7 +67,7 @@ class DjangoModel(OrmSink):
             options = {"key": key, "on_conflict": on_conflict, "add": add, "newer": newer, "ledger": ledger}
             self.destination = {"dest": f"{model.__module__}:{model.__qualname__}", "using": using, **options}
         # An update sets what its item gives, so only the fields that find and order rows get defaults.
-        self._defaults = {
+        fields.defaults = {
             name: field.get_default
             for name, field in fields.by_name.items()
             if field.has_default()
@@ -77,11 +77,7 @@ class DjangoModel(OrmSink):
 
     def snapshot(self, item: Any) -> Row:
         """The item as a dict. Defaults such as `timezone.now` are filled in now, and not at the write."""
-        row = self._fields.read(item)
-        for name, default in self._defaults.items():
-            if name not in row:
-                row[name] = default()
-        return row
+        return self._fields.read(item)
 
     def close(self) -> None:
         """Close the connections. Writing again opens new ones."""

@@ -54,16 +54,20 @@ class Table(ABC):
         """Apply pairs of a row that `find` gave and its new values. A primary key is never changed."""
 
 
-def write(table: Table, rows: Sequence[Row], target: Target, may_be_stale: bool) -> None:
+def write(table: Table, rows: Sequence[Row], target: Target, may_be_stale: bool) -> int:
+    """Write the rows, and give the number that `on_conflict="ignore"` skipped."""
+    if target.on_conflict == "ignore":
+        unseen = _unseen(table, rows, [target.key] if target.key else table.unique_keys)
+        table.insert(unseen)
+        return len(rows) - len(unseen)
     if target.on_conflict == "error":
         table.insert(rows)
-    elif target.on_conflict == "ignore":
-        table.insert(_unseen(table, rows, [target.key] if target.key else table.unique_keys))
     else:
         if target.newer and any(row.get(target.newer) is None for row in rows):
             raise Refusal(f"a row has no value for {shown(target.newer)}, which newer= needs", code="newer")
         while rows:
             rows, may_be_stale = _upsert(table, rows, target, may_be_stale), False
+    return 0
 
 
 def _unseen(table: Table, rows: Sequence[Row], indexes: Sequence[tuple[str, ...]]) -> list[Row]:

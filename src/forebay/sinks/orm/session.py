@@ -55,10 +55,12 @@ class OrmSession(conflicts.Table):
     def row_of(self, item: Any) -> Row:
         """An item's values, converted for their columns. It raises `Refusal` if they cannot be."""
 
-    def write(self, batch: Sequence[Any], claim: Claim | None) -> None:
+    def write(self, batch: Sequence[Any], claim: Claim | None) -> int:
+        """Write a batch, and give the number of rows that `on_conflict="ignore"` skipped."""
         claim = claim if self.vendor in DIALECTS and not self.in_test else None
-        tries = 1 if self.target.on_conflict == "error" else _TRIES_PER_KEY_RACE
-        for tries_left in reversed(range(tries)):
+        tries_left = 1 if self.target.on_conflict == "error" else _TRIES_PER_KEY_RACE
+        while True:
+            tries_left -= 1
             try:
                 return self._write_creating_ledger(batch, claim)
             except BadItem as error:
@@ -66,26 +68,25 @@ class OrmSession(conflicts.Table):
                 if isinstance(error, Refusal) or error.code is None:
                     raise
                 if self.target.on_conflict == "ignore" and not self.target.key and len(batch) == 1:
-                    return None  # it repeats a unique index that the model does not describe
+                    return 1  # it repeats a unique index that the model does not describe
                 if not tries_left:
                     raise
-        return None
 
     def forget(self, streams: Sequence[str]) -> None:
         if self.vendor in DIALECTS and not self.in_test:
             with translating(), self.transaction():
                 self.execute(self._ledger().forget(streams))
 
-    def _write_creating_ledger(self, batch: Sequence[Any], claim: Claim | None) -> None:
+    def _write_creating_ledger(self, batch: Sequence[Any], claim: Claim | None) -> int:
         try:
-            self._write_once(batch, claim)
+            return self._write_once(batch, claim)
         except _LedgerUnusable:
             # Even with IF NOT EXISTS this can fail, as for the loser of a race. The next write will tell.
             with suppress(BadItem, Broken), translating(), self.transaction():
                 self.execute(self._ledger().create())
-            self._write_once(batch, claim)
+            return self._write_once(batch, claim)
 
-    def _write_once(self, batch: Sequence[Any], claim: Claim | None) -> None:
+    def _write_once(self, batch: Sequence[Any], claim: Claim | None) -> int:
         committing = near_packet_limit = False
         keeps_failing = isinstance(batch, Batch) and batch.attempt > 2
         try:
@@ -94,7 +95,7 @@ class OrmSession(conflicts.Table):
                 near_packet_limit = keeps_failing and self._may_exceed_packet_limit(batch)
                 with _refusing_values():
                     rows = [self.row_of(item) for place, item in enumerate(batch) if place not in skip]
-                    conflicts.write(self, rows, self.target, self.target.may_be_stale(batch))
+                    ignored = conflicts.write(self, rows, self.target, self.target.may_be_stale(batch))
                 committing = True
         except Unavailable as error:
             error.maybe_written = committing and error.code != "SQLITE_BUSY"
@@ -103,6 +104,7 @@ class OrmSession(conflicts.Table):
                 cause = "it may be over max_allowed_packet" if near_packet_limit else error
                 raise TooLarge(f"the write keeps failing: {cause}", code=error.code) from None
             raise
+        return ignored
 
     def _may_exceed_packet_limit(self, batch: Sequence[Any]) -> bool:
         """Past its limit MySQL hangs up, often with no word of why, which would pass for an outage."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -34,11 +36,18 @@ class OrmSink:
         self.has_ledger = has_ledger
         self.partition_by = partial(partition_of, target.key) if target.updates else None
         self._target = target
+        self._ignored = Counter[int]()
+        """By thread, so that it needs no lock."""
         self._reached_by: int | None = None
         """This process, if its last write reached the database."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
+
+    @property
+    def ignored(self) -> int:
+        """The number of rows that `on_conflict="ignore"` has skipped. A batcher counts them as written."""
+        return sum(list(self._ignored.values()))
 
     def for_retry(self, *, overwrite: bool) -> Self:
         """A copy for retried dead letters, which updates no row that may be newer unless `overwrite`."""
@@ -71,7 +80,12 @@ class OrmSink:
 
     def _writing(self, batch: Sequence[Any]) -> Work:
         claim = Claim.of(batch, self._target.overwrite) if self.has_ledger else None
-        return methodcaller("write", batch, claim)
+
+        def write(session: OrmSession) -> None:
+            ignored = session.write(batch, claim)
+            self._ignored[threading.get_ident()] += ignored
+
+        return write
 
     def _forgetting(self, streams: Iterable[str]) -> Work | None:
         names = list(streams)

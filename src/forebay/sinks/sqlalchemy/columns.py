@@ -26,6 +26,7 @@ class Columns:
     Attributes:
         by_name: The columns that can be written.
         names: Each spelling of a column that an item may use, and its name in a row.
+        defaults: Functions that give the values which `read` fills in when an item has none.
     """
 
     def __init__(self, table: Any) -> None:
@@ -40,6 +41,7 @@ class Columns:
         self.names = {column.name: name for name, column in self.by_name.items()}
         self.names |= {name: name for name in self.by_name}
         self.unique_keys = list(dict.fromkeys(self._declared_unique()))
+        self.defaults: dict[str, Callable[[], Any]] = {}
         self._converters: dict[str, dict[str, Converter | None]] = {}
 
     def read(self, item: Any) -> Row:
@@ -66,7 +68,9 @@ class Columns:
                 row[name] = value
         if mapper is not None and mapper.polymorphic_on in self._name_of:
             row.setdefault(self._name_of[mapper.polymorphic_on], mapper.polymorphic_identity)
-        copied: Row = deep_copy(row | related)
+        row |= related
+        row |= {name: default() for name, default in self.defaults.items() if name not in row}
+        copied: Row = deep_copy(row)
         return copied
 
     def converted(self, item: Any, vendor: str) -> Row:

@@ -76,7 +76,7 @@ class SQLAlchemy(OrmSink):
         in_memory = url.database in (None, ":memory:", "file::memory:") or url.query.get("mode") == "memory"
         self._sqlite_file = url.database if vendor == "sqlite" and not in_memory else None
         # An update sets what its item gives, so only the columns that find and order rows get defaults.
-        self._defaults = {
+        columns.defaults = {
             name: default
             for name, column in columns.by_name.items()
             if (not target.updates or name in (*target.key, target.newer))
@@ -86,11 +86,7 @@ class SQLAlchemy(OrmSink):
 
     def snapshot(self, item: Any) -> Row:
         """The item as a dict. Defaults such as `datetime.now` are filled in now, and not at the write."""
-        row = self._columns.read(item)
-        for name, default in self._defaults.items():
-            if name not in row:
-                row[name] = default()
-        return row
+        return self._columns.read(item)
 
     def write_on(self, connection: Any, batch: Sequence[Any]) -> None:
         """Write in the transaction of the caller's `Connection`, as a test does. Nothing is committed."""
@@ -104,9 +100,8 @@ class SQLAlchemy(OrmSink):
             self._run_on_pooled(connection, work)
 
     def _run_on_pooled(self, connection: Any, work: Work, keep: bool = True) -> None:
-        keep = (
-            keep and not self._sqlite_file
-        )  # a SQLite connection that is left in the pool could cross a fork
+        # A SQLite connection that is left in the pool could cross a fork.
+        keep = keep and not self._sqlite_file
         try:
             self._run_on(connection, work)
         except Unavailable:
