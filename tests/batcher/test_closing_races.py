@@ -1,12 +1,12 @@
 """`close` against a start, a slow callback and a hung hook, and the spool's edges."""
 
 import threading
+from contextlib import suppress
 
 import pytest
 
 from forebay import BadItem, Batcher, Closed, DeadLetters, Parcel, Unavailable, Unwritten
 from forebay.model.deadlines import DEADLINES
-from forebay.process import registry
 from forebay.storage.letter_store import LetterStore
 from forebay.storage.spool import Spool
 from forebay.testing.manual import ManualBatcher
@@ -88,42 +88,34 @@ def test_first_puts_from_many_threads_share_the_start_and_its_syncs(tmp_path, ba
             ] * 8
 
 
-def test_a_large_backlog_is_saved_in_several_commits(monkeypatch, forebay_home):
-    def add_until_killed(store, letters):
+@pytest.mark.parametrize("batch_size", [500, 12_000])
+def test_a_large_backlog_is_saved_in_several_commits(batch_size, monkeypatch, forebay_home):
+    def add_until_killed(store, letters, **options):
         if len(store):
             raise OSError("no time is left")
-        return add(store, letters)
+        return add(store, letters, **options)
 
     add = LetterStore.add
     monkeypatch.setattr(LetterStore, "add", add_until_killed)
     monkeypatch.setattr(DEADLINES, "failing_sink", 0.01)
-    batcher = Batcher(Sink(lambda batch: Unavailable()), capacity=12_000, max_wait=NEVER, name="rows")
+    options = {"capacity": 12_000, "batch_size": batch_size, "max_wait": NEVER, "name": "rows"}
+    batcher = Batcher(Sink(lambda batch: Unavailable()), **options)
     batcher.put_many(range(12_000))
     with pytest.raises(Unwritten, match="7000 could not be saved"):
         batcher.close()
     assert [letter.item for letter in DeadLetters(forebay_home / "rows")] == list(range(5000))
 
 
-@pytest.mark.parametrize(
-    ("counts", "seconds"), [([10_000], 5), ([60_000], 3), ([200_000], 1), ([1, 59_999], 3)]
-)
-def test_a_failing_sink_leaves_time_to_save_every_backlog(counts, seconds, monkeypatch):
-    batchers = [ManualBatcher(Sink(lambda batch: Unavailable()), capacity=count) for count in counts]
-    for batcher in batchers:
-        batcher.put_many(range(batcher.options.capacity))
-        assert batcher.stats().pending == batcher.options.capacity
-    monkeypatch.setattr(registry, "running", lambda: [batcher._engine for batcher in batchers])
-    assert not batchers[0]._engine.drain(deadline=6)
-    assert batchers[0].now == pytest.approx(seconds)
-
-
-@pytest.mark.parametrize(("per_batch", "drained", "seconds"), [(0.01, True, 4), (0.5, False, 1.5)])
-def test_a_large_backlog_is_written_only_if_that_beats_saving_it(per_batch, drained, seconds, monkeypatch):
-    batcher = ManualBatcher(Sink(lambda batch: batcher._time.sleep(per_batch)), capacity=200_000)
-    batcher.put_many(range(200_000))
-    monkeypatch.setattr(registry, "running", lambda: [batcher._engine])
-    assert batcher._engine.drain(deadline=6) == drained
-    assert batcher.now == pytest.approx(seconds)
+@pytest.mark.parametrize("error", [ConnectionRefusedError, RuntimeError, BadItem])
+def test_max_dead_does_not_limit_what_close_saves(error, monkeypatch, forebay_home):
+    monkeypatch.setattr(DEADLINES, "failing_sink", 0.01)
+    monkeypatch.setattr(DEADLINES, "isolating", 0.01)
+    items = [str(number) * 5000 for number in range(50)]
+    batcher = Batcher(Sink(lambda batch: error()), max_dead=50_000, max_wait=NEVER, name="rows")
+    batcher.put_many(items)
+    with suppress(Unwritten):
+        batcher.close()
+    assert sorted(letter.item for letter in DeadLetters(forebay_home / "rows")) == sorted(items)
 
 
 def test_after_sigterm_a_stray_wake_up_does_not_let_a_put_return():

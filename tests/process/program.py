@@ -30,7 +30,10 @@ def record(batch):
     note("written", *batch)
 
 def down(batch):
-    raise ConnectionError("down")
+    raise ConnectionRefusedError("down")
+
+def confused(batch):
+    raise RuntimeError("an error that forebay does not recognise")
 
 def hang(batch):
     note("hung", "now")
@@ -50,7 +53,7 @@ def wait_for(condition):
 
 def give_up_sooner():
     from forebay.model.deadlines import DEADLINES
-    DEADLINES.failing_sink = 0.05
+    DEADLINES.failing_sink = DEADLINES.sigterm_writing = 0.05
 
 class Closing:
     def __call__(self, batch):
@@ -64,6 +67,12 @@ import atexit, os, signal, sys, threading, time
 from helpers import *
 from forebay import AsyncBatcher, Batcher, Closed, Full
 """
+
+
+def default_signals():
+    """A test run in the background of a shell, or under nohup, would pass on ignored signals."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def as_process_1():
@@ -90,8 +99,7 @@ class Program:
                 stdin=subprocess.DEVNULL,
                 stderr=stderr,
                 start_new_session=True,
-                # A test run in the background of a shell would pass on an ignored SIGINT.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                preexec_fn=default_signals,
             )
 
     def run(self, source, *args, status=0, **options):

@@ -7,13 +7,13 @@ import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from forebay.engine.callers import Caller
 from forebay.engine.classify import classify
 from forebay.engine.core.failure import Failure
-from forebay.engine.core.pending_batch import FailedItems
+from forebay.engine.core.pending_batch import FailedItems, is_kept
 from forebay.engine.log import RateLimitedLog
 from forebay.errors import StorageError
 from forebay.model.options import Options, name_of
@@ -26,6 +26,8 @@ class DeadLetterWriter:
     """Owns the dead-letter store. Call it without the lock."""
 
     def __init__(self, options: Options, sink: object) -> None:
+        self.unbounded = False
+        """Whether to ignore `max_dead`, because what is not stored now would be lost."""
         self._options = options
         self._destination = Destination.of(sink, options.batch_size)
 
@@ -60,12 +62,15 @@ class DeadLetterWriter:
     async def write(self, failed: Sequence[FailedItems], caller: Caller) -> tuple[int, Failure | None]:
         """Store the items in order. Gives how many are stored, and what stopped the rest."""
         function, count = self._options.dead_letters, 0
+        tags = (tag for each in failed for tag in each.batch.each_tag())
+        unbounded = self.unbounded and not all(map(is_kept, tags))  # their source can give them again
         try:
             now = time.time()
             letters = [letter for each in failed for letter in each.letters(now)]
             while count < len(letters):
                 if function is None:
-                    count += await caller.call_blocking(self.store.add, letters[count:])
+                    add = partial(self.store.add, unbounded=unbounded)
+                    count += await caller.call_blocking(add, letters[count:])
                 else:
                     await caller.call_blocking(function, letters[count])
                     count += 1

@@ -75,7 +75,6 @@ class Engine:
         self._shutdown = Shutdown(
             *(core, self.pool, runner, spool, dead_letters),
             stats=self.stats,
-            unsaved_items=host.unsaved_items,
             conclude=self._conclude,
         )
         # A sink may hold something from its constructor. If that ran in the parent, it is the parent's.
@@ -207,6 +206,10 @@ class Engine:
                 self._spool.remove_finished()
         return drained
 
+    def save_pending(self, deadline: float) -> None:
+        if self.options.dir is None and not self.producer.cannot_wait():
+            run_blocking(self._shutdown.save_pending(deadline))
+
     def stop_writing(self, deadline: float) -> None:
         self.begin_close()
         core = self.core
@@ -238,9 +241,6 @@ class Engine:
 
     def is_busy(self) -> bool:
         return len(self.core.scheduler.running) > (current_job.owner() is self.core)
-
-    def unsaved_items(self) -> int:
-        return self.core.state.held if self.options.dir is None else 0
 
     def after_fork(self) -> None:
         self.core.state.forget_window()

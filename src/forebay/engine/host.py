@@ -30,6 +30,3 @@ class Host(Protocol):
 
     def close_interrupted(self, engine: Any, lock: InterruptSafeLock, deadline: float) -> None:
         """A signal handler called `close` while its own thread held `lock`, so `close` could not wait."""
-
-    def unsaved_items(self) -> int:
-        """How many items all the engines of this process hold in memory alone."""

@@ -15,7 +15,7 @@ from forebay.engine.core.pending_batch import FailedItems
 from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.spool_manager import SpoolManager
 from forebay.engine.locked_core import LockedCore
-from forebay.engine.pool import WorkerPool
+from forebay.engine.pool import InlineWaiter, WorkerPool
 from forebay.engine.worker import JobRunner
 from forebay.errors import Unwritten
 from forebay.model.deadlines import DEADLINES
@@ -24,8 +24,9 @@ from forebay.waiting import Waiter, run_blocking, start_thread
 
 LOOP_POLL = 0.05
 """A loop that has cancelled its workers is about to stop, and nothing announces that."""
-SAVING_CHUNK = 5000
-"""Items to a commit, so that a process which is killed while it saves keeps most of its work."""
+CHUNK_ITEMS = 5000
+CHUNK_BYTES = 16 * 2**20
+"""The most in one commit, so that a process which is killed while it saves keeps most of its work."""
 
 
 class Shutdown:
@@ -44,7 +45,6 @@ class Shutdown:
         dead_letters: DeadLetterWriter,
         *,
         stats: Callable[[], Stats],
-        unsaved_items: Callable[[], int],
         conclude: Callable[[Callable[[], None]], None],
     ) -> None:
         self._core = core
@@ -53,7 +53,6 @@ class Shutdown:
         self._spool = spool
         self._dead_letters = dead_letters
         self._stats = stats
-        self._unsaved_items = unsaved_items
         self._conclude = conclude
         self._saved_some_at = -math.inf
 
@@ -62,6 +61,14 @@ class Shutdown:
         core = self._core
         flush = core.run_now(core.closing.begin_drain)
         return await core.wait_until(waiter, flush.is_done, lambda: self._look_again_at(deadline, False))
+
+    async def save_pending(self, deadline: float) -> None:
+        """Store what is pending as dead letters, and stay open. The workers may be hung, so it helps them."""
+        core = self._core
+        self._dead_letters.unbounded = True
+        core.run(core.closing.give_up_and_stay_open)
+        await core.wait_until(InlineWaiter(self._pool), lambda: not core.state.failed, lambda: deadline)
+        self._dead_letters.unbounded = core.state.phase in STOPPED
 
     async def stop_writing(self, waiter: Waiter, deadline: float, *, unconditional: bool) -> None:
         """The first half of `close`. What is left is being saved when it returns."""
@@ -118,7 +125,7 @@ class Shutdown:
         core, pool, now = self._core, self._pool, self._core.clock()
         if pool.loop_stopped or core.state.phase in STOPPED:
             return now
-        limit = deadline if unconditional else core.closing.give_up_at(deadline, self._unsaved_items())
+        limit = deadline if unconditional else core.closing.give_up_at(deadline)
         # No limit that arises meanwhile is nearer than `failing_sink`.
         return min(limit, now + (LOOP_POLL if pool.needs_workers and pool.loop else DEADLINES.failing_sink))
 
@@ -131,6 +138,7 @@ class Shutdown:
         core = self._core
         caller = Caller(lambda: loop if (loop := self._pool.loop) and loop.is_running() else None)
         marker = current_job.begin(core)
+        self._dead_letters.unbounded = True
         try:
             for chunk in _in_chunks(failed):
                 count, failure = await self._runner.store_dead_letters(chunk, caller)
@@ -158,9 +166,17 @@ class Shutdown:
 
 
 def _in_chunks(failed: list[FailedItems]) -> Iterator[list[FailedItems]]:
-    start = size = 0
-    for stop, each in enumerate(failed, 1):
-        size += len(each.batch)
-        if size >= SAVING_CHUNK or stop == len(failed):
-            yield failed[start:stop]
-            start, size = stop, 0
+    chunk: list[FailedItems] = []
+    filled = 0.0
+    for each in failed:
+        batch = each.batch
+        share = max(1 / CHUNK_ITEMS, batch.bytes / len(batch) / CHUNK_BYTES)  # of a chunk, for one item
+        step = max(round(1 / share), 1)
+        for start in range(0, len(batch), step):
+            chunk.append(each._replace(batch=batch.part(slice(start, start + step))))
+            filled += len(chunk[-1].batch) * share
+            if filled + share / 2 >= 1:
+                yield chunk
+                chunk, filled = [], 0
+    if chunk:
+        yield chunk

@@ -28,9 +28,9 @@ class ShutdownDeadlines:
     saving_to_function: float = 0.5
     closing_sink: float = 0.2
 
-    # SIGTERM.
-    sigterm_writing: float = 6
-    """How long batchers may go on writing."""
+    # SIGTERM and SIGHUP.
+    sigterm_writing: float = 3
+    """How long batchers may go on writing. The rest of the time is for saving what they still hold."""
     sigterm_total: float = 7.8
     """The process is dead by then, whatever hangs."""
 
@@ -39,7 +39,7 @@ class ShutdownDeadlines:
     """For one batcher's `dead_letters` function to feed another, before that one stops."""
     last_write: float = 1
     """For that other batcher to write what it was fed."""
-    saving: float = 1.6
+    saving: float = 4.6
     """For saving everything that is left."""
 
 

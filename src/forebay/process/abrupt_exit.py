@@ -32,5 +32,5 @@ def close_before(lock: InterruptSafeLock, close: Callable[[], None]) -> None:
 
 def _ends_the_process(function: object) -> bool:
     if function in (os.kill, os.killpg, signal.raise_signal):  # their arguments cannot be seen
-        return signal.SIG_DFL in map(signal.getsignal, (signal.SIGTERM, signal.SIGINT))
+        return signal.SIG_DFL in map(signal.getsignal, (signal.SIGTERM, signal.SIGHUP, signal.SIGINT))
     return function is os._exit

@@ -23,7 +23,7 @@ from functools import cache
 from typing import Any
 
 from forebay.model.deadlines import DEADLINES
-from forebay.process import registry, sigterm, uwsgi
+from forebay.process import registry, signals, termination, uwsgi
 
 _time_limit = math.inf
 _ended_pid: int | None = None
@@ -32,8 +32,8 @@ _ended_pid: int | None = None
 def install() -> None:
     """Add the hooks that are needed only once a batcher runs. Doing it again adds nothing."""
     _hook_threading()
-    if (signals := sys.modules.get("celery.signals")) is not None:
-        signals.worker_process_shutdown.connect(_close, weak=False)
+    if (celery := sys.modules.get("celery.signals")) is not None:
+        celery.worker_process_shutdown.connect(_close, weak=False)
 
 
 def hooks_have_run() -> bool:
@@ -44,7 +44,7 @@ def hooks_have_run() -> bool:
 def _run(step: Callable[[float], object]) -> None:
     """Take a step to its end. Ctrl-C, or a handler that raises, shortens the wait but loses nothing."""
     global _time_limit
-    sigterm.wait_if_terminating()
+    termination.wait_if_begun()
     uwsgi.ignore_stop_signals()
     try:
         step(time.monotonic() + _time_limit)
@@ -53,7 +53,7 @@ def _run(step: Callable[[float], object]) -> None:
     except BaseException:
         _time_limit = DEADLINES.after_interrupt
         step(time.monotonic() + _time_limit)
-    sigterm.wait_if_terminating()
+    termination.wait_if_begun()
 
 
 def _drain_at_exit() -> None:
@@ -102,7 +102,7 @@ def _hook_multiprocessing() -> None:
 
     def finalize(_: object = None) -> None:
         util.Finalize(None, _at_end_of_child, exitpriority=-1000)
-        sigterm.listen()
+        signals.listen()
 
     finalize()
     util.register_after_fork(_at_end_of_child, finalize)  # a child drops those made before it bootstraps

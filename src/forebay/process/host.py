@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from forebay.process import abrupt_exit, exit, gevent, registry, sigterm, uvicorn, uwsgi
+from forebay.process import abrupt_exit, exit, gevent, registry, signals, termination, uvicorn, uwsgi
 from forebay.process.registry import Managed
 from forebay.waiting import InterruptSafeLock
 from forebay.waiting.threads import thread_scopes
@@ -25,7 +25,7 @@ class ProcessHost:
 
     def created(self, engine: Managed) -> None:
         if engine.options.handle_sigterm:
-            sigterm.install(engine)
+            signals.install(engine)
             uvicorn.install()
 
     def starting(self, engine: Managed) -> None:
@@ -38,8 +38,8 @@ class ProcessHost:
         gevent.install()
         self.created(engine)
         if engine.options.handle_sigterm:
-            sigterm.arm()
-        if sigterm.is_terminating():
+            signals.arm()
+        if termination.has_begun():
             engine.hold_producers()
         elif exit.hooks_have_run():
             engine.call_after_each_put(flush_or_close)
@@ -52,10 +52,7 @@ class ProcessHost:
         registry.remove(engine)
 
     def close_returned(self, engine: Managed) -> None:
-        sigterm.uninstall(engine)
+        signals.uninstall(engine)
 
     def close_interrupted(self, engine: Managed, lock: InterruptSafeLock, deadline: float) -> None:
         abrupt_exit.close_before(lock, lambda: registry.close([engine], deadline))
-
-    def unsaved_items(self) -> int:
-        return sum(engine.unsaved_items() for engine in registry.running())

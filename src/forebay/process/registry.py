@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -26,7 +27,6 @@ class Managed(Protocol):
 
     def is_here(self) -> bool: ...
     def stats(self) -> Stats: ...
-    def unsaved_items(self) -> int: ...
 
     # Drain.
     def can_drain(self) -> bool:
@@ -34,6 +34,9 @@ class Managed(Protocol):
 
     def drain(self, deadline: float) -> bool:
         """Flush, with the time limits of `close`. False if items are left."""
+
+    def save_pending(self, deadline: float) -> None:
+        """Stay open, but store what is in memory alone as dead letters."""
 
     def call_after_each_put(self, hook: Callable[[], None] | None) -> None: ...
 
@@ -111,6 +114,8 @@ def close_all(deadline: float = math.inf) -> None:
 def terminate(seconds: float) -> None:
     """Write for up to `seconds`, then save all that can be saved before the process is killed."""
     deadline = time.monotonic() + seconds
+    # Saving gives up the GIL at each statement, and a busy main thread would keep it for 5 ms each time.
+    sys.setswitchinterval(0.0001)
     for engine in running():
         engine.hold_producers()
     close_all(deadline)

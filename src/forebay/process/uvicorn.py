@@ -18,7 +18,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from forebay.model.deadlines import DEADLINES
-from forebay.process import registry, sigterm
+from forebay.process import registry, signals
 from forebay.waiting import TaskWaiter
 
 _wrapped: WeakSet[type] = WeakSet()
@@ -47,8 +47,8 @@ def install() -> None:
     server_class.serve, server_class.shutdown = note_handler_then_serve, shut_down_and_drain
     if isinstance(server := _handling_server(), server_class):
         # A shutdown that has begun cannot be wrapped. Without the signal it ends through the exit hooks.
-        signals = _captured(server)
-        signals[:] = [number for number in signals if number != SIGTERM]
+        captured = _captured(server)
+        captured[:] = [number for number in captured if number != SIGTERM]
 
 
 def _handling_server() -> Any:
@@ -83,7 +83,7 @@ class _Shutdown:
     def _is_fatal(self) -> bool:
         # One that was already serving when it was wrapped has been started by its command, or by gunicorn.
         found = _handler_found_by.get(self._server, signal.SIG_DFL)
-        return SIGTERM in _captured(self._server) and sigterm.is_fatal(found)
+        return SIGTERM in _captured(self._server) and signals.is_fatal(found)
 
     def _seconds_left(self) -> float:
         return max(DEADLINES.sigterm_writing - self._spent, 0) if self._is_fatal() else math.inf

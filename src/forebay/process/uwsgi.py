@@ -1,7 +1,8 @@
 """uWSGI's master forks without Python's knowledge, just after it has loaded the application.
 
 If one of our threads holds the GIL then, or is asking for it, the new worker hangs. The master runs no exit
-hook either. So there each call waits until its items are written and our threads are asleep.
+hook either. So there each call waits until its items are written, or else saved as dead letters, and our
+threads are asleep.
 
 From Python 3.14 even a sleeping thread crashes the worker, whose own threads reuse a stack that the
 interpreter still refers to. So the master then has none, and each call does the writing itself.
@@ -9,7 +10,7 @@ interpreter still refers to. So the master then has none, and each call does the
 
 from __future__ import annotations
 
-import logging
+import math
 import os
 import signal
 import sys
@@ -21,6 +22,8 @@ from contextlib import contextmanager, suppress
 from forebay.process.registry import Managed
 
 PATIENCE = 5.0
+TRY_AGAIN_AFTER = 60.0
+"""A sink that is down must not make every put wait. Until then, items are saved at once."""
 MASTER_FORBIDS_THREADS = sys.version_info >= (3, 14)
 _POLL = 0.002
 _STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
@@ -59,31 +62,34 @@ class EngineInMaster:
 
     def __init__(self, engine: Managed) -> None:
         self._engine = engine
-        self._failed = False
-        """A sink that is down must not make every put wait."""
+        self._failed_at = -math.inf
 
     def begin(self) -> None:
         _in_master.append(self)
         self._engine.call_after_each_put(self._after_put)
 
+    def is_hung(self) -> bool:
+        return time.monotonic() < self._failed_at + TRY_AGAIN_AFTER and self._engine.is_busy()
+
     def _after_put(self) -> None:
         if not in_master():  # it has become the first worker
             self._engine.call_after_each_put(None)
             self._engine.start_threads()
-        elif self._drain():
-            # The sink may have fed the others, and theirs may feed this one.
-            for other in sorted(_in_master, key=lambda each: -each._engine.serial):
-                other._drain()
+        elif self._engine.can_drain():
+            # The sink may feed the others, and theirs may feed this one.
+            for each in [self, *sorted(_in_master, key=lambda each: -each._engine.serial)]:
+                each._write_or_save()
             _await_sleeping_threads()
 
-    def _drain(self) -> bool:
-        if self._failed or not self._engine.can_drain():
-            return False
-        self._failed = not self._engine.drain(time.monotonic() + PATIENCE)
-        if self._failed and MASTER_FORBIDS_THREADS:
-            message = "%s: uWSGI's master cannot retry what is put during import; set lazy-apps = true"
-            logging.getLogger("forebay").error(message, self._engine.options.name)
-        return not self._failed
+    def _write_or_save(self) -> None:
+        engine, now = self._engine, time.monotonic()
+        if not engine.can_drain():
+            return
+        if now >= self._failed_at + TRY_AGAIN_AFTER:
+            if engine.drain(now + PATIENCE):
+                return
+            self._failed_at = time.monotonic()
+        engine.save_pending(time.monotonic() + PATIENCE)
 
 
 _in_master: list[EngineInMaster] = []
@@ -93,6 +99,8 @@ def _await_sleeping_threads() -> None:
     deadline, quiet_looks = time.monotonic() + PATIENCE, 0
     # One that has just been woken still looks asleep.
     while quiet_looks < 2 and time.monotonic() < deadline:
+        if any(each.is_hung() for each in _in_master):
+            return
         time.sleep(_POLL)
         quiet_looks = quiet_looks + 1 if _all_asleep() else 0
 

@@ -1,4 +1,4 @@
-"""SIGTERM drains, and then kills as it would have. Nobody else's handler is displaced."""
+"""SIGTERM and SIGHUP drain, and then kill as they would have. Nobody else's handler is displaced."""
 
 import os
 import signal
@@ -9,6 +9,7 @@ import pytest
 from tests.process.program import as_process_1
 
 KILLED = -signal.SIGTERM
+EACH_SIGNAL = pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 PUT_LOOP = """
 import itertools
 
@@ -28,7 +29,8 @@ def assert_all_accepted_were_written(program):
     assert len(written) - len(accepted) in (0, 1)
 
 
-def test_sigterm_drains_and_the_process_dies_by_it(program):
+@EACH_SIGNAL
+def test_a_signal_drains_and_the_process_dies_by_it(program, number):
     program.start("""
         events = Batcher(Closing(), max_wait=NEVER)
         thread = threading.Thread(target=events.put_many, args=(range(100),))
@@ -36,8 +38,8 @@ def test_sigterm_drains_and_the_process_dies_by_it(program):
         thread.join()
         idle()
     """)
-    program.signal_when("ready")
-    program.wait(KILLED)
+    program.signal_when("ready", number)
+    program.wait(-number)
     assert program.written == [*range(100), "closed"]
     assert program.stderr == ""
 
@@ -107,6 +109,89 @@ def test_sigterm_saves_within_8_seconds_whatever_hangs(program):
     assert program.saved("hung") == program.saved("down") == program.written == list(range(100))
     assert "'spooled' left 100 items" in program.stderr
     assert "'unsaved' closed with 100 items unwritten, and 100 could not be saved" in program.stderr
+
+
+def test_an_ignored_sighup_stays_ignored(program):
+    program.run("""
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        events = Batcher(record, max_wait=NEVER)
+        events.put("a")
+        signal.raise_signal(signal.SIGHUP)
+        events.put("b")
+    """)
+    assert program.written == ["a", "b"]
+
+
+def test_closing_the_terminal_saves_though_nothing_can_be_printed(program):
+    program.run("""
+        import pty
+
+        child, terminal = pty.fork()
+        if not child:
+            give_up_sooner()
+            batchers = [Batcher(down, name=name, max_wait=NEVER) for name in ("first", "second")]
+            for batcher in batchers:
+                batcher.put_many(range(100))
+            while True:
+                print("working", flush=True)
+        os.read(terminal, 1)
+        os.close(terminal)
+        assert os.waitpid(child, 0)[1] == signal.SIGHUP
+    """)
+    assert program.saved("first") == program.saved("second") == list(range(100))
+
+
+@EACH_SIGNAL
+def test_a_batcher_that_only_another_thread_ever_touches_is_drained(program, number):
+    program.start(
+        """
+        import os, signal, threading
+        from helpers import *
+
+        def work():
+            from forebay import Batcher
+
+            events = Batcher(record, max_wait=NEVER)
+            events.put("a")
+            if not (child := os.fork()):
+                signal.raise_signal(signal.SIGTERM)  # which must not reach the parent
+                os._exit(1)
+            assert os.waitpid(child, 0)[1] == signal.SIGTERM
+            events.put("b")
+            idle()
+
+        threading.Thread(target=work).start()
+        """,
+        prelude="",
+    )
+    program.signal_when("ready", number)
+    program.wait(-number)
+    assert program.written == ["a", "b"]
+    assert program.stderr == ""
+
+
+@EACH_SIGNAL
+def test_a_later_handler_that_calls_ours_or_else_dies_ends_the_process_after_the_drain(program, number):
+    program.start(
+        """
+        def mine(number, frame):
+            note("handled", "now")
+            if callable(earlier):
+                earlier(number, frame)
+            else:
+                signal.signal(number, signal.SIG_DFL)
+                os.kill(os.getpid(), number)
+
+        events = Batcher(Closing(), max_wait=NEVER)
+        earlier = signal.signal(int(sys.argv[1]), mine)
+        events.put("a")
+        idle()
+        """,
+        int(number),
+    )
+    program.signal_when("ready", number)
+    program.wait(-number)
+    assert (program.written, program.notes("handled")) == (["a", "closed"], ["now"])
 
 
 def test_a_program_that_ends_during_the_drain_still_dies_by_the_signal(program):

@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from tests import needs
+from tests.process.program import default_signals
 from tests.servers.process import wait_until
 
 APPS = Path(__file__).parent / "apps"
@@ -42,6 +43,7 @@ class Host:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                preexec_fn=default_signals,
             )
 
     def serve(self, *command, **settings):

@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -58,6 +59,17 @@ def test_uvicorn_workers_deliver(host, sink, options):
     host.send(range(100))
     stop(host)
     host.assert_none_lost_or_doubled(100)
+
+
+@pytest.mark.parametrize("worker", ["sync", "gthread"])
+def test_a_hangup_of_the_whole_group_replaces_workers_and_loses_nothing(host, worker):
+    """gunicorn resets SIGHUP in a worker, and its thread worker never puts on the main thread."""
+    serve(host, worker, "--preload")
+    host.send(range(20))
+    host.wait_for_workers(2, "Booted")
+    os.killpg(host.process.pid, signal.SIGHUP)
+    host.wait_until(lambda: len(host.rows()) == 20 and host.log.count("Booted") >= 4, "new workers")
+    host.assert_none_lost_or_doubled(20)
 
 
 def test_with_dir_a_killed_server_loses_nothing(host):

@@ -16,7 +16,10 @@ def serve(host, *options, wrapper=(), **settings):
 
 
 @pytest.mark.parametrize("sink", ["built-in", "async"])
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, -signal.SIGTERM), (signal.SIGINT, 0)])
+@pytest.mark.parametrize(
+    ("number", "status"),
+    [(signal.SIGTERM, -signal.SIGTERM), (signal.SIGINT, 0), (signal.SIGHUP, -signal.SIGHUP)],
+)
 def test_it_delivers_before_the_lifespan_closes_the_pool(host, sink, number, status):
     serve(host, SINK=sink)
     host.send(range(100))

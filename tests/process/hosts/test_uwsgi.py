@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from forebay import Batcher, DeadLetters
 from tests import needs
 
 READY = "(accepting)..."
@@ -44,6 +45,28 @@ def test_where_it_must_the_master_forks_with_no_thread_of_ours(host, settings):
 def test_the_master_writes_what_one_batcher_hands_to_another(host, settings):
     serve(host, PUT_AT_IMPORT="yes", SINK="chained", **settings)
     assert host.rows() == [(number, host.process.pid) for number in range(-40, 0)]
+
+
+@pytest.mark.parametrize("settings", [{}, {"AS_ON_3_14": "yes"}, {"HANG": "yes"}], ids=str)
+def test_the_master_saves_what_the_sink_does_not_take_and_workers_start(host, settings, forebay_home):
+    serve(host, SINK="down in master", **settings)
+    host.send(range(10))
+    assert host.stop() == 0
+    host.assert_none_lost_or_doubled(10)
+    letters = list(DeadLetters(forebay_home / "events"))
+    assert sorted(letter.item["id"] for letter in letters) == list(range(-40, 0))
+    assert [letter.item["id"] for letter in letters if letter.maybe_written] == [-5] * ("HANG" in settings)
+
+
+def test_with_dir_the_master_leaves_there_what_the_sink_does_not_take(host):
+    serve(host, SINK="down in master", AS_ON_3_14="yes", DIR="spool")
+    host.send(range(10))
+    assert host.stop() == 0
+    host.assert_none_lost_or_doubled(10)
+    left = []
+    with Batcher(left.extend, name="events", dir=host.folder / "spool"):
+        pass
+    assert sorted(row["id"] for row in left) == list(range(-40, 0))
 
 
 @pytest.mark.parametrize("options", [["--lazy-apps"], ["--threads", 2]], ids=["lazy", "threads"])

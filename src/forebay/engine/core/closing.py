@@ -7,7 +7,7 @@ from typing import Any
 
 from forebay.engine.core.flush import Flush
 from forebay.engine.core.jobs import StoreDeadLetters
-from forebay.engine.core.lifecycle import Event, SinkState
+from forebay.engine.core.lifecycle import STOPPED, Event, SinkState
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch, is_kept
 from forebay.engine.core.results import ResultRecorder
 from forebay.engine.core.scheduler import Scheduler
@@ -16,10 +16,6 @@ from forebay.model.deadlines import DEADLINES
 from forebay.model.parcel import Unreadable
 from forebay.waiting import wake_all
 from forebay.waiting.receipt import Receipt
-
-SAVING_RATE = 15_000
-"""Items a second, on a slow machine. A large backlog must start to be saved that much before a kill."""
-TRIAL_SECONDS = 1.0
 
 
 class Closing:
@@ -30,7 +26,6 @@ class Closing:
         self._scheduler = scheduler
         self._results = results
         self._draining_since = math.inf
-        self._written_before = 0
         self._unwritten: list[PendingBatch] | None = None
 
     def stop_intake(self) -> None:
@@ -47,17 +42,17 @@ class Closing:
         self.stop_intake()
         if self.state.advance(Event.CLOSE):
             self.state.accumulator.mark_all_ready("close")
-            self._note_draining(now)
+            self._draining_since = min(self._draining_since, now)
             self._scheduler.hurry(math.inf)
 
     def begin_drain(self, now: float) -> Flush:
         """Flush with the time limits of closing. A `close` that follows counts the time as already spent."""
-        self._note_draining(now)
+        self._draining_since = min(self._draining_since, now)
         self._scheduler.hurry(now + DEADLINES.failing_sink)
         return Flush(self._results)
 
-    def give_up_at(self, deadline: float, unsaved: int) -> float:
-        """When a drain should stop, if nothing changes. `unsaved` counts the items of every batcher."""
+    def give_up_at(self, deadline: float) -> float:
+        """When a drain should stop, if nothing changes."""
         results, limits = self._results, [deadline]
         if results.failing_since is not None:
             since = max(results.failing_since, self._draining_since)
@@ -67,10 +62,7 @@ class Closing:
             limits.append(max(since, isolating, *excused) + DEADLINES.failing_sink)
         for began, _ in self._scheduler.running.values():
             limits.append(max(began + DEADLINES.one_call, results.last_success + DEADLINES.failing_sink))
-        # Early enough to save all that this process holds, unless writing is proving quicker than saving.
-        written = self.state.counters.written - self._written_before
-        start_saving = max(deadline - unsaved / SAVING_RATE, self._draining_since + written / SAVING_RATE)
-        return min(*limits, start_saving + TRIAL_SECONDS)
+        return min(limits)
 
     def sink_closed(self) -> None:
         self.state.sink = SinkState.CLOSED
@@ -83,34 +75,27 @@ class Closing:
         state.gather()
         if not state.advance(Event.GIVE_UP):
             return None
-        self._unwritten = []
         with_function = (
             self._scheduler.is_running(StoreDeadLetters) and state.options.dead_letters is not None
         )
         being_stored, state.failed = state.failed[:with_function], state.failed[with_function:]
-        for call in self._scheduler.calls_running():
-            call.batch.maybe_written = True
-        self._scheduler.take_chosen_call()
-        failures = {
-            batch: next(lane.failures(), None) for lane in state.lanes.values() for batch in lane.batches()
-        }
-        batches = sorted(
-            [*failures, *state.accumulator.batches], key=lambda batch: (batch.serial, batch.numbers[0])
-        )
-        state.lanes.clear()
-        state.accumulator.batches.clear()
-        text = "not written before close" + (f"; last error: {state.last_error}" if state.last_error else "")
-        for batch in batches:
-            self._leave(batch, text, failure.error if (failure := failures.get(batch)) else None)
+        self._unwritten = self._leave_all()
         for tag in state.backlog.tags.values():
             if type(tag) is Receipt:
                 wake_all(tag._resolve("left"))
-        state.accumulator.rebuild()
         to_save = state.failed[:]
         state.failed += being_stored
         state.wake_worker()
         state.wake_watchers()
         return to_save
+
+    def give_up_and_stay_open(self) -> None:
+        """Hand what is pending to the workers, to be stored as dead letters. It is not for use with `dir`."""
+        self.state.gather()
+        if self.state.phase not in STOPPED:
+            self._leave_all()
+            self._draining_since, self._results.failing_since = math.inf, None
+            self.state.wake_worker()
 
     def saved(self) -> None:
         self.state.advance(Event.SAVED)
@@ -131,9 +116,27 @@ class Closing:
             if not is_kept(tag)
         ]
 
-    def _note_draining(self, now: float) -> None:
-        if self._draining_since == math.inf:
-            self._draining_since, self._written_before = now, self.state.counters.written
+    def _leave_all(self) -> list[PendingBatch]:
+        """Stop writing what is queued or in flight. Gives the batches that are to become dead letters."""
+        state, scheduler, first = self.state, self._scheduler, len(self.state.failed)
+        for call in scheduler.calls_running():
+            call.batch.maybe_written, call.began_at = True, None  # so its result will be ignored
+        scheduler.take_chosen_call()
+        failures = {
+            batch: next(lane.failures(), None) for lane in state.lanes.values() for batch in lane.batches()
+        }
+        batches = sorted(
+            [*failures, *state.accumulator.batches], key=lambda batch: (batch.serial, batch.numbers[0])
+        )
+        for lane in state.lanes.values():
+            lane.deliveries, lane.isolation = [], None
+        scheduler.reschedule_all()
+        state.accumulator.batches.clear()
+        text = "not written before close" + (f"; last error: {state.last_error}" if state.last_error else "")
+        for batch in batches:
+            self._leave(batch, text, failure.error if (failure := failures.get(batch)) else None)
+        state.accumulator.rebuild()
+        return [each.batch for each in state.failed[first:]]
 
     def _leave(self, batch: PendingBatch, text: str, error: BaseException | None) -> None:
         """Leave items with their source or in the spool if they are there. The rest become dead letters."""
@@ -146,8 +149,6 @@ class Closing:
             return
         if state.options.dir is None:
             state.failed.append(FailedItems(batch, "shutdown", text, error))
-            assert self._unwritten is not None
-            self._unwritten.append(batch)
         else:
             state.grow(-len(batch), -sum(batch.sizes))
             state.backlog.adopt(batch.stream, len(batch), set(), batch.opened_at)

@@ -13,7 +13,7 @@ pool = {}
 
 async def insert_through_pool(rows):
     if pool.get("loop") is not asyncio.get_running_loop():
-        raise ConnectionError("the pool is closed")
+        raise ConnectionRefusedError("the pool is closed")
     await asyncio.sleep(0.01)
     insert(rows)
 

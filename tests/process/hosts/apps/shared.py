@@ -32,6 +32,16 @@ def insert_after_sighup(rows):
     insert(rows)
 
 
+def down_in_master(rows):
+    import uwsgi
+
+    if uwsgi.worker_id() == 0:
+        if os.environ.get("HANG"):
+            time.sleep(3600)
+        raise ConnectionRefusedError
+    insert(rows)
+
+
 class Connected:
     """Its connection works only on the thread that opened it."""
 
@@ -47,7 +57,7 @@ def plain_sink():
     if os.environ.get("SINK") == "chained":
         return Batcher(insert, max_wait=3600).put_many
     sinks = {"built-in": SQLite("app.db", "events"), "function": insert, "signalled": insert_after_sighup}
-    sinks["connected"] = Connected()
+    sinks |= {"connected": Connected(), "down in master": down_in_master}
     return sinks[os.environ.get("SINK", "function")]
 
 

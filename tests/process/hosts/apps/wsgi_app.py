@@ -9,6 +9,11 @@ from forebay.process import uwsgi as uwsgi_master
 uwsgi_master.MASTER_FORBIDS_THREADS |= "AS_ON_3_14" in os.environ
 events = Batcher(plain_sink(), **OPTIONS)
 put_at_import(events)
+if os.environ.get("SINK") == "down in master":
+    uwsgi_master.PATIENCE = 1
+    for number in range(-5, 0):
+        events.put(row(number))
+    events.put_many(row(number) for number in range(-40, -5))
 print("threads after import:", threading.active_count(), flush=True)
 
 

@@ -1,0 +1,180 @@
+"""Turns the default action of SIGTERM and SIGHUP, which is death at once, into a drain and the same death.
+
+A signal that is ignored, or that has another handler, is left alone. Otherwise it is caught in up to three
+ways, each because the one before does not always work:
+
+1. The constructor installs a Python handler. That is less sure than the default action, since it waits for
+   the main thread. So beneath Python the default stays in force until a batcher starts in this process,
+   and any thread can then `arm` the handler.
+2. In a child of `multiprocessing` the main thread can miss its wake-up, so a thread listens too.
+3. Only the main thread can install a Python handler. If none has by the time a batcher starts, `faulthandler`
+   catches the signal, and writes to a pipe that a thread reads. Nothing else catches one from any thread.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from signal import SIGHUP, SIGTERM
+from weakref import WeakSet
+
+from forebay.process import c_handlers, chaining, termination, uwsgi
+
+_SIGNALS = (SIGTERM, SIGHUP)
+_ANY = 0
+
+_wanted_by: WeakSet[object] = WeakSet()
+_pythons_c_handler = _faulthandlers_c_handler = -1
+_armed_pid: int | None = None
+_pipes: dict[int, tuple[int, int]] = {}
+"""By the signal that `faulthandler` announces on it. Python writes the number of each to that of `_ANY`."""
+_readers: dict[int, object] = {}
+_masks_before_fork: dict[int, Iterable[int]] = {}
+
+
+def install(owner: object) -> None:
+    """Install the handler where there is none, if this is the main thread."""
+    global _pythons_c_handler
+    _wanted_by.add(owner)
+    for number in filter(_has_default_action, _SIGNALS):
+        with suppress(ValueError):
+            signal.signal(number, _handle)
+            _pythons_c_handler = c_handlers.get(number)
+            _disarm(number)
+    listen()
+    if _armed_pid == os.getpid():
+        arm()
+
+
+def arm() -> None:
+    """A batcher has started, so from now on there may be something to drain."""
+    global _armed_pid, _faulthandlers_c_handler
+    _armed_pid = os.getpid()
+    for number in _SIGNALS:
+        if _is_installed(number):
+            if c_handlers.get(number) == c_handlers.DEFAULT:
+                c_handlers.set(number, _pythons_c_handler)
+        elif _has_default_action(number) and c_handlers.available() and _start_reader(number):
+            faulthandler.unregister(number)  # or, once displaced, it would not install itself again
+            faulthandler.register(number, _pipes[number][1], all_threads=False)
+            _faulthandlers_c_handler = c_handlers.get(number)
+    if _ANY in _pipes:
+        _start_reader(_ANY)
+
+
+def uninstall(owner: object) -> None:
+    _wanted_by.discard(owner)
+    if not _wanted_by and not termination.has_begun():
+        for number in filter(_is_installed, _SIGNALS):
+            with suppress(ValueError):
+                signal.signal(number, signal.SIG_DFL)
+
+
+def listen() -> None:
+    """In a child of `multiprocessing`, have signals announced on a pipe too. Only the main thread can.
+
+    A pool sends one SIGTERM and then waits for ever, just as its workers are contending for a semaphore.
+    A signal that lands between two of a worker's waits wakes nobody.
+    """
+    if _ANY not in _pipes and _is_installed(SIGTERM) and _is_multiprocessing_child():
+        with suppress(ValueError):
+            signal.set_wakeup_fd(other := signal.set_wakeup_fd(-1))
+            if other == -1:
+                signal.set_wakeup_fd(_pipe(_ANY)[1], warn_on_full_buffer=False)
+
+
+def is_fatal(handler: object) -> bool:
+    """Whether a signal would end the process if this were its handler."""
+    return handler is signal.SIG_DFL or handler is _handle
+
+
+def _handle(number: int = SIGTERM, frame: object = None) -> None:
+    if signal.getsignal(number) is _handle or chaining.expects_death(sys._getframe(1)):
+        termination.begin(number)
+
+
+def _has_default_action(number: int) -> bool:
+    if uwsgi.is_host() or (number == SIGHUP and os.getpid() == 1):
+        return False  # uWSGI sets its handlers in C, perhaps only later, and process 1 ignores SIGHUP
+    return signal.getsignal(number) is signal.SIG_DFL and c_handlers.get(number) == c_handlers.DEFAULT
+
+
+def _is_installed(number: int) -> bool:
+    in_c = c_handlers.get(number)
+    return signal.getsignal(number) is _handle and in_c in (c_handlers.DEFAULT, _pythons_c_handler)
+
+
+def _is_caught(number: int) -> bool:
+    return _is_installed(number) or (number in _pipes and c_handlers.get(number) == _faulthandlers_c_handler)
+
+
+def _is_multiprocessing_child() -> bool:
+    if (module := sys.modules.get("multiprocessing.process")) is None:
+        return False
+    # A spawned child imports the main module before it learns of its parent.
+    return module.parent_process() is not None or hasattr(module.current_process(), "_inheriting")
+
+
+def _disarm(number: int) -> None:
+    if _is_caught(number) and os.getpid() != 1:  # for process 1 the default is to ignore it
+        c_handlers.set(number, c_handlers.DEFAULT)
+
+
+def _pipe(key: int) -> tuple[int, int]:
+    if key not in _pipes:
+        os.set_blocking((pipe := os.pipe())[1], False)
+        _pipes.setdefault(key, pipe)
+    return _pipes[key]
+
+
+def _start_reader(key: int) -> bool:
+    """Start the one thread that reads a pipe. False if there can be none."""
+    descriptor = _pipe(key)[0]
+    first = _readers.setdefault(key, claim := object()) is claim
+    if first and not termination.start_native_thread(_read, key, descriptor):
+        del _readers[key]
+    return key in _readers
+
+
+def _read(key: int, descriptor: int) -> None:
+    with suppress(OSError):
+        while data := os.read(descriptor, 4096):
+            caught = [key] if key != _ANY else [each for each in data if signal.getsignal(each) is _handle]
+            if caught and not termination.has_begun():
+                termination.begin(caught[0])
+
+
+# A new child forgets the signals that it has already caught, and at first shares its parent's pipes. So these
+# signals are blocked until the child has been put in order.
+
+
+def _before_fork() -> None:
+    if caught := list(filter(_is_caught, _SIGNALS)):
+        _masks_before_fork[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, caught)
+
+
+def _restore_mask() -> None:
+    if (mask := _masks_before_fork.pop(threading.get_ident(), None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _after_fork_in_child() -> None:
+    for number in _SIGNALS:
+        _disarm(number)
+    if _ANY in _pipes and (other := signal.set_wakeup_fd(-1)) != _pipes[_ANY][1]:
+        signal.set_wakeup_fd(other)
+    for reader, writer in _pipes.values():
+        os.close(reader)
+        os.close(writer)
+    _pipes.clear()
+    _readers.clear()
+    _restore_mask()
+    _masks_before_fork.clear()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_restore_mask, after_in_child=_after_fork_in_child)
