@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from random import Random
 
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
@@ -53,6 +54,18 @@ def forebay(threads: int) -> Run:
     sink = Counter()
     batcher = Batcher(sink)
     return timed(batcher.put, batcher.close, lambda: sink.count, threads, 2_000_000)
+
+
+def rows(**options: object) -> Run:
+    """Small dicts, made beforehand, of ten tenants in random order."""
+    random, sink = Random(0), Counter()
+    items = [{"tenant": random.randrange(10), "name": "event", "number": n} for n in range(1000)] * 1000
+    batcher = Batcher(sink, **options)
+    put, began = batcher.put, time.perf_counter()
+    for item in items:
+        put(item)
+    batcher.close()
+    return Run(time.perf_counter() - began, len(items), sink.count)
 
 
 def until_deadline(items: queue.Queue, batch: list[object]) -> None:
@@ -107,6 +120,22 @@ def append_only(threads: int) -> Run:
 
 
 def comparisons() -> Iterator[Comparison]:
+    yield Comparison(
+        "put, by option",
+        {
+            "plain": rows,
+            "no bound in bytes (capacity=10000)": partial(rows, capacity=CAPACITY),
+            "key=, 10 keys": partial(rows, key=lambda row: row["tenant"]),
+            "size=, with both bounds in bytes": partial(
+                rows, size=len, batch_bytes=2**20, capacity_bytes=2**26
+            ),
+        },
+        [
+            Target("plain", ["no bound in bytes (capacity=10000)"], 0.9),
+            Target("key=, 10 keys", ["plain"], 0.25),
+            Target("size=, with both bounds in bytes", ["plain"], 0.25),
+        ],
+    )
     bounded = partial(queue.Queue, CAPACITY)
     for threads in (1, 4):
         contenders = {

@@ -20,6 +20,8 @@ def interrupt_at(position, interruption, call, *later):
     def trace(frame, event, argument):
         if not ahead or not frame.f_code.co_filename.startswith(SOURCE):
             return None
+        if "memory_" in frame.f_code.co_qualname:
+            return None  # estimating an item's memory changes nothing, and has many bytecodes
         if event == "call" and _in_destructor(frame):
             return None  # what is raised there is swallowed
         frame.f_trace_opcodes = True

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterable, Iterable
 from typing import Any, Self, TypeVar
 
 from forebay.base_batcher import DEFAULT, BaseBatcher, note_accepted
+from forebay.engine.callers import current_job
 from forebay.engine.engine import Engine
 from forebay.errors import StillPending
 from forebay.model.options import DEFAULT_TIMEOUT
@@ -48,7 +49,7 @@ class AsyncBatcher(BaseBatcher[T]):
             await self._open()
         await self._started_engine().wait_until_recovered(TaskWaiter())
 
-    async def put(self, item: T, *, timeout: float | None = DEFAULT) -> None:
+    async def put(self, item: T, timeout: float | None = DEFAULT) -> None:
         """As `Batcher.put`."""
         if timeout is not DEFAULT:
             seconds_allowed(timeout)
@@ -59,7 +60,8 @@ class AsyncBatcher(BaseBatcher[T]):
                 window.slots[window.tickets.pop()] = copy
                 return
             except IndexError:
-                pass
+                if self._store_after_checkpoint(window, copy):
+                    return
         await self._yield_if_due()
         engine = self._started_engine()
         entry = engine.producer.prepare(copy)
@@ -103,10 +105,34 @@ class AsyncBatcher(BaseBatcher[T]):
 
     async def write(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
         """As `Batcher.write`."""
-        copy = self._copy(item)
+        copy = item if self._snapshot is None else self._snapshot(item)
+        waiter, window, engine = TaskWaiter(), self._state.window, self._engine
+        if (
+            window is not None
+            and window.batch.trigger
+            and waiter.loop is engine.pool.loop
+            and not current_job.marker()
+        ):
+            # What follows is `_write` and `Receipt._wait`, spelt out for a batch that is about to leave.
+            seconds = timeout if timeout is DEFAULT_TIMEOUT else seconds_allowed(timeout)
+            deadline, receipt = engine.core.clock() + seconds, Receipt(copy, engine.core.clock)
+            receipt._awaited = True
+            receipt._waiters.append(waiter)
+            if window.store_with(copy, receipt) or (self._comes_fast() and window.store_with(copy, receipt)):
+                try:
+                    await waiter.begin_wait(seconds)
+                except BaseException:
+                    receipt._awaited = False
+                    raise
+                finally:
+                    waiter.end_wait()
+                if (outcome := receipt._outcome) is not None and outcome[0] == "written":
+                    return outcome[1]
+                receipt._waiters.clear()
+                return await receipt._wait(waiter, deadline)
         if self._must_open():
             await self._open()
-        return await self._write(self._started_engine(), item, copy, TaskWaiter(), timeout)
+        return await self._write(self._started_engine(), item, copy, waiter, timeout)
 
     async def flush(self, timeout: float | None = DEFAULT_TIMEOUT) -> Stats:
         """As `Batcher.flush`."""
@@ -146,7 +172,7 @@ class AsyncBatcher(BaseBatcher[T]):
         counters, task = self._state.counters, id(asyncio.current_task())
         puts = counters.accepted + counters.rejected + counters.timed_out
         if (window := self._state.window) is not None:
-            puts += window.size
+            puts += window.opening.size
         if task != self._last_task:
             self._last_task, self._puts_at_yield = task, puts
         elif puts - self._puts_at_yield >= min(

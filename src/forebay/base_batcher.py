@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar, Unpack
 
 from forebay.engine.callers import check_sink, current_job
 from forebay.engine.core.admission import NO_ROOM, Entry
+from forebay.engine.core.fast_path import Window
 from forebay.engine.engine import Engine
 from forebay.errors import Closed, Full
 from forebay.model.batch import Batch, Sink
@@ -77,6 +78,7 @@ class BaseBatcher(Generic[T]):
     name: str
     options: Options
     sink: Sink[T]
+    _engine: Engine
 
     def __init__(self, sink: Sink[T], **options: Unpack[OptionArguments]) -> None:
         self.options = resolve(sink, options)
@@ -88,7 +90,7 @@ class BaseBatcher(Generic[T]):
         """For another batcher's batches that `put_many` took only in part, how many items it took."""
         self._listeners: list[Callable[[], object]] = []
         self._engine = self._new_engine()
-        self._state = self._engine.core.state
+        self._swap_engine(self._engine)
         self._engines = {getpid(): self._engine}
         all_batchers.add(self)
         for hook in on_creation:
@@ -130,6 +132,7 @@ class BaseBatcher(Generic[T]):
 
     def _swap_engine(self, engine: Engine) -> Engine:
         before, self._state, self._engine = self._engine, engine.core.state, engine
+        self._comes_fast = engine.producer.memory.comes_fast
         return before
 
     def _engine_for_pid(self) -> Engine:
@@ -185,14 +188,30 @@ class BaseBatcher(Generic[T]):
             try:
                 window.slots[window.tickets.pop()] = item
             except IndexError:
-                return False
+                return self._store_after_checkpoint(window, item)
         return window is not None
+
+    def _store_after_checkpoint(self, window: Window, item: T) -> bool:
+        """A store has failed. If it only drew a checkpoint, and items still come fast, store it after all."""
+        try:
+            if window.tickets and self._comes_fast():
+                window.slots[window.tickets.pop()] = item
+                return True
+        except IndexError:
+            pass
+        return False
 
     def _try_submit(self, engine: Engine, receipt: Receipt[T], urgent: bool) -> Entry | None:
         """Accept an item with its receipt if that takes no waiting. Otherwise give its entry, to be put."""
         window, copy = engine.core.state.window, receipt.item
         # Only admission can make a batch leave early.
-        if window is not None and (window.batch.trigger or not urgent) and window.store_with(copy, receipt):
+        if (
+            window is not None
+            and (window.batch.trigger or not urgent)
+            and (
+                window.store_with(copy, receipt) or (self._comes_fast() and window.store_with(copy, receipt))
+            )
+        ):
             return None
         entry = engine.producer.prepare(copy, receipt)
         return None if engine.producer.try_put(entry, urgent, then_sync=not urgent) else entry

@@ -34,7 +34,7 @@ class Batcher(BaseBatcher[T]):
         engine = self._started_engine()
         run_blocking(engine.wait_until_recovered(engine.new_waiter()))
 
-    def put(self, item: T, *, timeout: float | None = DEFAULT) -> None:
+    def put(self, item: T, timeout: float | None = DEFAULT) -> None:
         """Accept `item`, or drop it under a drop policy. When it is full, `overflow` says what happens.
 
         Accepted is not written: use `write` to wait for the commit.
@@ -54,7 +54,8 @@ class Batcher(BaseBatcher[T]):
                 window.slots[window.tickets.pop()] = copy
                 return
             except IndexError:
-                pass
+                if self._store_after_checkpoint(window, copy):
+                    return
         engine = self._started_engine()
         entry = engine.producer.prepare(copy)
         if not engine.producer.try_put(entry):

@@ -21,6 +21,8 @@ SITUATIONS = {
     "in a window": ({}, 20),
     "fills a batch": ({"batch_size": 30}, 29),
     "keys and bytes": ({"key": lambda item: item % 2, "size": lambda item: 3, "batch_bytes": 6}, 4),
+    "in a window, with keys": ({"key": lambda item: item % 2, "size": bool, "batch_size": 3}, 34),
+    "closes a window, with keys": ({"key": lambda item: item % 2, "size": bool, "batch_size": 3}, 35),
     "evicts": ({"capacity": 4, "batch_size": 1, "overflow": "drop_oldest", "size": lambda item: 1}, 4),
     "is dropped": ({"capacity": 4, "overflow": "drop_newest"}, 4),
     "last slot": ({"capacity": 4, "overflow": "reject"}, 3),

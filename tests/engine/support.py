@@ -13,7 +13,11 @@ from forebay.waiting import Waiter
 
 class FakeWaiter(Waiter):
     def __init__(self):
-        self.owner, self.wakes = id(self), 0
+        self.wakes = 0
+
+    @property
+    def owner(self):
+        return id(self)
 
     def wake(self):
         self.wakes += 1
@@ -32,7 +36,7 @@ class Core:
         self.worker = FakeWaiter()
 
     def offer(self, item, now=0, *, key=None, size=0, waiter=None):
-        return self.admission.offer((item, key, size, None, None), now, waiter)
+        return self.admission.offer((item, key, size, None, None, 0), now, waiter)
 
     def offer_all(self, items, now=0):
         return {self.offer(item, now) for item in items}

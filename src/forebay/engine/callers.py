@@ -26,6 +26,8 @@ class _CurrentJob:
 
     def __init__(self) -> None:
         self._job: ContextVar[list[object] | None] = ContextVar("forebay_current_job", default=None)
+        self.marker = self._job.get
+        """Gives something true inside any batcher's job. It is quicker than `owner`."""
 
     def owner(self) -> object | None:
         return next(iter(job), None) if (job := self._job.get()) else None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from forebay.engine.core.fast_path import Slots
 from forebay.model.options import Options
 
 
@@ -22,6 +23,36 @@ def measure(options: Options, item: Any) -> tuple[Hashable, int]:
     if not 0 <= size < math.inf:
         raise ValueError(f"size gave {size!r} for an item; it must give a number of bytes, 0 or more")
     return key, size
+
+
+def measuring_slots(options: Options) -> Callable[[list[Any], float], Slots]:
+    """`measure` as producers call it while a `MeasuredWindow` is open. Every call saved here counts."""
+    key_of, size_of, partition_by, lanes = (
+        options.key,
+        options.size,
+        options.partition_by,
+        options.concurrency,
+    )
+    if key_of is None and partition_by is not None and lanes > 1:
+
+        def key_of(item: Any) -> Hashable:
+            return hash(partition_by(item)) % lanes
+
+    class MeasuringSlots:
+        __slots__ = ("_largest", "_slots")
+
+        def __init__(self, slots: list[Any], largest: float) -> None:
+            self._slots, self._largest = slots, largest
+
+        def __setitem__(self, ticket: int, item: Any) -> None:
+            key, size = None, 0
+            if key_of is not None:
+                hash(key := key_of(item))
+            if size_of is not None and not 0 <= (size := size_of(item)) <= self._largest:
+                raise IndexError  # `measure` and admission say what is wrong with it, if anything
+            self._slots[ticket] = item, key, size
+
+    return MeasuringSlots
 
 
 def partition_values(options: Options, items: Sequence[Any]) -> list[Hashable]:

@@ -28,11 +28,12 @@ from forebay.engine.core.admission import (
     Entry,
 )
 from forebay.engine.core.lifecycle import OPEN
-from forebay.engine.core.pending_batch import Tag
+from forebay.engine.core.pending_batch import ParcelTag, Tag
 from forebay.engine.durability.spool_manager import SpoolManager
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import RateLimitedLog
-from forebay.engine.measure import measure
+from forebay.engine.measure import measure, measuring_slots
+from forebay.engine.memory import MemoryMeter, estimate_of_many
 from forebay.engine.worker import tell_parcels
 from forebay.errors import Closed, Full, PutTimeout
 from forebay.model.deadlines import DEADLINES
@@ -58,9 +59,12 @@ class Producer:
         self._options = options = core.options
         self._spool = spool
         self._log = log
+        self.memory = MemoryMeter(core)
         self._after_put: Callable[[], None] | None = None
         self._measured = options.keyed or options.size is not None
         self._spooled = options.dir is not None
+        self._estimated = options.estimates_memory
+        core.admission.windows.use_measuring_slots(measuring_slots(options))
 
     def prepare(self, item: Any, tag: Tag | None = None, *, kept: bool = False) -> Entry:
         options = self._options
@@ -71,7 +75,10 @@ class Producer:
             raise ValueError(
                 f"an item of size {size} can never be sent within the rate's {options.rate.size}"
             )
-        return item, key, size, self._spool.encode(item) if self._spooled and not kept else None, tag
+        if self._spooled and not kept:
+            payload = self._spool.encode(item)
+            return item, key, size, payload, tag, len(payload)
+        return item, key, size, None, tag, self.memory.estimate(item) if self._estimated else 0
 
     def try_put(self, entry: Entry, urgent: bool = False, then_sync: bool = True) -> bool:
         """Accept an item if that takes no waiting of any kind. Otherwise nothing is done: call `put`."""
@@ -101,9 +108,8 @@ class Producer:
             if (decision := self._admission.offer_nested(entry, self._core.clock())) is not ACCEPTED:
                 self.refuse(item, decision, INTERRUPTING)
             return
-        await self._admit(
-            item, partial(self._admission.offer, entry, urgent=urgent), entry[2], waiter, seconds
-        )
+        needed = entry[2] if self._options.capacity_bytes else entry[5]
+        await self._admit(item, partial(self._admission.offer, entry, urgent=urgent), needed, waiter, seconds)
 
     async def put_parcel(self, parcel: Parcel[Any], waiter: Waiter | None, seconds: float) -> None:
         if self._core.lock.held_here():
@@ -112,7 +118,8 @@ class Producer:
         if self._measured or (self._spooled and not parcel.kept) or Unreadable in map(type, parcel.items):
             entries = [self._prepare_in(parcel, index) for index in range(parcel.accepted, len(parcel.items))]
             entries[:0] = entries[:1] * parcel.accepted  # only to keep the indexes
-        offer = partial(self._admission.offer_parcel, parcel, entries)
+        estimate = estimate_of_many(parcel.items) if self._estimated and entries is None else 0
+        offer = partial(self._admission.offer_parcel, parcel, entries, estimate)
         await self._admit(parcel, offer, 0, waiter, seconds, always_wait=parcel.kept)
 
     async def sync(self, waiter: Waiter | None, seconds: float) -> None:
@@ -139,19 +146,19 @@ class Producer:
         raise Full(f"batcher {self._options.name!r} cannot take the item now: {why}", item)
 
     def _prepare_in(self, parcel: Parcel[Any], index: int) -> Entry:
-        item, tag = parcel.items[index], (parcel, parcel.positions[index])
+        item, tag = parcel.items[index], ParcelTag(parcel, [parcel.positions[index]])
         if type(item) is not Unreadable:
             try:
                 return self.prepare(item, tag, kept=parcel.kept)
             except Exception as error:
-                return item, None, 0, full_text(error), tag
-        return item, None, 0, item.error, tag
+                return item, None, 0, full_text(error), tag, 0
+        return item, None, 0, item.error, tag, 0
 
     async def _admit(
         self,
         item: Any,
         offer: Offer,
-        size: int,
+        size: float,
         waiter: Waiter | None,
         seconds: float,
         always_wait: bool = False,
@@ -182,7 +189,7 @@ class Producer:
             self.refuse(item, decision, self._why())
 
     async def _keep_offering(
-        self, offer: Offer, size: int, waiter: Waiter | None, seconds: float, queues: bool
+        self, offer: Offer, size: float, waiter: Waiter | None, seconds: float, queues: bool
     ) -> Decision:
         """This is apart from its caller's `try`, since Python 3.14 leaves a loop's jumps outside one."""
         core, admission, allocator = self._core, self._admission, self._spool.allocator
@@ -233,6 +240,12 @@ class Producer:
 
     def _why(self) -> str:
         full = self._admission.disk_error or f"it is full, with {self._state.pending} items pending"
+        if (
+            not self._admission.disk_error
+            and self._estimated
+            and self._state.pending < self._options.capacity
+        ):
+            full += f" in about {self._state.held_bytes / 2**20:.0f} MiB (to hold more, pass capacity=)"
         health = self._core.run_now(figures.health, self._core.scheduler)
         return full if health == "ok" else f"{full}, and its health is {health!r}"
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from forebay.engine.callers import Caller
 from forebay.engine.core import figures
@@ -35,16 +33,9 @@ class StallWatch:
         if (waiter := self._waiter) is not None:
             waiter.wake()
 
-    @contextmanager
-    def watching(self, caller: Caller) -> Iterator[None]:
-        timer: asyncio.TimerHandle | None = None
-
-        def report() -> None:
-            nonlocal timer
-            self._log.stalled(self._core.clock() - began, self._core.state.pending)
-            timer = caller.call_later(STALLED_AFTER, report)
-
-        began, timer = self._core.clock(), caller.call_later(STALLED_AFTER, report)
+    def begin_call(self, caller: Caller) -> asyncio.TimerHandle | None:
+        """Cancel what this gives when the call ends."""
+        timer = caller.call_later(STALLED_AFTER, self._report)
         if (
             timer is None
             and self._allowed
@@ -52,11 +43,10 @@ class StallWatch:
             and (waiter := self._core.run(self._claim))
         ):
             start_thread(lambda: self._watch(waiter), "forebay-stall-watch")
-        try:
-            yield
-        finally:
-            if timer is not None:
-                timer.cancel()
+        return timer
+
+    def _report(self) -> None:
+        self._log.stalled(STALLED_AFTER, self._core.state.pending)
 
     def _claim(self) -> ThreadWaiter | None:
         if self._waiter is not None:

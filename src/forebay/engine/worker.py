@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -39,7 +39,7 @@ def tell_parcels(batches: Iterable[PendingBatch], log: RateLimitedLog) -> None:
         for parcel, positions in batch.parcels():
             try:
                 if parcel.on_settled is not None:
-                    parcel.on_settled(positions)
+                    parcel.on_settled(list(positions))
             except Exception as error:
                 log.write(logging.ERROR, "a parcel's on_settled raised %s", public_text(error))
 
@@ -153,11 +153,18 @@ class JobRunner:
             self._core.run(self._core.state.note_error, failure := classify(error))
             self._log.write(logging.ERROR, "the sink's %s() raised %s", name, failure.summary)
 
+    async def _call_watched(self, caller: Caller, function: Callable[..., object], *args: object) -> object:
+        timer = self._stalls.begin_call(caller)
+        try:
+            return await caller.call(function, *args)
+        finally:
+            if timer is not None:
+                timer.cancel()
+
     async def _open(self, caller: Caller) -> None:
         core, failure = self._core, None
         try:
-            with self._stalls.watching(caller):
-                await caller.call(self._sink.open)  # type: ignore[attr-defined]
+            await self._call_watched(caller, self._sink.open)  # type: ignore[attr-defined]
         except BaseException as error:
             if caller.must_stop(error):
                 raise
@@ -176,18 +183,17 @@ class JobRunner:
         floors = {stream: min(floor, core.replay.pins.get(stream, floor)) for stream, floor in floors.items()}
         key = None if options.key is None else batch.key
         try:
-            with self._stalls.watching(caller):
-                returned = await caller.call(self._call_sink, batch.for_sink(key, floors))
+            returned = await self._call_watched(caller, self._call_sink, batch.for_sink(key, floors))
             answer = read_return_value(returned, len(batch), self._classifiers)
         except BaseException as error:
             if caller.must_stop(error):
                 raise
             answer = read_error(error, self._sink, len(batch), self._classifiers)
-        if answer.failure is None:
+        if answer.failure is None and options.dir is not None:
             failures = answer.failures or {}
             written = batch.part([i for i in range(len(batch)) if i not in failures]) if failures else batch
             await self._spool.settle([written], caller)
-        elif options.partition_by is not None and not batch.has_partition_values():
+        elif answer.failure and options.partition_by and not batch.has_partition_values():
             answer = answer._replace(partition_values=partition_values(options, batch.items))
         untold, setback, recovered = core.run_now(core.results.sent, job.call, answer)
         self.tell_parcels(untold)
@@ -199,7 +205,8 @@ class JobRunner:
             )
         elif recovered:
             self._log.recovered(SINK)
-        self._log.out_of_order(core.scheduler.history.out_of_order)
+        if early := core.scheduler.history.out_of_order:
+            self._log.out_of_order(early)
 
     async def _store(self, job: StoreDeadLetters, caller: Caller) -> None:
         core = self._core

@@ -24,6 +24,11 @@ DEFAULT_TIMEOUT = 30.0
 DEFAULT_BATCH_SIZE = 500
 DEFAULT_CAPACITY = 10_000
 DEFAULT_MAX_WAIT = 0.1
+DEFAULT_CAPACITY_BYTES = 256 * 2**20
+
+
+class _DefaultCapacity(int):
+    """A capacity that the user did not choose, so memory is bounded in bytes as well."""
 
 
 class Codec(Protocol):
@@ -97,7 +102,13 @@ class Options:
     batch_bytes: int | None = _option(
         None, check_count, "Most bytes in a batch. A larger item goes alone.", flag="BYTES"
     )
-    capacity_bytes: int | None = _option(None, check_count, "Most bytes held in memory.", flag="BYTES")
+    capacity_bytes: int | None = _option(
+        None,
+        check_count,
+        "Most bytes held in memory.",
+        flag="BYTES",
+        shown="about 256 MiB, unless `capacity` is given",
+    )
     size: Callable[[Any], int] | None = _option(None, check_function, "A function that measures an item.")
     concurrency: int = _option(1, check_count, "Most sink calls at once.", flag="N")
     key: Callable[[Any], Hashable] | None = _option(
@@ -152,6 +163,15 @@ class Options:
             if check is not None and not (value is None and str(option.type).endswith(" | None")):
                 check(option.name, value)
         self._check_together()
+
+    @property
+    def estimates_memory(self) -> bool:
+        """Whether the default bound in bytes applies. It goes by an estimate, and never by `size`."""
+        return self.capacity_bytes is None and isinstance(self.capacity, _DefaultCapacity)
+
+    @property
+    def most_bytes(self) -> float:
+        return self.capacity_bytes or (DEFAULT_CAPACITY_BYTES if self.estimates_memory else math.inf)
 
     @property
     def keyed(self) -> bool:
@@ -209,10 +229,11 @@ def resolve(sink: object, given: OptionArguments) -> Options:
     """Check `given`, and take what it leaves out from the sink and from the other options."""
     values: dict[str, Any] = dict(given)
     on_disk = values.get("dir") is not None
+    preferred = _default_of(sink, "batch_size", check_count, DEFAULT_BATCH_SIZE)
+    # One batch of the size that the sink prefers must be able to fill while another is written.
+    least = 2 * preferred if values.get("batch_size") is None else 0
+    check_count("capacity", values.setdefault("capacity", _DefaultCapacity(max(DEFAULT_CAPACITY, least))))
     if values.get("batch_size") is None:
-        preferred = _default_of(sink, "batch_size", check_count, DEFAULT_BATCH_SIZE)
-        # One batch must be able to fill while another is written.
-        check_count("capacity", values.setdefault("capacity", max(DEFAULT_CAPACITY, 2 * preferred)))
         values["batch_size"] = min(
             preferred, values["capacity"], max(values["capacity"] // 2, DEFAULT_BATCH_SIZE)
         )

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, TypeVar
 
 from forebay.errors import Rejected, StillPending
 from forebay.model.options import DEFAULT_TIMEOUT
-from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed
+from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed, wake_all
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class Receipt(Generic[T]):
         return self._wait(TaskWaiter(), self._clock() + DEFAULT_TIMEOUT).__await__()
 
     async def _wait(self, waiter: Waiter, deadline: float) -> Any:
-        # No lock: `_resolve` stores the outcome and then reads the waiters, and this does the reverse.
+        # No lock: `resolve_all` stores the outcome and then reads the waiters, and this does the reverse.
         self._waiters.append(waiter)
         self._awaited = True
         try:
@@ -65,14 +65,19 @@ class Receipt(Generic[T]):
         finally:
             self._waiters.remove(waiter)
             self._awaited = bool(self._waiters)
-        fate, detail = self._outcome
-        if fate == "written":
+        outcome, detail = self._outcome
+        if outcome == "written":
             return detail
-        if fate == "left":
+        if outcome == "left":
             raise StillPending("the batcher closed before the item was written, and it is still held", self)
-        raise Rejected(f"the item {fate}", self.item) from detail
+        raise Rejected(f"the item {outcome}", self.item) from detail
 
-    def _resolve(self, fate: str, detail: Any = None) -> list[Waiter]:
-        """Record "written" with a result, "left", or any other fate with its cause. Gives who to wake."""
-        self._outcome = (fate, detail)
-        return self._waiters[:]
+
+def resolve_all(tags: Iterable[object], outcome: str, details: Iterable[Any]) -> None:
+    """Give each receipt among `tags` its outcome: "written" with a result, "left", or a failure."""
+    waiters: list[Waiter] = []
+    for tag, detail in zip(tags, details, strict=False):
+        if type(tag) is Receipt:
+            tag._outcome = (outcome, detail)
+            waiters += tag._waiters
+    wake_all(waiters)

@@ -19,7 +19,7 @@ class WaitQueue:
     __slots__ = ("_last_served", "waiters")
 
     def __init__(self) -> None:
-        self.waiters: OrderedDict[Waiter, int] = OrderedDict()
+        self.waiters: OrderedDict[Waiter, float] = OrderedDict()
         """With the bytes that each waits for, where that matters."""
         self._last_served: int | None = None
 
@@ -43,7 +43,7 @@ class WaitQueue:
         loop = asyncio._get_running_loop()
         return self._last_served == (id(asyncio.current_task(loop)) if loop else threading.get_ident())
 
-    def join(self, waiter: Waiter, size: int = 0) -> None:
+    def join(self, waiter: Waiter, size: float = 0) -> None:
         self.waiters[waiter] = size
 
     def leave(self, waiter: Waiter, *, served: bool = False) -> None:

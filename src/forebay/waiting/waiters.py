@@ -32,9 +32,12 @@ def seconds_allowed(timeout: float | None) -> float:
 class Waiter:
     """Lets one thread or task sleep until it is woken. A wake-up that comes early is remembered."""
 
-    __slots__ = ("owner",)
-    owner: int
-    """Tells the thread or task that waits from all others."""
+    __slots__ = ()
+
+    @property
+    def owner(self) -> int:
+        """Tells the thread or task that waits from all others. Ask it from that thread or task."""
+        raise NotImplementedError
 
     async def wait(self, seconds: float) -> None:
         """Return when woken or after `seconds`. It may return sooner, so always look again."""
@@ -50,13 +53,17 @@ class Waiter:
 
 
 class ThreadWaiter(Waiter):
-    __slots__ = ("_asleep",)
+    __slots__ = ("_asleep", "_thread")
 
     def __init__(self) -> None:
         # Looked up on each use, so that a library which patches `threading` later is obeyed.
-        self.owner = threading.get_ident()
+        self._thread = threading.get_ident()
         self._asleep = threading.Lock()
         self._asleep.acquire()
+
+    @property
+    def owner(self) -> int:
+        return self._thread
 
     def block(self, seconds: float) -> None:
         self._asleep.acquire(True, -1 if seconds == FOREVER else min(max(seconds, 0), _LONGEST_WAIT))
@@ -73,34 +80,53 @@ class ThreadWaiter(Waiter):
 
 
 class TaskWaiter(Waiter):
-    __slots__ = ("_future", "_woken", "loop")
+    __slots__ = ("_alarm", "_future", "_woken", "loop")
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
-        self.owner = id(asyncio.current_task(self.loop))
         self._future: asyncio.Future[None] | None = None
+        self._alarm: _Alarm | None = None
         self._woken = False
+
+    @property
+    def owner(self) -> int:
+        return id(asyncio.current_task(self.loop))
 
     async def wait(self, seconds: float) -> None:
         if self._woken:
             self._woken = False
             return
-        self._future = self.loop.create_future()
-        alarm = None if seconds == FOREVER else _Alarm.set(self, seconds)
         try:
-            await self._future
+            await self.begin_wait(seconds)
         finally:
-            self._future, self._woken = None, False
-            if alarm is not None:
-                alarm.clear(self)
+            self.end_wait()
+
+    def begin_wait(self, seconds: float) -> asyncio.Future[None]:
+        """The first half of `wait`, for a caller that cannot spare a coroutine. Await it, then `end_wait`."""
+        loop = self.loop
+        self._future = future = loop.create_future()
+        alarm = _latest_alarm[0]()
+        if (
+            alarm is None
+            or not -0.001 < seconds - alarm.seconds < 0.5
+            or alarm.loop is not loop
+            or not alarm.waiters
+            or loop.time() > alarm.shared_until
+        ):
+            alarm = _Alarm(loop, seconds)
+        alarm.waiters[self] = None
+        self._alarm = alarm
+        return future
+
+    def end_wait(self) -> None:
+        alarm, self._alarm, self._future, self._woken = self._alarm, None, None, False
+        if alarm is not None:
+            alarm.waiters.pop(self, None)
+            if not alarm.waiters and alarm.timer is not None:
+                alarm.timer.cancel()
 
     def wake(self) -> bool:
         return _ring_on(self.loop, [self])
-
-    def _ring(self) -> None:
-        self._woken = True
-        if self._future is not None and not self._future.done():
-            self._future.set_result(None)
 
     async def offload(self, work: Callable[[], R]) -> R:
         # Not the loop's executor: it refuses work at exit, and a call that hangs there holds up the exit.
@@ -126,28 +152,19 @@ class _Alarm:
     It rings up to a second early, and whoever still waits then sets an exact one.
     """
 
-    __slots__ = ("__weakref__", "_loop", "_timer", "_waiters", "_when")
+    __slots__ = ("__weakref__", "loop", "seconds", "shared_until", "timer", "waiters")
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, when: float) -> None:
-        self._loop, self._when = loop, when
-        self._waiters: dict[TaskWaiter, None] = {}
-        self._timer = loop.call_at(when, _ring_all, self._waiters)
-
-    @classmethod
-    def set(cls, waiter: TaskWaiter, seconds: float) -> _Alarm:
-        loop = waiter.loop
-        when = loop.time() + (seconds if seconds < _LONGEST_WAIT else _LONGEST_WAIT)
-        alarm = _latest_alarm[0]() if seconds > 2 else None
-        if alarm is None or alarm._loop is not loop or not alarm._waiters or not 0 <= when - alarm._when < 1:
-            alarm = cls(loop, when)
-            _latest_alarm[0] = weakref.ref(alarm)
-        alarm._waiters[waiter] = None
-        return alarm
-
-    def clear(self, waiter: TaskWaiter) -> None:
-        del self._waiters[waiter]
-        if not self._waiters:
-            self._timer.cancel()
+    def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
+        self.loop, self.seconds = loop, seconds
+        self.waiters: dict[TaskWaiter, None] = {}
+        self.shared_until = loop.time() + 0.5
+        self.timer = (
+            None
+            if seconds == FOREVER
+            else loop.call_later(min(seconds, _LONGEST_WAIT), _ring_all, self.waiters)
+        )
+        if 2 < seconds < FOREVER:
+            _latest_alarm[0] = weakref.ref(self)
 
 
 _latest_alarm: list[Callable[[], _Alarm | None]] = [lambda: None]
@@ -155,7 +172,9 @@ _latest_alarm: list[Callable[[], _Alarm | None]] = [lambda: None]
 
 def _ring_all(waiters: Iterable[TaskWaiter]) -> None:
     for waiter in waiters:
-        waiter._ring()
+        waiter._woken = True
+        if (future := waiter._future) is not None and not future.done():
+            future.set_result(None)
 
 
 def _ring_on(loop: asyncio.AbstractEventLoop, waiters: list[TaskWaiter]) -> bool:
@@ -174,7 +193,7 @@ def wake_all(waiters: Iterable[Waiter]) -> None:
     """Wake many, at the price of one system call for each event loop."""
     by_loop: defaultdict[asyncio.AbstractEventLoop, list[TaskWaiter]] = defaultdict(list)
     for waiter in waiters:
-        if isinstance(waiter, TaskWaiter):
+        if type(waiter) is TaskWaiter:
             by_loop[waiter.loop].append(waiter)
         else:
             waiter.wake()

@@ -11,8 +11,11 @@ from __future__ import annotations
 
 import heapq
 import math
+from bisect import bisect_right
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import accumulate
+from typing import Any
 
 from forebay.engine.core.pending_batch import PendingBatch
 from forebay.model.batch import Trigger
@@ -62,6 +65,36 @@ class Accumulator:
         self.batches[batch] = None
         self._add_to_lane(batch)
         return batch
+
+    def extend(
+        self,
+        key: Hashable,
+        items: Sequence[Any],
+        numbers: Sequence[int],
+        sizes: Sequence[int],
+        estimate: float,
+        floor: int,
+        now: float,
+    ) -> None:
+        """Queue many items of one key. After an interrupt and `rebuild`, it skips those that got in."""
+        last = lane[-1] if (lane := self.lanes.get(key)) else None
+        at = bisect_right(numbers, last.numbers[-1]) if last and last.stream == self._stream else 0
+        while at < len(items):
+            batch = self.open_batch(self._stream, key, sizes[at] if sizes else 0, now, floor)
+            stop = min(len(items), at + self.batch_size - len(batch))
+            if sizes and self._batch_bytes < math.inf:
+                totals = list(accumulate(sizes[at:stop]))
+                stop = at + max(bisect_right(totals, self._batch_bytes - batch.bytes), 1)
+            if type(numbers) is range:
+                batch.number_from(len(batch), numbers[at], stop - at)
+            else:
+                batch.numbers = [*batch.numbers, *numbers[at:stop]]
+            batch.sizes += sizes[at:stop]
+            batch.bytes += sum(sizes[at:stop])
+            batch.estimate += estimate * (stop - at)
+            batch.items += items[at:stop]
+            self.grew(batch)
+            at = stop
 
     def grew(self, batch: PendingBatch) -> None:
         if len(batch.items) >= self.batch_size:

@@ -13,24 +13,23 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
-from itertools import repeat
+from itertools import chain
 from typing import Any, TypeAlias
 
 from forebay.engine.core.accumulator import OldestItemFinder
-from forebay.engine.core.fast_path import LARGEST, Slots, SpoolAppender, SpooledWindow, Window
+from forebay.engine.core.fast_path import Slots, SpoolAppender, SpooledWindow
 from forebay.engine.core.lifecycle import OPEN
-from forebay.engine.core.pending_batch import PendingBatch, Tag, is_kept
-from forebay.engine.core.state import NestedPut, State, resolve_receipts
+from forebay.engine.core.pending_batch import ParcelTag, PendingBatch, Tag, is_kept
+from forebay.engine.core.state import NestedPut, State, Unmeasured, resolve_receipts
+from forebay.engine.core.window_opener import WindowOpener
 from forebay.model.parcel import Parcel
 from forebay.storage.spool import SpoolFull
 from forebay.waiting import Waiter
 
 AT_MAX_DISK = str(SpoolFull())
-BUSY_AFTER = 16
-"""Items in a batch after which opening a window saves more time than it costs."""
 
-Entry: TypeAlias = tuple[Any, Hashable, int, bytes | str | None, Tag | None]
-"""An item with its key, size, encoded form and tag, all worked out before the lock is taken.
+Entry: TypeAlias = tuple[Any, Hashable, int, bytes | str | None, Tag | None, float]
+"""An item with its key, size, encoded form, tag and estimated memory, worked out before the lock is taken.
 
 Text in place of the encoded form says why the item must go straight to the dead letters.
 """
@@ -61,25 +60,21 @@ class Admission:
         self.segment_wanted = (0, 0)
         """The number and the length of the last record that needed a new segment."""
         self._no_segment: str | None = None
-        self._spool: tuple[SpoolAppender, Callable[[SpooledWindow], Slots]] | None = None
-        self._capacity_bytes = options.capacity_bytes or math.inf
-        self._windows_allowed = not options.keyed and options.size is None and not options.fsync
-        self._latest_floor = 0
-        self._busy = False
-        """The batch before the latest had enough items for a window."""
-        self._tickets: list[int] = []
-        """Those of the latest window."""
+        self.windows = WindowOpener(state)
+        self._spool: SpoolAppender | None = None
+        self._most_bytes = options.most_bytes
         self._oldest = OldestItemFinder(state.accumulator, state.stream)
 
     def use_spool(self, spool: SpoolAppender, make_slots: Callable[[SpooledWindow], Slots]) -> None:
-        self._spool = spool, make_slots
+        self._spool = spool
+        self.windows.use_spool(spool, make_slots)
 
     def note_no_segment(self, why: str) -> None:
         """Have the next item that needs a segment find the spool full."""
         self._no_segment = why
 
     def forbid_windows(self) -> None:
-        self._windows_allowed = False
+        self.windows.forbid()
         self.state.close_window()
 
     def offer(self, entry: Entry, now: float, waiter: Waiter | None = None, urgent: bool = False) -> Decision:
@@ -96,7 +91,12 @@ class Admission:
         return decision
 
     def offer_parcel(
-        self, parcel: Parcel[Any], entries: Sequence[Entry] | None, now: float, waiter: Waiter | None
+        self,
+        parcel: Parcel[Any],
+        entries: Sequence[Entry] | None,
+        estimate: float,
+        now: float,
+        waiter: Waiter | None,
     ) -> Decision:
         """Accept as much of `parcel` as fits. `entries` is None if its items need no working out."""
         state = self.state
@@ -108,12 +108,14 @@ class Admission:
         ahead = state.producers.ahead_of(waiter)
         state.reserved = len(parcel.items) - parcel.accepted
         if entries is None:
-            self._place_many(parcel, now, ahead)
+            self._place_many(parcel, estimate, now, ahead)
         decision = ACCEPTED
         while parcel.accepted < len(parcel.items) and decision in (ACCEPTED, DROPPED):
             at = parcel.accepted
             entry = (
-                entries[at] if entries else (parcel.items[at], None, 0, None, (parcel, parcel.positions[at]))
+                entries[at]
+                if entries
+                else (parcel.items[at], None, 0, None, ParcelTag(parcel, [parcel.positions[at]]), estimate)
             )
             decision = self._place(entry, now, ahead, urgent=False, may_open_window=False)
             parcel.accepted += decision in (ACCEPTED, DROPPED)
@@ -128,15 +130,15 @@ class Admission:
         if self.options.dir is not None or self.options.capacity_bytes is not None:
             return NO_ROOM
         window = state.window
-        taken = state.held + state.reserved + len(state.nested) + (window.size if window else 0)
+        taken = state.held + state.reserved + len(state.nested) + (window.opening.size if window else 0)
         if taken + len(state.producers) >= self.options.capacity:
             return NO_ROOM
-        item, key, size, _, tag = entry
-        self._tickets.clear()  # a window is gathered first, so a later item in it would pass this one
-        state.nested.append(NestedPut(item, key, size, tag, now))
+        item, key, size, _, tag, estimate = entry
+        self.windows.withdraw_tickets()  # or a later item in the window would pass this one
+        state.nested.append(NestedPut(item, key, size, tag, estimate, now))
         return ACCEPTED
 
-    def start_waiting(self, waiter: Waiter, size: int) -> None:
+    def start_waiting(self, waiter: Waiter, size: float) -> None:
         state = self.state
         state.producers.join(waiter, size)
         if not state.producer_blocked and not state.producers.ahead_of(waiter):
@@ -153,6 +155,22 @@ class Admission:
             state.producer_blocked &= bool(state.producers.waiters)
             state.producers.wake_first()
 
+    def take_unmeasured(self, older_than: float) -> Unmeasured | None:
+        """Items that are worth measuring, because the sink is behind and memory may be piling up."""
+        state = self.state
+        state.gather()
+        unmeasured, state.unmeasured = state.unmeasured, None
+        oldest = next(state.oldest_batches(), None)
+        return unmeasured if oldest is not None and oldest.opened_at <= older_than else None
+
+    def add_estimate(self, size: float) -> None:
+        """Items have turned out larger than they were counted. The newest batch carries the difference."""
+        state = self.state
+        state.gather()
+        if (batch := next(chain(reversed(state.accumulator.batches), state.in_flight()), None)) is not None:
+            batch.estimate += size
+            state.grow(0, size)
+
     def count_rejected(self) -> None:
         self.state.counters.rejected += 1
 
@@ -163,19 +181,23 @@ class Admission:
         state = self.state
         return self.options.capacity - state.held - state.backlog.count - len(state.nested) - ahead
 
-    def _bytes_fit(self, size: int, ahead: float) -> bool:
-        if ahead:
-            size += sum(self.state.producers.waiters.values())
-        return self.state.held_bytes + size <= self._capacity_bytes
+    def _free_bytes(self, ahead: float) -> float:
+        state = self.state
+        return self._most_bytes - state.held_bytes - (sum(state.producers.waiters.values()) if ahead else 0)
+
+    def _bytes_fit(self, size: float, ahead: float) -> bool:
+        """An item that is over the default bound by itself is taken when nothing else is held."""
+        return size <= self._free_bytes(ahead) or not (self.state.held or ahead)
 
     def _place(self, entry: Entry, now: float, ahead: float, urgent: bool, may_open_window: bool) -> Decision:
         state = self.state
-        item, key, size, payload, tag = entry
+        item, key, size, payload, tag, estimate = entry
+        needed = size if self.options.capacity_bytes else estimate
         decision = ACCEPTED
-        fits = self._room(ahead) >= 1 and (not self.options.capacity_bytes or self._bytes_fit(size, ahead))
+        fits = self._room(ahead) >= 1 and self._bytes_fit(needed, ahead)
         if not fits:
             policy = "block" if is_kept(tag) or isinstance(payload, str) else self.options.overflow
-            if policy == "drop_newest" or (policy == "drop_oldest" and not self._evict_for(size)):
+            if policy == "drop_newest" or (policy == "drop_oldest" and not self._evict_for(needed)):
                 return self._drop(item, tag)
             if policy == "drop_oldest":
                 decision, fits = DROPPED, True
@@ -183,6 +205,7 @@ class Admission:
                 return NO_ROOM
         number = state.next_number
         state.next_number = number + 1
+        numbered = tag._replace(first=number) if type(tag) is ParcelTag else tag
         if isinstance(payload, bytes) and not self._append(number, payload, ahead):
             state.next_number = number  # a small segment has few slots, so none is wasted
             if self.disk_error is None:
@@ -193,33 +216,34 @@ class Admission:
             return self._drop(item, tag) if policy.startswith("drop") else NO_ROOM
         batch = None
         if isinstance(payload, str):
-            state.mark_dead(item, state.stream, number, tag, payload, now)
+            state.mark_dead(item, state.stream, number, numbered, payload, now)
         elif payload is not None and (state.backlog.comes_first or not fits):
-            state.backlog.spill(number, tag, now)
+            state.backlog.spill(number, numbered, now)
             state.counters.spilled += 1
             state.producer_blocked = True
             if state.backlog.count == 1:
                 state.wake_worker()
         else:
             batch = state.accumulator.open_batch(state.stream, key, size, now, number)
-            state.hold(batch, item, number, size, tag)
+            state.hold(batch, item, number, size, numbered, estimate)
             if urgent and batch.trigger is None:
                 state.accumulator.mark_ready(batch, "flush")
         state.counters.accepted += 1
         state.redo = None
+        # With producers waiting, a window would let new ones pass them.
         if (
             may_open_window
-            and self._windows_allowed
             and batch is not None
             and (tag is None or payload is None)
+            and (ahead or not state.producers.waiters)
         ):
-            self._open_window(batch, ahead)
+            self.windows.open(batch, size, estimate, now, self._free_for_window)
         return decision
 
     def _append(self, number: int, payload: bytes, ahead: float) -> bool:
         """If it fails, `disk_error` says why, or is None when a new segment would do."""
         assert self._spool is not None
-        state, (spool, _) = self.state, self._spool
+        state, spool = self.state, self._spool
         if ahead and self.disk_error:
             return False
 
@@ -242,40 +266,31 @@ class Admission:
             self.disk_error = str(full)
         return False
 
-    def _place_many(self, parcel: Parcel[Any], now: float, ahead: float) -> None:
+    def _place_many(self, parcel: Parcel[Any], estimate: float, now: float, ahead: float) -> None:
         state = self.state
-        while (count := min(self._room(ahead), len(parcel.items) - parcel.accepted)) >= 1:
+        fitting = self._free_bytes(ahead) / estimate if estimate else math.inf
+        if (count := int(max(min(self._room(ahead), fitting, len(parcel.items) - parcel.accepted), 0))) < 1:
+            return
+        stop = parcel.accepted + count
+        while parcel.accepted < stop:
             first = state.next_number
             batch = state.accumulator.open_batch(state.stream, None, 0, now, first)
-            count = min(int(count), self.state.accumulator.batch_size - len(batch))
-            numbers, which = range(first, first + count), slice(parcel.accepted, parcel.accepted + count)
+            count = min(stop - parcel.accepted, state.accumulator.batch_size - len(batch))
+            which = slice(parcel.accepted, parcel.accepted + count)
             state.next_number += count
             batch.number_from(len(batch), first, count)
-            batch.tags.update(zip(numbers, zip(repeat(parcel), parcel.positions[which]), strict=True))
+            tag = ParcelTag(parcel, parcel.positions[which], first)
+            batch.tags.update(dict.fromkeys(range(first, first + count), tag))
+            batch.estimate += estimate * count
             batch.items += parcel.items[which]
             parcel.accepted += count
             state.counters.accepted += count
-            state.grow(count, 0)
+            state.grow(count, estimate * count)
             state.accumulator.grew(batch)
 
-    def _open_window(self, batch: PendingBatch, ahead: float) -> None:
-        state = self.state
-        if batch.floor != self._latest_floor:
-            self._busy = batch.floor - self._latest_floor >= min(
-                BUSY_AFTER, self.state.accumulator.batch_size
-            )
-            self._latest_floor = batch.floor
-        if batch.sealed or (state.producers.waiters and not ahead):
-            return  # in the second case, new producers would use it to pass those who wait
-        if self._busy or len(batch.items) >= BUSY_AFTER:
-            # The batch's last item takes the locked path, so that the batch is sealed without delay.
-            state.reserved = wanted = min(self.state.accumulator.batch_size - len(batch.items) - 1, LARGEST)
-            if (size := min(wanted, self._room(len(state.producers)))) > 1:
-                place = (batch, int(size), state.next_number, state.counters.accepted)
-                window = Window(*place) if self._spool is None else SpooledWindow(*place, *self._spool)
-                self._tickets = window.tickets
-                if not state.nested:
-                    state.window = window
+    def _free_for_window(self) -> tuple[float, float]:
+        waiting = len(self.state.producers)
+        return self._room(waiting), self._free_bytes(waiting)
 
     def _drop(self, item: Any, tag: Tag | None) -> Decision:
         state = self.state
@@ -286,16 +301,16 @@ class Admission:
         self.dropped.append(batch)
         return DROPPED
 
-    def _evict_for(self, size: int) -> bool:
+    def _evict_for(self, size: float) -> bool:
         """Drop the oldest queued items to make room, unless even that would not be enough."""
         state = self.state
-        if self.options.capacity_bytes:
-            in_flight = sum(sum(batch.sizes) for batch in state.in_flight())
-            if in_flight + size > self._capacity_bytes:
+        if size > self._free_bytes(0) and (state.lanes or state.failed):
+            in_flight = sum(map(state.bytes_of, state.in_flight()))
+            if in_flight + size > self._most_bytes:
                 return False
-        while (batch := self._oldest.find()) is not None and not is_kept(batch.tags.get(batch.numbers[0])):
+        while (batch := self._oldest.find()) is not None and not batch.is_kept():
             self._evict(batch)
-            if state.held_bytes + size <= self._capacity_bytes:
+            if self._bytes_fit(size, 0):
                 return True
         return False
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import repeat
 from typing import Any
 
 from forebay.engine.core.flush import Flush
@@ -14,8 +15,7 @@ from forebay.engine.core.scheduler import Scheduler
 from forebay.engine.core.state import State, resolve_receipts
 from forebay.model.deadlines import DEADLINES
 from forebay.model.parcel import Unreadable
-from forebay.waiting import wake_all
-from forebay.waiting.receipt import Receipt
+from forebay.waiting.receipt import resolve_all
 
 
 class Closing:
@@ -80,9 +80,7 @@ class Closing:
         )
         being_stored, state.failed = state.failed[:with_function], state.failed[with_function:]
         self._unwritten = self._leave_all()
-        for tag in state.backlog.tags.values():
-            if type(tag) is Receipt:
-                wake_all(tag._resolve("left"))
+        resolve_all(state.backlog.tags.values(), "left", repeat(None))
         to_save = state.failed[:]
         state.failed += being_stored
         state.wake_worker()
@@ -150,6 +148,6 @@ class Closing:
         if state.options.dir is None:
             state.failed.append(FailedItems(batch, "shutdown", text, error))
         else:
-            state.grow(-len(batch), -sum(batch.sizes))
+            state.grow(-len(batch), -state.bytes_of(batch))
             state.backlog.adopt(batch.stream, len(batch), set(), batch.opened_at)
             resolve_receipts(batch, "left")

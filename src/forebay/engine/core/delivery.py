@@ -68,7 +68,7 @@ class Delivery:
         self._found_item = False
 
     def next_part(self) -> PendingBatch:
-        while not self.parts[0].attempt and len(self.parts[0]) > self._history.batch_limit:
+        while not self.parts[0].attempt and len(self.parts[0].items) > self._history.batch_limit:
             self._split(self.parts[0], self._history.batch_limit)
         return self.parts[0]
 

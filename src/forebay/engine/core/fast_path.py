@@ -7,22 +7,53 @@ admission.
 
 What must stay true: each of those steps is a single call into C. Then neither an interrupt nor the lack of a
 GIL can come between its parts, and no lock is needed.
+
+Nothing measures an item as it is stored, so the window counts each at the estimate of the item that opened
+it. Every so often a ticket is a *checkpoint*, which fits no slot. The producer that draws one checks that
+items are still coming too fast to be large (`engine.memory`), and then draws again.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from itertools import repeat
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from forebay.engine.core.accumulator import Accumulator
 from forebay.engine.core.pending_batch import PendingBatch
+from forebay.model.options import Options
 from forebay.waiting.receipt import Receipt
 
 LARGEST = 1024
 """Closing early costs time for every slot, used or not."""
 
+CHECK_EVERY = 48
+MEASURED_WINDOW_SECONDS = 0.002
+
 _TICKETS = list(reversed(range(LARGEST)))
+_TICKETS_AND_CHECKPOINTS = [
+    each
+    for ticket in _TICKETS
+    for each in ([ticket, LARGEST] if ticket and not ticket % CHECK_EVERY else [ticket])
+]
+
+
+class Opening(NamedTuple):
+    size: int
+    """How many slots."""
+    first: int
+    """The number that the first item stored will get."""
+    accepted_before: int
+    estimate: float
+    """Of each item's memory, or 0 if the default bound in bytes does not apply."""
+
+
+class Stored(NamedTuple):
+    items: Sequence[Any]
+    numbers_used: int
+    bytes: float
 
 
 class Slots(Protocol):
@@ -38,31 +69,32 @@ class Window:
 
     __slots__ = (
         "_empty",
+        "_issued",
         "_items",
         "_popped",
         "_receipts",
-        "accepted_before",
+        "_start",
         "batch",
-        "first",
-        "size",
+        "opening",
         "slots",
-        "start",
         "tickets",
     )
 
-    def __init__(self, batch: PendingBatch, size: int, first: int, accepted_before: int) -> None:
-        """`first` is the number that the first item stored will get."""
+    def __init__(self, batch: PendingBatch, opening: Opening) -> None:
+        size = opening.size
         self._items: list[Any] = [_Empty()] * size
         self._empty = weakref.ref(self._items[0])
         self._popped: list[Any] = []
         self._receipts: dict[int, Receipt[Any]] = {}
         self.slots: Slots = self._items
-        self.tickets = _TICKETS[-size:]
+        checkpoints = (size - 1) // CHECK_EVERY
+        self.tickets = (
+            _TICKETS_AND_CHECKPOINTS[-size - checkpoints :] if opening.estimate else _TICKETS[-size:]
+        )
+        self._issued = len(self.tickets)
         self.batch = batch
-        self.size = size
-        self.start = len(batch.items)
-        self.first = first
-        self.accepted_before = accepted_before
+        self.opening = opening
+        self._start = len(batch.items), batch.estimate
 
     def store_with(self, item: Any, receipt: Receipt[Any]) -> bool:
         """Take an item that has a receipt, if there is a slot for it."""
@@ -74,25 +106,79 @@ class Window:
             return False
         return True
 
-    def close(self) -> int:
-        """Move what was stored into the batch, and say how many numbers that took. Twice is harmless."""
-        items = row = self._items
-        if (empty := self._empty()) is not None:  # only unfilled slots keep it alive
-            self._popped.extend(map(list.pop, repeat(row, len(row))))
-        if self._popped:
-            row = self._popped[::-1][: self.size - len(self.tickets)]
-            items = row if empty is None else [item for item in row if item is not empty]
+    def close(self) -> Stored:
+        """Queue what was stored. Doing it twice is harmless."""
+        slots, items = self._take_items()
         if self._receipts:
-            whole = len(items) == len(row)
-            filled = range(len(row)) if whole else [at for at, item in enumerate(row) if item is not empty]
-            found = enumerate(map(self._receipts.get, filled), self.first)
+            filled = (
+                range(len(slots))
+                if slots is items
+                else [at for at, item in enumerate(slots) if type(item) is not _Empty]
+            )
+            found = enumerate(map(self._receipts.get, filled), self.opening.first)
             self.batch.tags.update({number: receipt for number, receipt in found if receipt is not None})
-        return self._move_to_batch(items)
+        self._move_to_batch(items, estimate := self.opening.estimate * len(items))
+        return Stored(items, len(items), estimate)
 
-    def _move_to_batch(self, items: list[Any]) -> int:
-        self.batch.number_from(self.start, self.first, len(items))
-        self.batch.items[self.start :] = items
-        return len(items)
+    def _take_items(self) -> tuple[list[Any], list[Any]]:
+        """The slots that may have been used, and the items in them."""
+        items = slots = self._items
+        if (empty := self._empty()) is not None:  # only unfilled slots keep it alive
+            self._popped.extend(map(list.pop, repeat(slots, len(slots))))
+        if self._popped:
+            slots = self._popped[::-1][: self._issued - len(self.tickets)]
+            items = slots if empty is None else [item for item in slots if item is not empty]
+        return slots, items
+
+    def _move_to_batch(self, items: list[Any], estimate: float) -> None:
+        count_before, estimate_before = self._start
+        self.batch.number_from(count_before, self.opening.first, len(items))
+        self.batch.estimate = estimate_before + estimate
+        self.batch.items[count_before:] = items
+
+
+class MeasuredWindow(Window):
+    """With `key` or `size`, a slot holds an item with its key and size, and closing sorts them into batches.
+
+    Until then nobody can see that a batch is full, so a worker closes it within `MEASURED_WINDOW_SECONDS`.
+    """
+
+    __slots__ = ("_accumulator", "_opened_at", "_options")
+
+    def __init__(
+        self, batch: PendingBatch, opening: Opening, options: Options, accumulator: Accumulator, now: float
+    ) -> None:
+        super().__init__(batch, opening)
+        self._options, self._accumulator, self._opened_at = options, accumulator, now
+
+    def measure_with(self, make_slots: Callable[[list[Any], float], Slots], largest: float) -> None:
+        """The slots call the user's functions, and raise IndexError for a size over `largest`."""
+        self.slots = make_slots(self._items, largest)
+
+    def store_with(self, item: Any, receipt: Receipt[Any]) -> bool:
+        return False
+
+    def close(self) -> Stored:
+        if not (entries := self._take_items()[1]):
+            return Stored([], 0, 0)
+        items, keys, sizes = zip(*entries, strict=True)
+        sizes = () if self._options.size is None else sizes
+        first, estimate = self.opening.first, self.opening.estimate
+        if not self._options.keyed:
+            self._accumulator.extend(
+                None, items, range(first, first + len(items)), sizes, estimate, first, self._opened_at
+            )
+        else:
+            groups: defaultdict[Hashable, list[int]] = defaultdict(list)
+            for number, key in enumerate(keys, first):
+                groups[key].append(number)
+            for key, numbers in groups.items():
+                some = [items[number - first] for number in numbers]
+                their_sizes = [sizes[number - first] for number in numbers] if sizes else ()
+                self._accumulator.extend(key, some, numbers, their_sizes, estimate, first, self._opened_at)
+        return Stored(
+            items, len(items), sum(sizes) if self._options.capacity_bytes else estimate * len(items)
+        )
 
 
 class SpoolAppender(Protocol):
@@ -111,18 +197,18 @@ class SpooledWindow(Window):
     `store`.
     """
 
-    __slots__ = ("_open", "_spool", "_trying")
+    __slots__ = ("_bytes", "_most_bytes", "_open", "_spool", "_trying")
 
     def __init__(
         self,
         batch: PendingBatch,
-        size: int,
-        first: int,
-        accepted_before: int,
+        opening: Opening,
+        most_bytes: float,
         spool: SpoolAppender,
         make_slots: Callable[[SpooledWindow], Slots],
     ) -> None:
-        super().__init__(batch, size, first, accepted_before)
+        super().__init__(batch, opening._replace(estimate=0))  # each item counts at its encoded length
+        self._bytes, self._most_bytes = 0, most_bytes
         self._items.clear()
         self.slots = make_slots(self)
         self._spool = spool
@@ -130,23 +216,24 @@ class SpooledWindow(Window):
         self._trying = -1
 
     def store(self, item: Any, payload: bytes) -> bool:
-        if not self._open:
+        if not self._open or (total := self._bytes + len(payload)) > self._most_bytes:
             return False
-        self._trying = number = self.first + len(self._items)
+        self._trying = number = self.opening.first + len(self._items)
         if not self._spool.try_append(number, payload):
             self._trying = -1
             return False
+        self._bytes = total
         self._items.append(item)
         return True
 
     def store_with(self, item: Any, receipt: Receipt[Any]) -> bool:
         return False
 
-    def close(self) -> int:
+    def close(self) -> Stored:
         self._open = False
         self.slots = []  # no cycle is left to keep the items alive
-        taken = self._move_to_batch(self._items)
-        if self._trying == self.first + taken:  # it was interrupted, so its number is used up
+        self._move_to_batch(self._items, self._bytes)
+        # An append that was interrupted has used up its number.
+        if interrupted := self._trying == self.opening.first + len(self._items):
             self._spool.discard(self._trying)
-            return taken + 1
-        return taken
+        return Stored(self._items, len(self._items) + interrupted, self._bytes)

@@ -55,6 +55,7 @@ class Loaded(NamedTuple):
     item: Any
     key: Hashable = None
     size: int = 0
+    estimate: int = 0
     error: str | None = None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 from forebay.engine.core.delivery import Delivery, Outcome
@@ -56,10 +56,10 @@ class Lane:
             yield self.isolation.last_failure
         yield from (delivery.failure for delivery in self.deliveries if delivery.failure is not None)
 
-    def is_isolating(self, answer: Answer, situation: Situation) -> bool:
+    def is_isolating(self, answer: Answer, situation: Callable[[Lane], Situation]) -> bool:
         """Whether the call that gave `answer` was a step in a search for bad items that can still go on."""
         if self.isolation is not None:
-            return self.isolation.is_making_progress(situation)
+            return self.isolation.is_making_progress(situation(self))
         return answer.failure is not None and not answer.failure.is_outage
 
     def add(self, batch: PendingBatch) -> Delivery:
@@ -69,15 +69,17 @@ class Lane:
 
     def next_delivery(self) -> Delivery | None:
         """The one that is due first, among those that make their own calls."""
-        idle = (
-            each
-            for each in self.deliveries
-            if not each.calling and (self.isolation is None or each.reply_lost)
-        )
-        return min(idle, key=lambda each: each.resume_at, default=None)
+        first = None
+        for each in self.deliveries:
+            may_call = each.parts and not each.calling and (self.isolation is None or each.reply_lost)
+            if may_call and (first is None or each.resume_at < first.resume_at):
+                first = each
+        return first
 
     def source_of_probes(self) -> Delivery | None:
-        return next((each for each in self.deliveries if not each.calling and not each.reply_lost), None)
+        return next(
+            (each for each in self.deliveries if each.parts and not (each.calling or each.reply_lost)), None
+        )
 
     def call_for(self, source: Delivery | Suspect) -> Call:
         if isinstance(source, Delivery):
@@ -95,7 +97,9 @@ class Lane:
             self.deliveries.remove(delivery)
         return suspect
 
-    def record(self, call: Call, answer: Answer, now: float, situation: Situation) -> Outcome:
+    def record(
+        self, call: Call, answer: Answer, now: float, situation: Callable[[Lane], Situation]
+    ) -> Outcome:
         outcome, source, batch = Outcome(), call.source, call.batch
         began = now if call.began_at is None else call.began_at
         failure = answer.failure
@@ -103,12 +107,13 @@ class Lane:
             assert self.isolation is not None
             self.isolation.called = None
             if (failure := failure or (answer.failures or {}).get(0)) is not None:
-                self.isolation.failed(source, failure, began, now, situation, outcome)
+                self.isolation.failed(source, failure, began, now, situation(self), outcome)
             else:
                 outcome.written.append((batch, answer.results))
                 self.isolation.succeeded(source, now, outcome)
-                if (delivery := self.source_of_probes()) is not None:
-                    delivery.note_success(outcome)
+                for delivery in self.deliveries:
+                    if not (delivery.calling or delivery.reply_lost):
+                        delivery.note_success(outcome)
         else:
             source.calling = False
             if failure is not None:
@@ -118,7 +123,7 @@ class Lane:
             else:
                 source.succeeded(batch, answer.results, outcome)
             if outcome.suspects:
-                self._isolate(source, now - began, now, situation, outcome)
+                self._isolate(source, now - began, now, situation(self), outcome)
         if outcome.written:
             self._history.succeeded(len(batch), call.number)
         self._tidy(outcome)
@@ -130,7 +135,6 @@ class Lane:
         if self.isolation is None:
             self.isolation = Isolation(self._options, self._history, self._backoff)
         self.isolation.note_call_seconds(seconds)
-        situation = situation._replace(has_more=situation.has_more or bool(source.parts))
         for delivery in self.deliveries if self._history.refusing else ():
             outcome.suspects += delivery.refused
             delivery.refused.clear()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, repeat
+from itertools import chain, groupby, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,8 +13,17 @@ from forebay.model.dead_letter import Cause, DeadLetter
 from forebay.model.parcel import Parcel, Unreadable
 from forebay.waiting.receipt import Receipt
 
-Tag: TypeAlias = Receipt[Any] | tuple[Parcel[Any], int]
-"""Who is told when an item is settled: its receipt, or its parcel along with its position there."""
+
+class ParcelTag(NamedTuple):
+    """Consecutive items of one parcel share it. The item numbered `first` is at the first of `positions`."""
+
+    parcel: Parcel[Any]
+    positions: Sequence[int]
+    first: int = 0
+
+
+Tag: TypeAlias = Receipt[Any] | ParcelTag
+"""Who is told when an item is settled."""
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +47,8 @@ class PendingBatch:
     """By number. Parts share the dict."""
 
     bytes: int = 0
+    estimate: float = 0
+    """Of its memory, for the default bound. A part takes a share by its number of items."""
     trigger: Trigger | None = None
     """Set once it may leave. It can go on growing until it is `sealed` or taken."""
     sealed: bool = False
@@ -50,7 +61,7 @@ class PendingBatch:
     maybe_written: bool = False
     partition_values: dict[int, Hashable] | None = None
     """By number. They are worked out only once a call has failed. Parts share the dict."""
-    _parcels: list[tuple[Parcel[Any], list[int]]] | None = None
+    _parcels: list[tuple[Parcel[Any], Sequence[int]]] | None = None
 
     def __len__(self) -> int:
         return len(self.items)
@@ -61,10 +72,12 @@ class PendingBatch:
         def pick(values: Sequence[Any]) -> Any:
             return values[which] if isinstance(which, slice) else [values[i] for i in which if values]
 
+        items = pick(self.items)
         return PendingBatch(
             *(self.serial, self.stream, self.key, self.opened_at, self.floor),
-            *(pick(self.items), pick(self.numbers), pick(self.sizes), self.tags),
+            *(items, pick(self.numbers), pick(self.sizes), self.tags),
             trigger=self.trigger,
+            estimate=self.estimate * len(items) / (len(self.items) or 1),
             calls=self.calls,
             failures=self.failures,
             partition_values=self.partition_values,
@@ -100,6 +113,7 @@ class PendingBatch:
 
     def keep_last(self, count: int) -> None:
         """Forget all but the last `count` items. Doing it twice is harmless."""
+        self.estimate *= count / max(len(self.items), count, 1)
         self.numbers = self.numbers[max(len(self.numbers) - count, 0) :]
         for values in (self.items, self.sizes):
             del values[: max(len(values) - count, 0)]
@@ -108,15 +122,27 @@ class PendingBatch:
     def each_tag(self) -> Iterator[Tag | None]:
         return map(self.tags.get, self.numbers) if self.tags else repeat(None, len(self.items))
 
-    def parcels(self) -> list[tuple[Parcel[Any], list[int]]]:
+    def parcels(self) -> list[tuple[Parcel[Any], Sequence[int]]]:
         """The positions of each run of items from one parcel. Ask only once the batch has stopped growing."""
+        if not self.tags:
+            return []
         if self._parcels is None:
-            tags: list[Any] = [tag for tag in self.each_tag() if type(tag) is tuple] if self.tags else []
-            runs = groupby(tags, itemgetter(0))
-            self._parcels = [(parcel, list(map(itemgetter(1), run))) for parcel, run in runs]
+            found, at = [], 0
+            for tag, run in groupby(self.each_tag()):
+                numbers = self.numbers[at : (at := at + len(list(run)))]
+                if type(tag) is not ParcelTag:
+                    continue
+                if numbers[-1] - numbers[0] < len(numbers):
+                    positions = tag.positions[numbers[0] - tag.first : numbers[-1] - tag.first + 1]
+                else:
+                    positions = [tag.positions[number - tag.first] for number in numbers]
+                found.append((tag.parcel, positions))
+            self._parcels = [_join_runs(parcel, runs) for parcel, runs in groupby(found, itemgetter(0))]
         return self._parcels
 
     def spans(self) -> list[Span]:
+        if not self.tags and type(self.numbers) is range:
+            return [Span(self.stream, self.numbers[0], self.numbers[-1])]
         runs: list[tuple[str, Sequence[int]]] = [
             (parcel.stream, positions) for parcel, positions in self.parcels() if parcel.stream
         ] or [(self.stream, self.numbers)]
@@ -128,7 +154,9 @@ class PendingBatch:
 
     def identities(self) -> list[tuple[str, int]]:
         return [
-            (tag[0].stream, tag[1]) if type(tag) is tuple and tag[0].stream else (self.stream, number)
+            (tag.parcel.stream, tag.positions[number - tag.first])
+            if type(tag) is ParcelTag and tag.parcel.stream
+            else (self.stream, number)
             for number, tag in zip(self.numbers, self.each_tag(), strict=True)
         ]
 
@@ -155,6 +183,7 @@ def rejoin(parts: Iterable[PendingBatch]) -> list[PendingBatch]:
             batch.items += other.items
             batch.numbers += other.numbers  # type: ignore[operator]
             batch.sizes += other.sizes
+            batch.estimate += other.estimate
             batch.failures = min(batch.failures, other.failures)
         if others:
             batch.partition_values = None
@@ -163,12 +192,20 @@ def rejoin(parts: Iterable[PendingBatch]) -> list[PendingBatch]:
 
 
 def _consecutive(numbers: Sequence[int]) -> bool:
-    return isinstance(numbers, range) or numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+    whole = range(numbers[0], numbers[0] + len(numbers))
+    return numbers == whole if isinstance(numbers, range) else list(numbers) == list(whole)
+
+
+def _join_runs(
+    parcel: Parcel[Any], runs: Iterable[tuple[Parcel[Any], Sequence[int]]]
+) -> tuple[Parcel[Any], Sequence[int]]:
+    positions = [each for _, each in runs]
+    return parcel, positions[0] if len(positions) == 1 else list(chain.from_iterable(positions))
 
 
 def is_kept(tag: Tag | None) -> bool:
     """Whether the item's source still has it."""
-    return type(tag) is tuple and tag[0].kept
+    return type(tag) is ParcelTag and tag.parcel.kept
 
 
 class FailedItems(NamedTuple):
@@ -190,12 +227,14 @@ class FailedItems(NamedTuple):
                 time=now,
                 attempts=batch.calls,
                 maybe_written=batch.maybe_written,
-                origin=tag[0].origin(tag[1]) if type(tag) is tuple else None,
+                origin=tag.parcel.origin(tag.positions[own_number - tag.first])
+                if type(tag) is ParcelTag
+                else None,
                 stream=stream,
                 number=number,
-                numbered=type(tag) is tuple and tag[0].stream is not None,
+                numbered=type(tag) is ParcelTag and tag.parcel.stream is not None,
             )
-            for item, tag, (stream, number) in zip(
-                batch.items, batch.each_tag(), batch.identities(), strict=True
+            for item, own_number, tag, (stream, number) in zip(
+                batch.items, batch.numbers, batch.each_tag(), batch.identities(), strict=True
             )
         ]

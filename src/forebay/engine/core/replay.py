@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from forebay.engine.core.jobs import Load, Loaded
 from forebay.engine.core.lifecycle import RUNNING, STOPPED
 from forebay.engine.core.state import State
@@ -20,7 +18,7 @@ class Replay:
         """Per stream, the first dead letter that may have been written. The ledger must remember it."""
         self.finished_streams: list[str] = []
         """Adopted streams that are gone from the spool, which the sink may forget."""
-        self._capacity_bytes = state.options.capacity_bytes or math.inf
+        self._capacity_bytes = state.options.most_bytes
         self._next_size = 0
 
     def adopt(self, stream: str, count: int, pin: int | None, already_dead: set[int], now: float) -> None:
@@ -65,9 +63,9 @@ class Replay:
         if state.phase in STOPPED:
             return
         before, self._next_size = backlog.loaded, 0
-        for number, item, key, size, error in found:
-            if not self._fits(size):
-                self._next_size = size
+        for number, item, key, size, estimate, error in found:
+            if not self._fits(needed := size if state.options.capacity_bytes else estimate):
+                self._next_size = needed
                 break
             tag = state.backlog.tags.pop(number, None) if backlog is state.backlog.own else None
             if number in backlog.already_dead:
@@ -78,7 +76,7 @@ class Replay:
                 state.failed[-1].batch.maybe_written = backlog is not state.backlog.own
             else:
                 batch = state.accumulator.open_batch(backlog.stream, key, size, backlog.oldest_time(), number)
-                state.hold(batch, item, number, size, tag)
+                state.hold(batch, item, number, size, tag, estimate)
                 state.accumulator.mark_ready(batch, "time")
             backlog.start = number + 1
             backlog.loaded += 1

@@ -62,7 +62,7 @@ class ResultRecorder:
         if state.phase in STOPPED or call.began_at is None:
             return Report([])  # it was abandoned, and its items have been accounted for
         state.counters.histograms.write_seconds.observe(now - call.began_at)
-        if (failure := answer.failure or next(iter((answer.failures or {}).values()), None)) is not None:
+        if failure := answer.failure or (answer.failures and next(iter(answer.failures.values()))):
             state.note_error(failure)
         if call.usage is not None and self._scheduler.rate is not None:
             self._scheduler.rate.end(call.usage, now)
@@ -124,7 +124,7 @@ class ResultRecorder:
         state, scheduler, lane = self.state, self._scheduler, call.lane
         state.gather()
         seconds = 0 if call.began_at is None else now - call.began_at
-        outcome = lane.record(call, answer, now, scheduler.situation(lane))
+        outcome = lane.record(call, answer, now, scheduler.situation)
         call.began_at = None
         for each in outcome.failed:
             # The process that a recovered item came from may have committed it just before it died.
@@ -133,20 +133,20 @@ class ResultRecorder:
         for batch, results in outcome.written:
             state.counters.written += len(batch)
             state.release(batch, "written", results)
-        if outcome.written:
+        if outcome.written and state.options.keyed:
             scheduler.backoff.key_succeeded()
         if (setback := outcome.setback) is not None:
             self._hold_back(call, setback, seconds, now)
         scheduler.reschedule(lane)
 
-        failing = any(any(each.failures()) for each in state.lanes.values())
+        failing = bool(state.lanes) and any(any(each.failures()) for each in state.lanes.values())
         if outcome.written or any(each.cause == "bad_item" for each in outcome.failed):
             self.failing_since, self.last_success = None, now
         if failing or (setback is not None and state.accumulator.batches):
             self._note_failing(now)
         elif setback is not None:
             self.failing_since = None
-        if lane.is_isolating(answer, scheduler.situation(lane)):
+        if lane.is_isolating(answer, scheduler.situation):
             self.last_isolated = now
         untold = self._with_parcels([batch for batch, _ in outcome.written])
         return Report(untold, setback, recovered=bool(outcome.written) and not failing)

@@ -16,6 +16,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Hashable
 
+from forebay.engine.core.fast_path import MEASURED_WINDOW_SECONDS, MeasuredWindow
 from forebay.engine.core.isolation import AT_ONCE, Situation
 from forebay.engine.core.jobs import (
     CloseSink,
@@ -52,6 +53,7 @@ class Scheduler:
         """Each worker that is not idle, with when its job began."""
         self.retry_after = self.no_storing_until = -math.inf
         self._replay = replay
+        self._keyed = state.options.keyed
         self._pauses = 0
         self._now = -math.inf
         self._heap: list[tuple[float, int, Lane]] = []
@@ -68,6 +70,7 @@ class Scheduler:
         state = self.state
         self._now = now
         self.forget_worker(worker)
+        windows_in_use = type(state.window) is MeasuredWindow
         state.gather()
         if state.phase not in RUNNING and (
             state.phase in STOPPED or not (state.pending or state.backlog.counting)
@@ -77,6 +80,13 @@ class Scheduler:
         job = None if self._pauses else self._pick(now)
         if job is None:
             state.idle_workers[worker] = None
+            if windows_in_use:  # the next is due soon, and waking a worker for each would cost more
+                state.window_polled_until = now + MEASURED_WINDOW_SECONDS
+                return (
+                    MEASURED_WINDOW_SECONDS
+                    if self._pauses
+                    else min(self._next_event(now) - now, MEASURED_WINDOW_SECONDS)
+                )
             return math.inf if self._pauses else self._next_event(now) - now
         self.running[worker] = (now, job)
         if state.idle_workers and (
@@ -88,6 +98,7 @@ class Scheduler:
     def forget_worker(self, worker: Waiter) -> Job | None:
         """Note that a worker is neither idle nor running a job. Gives the job that it had."""
         self.state.idle_workers.pop(worker, None)
+        self.state.window_polled_until = -math.inf
         return self.running.pop(worker, (0, None))[1]
 
     def begin_closing_sink(self, worker: Waiter, now: float) -> None:
@@ -144,7 +155,10 @@ class Scheduler:
         """Note when `lane` is next due, after anything about it has changed."""
         state = self.state
         self._entries.pop(lane, None)
-        state.accumulator.set_in_flight(lane.key, bool(lane.deliveries), isolated=lane.isolation is not None)
+        if self._keyed or lane.isolation is not None or state.accumulator.isolated:
+            state.accumulator.set_in_flight(
+                lane.key, bool(lane.deliveries), isolated=lane.isolation is not None
+            )
         if not lane.deliveries and lane.isolation is None:
             del state.lanes[lane.key]
             return
@@ -194,14 +208,10 @@ class Scheduler:
         if state.producer_blocked and self._sink_is_free() and accumulator.next_ready(now) is None:
             accumulator.mark_all_ready("size" if state.pending >= state.options.capacity else "bytes")
         # With many lanes or suspects, retries alone could keep every worker busy. So they take turns.
-        self._new_work_first = not self._new_work_first and (
-            state.options.keyed or bool(accumulator.isolated)
-        )
-        order = (self._housekeeping, self._send_new, self._send_due)
-        for choose in order if self._new_work_first and not self._is_mid_round() else order[2:] + order[:2]:
-            if (job := choose(now)) is not None:
-                return job
-        return None
+        self._new_work_first = not self._new_work_first and (self._keyed or bool(accumulator.isolated))
+        if self._new_work_first and not self._is_mid_round():
+            return self._housekeeping(now) or self._send_new(now) or self._send_due(now)
+        return self._send_due(now) or self._housekeeping(now) or self._send_new(now)
 
     def _housekeeping(self, now: float) -> Job | None:
         state, replay = self.state, self._replay
@@ -221,10 +231,14 @@ class Scheduler:
         """The gates that every call must pass."""
         if self.state.sink is SinkState.OPENING:
             return math.inf  # the worker that opens it wakes the others
-        shared = -math.inf if self._is_mid_round() else self.backoff.all_keys_until
-        return max(self.retry_after, shared, self.rate_allows_at())
+        moment = self.retry_after
+        if self.backoff.all_keys_until > moment and not self._is_mid_round():
+            moment = self.backoff.all_keys_until
+        return moment if self.rate is None else max(moment, self.rate_allows_at())
 
     def _send_due(self, now: float) -> Job | None:
+        if not self.state.lanes:
+            return None
         while self._chosen is None and self._first_due() <= now and self._calls_allowed_at() <= now:
             lane = heapq.heappop(self._heap)[2]
             job = self._choose_in(lane, now)
@@ -269,7 +283,8 @@ class Scheduler:
             limit = max(min(limit, items, fitting), 1)
         lane = self._lane(batch.key)
         self._chosen = lane.call_for(lane.add(self._take(batch, limit)))
-        self.reschedule(lane)
+        if self._keyed:
+            self.reschedule(lane)
         return self._send_chosen(now)
 
     def _send_chosen(self, now: float) -> Job | None:
@@ -288,12 +303,12 @@ class Scheduler:
         return Send(call, self._own_floor() if batch.stream == state.stream else math.inf)
 
     def _sink_is_free(self) -> bool:
-        return not self.is_running(Send) if self.state.options.keyed else not self.state.lanes
+        return not self.is_running(Send) if self._keyed else not self.state.lanes
 
     def _may_start_batch(self) -> bool:
         """Without keys, a batch that is backing off keeps its place in `concurrency`."""
-        lane, options = self.state.lanes.get(None), self.state.options
-        return options.keyed or lane is None or len(lane.deliveries) < options.concurrency
+        lane = self.state.lanes.get(None)
+        return self._keyed or lane is None or len(lane.deliveries) < self.state.options.concurrency
 
     def _lane(self, key: Hashable) -> Lane:
         if (lane := self.state.lanes.get(key)) is None:

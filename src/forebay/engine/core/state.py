@@ -22,19 +22,19 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 from forebay.engine.core.accumulator import Accumulator
 from forebay.engine.core.backlog import Backlog
 from forebay.engine.core.failure import Failure
-from forebay.engine.core.fast_path import Window
+from forebay.engine.core.fast_path import CHECK_EVERY, Window
 from forebay.engine.core.lane import Lane
 from forebay.engine.core.lifecycle import OPEN, STOPPED, TRANSITIONS, Event, SinkState
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch, Tag
 from forebay.model.options import Options
 from forebay.model.stats import Health, Histograms
 from forebay.waiting import Waiter, WaitQueue, wake_all
-from forebay.waiting.receipt import Receipt
+from forebay.waiting.receipt import resolve_all
 
 
 @dataclass(slots=True)
@@ -61,8 +61,17 @@ class NestedPut:
     key: Hashable
     size: int
     tag: Tag | None
+    estimate: float
     time: float
     accepted_before: float = math.inf
+
+
+class Unmeasured(NamedTuple):
+    """The last items of the last window, which were counted at `estimate` each."""
+
+    items: Sequence[Any]
+    estimate: float
+    batch: PendingBatch
 
 
 class State:
@@ -85,7 +94,11 @@ class State:
         self.backlog = Backlog(stream)
         self.held = 0
         """Items in memory, not yet counting those in `window` and `nested`."""
-        self.held_bytes = 0
+        self.held_bytes: float = 0
+        """Their `size` if `capacity_bytes` is given, and otherwise their estimated memory."""
+        self.unmeasured: Unmeasured | None = None
+        self.window_polled_until = -math.inf
+        """Until then an idle worker will close a `MeasuredWindow` without being woken."""
         self.reserved = 0
         """Room that the lock's holder may be about to use, and that a nested put must leave alone."""
         self.next_number = 0
@@ -120,23 +133,28 @@ class State:
                 number = self.next_number
                 self.next_number = number + 1
                 batch = self.accumulator.open_batch(self.stream, put.key, put.size, put.time, number)
-                self.hold(batch, put.item, number, put.size, put.tag)
+                self.hold(batch, put.item, number, put.size, put.tag, put.estimate)
                 self.counters.accepted += 1
             self.nested.popleft()
 
     def close_window(self) -> None:
         if (window := self.window) is not None:
-            self.next_number = window.first + window.close()
-            count = len(window.batch.items) - window.start
-            self.counters.accepted = window.accepted_before + count
-            self.grow(count, 0)
+            opening, (items, numbers_used, size) = window.opening, window.close()
+            self.next_number = opening.first + numbers_used
+            self.counters.accepted = opening.accepted_before + len(items)
+            self.grow(len(items), size)
+            if opening.estimate and items:
+                newest = next(reversed(self.accumulator.batches))
+                self.unmeasured = Unmeasured(items[-CHECK_EVERY:], opening.estimate, newest)
             self.window = None
 
     def forget_window(self) -> None:
         """In a forked child, keep items out of the parent's window. This alone needs no lock."""
         self.window = None
 
-    def hold(self, batch: PendingBatch, item: Any, number: int, size: int, tag: Tag | None) -> None:
+    def hold(
+        self, batch: PendingBatch, item: Any, number: int, size: int, tag: Tag | None, estimate: float
+    ) -> None:
         """Add an item to the batch that the accumulator has opened for it."""
         if type(batch.numbers) is list:
             batch.numbers.append(number)
@@ -147,8 +165,9 @@ class State:
         if self.options.size is not None:
             batch.sizes.append(size)
             batch.bytes += size
+        batch.estimate += estimate
         batch.items.append(item)
-        self.grow(1, size)
+        self.grow(1, size if self.options.capacity_bytes else estimate)
         self.accumulator.grew(batch)
 
     def mark_dead(self, item: Any, stream: str, number: int, tag: Tag | None, text: str, now: float) -> None:
@@ -166,7 +185,10 @@ class State:
             parts = slice(count), slice(count, None)
             self.failed[:1] = [first._replace(batch=first.batch.part(each)) for each in parts]
 
-    def grow(self, count: int, size: int) -> None:
+    def bytes_of(self, batch: PendingBatch) -> float:
+        return sum(batch.sizes) if self.options.capacity_bytes else batch.estimate
+
+    def grow(self, count: int, size: float) -> None:
         self.held += count
         self.held_bytes += size
         if self.held > self.counters.high_watermark:
@@ -175,7 +197,9 @@ class State:
     def release(self, batch: PendingBatch, outcome: str, details: Sequence[Any] | None = None) -> None:
         """Free the room of a settled or dropped batch, and wake whoever waits. The caller counts it."""
         self.held -= len(batch)
-        self.held_bytes -= sum(batch.sizes)
+        self.held_bytes = self.held_bytes - self.bytes_of(batch) if self.held else 0
+        if self.unmeasured is not None and self.unmeasured.batch.serial == batch.serial:
+            self.unmeasured = None
         self.producer_blocked = False
         resolve_receipts(batch, outcome, details)
         self.producers.wake_first()
@@ -231,6 +255,8 @@ class State:
     def repair(self) -> None:
         """Make everything consistent after a change was interrupted."""
         self.reserved = 0
+        if self.window is not None:
+            self.accumulator.rebuild()
         self.close_window()
         if self.redo is not None:
             self.redo()
@@ -241,7 +267,7 @@ class State:
             self.accumulator.rebuild()
             batches = [*self.accumulator.batches, *self.in_flight()]
             self.held = self.held_bytes = 0
-            self.grow(sum(map(len, batches)), sum(sum(batch.sizes) for batch in batches))
+            self.grow(sum(map(len, batches)), sum(map(self.bytes_of, batches)))
             self.backlog.recount()
             self.counters.accepted = self.implied_accepted()
             self.gather()
@@ -250,8 +276,4 @@ class State:
 
 def resolve_receipts(batch: PendingBatch, outcome: str, details: Sequence[Any] | None = None) -> None:
     if batch.tags:
-        waiters: list[Waiter] = []
-        for tag, detail in zip(batch.each_tag(), details or repeat(None), strict=False):
-            if type(tag) is Receipt:
-                waiters += tag._resolve(outcome, detail)
-        wake_all(waiters)
+        resolve_all(batch.each_tag(), outcome, details or repeat(None))

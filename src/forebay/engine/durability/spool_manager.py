@@ -129,10 +129,10 @@ class SpoolManager:
             item: Any = Unreadable(payload, "")
             try:
                 item = decode(options.codec, payload)
-                found.append(Loaded(number, item, *measure(options, item)))
+                found.append(Loaded(number, item, *measure(options, item), len(payload)))
             except BaseException as error:
                 found.append(Loaded(number, item, error=f"cannot be read back: {full_text(error)}"))
-            if (room := room - found[-1].size) < 0:
+            if (room := room - (found[-1].size if options.capacity_bytes else len(payload))) < 0:
                 break
         return found
 

@@ -1,0 +1,112 @@
+"""Decides when a window is worth opening, of which kind, and how much room to reserve for it."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from forebay.engine.core.fast_path import (
+    LARGEST,
+    MeasuredWindow,
+    Opening,
+    Slots,
+    SpoolAppender,
+    SpooledWindow,
+    Window,
+)
+from forebay.engine.core.pending_batch import PendingBatch
+from forebay.engine.core.state import State
+
+BUSY_AFTER = 16
+"""Items in a batch after which opening a window saves more time than it costs."""
+BUSY_GAP = 0.0001
+"""For a `MeasuredWindow`, the same as seconds between items."""
+MOST_ESTIMATED = 8 * 2**20
+LARGEST_ESTIMATED = MOST_ESTIMATED / BUSY_AFTER
+"""The most for a window, and for its items. Larger ones are few enough to be measured one by one."""
+
+
+class WindowOpener:
+    """Owns what is known of how busy producers are. All but `withdraw_tickets` need the lock."""
+
+    def __init__(self, state: State) -> None:
+        options = state.options
+        self._state = state
+        self._measured = options.keyed or options.size is not None
+        self._allowed = not options.fsync and not (self._measured and options.dir is not None)
+        self._spool: tuple[SpoolAppender, Callable[[SpooledWindow], Slots]] | None = None
+        self._measuring_slots: Callable[[list[Any], float], Slots] | None = None
+        self._busy = False
+        self._marked_number, self._marked_at = 0, -math.inf
+        self._tickets: list[int] = []
+
+    def use_spool(self, spool: SpoolAppender, make_slots: Callable[[SpooledWindow], Slots]) -> None:
+        self._spool = spool, make_slots
+
+    def use_measuring_slots(self, make_slots: Callable[[list[Any], float], Slots]) -> None:
+        self._measuring_slots = make_slots
+
+    def forbid(self) -> None:
+        self._allowed = False
+
+    def withdraw_tickets(self) -> None:
+        self._tickets.clear()
+
+    def open(
+        self,
+        batch: PendingBatch,
+        size: int,
+        estimate: float,
+        now: float,
+        free: Callable[[], tuple[float, float]],
+    ) -> None:
+        """Perhaps open one, after an item was added to `batch`. `free` gives the room in items and bytes."""
+        state, options = self._state, self._state.options
+        if not self._allowed or not (wanted := self._slots_wanted(batch, now)):
+            return
+        state.reserved = wanted
+        room, free_bytes = free()
+        if options.capacity_bytes:
+            room = min(
+                room, free_bytes / (2 * size + 1)
+            )  # so that an item twice as large still fits its slot
+        elif estimate:
+            room = min(room, min(free_bytes, MOST_ESTIMATED) / estimate)
+        if (slots := int(min(wanted, room))) < 2 or estimate >= LARGEST_ESTIMATED:
+            return
+        opening = Opening(slots, state.next_number, state.counters.accepted, estimate)
+        if self._spool is not None:
+            window: Window = SpooledWindow(batch, opening, free_bytes, *self._spool)
+        elif self._measured:
+            assert self._measuring_slots is not None
+            largest = free_bytes / slots if options.capacity_bytes else sys.maxsize
+            window = MeasuredWindow(batch, opening, options, state.accumulator, now)
+            window.measure_with(
+                self._measuring_slots, min(largest, (options.rate and options.rate.size) or largest)
+            )
+            if now >= state.window_polled_until:
+                state.wake_worker()
+        else:
+            window = Window(batch, opening)
+        self._tickets = window.tickets
+        if not state.nested:
+            state.window = window
+
+    def _slots_wanted(self, batch: PendingBatch, now: float) -> int:
+        batch_size = self._state.accumulator.batch_size
+        if self._measured:
+            if (count := self._state.next_number - self._marked_number) >= BUSY_AFTER:
+                self._busy = now - self._marked_at < count * BUSY_GAP
+                self._marked_number, self._marked_at = self._state.next_number, now
+            elif now - self._marked_at > BUSY_AFTER * BUSY_GAP:
+                self._busy = False
+            return min(batch_size, LARGEST) if self._busy else 0
+        if batch.floor != self._marked_number:
+            self._busy = batch.floor - self._marked_number >= min(BUSY_AFTER, batch_size)
+            self._marked_number = batch.floor
+        if batch.sealed or not (self._busy or len(batch.items) >= BUSY_AFTER):
+            return 0
+        # The batch's last item takes the locked path, so that the batch is sealed without delay.
+        return min(batch_size - len(batch.items) - 1, LARGEST)

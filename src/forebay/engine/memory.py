@@ -1,0 +1,133 @@
+"""Estimates how much memory items take, for the default bound in bytes.
+
+Measuring an item takes several times as long as a put, so items that come fast are not all measured. That is
+safe because making a large item takes time: 48 items that came within half a millisecond cannot have added
+more than a few megabytes. One of them is measured now and then, and the rest count as its like. As soon as a
+run of items is slower than that, each of them is measured.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections import deque
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from itertools import islice
+from time import perf_counter
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from forebay.engine.core.window_opener import LARGEST_ESTIMATED
+from forebay.engine.locked_core import LockedCore
+
+FAST = 0.0005
+SHARE_OF_TIME = 0.005
+BEHIND = 0.02
+"""While no item has waited this long, the sink frees memory about as fast as it fills."""
+
+_OBJECT = 48
+_SMALL = frozenset({int, float, bool, type(None)})
+_SHARED = (type, ModuleType, FunctionType, MethodType)
+_MOST_VALUES = 256
+_MOST_CONTAINERS = 64
+_DEEPEST = 16
+_DEPTH_OF_OBJECT = 4
+"""Objects are followed less far than containers, since they soon lead to what all items share."""
+
+
+class MemoryMeter:
+    """Owns the last estimate and its time. All producers share one. Call it without the lock."""
+
+    def __init__(self, core: LockedCore) -> None:
+        self._core = core
+        self._last = self._measure_at = self._checked_at = 0.0
+        self._was_slow = False
+
+    def comes_fast(self) -> bool:
+        """Whether the items since the last call came too fast to be large."""
+        before, self._checked_at = self._checked_at, perf_counter()
+        if self._checked_at - before < FAST:
+            return True
+        self._was_slow = True
+        return False
+
+    def estimate(self, item: Any) -> float:
+        """For an item that has missed the window. It also corrects the count for those just before it."""
+        state = self._core.state
+        fast, self._was_slow = self.comes_fast() and not self._was_slow, False
+        if state.window is not None or state.unmeasured is not None:
+            if fast and self._checked_at < self._measure_at:
+                return self._last
+            if not fast and not self._core.lock.held_here():
+                self._measure_last_run()
+        began = perf_counter()
+        self._last, self._checked_at = memory_of(item), perf_counter()
+        # After a large item the next is measured too, as no window opens for those.
+        self._measure_at = began + (self._checked_at - began) / SHARE_OF_TIME * (
+            self._last < LARGEST_ESTIMATED
+        )
+        return self._last
+
+    def _measure_last_run(self) -> None:
+        core = self._core
+        if (found := core.run(core.admission.take_unmeasured, core.clock() - BEHIND)) is not None:
+            excess = sum(map(memory_of, found.items)) - found.estimate * len(found.items)
+            if excess > 0:
+                core.run(core.admission.add_estimate, excess)
+
+
+def estimate_of_many(items: Sequence[Any]) -> float:
+    """The average of a few."""
+    sample = items[:: len(items) // 8 + 1]
+    return sum(map(memory_of, sample)) / (len(sample) or 1)
+
+
+def memory_of(item: Any) -> float:
+    """Roughly the bytes that `item` keeps alive. It looks at a bounded number of values, and never raises."""
+    try:
+        return _memory_of_all((item,), _MOST_CONTAINERS, _DEEPEST)
+    except Exception:  # another thread is changing it, or its `__sizeof__` is broken
+        return _OBJECT
+
+
+def _memory_of_all(values: Collection[Any], containers: int, depth: int) -> float:
+    """Of many values, it measures an evenly spaced sample, and looks inside at most `containers`."""
+    count = len(values)
+    if count > _MOST_VALUES:
+        step = count // _MOST_VALUES + 1
+        sample = list(values[::step] if isinstance(values, list | tuple) else islice(values, 0, None, step))
+        return _memory_of_all(sample, containers, depth) * count / len(sample)
+    total: float = count * _OBJECT
+    others = []
+    for value in values:
+        kind = type(value)
+        if kind is str:
+            total += len(value) if value.isascii() else sys.getsizeof(value)
+        elif kind is bytes:
+            total += len(value)
+        elif kind not in _SMALL:
+            others.append(value)
+    if others and depth > 0:
+        sample = others[:: (len(others) - 1) // containers + 1]
+        each = max(containers // len(sample), 4 if depth > _DEEPEST - 4 else 1)
+        total += sum([_memory_inside(value, each, depth) for value in sample]) * len(others) / len(sample)
+    return total
+
+
+def _memory_inside(value: Any, containers: int, depth: int) -> float:
+    if isinstance(value, dict):
+        return len(value) * _OBJECT + _memory_of_all(value.values(), containers, depth - 1)
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return _memory_of_all(value, containers, depth - 1)
+    if isinstance(value, _SHARED):
+        return 0
+    # An array, a tensor or a view may keep its data where `getsizeof` does not see it.
+    own = sys.getsizeof(value, 0)
+    if hasattr(type(value), "nbytes"):
+        with suppress(Exception):
+            return max(own, int(value.nbytes))
+    if getattr(type(value), "__sizeof__") is not object.__sizeof__:  # noqa: B009 - for the type checker
+        return own  # it counts its own contents
+    inside = [each for each in gc.get_referents(value) if not isinstance(each, _SHARED)]
+    return own + _memory_of_all(inside, containers, depth - _DEPTH_OF_OBJECT)

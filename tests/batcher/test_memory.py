@@ -1,0 +1,143 @@
+"""The default bound in bytes."""
+
+import dataclasses
+import subprocess
+import sys
+from collections import namedtuple
+
+import pytest
+
+from forebay import Batcher, Full, Parcel, Unavailable
+from forebay.engine import memory
+from forebay.engine.memory import memory_of
+from forebay.testing.manual import ManualBatcher
+from tests.batcher.support import Sink
+
+MB = 2**20
+BLOB = bytes(10 * MB)
+
+
+@dataclasses.dataclass
+class Plain:
+    body: object
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    body: object
+
+
+def fill(batcher, items):
+    with pytest.raises(Full, match="pass capacity="):
+        for item in items:
+            batcher.put_nowait(item)
+    return batcher.stats().accepted
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: BLOB,
+        lambda: "x" * (10 * MB),
+        lambda: "é" * (10 * MB),
+        lambda: bytearray(BLOB),
+        lambda: memoryview(BLOB),
+        lambda: {"id": 1, "deep": {"deeper": [{"body": BLOB}]}},
+        lambda: [BLOB[: MB // 100]] * 1000,
+        lambda: list(range(220_000)),
+        lambda: Plain({"inner": Slotted(BLOB)}),
+        lambda: namedtuple("Row", "body")(BLOB),
+    ],
+)
+def test_the_estimate_finds_the_bulk_of_an_item(make):
+    assert 9 * MB < memory_of(make()) < 12 * MB
+
+
+def test_the_estimate_ends_on_cycles_and_survives_a_broken_item():
+    class Broken:
+        def __sizeof__(self):
+            raise RuntimeError
+
+    wide = []
+    wide += [wide] * 5
+    assert memory_of(wide) > 0 and memory_of(Broken()) > 0
+
+
+def test_large_items_push_back_at_256_mib_and_room_comes_back():
+    batcher = ManualBatcher(Sink())
+    assert fill(batcher, [{"body": BLOB}] * 100) == 25
+    batcher.flush()
+    assert fill(batcher, [BLOB] * 100) == 50
+
+
+def test_size_is_not_taken_for_bytes_and_a_given_capacity_lifts_the_bound():
+    assert fill(ManualBatcher(Sink(), size=lambda item: 1, key=len), [BLOB] * 100) == 25
+    with ManualBatcher(Sink(), capacity=10_000) as batcher:
+        for _ in range(100):
+            batcher.put_nowait(BLOB)
+
+
+def test_a_lone_item_is_never_refused():
+    with ManualBatcher(sink := Sink()) as batcher:
+        batcher.put_many([[BLOB] * 40] * 3)
+    assert list(map(len, sink.batches)) == [1, 1, 1]
+
+
+def test_a_parcel_is_taken_only_as_far_as_it_fits():
+    parcel = Parcel([BLOB] * 100, range(100))
+    with pytest.raises(Full):
+        ManualBatcher(Sink(lambda batch: Unavailable())).put_parcel(parcel)
+    assert parcel.accepted == 25
+
+
+def test_drop_oldest_keeps_the_newest_that_fit():
+    with ManualBatcher(sink := Sink(), overflow="drop_oldest") as batcher:
+        batcher.put_many((number, BLOB) for number in range(100))
+    assert [number for number, _ in sink.items] == list(range(75, 100))
+
+
+def test_spilled_items_come_back_within_the_bound(tmp_path, monkeypatch):
+    monkeypatch.setattr("forebay.model.options.DEFAULT_CAPACITY_BYTES", MB)
+    with Batcher(sink := Sink(stalled=True), dir=tmp_path, overflow="spill") as batcher:
+        batcher.put_many([BLOB[:100_000]] * 100)
+        sink.gate.set()
+    assert (len(sink.items), batcher.stats().high_watermark) == (100, 10)
+
+
+@pytest.mark.parametrize("options", [{}, {"key": bool}])
+@pytest.mark.parametrize(("small", "every"), [(1000, 1), (1013, 1), (0, 37)])
+def test_large_items_among_small_ones_are_noticed(small, every, options, monkeypatch):
+    """Making a large item takes time, which is what gives it away."""
+
+    def items():
+        yield from range(1, small)
+        for number in range(1, 9000):
+            if number % every == 0:
+                batcher._time.sleep(0.005)
+                large.append(number)
+            yield BLOB if number % every == 0 else number
+
+    batcher, large = ManualBatcher(Sink(), **options), []
+    monkeypatch.setattr(memory, "perf_counter", lambda: batcher.now)
+    fill(batcher, items())
+    assert 20 <= len(large) <= 50
+
+
+def test_with_items_of_10_mb_and_the_sink_down_the_process_stays_under_600_mb():
+    code = """
+import os, resource
+from forebay import Batcher, PutTimeout, Unavailable
+
+def down(batch):
+    raise Unavailable
+
+batcher = Batcher(down, put_timeout=0.2)
+batcher.put_many(range(1000))
+try:
+    for number in range(10_000):
+        batcher.put({"number": number, "body": b"x" * 10**7})
+except PutTimeout:
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000, flush=True)
+os._exit(0)
+"""
+    assert 250 < int(subprocess.run([sys.executable, "-c", code], capture_output=True).stdout) < 600
