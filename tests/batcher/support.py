@@ -52,7 +52,7 @@ class Sink:
 
     def write(self, batch):
         if isinstance(answer := self.fault(batch), BaseException):
-            raise answer
+            raise answer.with_traceback(None)  # or one that is raised again and again grows
         self.batches.append(batch)
         self.events.append("write")
         return answer
