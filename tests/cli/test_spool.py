@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from forebay import DeadLetters
+from forebay.errors import Refusal
 from forebay.model.deadlines import DEADLINES
 from tests.cli.test_dead import TO_SQLITE, run
 from tests.storage.items import REVERSED, Tripwire, leave_behind, letter, query
@@ -13,6 +14,10 @@ from tests.storage.spools import open_spool
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 ROWS = [{"n": n} for n in range(10)]
+
+
+def refuse(batch):
+    raise Refusal("a column is missing", code="42703")
 
 
 def contents():
@@ -120,9 +125,9 @@ def test_codec_pickle_overrides_a_damaged_codec_name():
 def test_drain_holds_rows_that_are_all_refused_unless_told_to_keep_going(monkeypatch):
     monkeypatch.setattr(DEADLINES, "failing_sink", 0.2)
     leave_behind("dir", [{"n": n} for n in range(150)])
-    query("app.db", "CREATE TABLE events (n CHECK (n < 0))")
-    assert "--keep-going" in run("spool", "drain", "dir", *TO_SQLITE, status=1).stderr
+    drain = ["spool", "drain", "dir", "--to", f"{__name__}:refuse"]
+    assert "--keep-going" in run(*drain, status=1).stderr
     assert len(DeadLetters("dir")) == 0
     monkeypatch.setattr(DEADLINES, "failing_sink", 60)
-    run("spool", "drain", "dir", *TO_SQLITE, "--keep-going", status=3)
+    run(*drain, "--keep-going", status=3)
     assert len(DeadLetters("dir")) == 150

@@ -6,11 +6,19 @@ import uuid
 from forebay.storage.spool import Spool
 
 
+class SettlingSpool(Spool):
+    def settle(self, stream, numbers):
+        """All the steps that follow a write, and then a flush."""
+        self.note_settled(stream, numbers)
+        self.write_marks()
+        self.delete_settled(tail=True)
+
+
 def open_spool(folder="/dir", **options):
     """A spool, with its own stream as `.stream`."""
     defaults = {"name": "events", "stream": uuid.uuid4().hex, "max_disk": 2**30, "fsync": False}
     options = {**defaults, "lock": threading.RLock(), **options}
-    spool = Spool(folder, **options)
+    spool = SettlingSpool(folder, **options)
     spool.stream = options["stream"]
     return spool
 

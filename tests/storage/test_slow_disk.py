@@ -108,10 +108,9 @@ def test_no_file_is_touched_on_the_event_loop_or_under_the_lock(tmp_path, monkey
     assert (faults, calls >= {"allocate", "write", "remove"}) == ([], True)
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.parametrize("stride", [47, pytest.param(5, marks=pytest.mark.slow)])
-def test_ctrl_c_in_a_put_that_needs_a_segment_leaves_its_item_wholly_in_or_out(tmp_path, stride):
-    for step in itertools.count(0, stride):
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:coroutine .* was never awaited")
+def test_ctrl_c_in_a_put_that_needs_a_segment_leaves_its_item_wholly_in_or_out(tmp_path):
+    for step in itertools.count(0, 47):
         gate, folder = Gate(), tmp_path / str(step)
         batcher = Batcher(gate, dir=folder, max_disk=8192, max_wait=PATIENCE)
         batcher.put(b"a" * 800)

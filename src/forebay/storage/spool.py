@@ -1,7 +1,7 @@
 """Items on disk, from the moment they are accepted until they are settled.
 
-A `dir` holds one part for each run of a process, and a part is a row of segment files. A process appends to
-its own part, and adopts the parts of processes that have ended. Settling an item writes a mark beside its
+A `dir` holds one part for each run of a process, and a part is a series of segment files. A process appends
+to its own part, and adopts the parts of processes that have ended. Settling an item writes a mark beside its
 record, and a segment is deleted once all its records are settled.
 
 The spool shares the engine's lock, and does no I/O while that is held. So the steps that the engine takes
@@ -193,12 +193,6 @@ class Spool:
                     return
             self.check_room(len(payload))
             self.allocate(number, len(payload))
-
-    def settle(self, stream: str, numbers: Sequence[int]) -> None:
-        """`note_settled`, and all the I/O that follows from it."""
-        self.note_settled(stream, numbers)
-        self.write_marks()
-        self.delete_settled(tail=True)
 
     def write_marks(self) -> None:
         """Record all that has been settled so far."""
