@@ -116,6 +116,22 @@ def test_a_line_that_cannot_arrive_intact_is_kept_with_its_cause(line, cause):
     assert row.data == (line if cause == "not UTF-8" else line.decode())
 
 
+@pytest.mark.parametrize(
+    "bad",
+    [
+        [b'{"a": [{}', b"{}]}", b"{},{}"],
+        [b'{"a": 1', b'"b": 2}', b"{},{}"],
+        [b'{"t": "1:2", "t": 3}'],
+        [b'{"t" : 1, "t": 3}'],
+        [b'{"t"\t: 1, "t": "\\":"}'],
+        [b'{"t": 1, "t": 2}', b'"ab"'],
+    ],
+)
+def test_bad_lines_never_make_up_for_one_another(bad):
+    rows = decode_lines([b'{"t": 2}', *bad, b'{"t": 3}'])
+    assert [getattr(row, "data", row) for row in rows] == [{"t": 2}, *map(bytes.decode, bad), {"t": 3}]
+
+
 @pytest.mark.parametrize("number", ["1", "1e100"])
 def test_the_stated_depth_is_the_limit(number):
     def nested(depth):

@@ -42,15 +42,14 @@ _ALL_BUT_1_TO_9 = bytes(set(range(256)) - set(b"123456789"))
 def decode_lines(lines: Sequence[bytes], exact: bool = False) -> list[Row | Unreadable]:
     """As `decode_line` for each, but quicker."""
     text = b"\n".join(lines)
-    if len(text) > MAX_STRUCTURES and any(len(line) > MAX_STRUCTURES and over_limit(line) for line in lines):
+    if len(text) > MAX_STRUCTURES and max(map(len, lines)) > MAX_STRUCTURES and any(map(over_limit, lines)):
         return [decode_line(line, exact) for line in lines]
-    rows: list[Any] = []
-    for line in lines:
-        try:
-            rows.append(from_json(line, allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys"))
-        except ValueError:
-            rows.append(None)
-    if set(map(type, rows)) != {dict} or _changes_a_number(text, rows, exact):
+    # Looking for repeated keys is a third of the parser's work. Rows with a key for each colon have none.
+    flat = len(lines) > 2 and _has_key_for_each_colon(lines[0], _parse(lines[:1], check_keys=False))
+    rows = _parse(lines, check_keys=not flat)
+    if flat and not _has_key_for_each_colon(text, rows):
+        rows, flat = _parse(lines, check_keys=True), False
+    if not (flat or set(map(type, rows)) == {dict}) or _changes_a_number(text, rows, exact):
         for index, (line, row) in enumerate(zip(lines, rows, strict=True)):
             if type(row) is not dict or _changes_a_number(line, row, exact):
                 rows[index] = decode_line(line, exact)
@@ -130,6 +129,23 @@ def float_if_it_fits(number: Decimal, exact: bool) -> float | Decimal:
     if digits <= _FLOAT_DIGITS and abs(near) >= sys.float_info.min:
         return near
     return near if number == Decimal(f"{near:.{digits - 1}e}") else number
+
+
+def _parse(lines: Sequence[bytes], *, check_keys: bool) -> list[Any]:
+    """The value of each line, with floats. It is None if the line is not JSON."""
+    values = []
+    for line in lines:
+        try:
+            values.append(
+                from_json(line, allow_inf_nan=False, catch_duplicate_keys=check_keys, cache_mode="keys")
+            )
+        except ValueError:
+            values.append(None)
+    return values
+
+
+def _has_key_for_each_colon(text: bytes, rows: list[Any]) -> bool:
+    return set(map(type, rows)) == {dict} and text.count(b":") == sum(map(len, rows))
 
 
 def _too_many(text: bytes) -> str | None:
