@@ -155,6 +155,20 @@ def test_the_nuls_that_a_writer_leaves_after_a_truncation_are_no_part_of_its_lin
     assert (ids(), len(DeadLetters("state"))) == (list(range(1001)), 0)
 
 
+def test_a_follower_names_a_gap_and_a_refused_file_at_once_and_goes_on():
+    write(lines([1]), "app.log")
+    with piping("*.log", "*.csv", *DB, "--follow") as process:
+        until(ids)
+        write(lines([2]), "app.log")
+        assert "replaced" in process.stderr.readline()
+        assert "lines may be missing" in process.stderr.readline()
+        write('id,n\n3,"7,777"\n', "new")
+        os.rename("new", "in.csv")
+        assert 'in.csv:2: the value in column "n" is ambiguous' in process.stderr.readline()
+        until(lambda: ids() == [1, 2])
+        assert finish(process, signal.SIGTERM)[0] == 1
+
+
 def test_a_link_that_is_pointed_elsewhere_is_followed():
     def point_at(day, text):
         os.mkdir(day)

@@ -84,6 +84,21 @@ def test_the_drain_outlives_the_reader_of_stderr():
     assert noted() == [[0, 1, 2], [3, 4]]
 
 
+def test_the_drain_outlives_the_terminal(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = pty.openpty()
+    with piping(
+        "-", function("note(rows)"), "--batch-size", 3, "--max-wait", 3600, stderr=terminal
+    ) as process:
+        os.close(terminal)
+        send(process, lines(range(5)))
+        until(noted)
+        os.close(screen)
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(60) == 0
+    assert noted() == [[0, 1, 2], [3, 4]]
+
+
 def test_a_file_that_is_stopped_short_is_not_a_success():
     write(lines(range(1000)))
     with piping("in.jsonl", function(HELD), "--json", "--capacity", 10) as process:

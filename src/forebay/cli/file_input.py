@@ -94,7 +94,7 @@ class FileInput(Input):
             )
             said.append(f"Skipped what was loaded before: {_some(names)}.")
         if self._listing.left_out:
-            said.append(f"Left out, for want of a known format: {_some(sorted(self._listing.left_out))}.")
+            said.append(f"Left out, as not files of a known format: {_some(sorted(self._listing.left_out))}.")
         if waiting := files.unfinished():
             said.append(f"The last line has no end yet, and was not read, in {_some(waiting)}.")
         if stats.pending or not self.complete():

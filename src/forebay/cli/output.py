@@ -80,7 +80,17 @@ def with_flags(message: str) -> str:
 
 def say(text: object, style: str | None = None) -> None:
     """Print one line on stderr. It is never wrapped, so a command in it can be copied."""
-    err.print(safe(text), style=style, soft_wrap=True)
+    with surviving_stderr():
+        err.print(safe(text), style=style, soft_wrap=True)
+
+
+@contextmanager
+def surviving_stderr() -> Iterator[None]:
+    """Carry on if stderr cannot be written, as when its terminal has closed."""
+    try:
+        yield
+    except OSError:
+        err.on_broken_pipe()
 
 
 def keep_stdout_for_json() -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from forebay.cli.output import err, safe
+from forebay.cli.output import err, safe, surviving_stderr
 from forebay.model.stats import Stats
 
 Show = Callable[[Stats, float | None], None]
@@ -37,7 +37,14 @@ def progress_bar(name: str, *, wanted: bool = True) -> Iterator[Show]:
         figures = f"{stats.written:,} written, {stats.dead:,} dead"
         if stats.health != "ok":
             figures += f", {stats.health}"
-        bar.update(task, total=None if share is None else 1, completed=share, figures=figures, refresh=True)
+        with surviving_stderr():
+            bar.update(
+                task, total=None if share is None else 1, completed=share, figures=figures, refresh=True
+            )
 
-    with bar:
+    bar.start()
+    try:
         yield show
+    finally:
+        with surviving_stderr():
+            bar.stop()

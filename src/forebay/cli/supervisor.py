@@ -110,12 +110,17 @@ class Supervisor:
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:
-        """The first SIGINT or SIGTERM drains, and the second saves what is left without waiting."""
+        """The first signal drains. A second SIGINT or SIGTERM saves what is left without waiting."""
 
-        def count(*_: object) -> None:
-            self._signals += 1  # setting `stop` takes a lock, which the interrupted code may hold
+        def count(number: int, _frame: object) -> None:
+            # Setting `stop` takes a lock, which the interrupted code may hold.
+            if not (number == signal.SIGHUP and self._signals):  # a closing terminal may send two
+                self._signals += 1
 
-        before = {number: signal.signal(number, count) for number in (signal.SIGINT, signal.SIGTERM)}
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            numbers.append(signal.SIGHUP)
+        before = {number: signal.signal(number, count) for number in numbers}
         try:
             yield
         finally:

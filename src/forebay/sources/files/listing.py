@@ -73,7 +73,7 @@ class Listing:
         excluded: Files and folders that the run writes, and so must not read.
 
     Attributes:
-        left_out: The files in folders whose names give no format.
+        left_out: In folders, the files whose names give no format, and the links to other folders.
     """
 
     def __init__(
@@ -105,6 +105,7 @@ class Listing:
             return
         for folder, folders, names in os.walk(path, onerror=_raise_unless_gone):
             folders[:] = [name for name in folders if name[0] != "."]
+            self.left_out.update(filter(os.path.islink, (os.path.join(folder, name) for name in folders)))
             for file in (os.path.join(folder, name) for name in names if name[0] != "."):
                 if not os.path.isfile(file) or self._is_excluded(file):
                     continue
@@ -129,7 +130,12 @@ def _raise_unless_gone(error: OSError) -> None:
 def _is_being_compressed(path: str) -> bool:
     """Whether `path` is `app.log.1.gz`, say, and `app.log.1` has not been removed yet."""
     rotated = rotated_name(path)
-    return bool(rotated and rotated.compression and os.path.exists(path.removesuffix(rotated.compression)))
+    if not (rotated and rotated.compression):
+        return False
+    try:
+        return signature(path).modified >= signature(path.removesuffix(rotated.compression)).modified
+    except OSError:
+        return False
 
 
 class Sibling(NamedTuple):

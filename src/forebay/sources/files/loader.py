@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from forebay.dead_letters import DeadLetters
 from forebay.sources.already_dead import AlreadyDead
-from forebay.sources.files.bookmarks import Bookmark, Bookmarks
+from forebay.sources.files.bookmark_store import BookmarkStore
+from forebay.sources.files.bookmarks import Bookmark
 from forebay.sources.files.content import Changed
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats.base import ReadOptions
@@ -53,7 +54,7 @@ class Loader:
         self.found: set[str] = set()
         self._dir = feed.batcher.options.dir
         self._has_ledger = has_ledger
-        self.bookmarks = Bookmarks(self._dir)
+        self.bookmarks = BookmarkStore(self._dir)
         self._already_dead: dict[Bookmark, set[int]] = {}
         self._unsaved: set[Bookmark] = set()
 
@@ -117,7 +118,7 @@ class Loader:
             return
         if not reading.is_at(mark):
             raise Changed
-        for chunk in reading.new_chunks(mark, self.bookmarks):
+        for chunk in reading.new_chunks(mark, self.bookmarks, to_end=to_end):
             self._put(chunk, reading, mark, final=True)
         if to_end or not reading.may_grow() or reading.parser.holds_a_whole_record():
             may_grow = may_grow and reading.may_grow()

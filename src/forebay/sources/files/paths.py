@@ -94,6 +94,8 @@ class Paths:
         for sentence in sentences:
             if sentence not in self.gaps:
                 self.gaps.append(sentence)
+                if self._follow:  # otherwise the end of the run is near
+                    log.error("lines may be missing: %s", sentence)
 
     def _forget(self, reading: Reading, visit: Visit | None) -> None:
         """Forget what earlier runs loaded of this file, also if it has been edited since."""

@@ -10,7 +10,8 @@ from io import FileIO
 from typing import Any, NamedTuple
 
 from forebay.model.parcel import Unreadable
-from forebay.sources.files.bookmarks import Bookmark, Bookmarks
+from forebay.sources.files.bookmark_store import BookmarkStore
+from forebay.sources.files.bookmarks import Bookmark
 from forebay.sources.files.content import Changed, Content, CutShort, FileBytes, sample_file
 from forebay.sources.files.formats import parser_for
 from forebay.sources.files.formats.base import ReadOptions
@@ -115,18 +116,23 @@ class Reading:
             return mark.seen in self._hashes
         return self.parser.place == mark.put and self._hashed >= mark.seen
 
-    def new_chunks(self, mark: Bookmark, bookmarks: Bookmarks) -> Iterator[Chunk]:
-        """The complete records from what `mark` has put to the file's present end."""
+    def new_chunks(self, mark: Bookmark, bookmarks: BookmarkStore, *, to_end: bool) -> Iterator[Chunk]:
+        """The complete records after what `mark` has put.
+
+        Unless `to_end`, it stops once it is past the file's present size. A file that grows faster than the
+        destination takes it would otherwise keep the other files waiting.
+        """
         if self._hash is None:
             self._start(mark)
         if self.sample.whole and self.may_grow() and not mark.seen:
             yield from self._chunks(mark, bookmarks, until=self.leading_nuls + len(self.sample.head))
             if not mark.seen:
                 return  # the sample had no complete first record, so the bookmark could not be found by it
-        yield from self._chunks(mark, bookmarks)
+        size = sys.maxsize if to_end or not self.may_grow() else signature(self.file).size
+        yield from self._chunks(mark, bookmarks, most_bytes=size)
 
     def last_chunks(
-        self, mark: Bookmark, bookmarks: Bookmarks, *, may_grow: bool
+        self, mark: Bookmark, bookmarks: BookmarkStore, *, may_grow: bool
     ) -> tuple[list[Chunk], bool]:
         """What follows the last line end, and whether that is final, as it is unless it may be torn."""
         chunks = self.parser.finish()
@@ -140,7 +146,13 @@ class Reading:
             self._cover(mark, bookmarks)
         return chunks, True
 
-    def _chunks(self, mark: Bookmark, bookmarks: Bookmarks, until: int = sys.maxsize) -> Iterator[Chunk]:
+    def _chunks(
+        self,
+        mark: Bookmark,
+        bookmarks: BookmarkStore,
+        until: int = sys.maxsize,
+        most_bytes: int = sys.maxsize,
+    ) -> Iterator[Chunk]:
         for block in self._content.blocks(until):
             if self._content.offset - len(block) <= mark.seen:
                 self._sampled.check()
@@ -151,6 +163,8 @@ class Reading:
                 self._cover(mark, bookmarks)
             self._hash_to(self._content.offset, block)
             yield from chunks
+            if self.bytes_read() > most_bytes:
+                return
 
     def _rewind(self) -> Content:
         self._raw = FileBytes(self.file, self._options.stop)
@@ -180,7 +194,7 @@ class Reading:
             if stop == checkpoint:
                 self._checkpoints.append((stop, self._hash.hexdigest()[:_CHECKPOINT_DIGITS]))
 
-    def _cover(self, mark: Bookmark, bookmarks: Bookmarks) -> None:
+    def _cover(self, mark: Bookmark, bookmarks: BookmarkStore) -> None:
         if self._hashed > mark.seen:
             with bookmarks.lock:
                 mark.seen, mark.digest = self._hashed, self._hash.hexdigest()

@@ -16,7 +16,15 @@ HEAD_BYTES = 2**20
 
 
 class InputError(ForebayError):
-    """An input cannot be read. The message names the cause and the way out, and may quote a value."""
+    """An input cannot be read. The message names the cause and the way out.
+
+    Attributes:
+        public: The message for a log. It differs if the message quotes a value.
+    """
+
+    def __init__(self, message: str, public: str | None = None) -> None:
+        super().__init__(message)
+        self.public = public or message
 
 
 class Stopped(Exception):

@@ -145,7 +145,7 @@ class Search:
                 return
         except InputError as error:
             if is_ours and (even_unknown or sibling.signature.modified >= self.last.modified):
-                self.unreadable.append(str(error))
+                self.unreadable.append(error.public)
             return
         if sibling.rotated:
             self.rotated[mark.stream] = sibling.rotated.counter()

@@ -85,7 +85,7 @@ class FileSource:
         self._follow, self._from_start = follow, from_start
         self._followed: dict[str, _Followed] = {}
         self._open: dict[str, _Followed] = {}
-        """Those of them that have an open file, the most recently read last."""
+        """Those of them that have an open file: the most recently changed."""
         self._lock = threading.Lock()
         """Guards `_open`, and the files and successors in it."""
         self._current: Reading | None = None
@@ -162,10 +162,7 @@ class FileSource:
     def _end_pass(self, *, first: bool) -> None:
         if first:
             self.paths.look_for_vanished([os.path.abspath(source) for source in self._listing.sources])
-        known = len(self.paths.gaps)
         self.paths.report_gaps()
-        for gap in self.paths.gaps[known:] if self._follow else ():
-            log.error("%s", gap)
 
     def _step(self, name: str, followed: _Followed, *, is_there: bool) -> None:
         """Read what is new at a followed path."""
@@ -178,7 +175,8 @@ class FileSource:
             if self._listing.is_one_file() and not isinstance(error, CutShort):
                 raise
             if name not in self.errors and not isinstance(error, CutShort):
-                log.error("%s cannot be loaded, and is tried again when it changes", name)
+                cause = error.public if isinstance(error, InputError) else _explained(name, error)
+                log.error("%s. It is tried again when it changes", cause)
             self.errors[name] = _explained(name, error)
 
     def _catch_up(self, name: str, followed: _Followed, is_there: bool) -> None:
@@ -209,12 +207,14 @@ class FileSource:
         old, followed.quiet_since, followed.waiting = followed.file, None, False
         assert old is not None
         if not followed.successors:
-            reading = self._load(old, name, followed.source)
-            if reading.mark:
-                reading.mark.closed = True
-                self._loader.load(reading, to_end=True, may_grow=False)
-            with self._lock:
-                self._open.pop(name).close()
+            try:
+                reading = self._load(old, name, followed.source)
+                if reading.mark:
+                    reading.mark.closed = True
+                    self._loader.load(reading, to_end=True, may_grow=False)
+            finally:
+                with self._lock:
+                    self._open.pop(name).close()
             return
         with self._lock:
             followed.file = followed.successors.popleft()

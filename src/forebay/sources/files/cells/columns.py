@@ -199,5 +199,6 @@ class Columns:
 
 
 def _ambiguous(sheet: Sheet, header: str, example: Example, doubt: str, flags: str) -> InputError:
-    where = f'{sheet.name}:{example.line}: "{example.cell}" in column "{header}"'
-    return InputError(f"{where} is ambiguous: it {doubt}; pass {flags}")
+    where = f"{sheet.name}:{example.line}"
+    fault = f'in column "{header}" is ambiguous: it {doubt}; pass {flags}'
+    return InputError(f'{where}: "{example.cell}" {fault}', public=f"{where}: the value {fault}")

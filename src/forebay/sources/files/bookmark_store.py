@@ -1,0 +1,232 @@
+"""Keeps bookmarks and visits in `DIR/files` for the next run. docs/formats.md has the tables."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from forebay.errors import StorageError
+from forebay.sources.files.bookmarks import Bookmark, Visit
+from forebay.sources.files.records import Place
+from forebay.storage.disk import Disk
+from forebay.storage.private import make_private
+
+VERSION = 2
+
+_OPENING_BYTE = 2**56
+"""Of the lock file. It is held while the database is made or upgraded, and is beyond those of the claims."""
+
+_SCHEMA = (
+    "CREATE TABLE contents (stream TEXT PRIMARY KEY, first_record TEXT, state TEXT)",
+    "CREATE INDEX contents_by_first_record ON contents (first_record)",
+    "CREATE TABLE paths (path BLOB PRIMARY KEY, from_dir BLOB, state TEXT)",
+    "CREATE INDEX paths_by_from_dir ON paths (from_dir)",
+)
+
+
+class BookmarkStore:
+    """The bookmarks in a batcher's `dir`, or in memory without one. Any thread may use it.
+
+    Several processes may share it. Each claims the paths and the contents that it reads, until it closes.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str] | None) -> None:
+        self.lock = threading.RLock()
+        """Held to change fields of a bookmark that must be saved together."""
+        self.claimed: dict[str, Bookmark] = {}
+        self._file: str | Path = ":memory:"
+        self._dir = os.path.realpath(directory or "/")
+        self._lock_file: int | None = None
+        self._connection: sqlite3.Connection | None = None
+        if directory is not None:
+            folder = Path(directory, "files")
+            make_private(folder)
+            Disk().sync_ancestors(str(folder))
+            self._lock_file = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            self._file = folder / "bookmarks.sqlite3"
+            fcntl.lockf(self._lock_file, fcntl.LOCK_EX, 1, _OPENING_BYTE)
+        try:
+            self._open()
+        except BaseException:
+            self.close()
+            raise
+        if self._lock_file is not None:
+            fcntl.lockf(self._lock_file, fcntl.LOCK_UN, 1, _OPENING_BYTE)
+
+    def starting_with(self, first_record: str) -> list[Bookmark]:
+        return self._marks("first_record = ?", first_record)
+
+    def get(self, streams: Iterable[str]) -> list[Bookmark]:
+        return [mark for stream in streams for mark in self._marks("stream = ?", stream)]
+
+    def latest(self, count: int) -> list[Bookmark]:
+        return self._marks("1 ORDER BY rowid DESC LIMIT ?", count)
+
+    def claim(self, mark: Bookmark, name: str) -> Bookmark:
+        """The one object that stands for `mark` in this process, once no other process is reading it."""
+        self.claim_name(mark.stream, name)
+        with self.lock:
+            return self.claimed.setdefault(mark.stream, mark)
+
+    def claim_name(self, key: str, name: str) -> None:
+        # One byte of one file stands for each key, so thousands of claims take one descriptor.
+        byte = int.from_bytes(hashlib.sha256(os.fsencode(key)).digest()[:7])
+        try:
+            if self._lock_file is not None:
+                fcntl.lockf(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        except (BlockingIOError, PermissionError):
+            raise StorageError(
+                f"another forebay pipe is reading {name} with this --dir; let it finish, or stop it"
+            ) from None
+
+    def save(self, *marks: Bookmark) -> None:
+        sql = (
+            "INSERT INTO contents VALUES (?, ?, ?) ON CONFLICT (stream) DO UPDATE SET state = excluded.state"
+        )
+        with self._transaction():
+            states = [vars(mark).copy() for mark in marks]
+            for state in states:
+                del state["saved"], state["put"]
+                self._run(sql, state.pop("stream"), state.pop("first_record"), json.dumps(state))
+        for mark, state in zip(marks, states, strict=True):
+            mark.saved = state["settled"]
+
+    def forget(self, marks: Iterable[Bookmark]) -> None:
+        with self._transaction():
+            for mark in marks:
+                self._run("DELETE FROM contents WHERE stream = ?", mark.stream)
+                self.claimed.pop(mark.stream, None)
+
+    def start_over(self) -> list[Bookmark]:
+        """Forget every path, and give every bookmark, for the caller to forget."""
+        self._run("DELETE FROM paths")
+        return self._marks("1")
+
+    def visit_at(self, path: str) -> Visit | None:
+        """A file that has moved along with the dir, even to another disk, is as far from it as it was."""
+        resolved = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        for column, value in ("path", path), ("path", resolved), ("from_dir", self._from_dir(resolved)):
+            if visits := self._visits(f"{column} = ?", os.fsencode(value)):
+                return visits[0]
+        return None
+
+    def visits(self) -> list[Visit]:
+        return self._visits("1")
+
+    def save_visit(self, visit: Visit) -> None:
+        state = vars(visit).copy()
+        folder, name = os.path.split(path := state.pop("path"))
+        from_dir = os.fsencode(self._from_dir(os.path.join(os.path.realpath(folder), name)))
+        with self.lock:
+            # A bookmark is saved before any row is put, and that syncs this too.
+            self._run("PRAGMA synchronous = NORMAL")
+            try:
+                self._run(
+                    "REPLACE INTO paths VALUES (?, ?, ?)", os.fsencode(path), from_dir, json.dumps(state)
+                )
+            finally:
+                self._run("PRAGMA synchronous = FULL")
+
+    def forget_visit(self, visit: Visit) -> None:
+        self._run("DELETE FROM paths WHERE path = ?", os.fsencode(visit.path))
+
+    def close(self) -> None:
+        with self.lock:
+            if self._connection is not None:
+                self._connection.close()
+            if self._lock_file is not None:
+                os.close(self._lock_file)
+                self._lock_file = None
+
+    def _from_dir(self, path: str) -> str:
+        return os.path.relpath(path, self._dir)
+
+    def _visits(self, where: str, *values: object) -> list[Visit]:
+        found = self._run(f"SELECT path, state FROM paths WHERE {where}", *values)
+        return [Visit(os.fsdecode(path), **json.loads(state)) for path, state in found]
+
+    def _marks(self, where: str, *values: object) -> list[Bookmark]:
+        marks = []
+        for stream, first, state in self._run(f"SELECT * FROM contents WHERE {where}", *values):
+            if not (mark := self.claimed.get(stream)):
+                mark = Bookmark(first, stream=stream, **json.loads(state))
+                mark.settled = mark.saved = mark.put = Place(*mark.settled)
+            marks.append(mark)
+        return marks
+
+    def _open(self) -> None:
+        [(version,)] = self._run("PRAGMA user_version")
+        if version > VERSION:
+            raise StorageError(f"{self._file} is from a newer release; upgrade forebay")
+        self._run("PRAGMA journal_mode = WAL")
+        self._run("PRAGMA synchronous = FULL")
+        if version < VERSION:
+            with self._transaction():
+                self._upgrade()
+
+    def _upgrade(self) -> None:
+        """Make the tables, and fill them from version 1's `bookmarks`, which had a row for each content."""
+        for statement in (*_SCHEMA, f"PRAGMA user_version = {VERSION}"):
+            self._run(statement)
+        if not self._run("SELECT 1 FROM sqlite_master WHERE name = 'bookmarks'"):
+            return
+        streams: dict[bytes, list[str]] = {}
+        for stream, path, from_dir, _, text in self._run("SELECT * FROM bookmarks ORDER BY rowid"):
+            old = json.loads(text)
+            settled = Place(*old["settled"])
+            self.save(
+                Bookmark(
+                    old["first_line"],
+                    os.fsdecode(path),
+                    stream,
+                    old["seen"],
+                    old["digest"],
+                    inode=old["inode"],
+                    modified=old["modified"],
+                    signature=[] if settled.offset >= old["seen"] else None,
+                    torn=old["torn_line"],
+                    written=settled.number > 0,
+                    in_ledger=settled.number > 0,
+                    settled=settled,
+                )
+            )
+            streams.setdefault(path, []).append(stream)
+            signature = [old["inode"], old["seen"], old["modified"], 0]
+            state = {"streams": streams[path], "location": os.fsdecode(path), "signature": signature}
+            self._run("REPLACE INTO paths VALUES (?, ?, ?)", path, from_dir, json.dumps(state))
+        self._run("DROP TABLE bookmarks")
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self.lock:
+            if self._connection is not None and self._connection.in_transaction:
+                yield
+                return
+            self._run("BEGIN IMMEDIATE")
+            try:
+                yield
+                self._run("COMMIT")
+            finally:
+                if self._connection is not None:
+                    self._connection.rollback()
+
+    def _run(self, sql: str, *values: object) -> list[Any]:
+        try:
+            with self.lock:
+                if self._connection is None:
+                    self._connection = sqlite3.connect(
+                        self._file, timeout=30, isolation_level=None, check_same_thread=False
+                    )
+                return self._connection.execute(sql, values).fetchall()
+        except sqlite3.Error as error:
+            raise StorageError(
+                f"cannot keep the progress in {self._file}: {error}; check its permissions and the free space"
+            ) from error
