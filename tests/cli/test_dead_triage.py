@@ -19,6 +19,7 @@ from forebay.errors import Refusal
 from forebay.sinks import SQLite
 from forebay.storage.destination import Destination, without_password
 from forebay.storage.letter_store import LetterStore
+from tests import needs
 from tests.cli.test_dead import run
 from tests.storage.items import leave_behind, letter, query
 
@@ -209,3 +210,33 @@ def test_retrying_many_letters_that_are_refused_again_tries_each_and_ends(kind):
     store.add([letter(n, error=f"{kind.__name__}: wrong") for n in range(403)])
     assert store.retry(refuse, capacity=150)[:4] == (3, 400, 0, 0)
     assert store.count(error=f"{kind.__name__}: still wrong") == 400
+
+
+def test_retry_alone_sets_up_the_django_project_that_made_the_letters(tmp_path):
+    needs.module("django")
+    files = {
+        "shop/__init__.py": "",
+        "shop/models.py": "from django.db import models\n"
+        "class View(models.Model):\n    n = models.IntegerField()",
+        "site_settings.py": "INSTALLED_APPS = ['shop']\n"
+        "DATABASES = {'default': {'ENGINE': 'django.db.backends.sqlite3', 'NAME': 'app.db'}}",
+        "main.py": """import django, os
+os.environ["DJANGO_SETTINGS_MODULE"] = "site_settings"
+django.setup()
+from forebay import Batcher
+from forebay.integrations.django import DjangoModel
+from shop.models import View
+with Batcher(DjangoModel(View), dir="dir") as batcher:
+    batcher.put_many([View(n=-1), View(n=1)])""",
+    }
+    Path("shop").mkdir()
+    for name, text in files.items():
+        Path(name).write_text(text)
+    query("app.db", "CREATE TABLE shop_view (id INTEGER PRIMARY KEY, n)")
+    query("app.db", REFUSE.replace("events", "shop_view"))
+    plain = {name: value for name, value in os.environ.items() if name != "DJANGO_SETTINGS_MODULE"}
+    subprocess.run([sys.executable, "main.py"], env=plain, check=True)
+    query("app.db", "DROP TRIGGER refuse")
+    retry = [sys.executable, "-m", "forebay", "dead", "retry", tmp_path / "dir"]
+    subprocess.run(retry, env=plain, cwd=tmp_path / "dir", check=True)
+    assert query("app.db", "SELECT n FROM shop_view") == [1, -1]
