@@ -33,6 +33,7 @@ def column(cells, *flags, type=None, delimiter=",", status=0):
         'Sales, by month\n\nid,name,price,\n1,Zoë,1234.5,\n  \n2,"a,\nb",,\n',
         'Sales,,\n,,\nid,name,price\n1,Zoë,1.2345E+03\n2,"a,\nb",\n',
         'Exported,2026-03-02,\nBy,Ann,\n,,\nid,name,price\n1,Zoë,1234.5\n2,"a,\nb",\n',
+        'Sales,North,\nid,name,price\n1,Zoë,1234.5\n2,"a,\nb",\n',
         '# made by a script\nid, name, price\n1, Zoë, 1234.5\nid, name, price\n2, "a,\nb", \n',
     ],
 )
@@ -136,6 +137,12 @@ def test_a_file_that_would_be_misread_gets_one_message(data, cause, flags):
     assert rows() == [{"id": 1, "name": "Zoë"}]
 
 
+def test_a_single_column_may_hold_delimiters_if_its_header_is_given():
+    write("genres\na|b\nc|d, e\n", "in.csv")
+    load("in.csv", "--header-line", 1)
+    assert rows() == [{"genres": "a|b"}, {"genres": "c|d, e"}]
+
+
 def test_a_bad_row_is_a_dead_letter_with_its_line():
     write('id,name,n\n1,"é\né",5\n2\n3,x,5,6\n'.encode() + b"4,\xff,5\n5,y,5\nTotal,,10\n", "in.csv")
     load("in.csv", status=3)
@@ -167,6 +174,7 @@ def test_a_last_row_without_a_line_end_is_never_continued_in_silence():
         ("in.csv", ",a,A,a_2\n0,1,2,3\n", [{"column_1": 0, "a": 1, "A_3": 2, "a_2": 3}]),
         ("in.csv", "country,2020,2021\nx,1,2\n", [{"country": "x", "2020": 1, "2021": 2}]),
         ("in.csv", "name\nx\n\ny\n", [{"name": "x"}, {"name": "y"}]),
+        ("in.csv", "name\nx\ny, z\n", [{"name": "x"}, {"name": "y, z"}]),
         ("in.tsv", "a,b\n1,2\n", [{"a": 1, "b": 2}]),
         ("in.tsv", "a,b\tc\nx,y,z\t2\n", [{"a,b": "x,y,z", "c": 2}]),
     ],

@@ -95,7 +95,8 @@ class CSVParser(Parser):
         return Sheet(self.sample.name, headers, self._layout.delimiter, self._all_cells)
 
     def _delimiters(self) -> str:
-        return ",;\t|"
+        # Lists such as "Comedy|Drama" are commoner than a title above a table of that kind.
+        return ";\t,|" if self._head and b"|" in self._head[0] else ";\t,"
 
     def _all_cells(self) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
         """The rows of the whole input, column by column, without a row of totals at its end."""

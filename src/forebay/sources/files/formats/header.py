@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 _SAMPLE_RECORDS = 100
 
+_NO_DELIMITER = "\x1f"
 _DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)*")
 _DATE = re.compile(r"\d+([/-])\d+\1\d+")
@@ -46,6 +47,9 @@ class _Record(NamedTuple):
     def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
+    def has_numbers(self) -> bool:
+        return any(_NUMBER.fullmatch(cell.strip()) or _DATE.match(cell) for cell in self.cells)
+
     def extent(self) -> int:
         """The number of cells, up to the last that is not empty."""
         return max(place for place, cell in enumerate(self.cells, 1) if cell.strip())
@@ -61,6 +65,8 @@ def find_layout(lines: Sequence[str], delimiters: str, header_line: int | None) 
     if not (records := readings[delimiter]):
         return Layout(delimiter)
     index = 0 if header_line else _header_index(records)
+    if len(records[index].cells) == 1:  # one column, whatever its cells hold
+        records = _records(lines, skipped, delimiter := _NO_DELIMITER)
     header, rows = records[index], records[index + 1 :]
     first_line = lines[header.first_line - 1]
     return Layout(
@@ -102,32 +108,42 @@ def _evenness(records: Sequence[_Record]) -> tuple[int, int]:
 
 
 def _header_index(records: Sequence[_Record]) -> int:
-    """The first record that reaches as far as the rows, and names most of their columns."""
-    width, count = _usual_width(records)
-    last = [record for record in records if len(record.cells) == width][-1:]
-    if not last or (count == 1 and last[0] is not records[-1] and len(records[0].cells) == 1):
-        return 0
-    below = records[next(index for index, record in enumerate(records) if len(record.cells) == width) :]
-    if len(records[0].cells) == 1 and count * 2 < len(below):
-        return 0  # one column, with a stray delimiter here and there
-    extent = max(record.extent() for record in records if len(record.cells) == width)
+    """The first record that names most of the columns, and is not a title."""
+    width, _ = _usual_width(records)
+    wide = [index for index, record in enumerate(records) if len(record.cells) == width]
+    if width == 1 or (len(records[0].cells) == 1 and not _is_table_under_title(records, wide)):
+        return 0  # one column, with perhaps a stray delimiter here and there
+    extent = max(records[index].extent() for index in wide)
     for index, record in enumerate(records):
-        comment = record.cells[0].startswith("#") and len(record.cells) != width
-        if not comment and record.filled() > extent / 2 and not _is_set_apart(records, index, width, extent):
-            return index
-        if extent == 2 == len(record.cells) and not record.cells[0]:  # an index column has no name
+        is_comment = record.cells[0].startswith("#") and len(record.cells) != width
+        names = record.filled() + (not record.cells[0])  # a column of row labels often has no name
+        if (
+            not is_comment
+            and names > extent / 2
+            and (names >= extent or not _is_title(records[index:], extent))
+        ):
             return index
     return 0
 
 
-def _is_set_apart(records: Sequence[_Record], index: int, width: int, extent: int) -> bool:
-    """Whether the record is one of a few narrow ones, such as `Exported,2024-01-31`, above an empty row."""
-    for record, after in zip(records[index : index + 20], records[index + 1 :], strict=False):
-        if record.extent() >= extent or record.filled() > 2:
-            break
-        if after.first_line > record.last_line + 1:
-            return len(after.cells) == width and after.filled() == extent
-    return False
+def _is_table_under_title(records: Sequence[_Record], wide: Sequence[int]) -> bool:
+    """Whether the `wide` records are a table: most of the rest, and set apart or more than those above."""
+    first, above = records[wide[0]], records[wide[0] - 1]
+    set_apart = first.first_line > above.last_line + 1 or above.cells[0].startswith("#")
+    return len(wide) * 2 > len(records) - wide[0] and (set_apart or len(wide) > wide[0])
+
+
+def _is_title(records: Sequence[_Record], extent: int) -> bool:
+    """Whether the first record, such as `Exported,2026-01-31`, lies above a better header.
+
+    That is the first full record, if it has no numbers, and either follows an empty row or has numbers below.
+    """
+    place = next((place for place, record in enumerate(records) if record.filled() >= extent), None)
+    if not place or records[place].has_numbers():
+        return False
+    after_empty_row = records[place].first_line > records[place - 1].last_line + 1
+    below = records[place + 1 :]
+    return after_empty_row or (bool(below) and all(record.has_numbers() for record in below[:3]))
 
 
 def _names(header: _Record, rows: Sequence[_Record]) -> list[str]:
