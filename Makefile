@@ -6,7 +6,7 @@ PINS := pyproject.toml constraints.txt
 # The tests that need no server or driver.
 CORE := tests/batcher tests/channels tests/process/core tests/storage/test_batcher_on_disk.py
 
-.PHONY: demo test test-core lint bench heavy pins
+.PHONY: demo test test-slow test-core lint docs bench heavy pins
 
 demo: $(VENV)/.base
 	rm -rf build/demo && mkdir -p build/demo
@@ -15,10 +15,13 @@ demo: $(VENV)/.base
 	$(BIN)/forebay dead list build/demo/spool
 
 test: $(VENV)/.group-test
-	$(BIN)/pytest --quiet --numprocesses 4 --dist loadfile
+	$(BIN)/pytest --quiet --numprocesses 4 --dist loadfile -m "not slow"
+
+test-slow: $(VENV)/.group-test
+	$(BIN)/pytest --quiet --numprocesses 3 --dist loadfile -m slow
 
 test-core: $(VENV)/.core
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(CORE)
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m "not slow" $(CORE)
 
 lint: $(VENV)/.group-lint
 	$(BIN)/ruff check

@@ -1,4 +1,4 @@
-"""The ownership rules of docs/architecture.md that import-linter cannot check."""
+"""The ownership rules of docs/internals/architecture.md that import-linter cannot check."""
 
 import ast
 import re

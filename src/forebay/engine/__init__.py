@@ -1,1 +1,1 @@
-"""One batcher in one process. docs/architecture.md describes the parts, and who may change what."""
+"""One batcher in one process. docs/internals/architecture.md describes the parts, and who may change what."""
