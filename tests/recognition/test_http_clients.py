@@ -218,8 +218,10 @@ def test_an_aws_400_goes_by_its_error_code(server, code, kind):
 
 
 @pytest.fixture(params=["threads", "asyncio"])
-def call_grpc(request):
+def call_grpc(request, monkeypatch):
     """Calls a server that fails with the status named in the request, or else the given port."""
+    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")  # its hooks would run in later tests' children
+    monkeypatch.setenv("GRPC_VERBOSITY", "ERROR")
     grpc, options = needs.module("grpc"), [("grpc.enable_http_proxy", 0), ("grpc.enable_retries", 0)]
 
     def fail(name, context):
