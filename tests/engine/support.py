@@ -7,6 +7,7 @@ from forebay.engine.core import figures
 from forebay.engine.core.failure import Answer
 from forebay.engine.core.jobs import Send, StoreDeadLetters
 from forebay.engine.locked_core import LockedCore
+from forebay.engine.measure import measuring_slots
 from forebay.model.options import Options
 from forebay.waiting import Waiter
 
@@ -33,6 +34,7 @@ class Core:
         )
         self.options, self.state, self.admission = parts.options, parts.state, parts.admission
         self.scheduler, self.results, self.closing = parts.scheduler, parts.results, parts.closing
+        self.admission.windows.use_measuring_slots(measuring_slots(self.options))
         self.worker = FakeWaiter()
 
     def offer(self, item, now=0, *, key=None, size=0, waiter=None):
