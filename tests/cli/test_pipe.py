@@ -107,9 +107,9 @@ def test_the_flags_of_a_table(flags, second, row):
 
 def test_advice_for_a_program_is_given_as_flags():
     write(lines([1]))
-    advice = 'pass ledger=False, or pass create=True or extra="ignore"'
+    advice = 'pass ledger=False, or pass create=True, extra="ignore" or extra_column='
     result = pipe("in.jsonl", function(f"raise forebay.Broken({advice!r})"))
-    assert result.stderr.endswith("pass --no-ledger, or pass --create or --extra ignore\n")
+    assert result.stderr.endswith("pass --no-ledger, or pass --create, --extra ignore or --extra-column\n")
 
 
 @pytest.mark.parametrize(

@@ -79,11 +79,16 @@ def test_a_bad_element_is_a_dead_letter_with_its_line_and_a_broken_array_fails()
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-def test_a_json_file_may_hold_lines_but_not_an_array_inside_an_object(indent):
+def test_a_json_file_may_hold_objects_but_not_an_array_inside_an_object(indent):
     write(lines([1, 2]), "lines.json")
     write(json.dumps({"count": 1, "data": [{"id": 3}]}, indent=indent), "wrapped.json")
-    assert 'under "data"' in load("wrapped.json", "lines.json", status=1)
-    assert ids() == [1, 2]
+    write(
+        "".join(json.dumps({"id": id, "tags": ["}"]}, indent=indent) + "\n" for id in (4, 5)), "objects.json"
+    )
+    assert 'under "data"' in load("wrapped.json", "lines.json", "objects.json", status=1)
+    append(json.dumps({"id": 6}, indent=indent), "objects.json")
+    load("objects.json")
+    assert ids() == [1, 2, 4, 5, 6]
 
 
 def test_a_folder_is_loaded_in_order_without_what_the_run_writes():

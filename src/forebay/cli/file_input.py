@@ -89,7 +89,7 @@ class FileInput(Input):
             said.append(f"Resumed {_some(places)}.")
         if files.skipped:
             names = (
-                name if origin == os.path.abspath(name) else f"{name} (a copy of {os.path.relpath(origin)})"
+                name if origin == os.path.abspath(name) else f"{name} (a copy of {_short(origin)})"
                 for name, origin in files.skipped.items()
             )
             said.append(f"Skipped what was loaded before: {_some(names)}.")
@@ -112,3 +112,7 @@ def _some(texts: Iterable[str]) -> str:
     listed = list(texts)
     more = len(listed) - _NAMES_SHOWN
     return ", ".join(listed[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _short(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)

@@ -74,7 +74,7 @@ def safe(text: object, limit: int | None = None) -> str:
 def with_flags(message: str) -> str:
     """`message` with a sink's advice, such as "pass create=True", in the command's own terms."""
     for argument, flag in _ADVICE.items():
-        message = re.sub(rf"(?:(?<=pass )|(?<=or )|(?<=with )){argument}", flag, message)
+        message = re.sub(rf"(?:(?<=pass )|(?<=or )|(?<=with )|(?<=, )){argument}", flag, message)
     return message
 
 

@@ -1,4 +1,4 @@
-"""A JSON array of objects, or several such arrays in a row.
+"""A JSON array of objects, several such arrays in a row, or indented objects with no array around them.
 
 The parser finds where each element ends by counting brackets outside strings, and has each one parsed alone.
 So memory stays flat, a bad element costs only itself, and reading can resume after any element.
@@ -17,7 +17,7 @@ from jiter import from_json
 
 from forebay.sources.files.decode import MAX_LINE, decode_lines, parsed_size
 from forebay.sources.files.formats.base import Parser, ReadOptions
-from forebay.sources.files.formats.json_lines import FIRST_RECORD_BYTES, LineParser, is_object
+from forebay.sources.files.formats.json_lines import FIRST_RECORD_BYTES, LineParser, has_rows
 from forebay.sources.files.records import Chunk, InputError, Place, Sample
 
 # No string can hold a line end, so one that lacks its closing quote is taken to end there.
@@ -38,29 +38,39 @@ class _Element(NamedTuple):
 
 def array_or_lines(sample: Sample, options: ReadOptions) -> Parser:
     """The parser for a `.json` file, many of which hold JSON Lines."""
-    text = sample.head.removeprefix(BOM_UTF8).lstrip()
-    return (ArrayParser if text.startswith(b"[") else _LinesOrDocument)(sample, options)
+    text = sample.head.removeprefix(BOM_UTF8).strip()
+    first, _, rest = text.partition(b"\n")
+    if text.startswith(b"["):
+        return ArrayParser(sample, options)
+    if rest.lstrip().startswith(b"[") and not (text.startswith(b"{") or has_rows(text, sample.whole)):
+        raise InputError(f"{sample.name} has a line of other text before its JSON array; remove that line")
+    if not text.startswith(b"{") or (rest and has_rows(text, sample.whole)):
+        return LineParser(sample, options)
+    return (_IndentedObjects if rest or first == b"{" else _OneLine)(sample, options)
 
 
-class _LinesOrDocument(LineParser):
+def _refuse_wrapper(sample: Sample, as_one_row: str) -> None:
+    """An object that wraps the rows would be loaded as one row."""
+    with suppress(ValueError):
+        for key, value in from_json(sample.head.removeprefix(BOM_UTF8), partial_mode=True).items():
+            if type(value) is list and value and type(value[0]) is dict:
+                raise InputError(
+                    f'{sample.name} is a JSON object with an array of objects under "{key}"; pipe it through '
+                    f"jq -c '.\"{key}\"[]' to load those, or {as_one_row} to load it as one row",
+                    public=f"{sample.name} is a JSON object around an array of objects; unwrap it with jq",
+                )
+
+
+class _OneLine(LineParser):
     def check(self) -> None:
-        name, text = self.sample.name, self.sample.head.removeprefix(BOM_UTF8).strip()
-        first, _, rest = text.partition(b"\n")
-        if text.startswith(b"{") and not (rest and is_object(first)):
-            with suppress(ValueError):
-                for key, value in from_json(text, partial_mode=True).items():
-                    if type(value) is list and value and type(value[0]) is dict:
-                        raise InputError(
-                            f'{name} is one JSON object, with an array of objects under "{key}"; to load '
-                            f"those, pipe it through jq -c '.\"{key}\"[]', or else pass --format jsonl"
-                        )
-        if not text.startswith(b"{") and rest.lstrip().startswith(b"["):
-            raise InputError(f"{name} has a line of other text before its JSON array; remove that line")
+        _refuse_wrapper(self.sample, "pass --format jsonl")
         super().check()
 
 
 class ArrayParser(Parser):
     """Of the unfinished element, it keeps no more than proves it too long."""
+
+    has_brackets = True
 
     def __init__(self, sample: Sample, options: ReadOptions) -> None:
         super().__init__(sample, options)
@@ -75,7 +85,7 @@ class ArrayParser(Parser):
         self._in_string = False
 
     def start_at(self, place: Place, last_byte: bytes) -> None:
-        self.place, self._in_array = place, place.number > 0
+        self.place, self._in_array = place, self.has_brackets and place.number > 0
         self._offset, self._count, self._newlines = place
 
     def can_check(self) -> bool:
@@ -103,7 +113,7 @@ class ArrayParser(Parser):
     def finish(self) -> list[Chunk]:
         if self._fault:
             raise self._fault
-        if self._in_array:
+        if self._in_array or self._held:
             what = f"the element that begins on line {self._line:,}" if self._held else "its array"
             raise InputError(
                 f"{self.sample.name} ends inside {what}: it is cut short, or a bracket or quote is missing"
@@ -151,7 +161,7 @@ class ArrayParser(Parser):
         while (at := _end(_SEPARATORS, text, at)) < len(text):
             if text[at] == b"[]"[self._in_array]:
                 self._in_array, at = not self._in_array, at + 1
-            elif self._in_array and text[at] != ord("}"):
+            elif text[at] != ord("}") and (self._in_array or not self.has_brackets):
                 break
             else:
                 self._fault = InputError(
@@ -194,6 +204,13 @@ class ArrayParser(Parser):
                 if not self._depth:
                     return at + 1
             at += 1
+
+
+class _IndentedObjects(ArrayParser):
+    has_brackets = False
+
+    def check(self) -> None:
+        _refuse_wrapper(self.sample, "through jq -c .")
 
 
 def _end(pattern: re.Pattern[bytes], text: bytes, at: int) -> int:

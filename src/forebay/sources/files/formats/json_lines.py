@@ -101,7 +101,7 @@ def _other_format(text: bytes, whole: bool) -> str | None:
             f"has a JSON array of values{where}, where a row must be an object; give the values names with jq"
         )
     if len(lines) > 1 and text.startswith(b"{") and _is_document(text, whole):
-        return "is JSON spread over several lines, not JSON Lines; pipe it through jq -c ."
+        return "is JSON spread over several lines, not JSON Lines; pass --format json"
     if any(line.lstrip().startswith(b"{") for line in lines):
         return None
     if sum(is_object(line[line.find(b"{") :]) for line in complete[:100]) * 2 > len(complete[:100]):
