@@ -137,6 +137,14 @@ def test_a_file_that_would_be_misread_gets_one_message(data, cause, flags):
     assert rows() == [{"id": 1, "name": "Zoë"}]
 
 
+def test_later_rows_are_converted_as_the_earlier_ones_were():
+    write("day;price\n01/02/2026;3,50\n", "in.csv")
+    load("in.csv", "--day-first")
+    append("03/02/2026;n/a\n04/02/2026;2,10\n", "in.csv")
+    load("in.csv", "--day-first")
+    assert query("SELECT * FROM events") == [("2026-02-01", 3.5), ("2026-02-03", "n/a"), ("2026-02-04", 2.1)]
+
+
 def test_a_single_column_may_hold_delimiters_if_its_header_is_given():
     write("genres\na|b\nc|d, e\n", "in.csv")
     load("in.csv", "--header-line", 1)

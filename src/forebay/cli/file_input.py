@@ -48,7 +48,9 @@ class FileInput(Input):
 
     def _check_destination(self) -> None:
         bookmarks = self._loader.bookmarks
-        if self._run.table.has_lost(bookmarks.latest(_BOOKMARKS_CHECKED)):
+        marks = bookmarks.latest(_BOOKMARKS_CHECKED)
+        self._run.options.columns.continuing = any(mark.written for mark in marks)
+        if self._run.table.has_lost(marks):
             if not self._from_start:
                 raise InputError(
                     "DEST has no record of the rows that earlier runs with this --dir wrote, so its file or "

@@ -48,6 +48,8 @@ class Columns:
 
     Attributes:
         other_sheets: Gives all the inputs of the run, which a new column must suit.
+        continuing: Earlier runs have written to the table. A column with no type then holds their numbers, so
+            a stray word must not turn the numbers of this run into text.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class Columns:
         order: DateOrder | None = None,
     ) -> None:
         self.other_sheets: Callable[[], Iterable[Sheet]] = tuple
+        self.continuing = False
         self._ask, self._declare, self._mixed_types = table, declare, mixed_types
         self._exact, self._mark, self._order = exact, mark, order
         self._table: ColumnTypes | None = None
@@ -100,8 +103,12 @@ class Columns:
         return self._new_names.setdefault(header.casefold(), header)
 
     def _profile(self, sheet: Sheet) -> list[Profile]:
-        kinds = (self.table().get(self._column_name(header), (UNTYPED,))[0] for header in sheet.headers)
-        profiles = [Profile(kind, self._exact) for kind in kinds]
+        profiles = [
+            Profile(self.table()[name][0], self._exact, lenient=self.continuing)
+            if name in self.table()
+            else Profile(UNTYPED, self._exact)
+            for name in map(self._column_name, sheet.headers)
+        ]
         for lines, columns in sheet.blocks():
             for profile, cells in zip(profiles, columns, strict=True):
                 profile.add(cells, lines)

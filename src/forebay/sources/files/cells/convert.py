@@ -40,7 +40,8 @@ class Conversion:
         inferred: The cells chose `kind`, so a number is converted only if that loses nothing.
         takes_text: An inferred column can also hold a cell that does not fit, as text.
         empty: The value of an empty cell.
-        mark, order: The decimal mark and the date order, if they are known.
+        mark, order: The decimal mark and the date order, if they are known. A text column has an order only
+            if the user gave one, and then its dates are converted.
     """
 
     name: str
@@ -73,7 +74,7 @@ class Conversion:
             return _NUMBER_TYPES[self.kind] if all_match(usual, cells) else None
         if self.kind in DATES:
             return str if all_match(ISO_DATES, cells) else None
-        return None if self.kind in ("boolean", "json") or (self.inferred and self.order) else str
+        return None if self.kind in ("boolean", "json") or (self.kind == "text" and self.order) else str
 
     def _value(self, cell: str) -> Any:
         text = cell.strip()

@@ -81,8 +81,9 @@ class Profile:
         has_local_dates: An untyped column starts with dates that are not in ISO 8601.
     """
 
-    def __init__(self, kind: str, exact: bool) -> None:
-        self.kind, self._exact = kind, exact
+    def __init__(self, kind: str, exact: bool, *, lenient: bool = False) -> None:
+        """If `lenient`, a few cells that are no numbers do not make an untyped column text."""
+        self.kind, self._exact, self._lenient = kind, exact, lenient and kind == UNTYPED
         self.kinds: dict[DecimalMark, set[str]] = {mark: set() for mark in MARKS}
         self.proofs: dict[str, Example] = {}
         self.doubt: Example | None = None
@@ -109,12 +110,16 @@ class Profile:
             self.kinds["."].add("float")
         else:
             examples = _examples(cells, lines)
-            for example in examples:
+            for example in self._without_strays(examples) if self._lenient else examples:
                 self._add_number(example)
             if self.kind == UNTYPED and self._like_versions(cells):
                 self.kinds["."].add("text")
             if not self.numeric_marks():
                 self._explain_text(examples)
+
+    def _without_strays(self, examples: list[Example]) -> list[Example]:
+        numbers = [x for x in examples if any(lossless_kind(x.cell, mark, False) != "text" for mark in MARKS)]
+        return numbers if len(numbers) * 2 >= len(examples) else examples
 
     def _add_number(self, example: Example) -> None:
         marks = self.numeric_marks()
