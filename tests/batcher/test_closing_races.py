@@ -1,5 +1,6 @@
 """`close` against a start, a slow callback and a hung hook, and the spool's edges."""
 
+import math
 import threading
 from contextlib import suppress
 
@@ -37,6 +38,37 @@ def test_a_close_during_recovery_returns_on_time_and_lets_go_of_the_dir(tmp_path
     with Batcher(second := Sink(), dir=tmp_path / "spool"):
         pass
     assert second.items == list(range(10))
+
+
+@pytest.mark.parametrize("folder", [None, "spool"])
+def test_a_signal_handler_that_interrupts_the_start_can_close(folder, tmp_path, monkeypatch):
+    def start_after_a_handler(thread):
+        monkeypatch.setattr(threading.Thread, "start", start)
+        assert batcher.close().accepted == 0
+        thread.start()
+
+    batcher, start = Batcher(sink := Sink(), dir=folder and tmp_path / folder), threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", start_after_a_handler)
+    with pytest.raises(Closed):
+        batcher.put(1)
+    until(lambda: sink.events == ["close"])
+
+
+def test_ctrl_c_just_as_close_gives_up_loses_nothing(monkeypatch, forebay_home):
+    def interrupt(thread):
+        monkeypatch.setattr(threading.Thread, "start", start)
+        raise KeyboardInterrupt
+
+    batcher, start = Batcher(sink := Sink(stalled=True), name="rows", max_wait=0), threading.Thread.start
+    batcher.put(1)
+    until(lambda: sink.calls)
+    monkeypatch.setattr(threading.Thread, "start", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        batcher.close(timeout=0)
+    with pytest.raises(Unwritten):
+        batcher.close(timeout=0)
+    sink.gate.set()
+    until(lambda: [letter.item for letter in DeadLetters(forebay_home / "rows")] == [1])
 
 
 def test_a_hung_close_hook_does_not_hold_up_a_deadline():
@@ -106,6 +138,19 @@ def test_a_large_backlog_is_saved_in_several_commits(batch_size, monkeypatch, fo
     assert [letter.item for letter in DeadLetters(forebay_home / "rows")] == list(range(5000))
 
 
+def test_large_items_are_saved_a_few_at_a_time(monkeypatch):
+    commits = []
+    monkeypatch.setattr(
+        LetterStore, "add", lambda _, letters, **__: commits.append(len(letters)) or len(letters)
+    )
+    batcher = Batcher(Sink(lambda batch: Unavailable()), max_wait=NEVER)
+    batcher.put_many(bytes(2**22) for _ in range(12))
+    with pytest.raises(Unwritten):
+        batcher.close(timeout=0)
+    until(lambda: sum(commits) == 12)
+    assert max(commits) <= 8
+
+
 @pytest.mark.parametrize("error", [ConnectionRefusedError, RuntimeError, BadItem])
 def test_max_dead_does_not_limit_what_close_saves(error, monkeypatch, forebay_home):
     monkeypatch.setattr(DEADLINES, "failing_sink", 0.01)
@@ -116,6 +161,16 @@ def test_max_dead_does_not_limit_what_close_saves(error, monkeypatch, forebay_ho
     with suppress(Unwritten):
         batcher.close()
     assert sorted(letter.item for letter in DeadLetters(forebay_home / "rows")) == sorted(items)
+
+
+@pytest.mark.parametrize(
+    ("count", "deadline", "seconds"), [(10_000, 3, 3), (60_000, 3, 1), (60_000, math.inf, 5)]
+)
+def test_before_a_kill_a_failing_sink_leaves_more_time_to_save_many_items(count, deadline, seconds):
+    batcher = ManualBatcher(Sink(lambda batch: Unavailable()), capacity=count)
+    batcher.put_many(range(count))
+    assert not batcher._engine.drain(deadline)
+    assert batcher.now == pytest.approx(seconds)
 
 
 def test_after_sigterm_a_stray_wake_up_does_not_let_a_put_return():

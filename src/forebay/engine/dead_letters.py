@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -25,9 +25,8 @@ from forebay.storage.renaming import adopt_former_letters
 class DeadLetterWriter:
     """Owns the dead-letter store. Call it without the lock."""
 
-    def __init__(self, options: Options, sink: object) -> None:
-        self.unbounded = False
-        """Whether to ignore `max_dead`, because what is not stored now would be lost."""
+    def __init__(self, options: Options, sink: object, has_given_up: Callable[[], bool]) -> None:
+        self._has_given_up = has_given_up
         self._options = options
         self._destination = Destination.of(sink, options.batch_size)
 
@@ -62,14 +61,12 @@ class DeadLetterWriter:
     async def write(self, failed: Sequence[FailedItems], caller: Caller) -> tuple[int, Failure | None]:
         """Store the items in order. Gives how many are stored, and what stopped the rest."""
         function, count = self._options.dead_letters, 0
-        tags = (tag for each in failed for tag in each.batch.each_tag())
-        unbounded = self.unbounded and not all(map(is_kept, tags))  # their source can give them again
         try:
             now = time.time()
             letters = [letter for each in failed for letter in each.letters(now)]
             while count < len(letters):
                 if function is None:
-                    add = partial(self.store.add, unbounded=unbounded)
+                    add = partial(self.store.add, unbounded=self._is_last_chance(failed))
                     count += await caller.call_blocking(add, letters[count:])
                 else:
                     await caller.call_blocking(function, letters[count])
@@ -77,3 +74,8 @@ class DeadLetterWriter:
         except BaseException as error:
             return count, replace(classify(error), kind="broken").prefixed("dead letters cannot be stored")
         return count, None
+
+    def _is_last_chance(self, failed: Sequence[FailedItems]) -> bool:
+        """Whether items would be lost if `max_dead` kept them out. A source can give its own again."""
+        ending = self._has_given_up() or any(each.cause == "shutdown" for each in failed)
+        return ending and not all(is_kept(tag) for each in failed for tag in each.batch.each_tag())

@@ -6,6 +6,7 @@ import copy
 import itertools
 import math
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from random import Random
@@ -66,7 +67,9 @@ class Engine:
         )
         self.is_here = core.is_here
         self._log = log = RateLimitedLog(options.name, clock)
-        self._dead_letters = dead_letters = DeadLetterWriter(options, sink)
+        self._dead_letters = dead_letters = DeadLetterWriter(
+            options, sink, lambda: core.state.phase in STOPPED
+        )
         self._spool = spool = SpoolManager(core, dead_letters, log, self.stats)
         self._stalls = StallWatch(core, log)
         self._runner = runner = JobRunner(sink, core, spool, dead_letters, log, self._stalls)
@@ -83,6 +86,8 @@ class Engine:
         self._host = host
         self._listeners = listeners
         self._starting = InterruptSafeLock(self._after_interrupted_start)
+        self._starter = 0
+        """The last thread to hold that lock, which by itself cannot tell greenlets apart."""
         if parent is not None and parent.core.state.phase is not OPEN:
             self.stop_accepting()
         if not host.forks_run_hooks():  # nothing would close a window that a child inherits
@@ -95,7 +100,7 @@ class Engine:
             return  # the call that was interrupted, or the next, will
         if not self.started and self.core.state.phase is OPEN:
             try:
-                self._starting.run(self._open)
+                self._starting.run(self._as_starter, self._open)
             finally:
                 self._finish_if_unused()  # a close may have come meanwhile, and left this to us
             self._tell_listeners()
@@ -103,12 +108,12 @@ class Engine:
                 self._host.started(self)
                 self.producer.flush_after_put()
         if self.started:
-            self.pool.ensure()
+            self._starting.run(self._as_starter, self.pool.ensure)
 
     async def wait_until_recovered(self, waiter: Waiter) -> None:
         """Wait until all that earlier processes left in `dir` has been counted."""
         state = self.core.state
-        if state.backlog.counting and not self.producer.cannot_wait():
+        if state.backlog.counting and not self._cannot_wait():
             await self.core.wait_until(waiter, lambda: not state.backlog.counting, lambda: math.inf)
 
     def new_waiter(self) -> Waiter:
@@ -142,7 +147,7 @@ class Engine:
     async def flush(self, waiter: Waiter, timeout: float | None) -> Stats:
         core = self.core
         deadline = core.clock() + seconds_allowed(timeout)
-        if self.producer.cannot_wait():
+        if self._cannot_wait():
             core.run_soon(Flush, core.results)
             raise StillPending("flush cannot wait inside the batcher's own sink or calls", stats=self.stats())
         flush = core.run(Flush, core.results)
@@ -173,7 +178,7 @@ class Engine:
         deadline = self.core.clock() + seconds_allowed(timeout)
         if self.core.lock.held_here():
             self._host.close_interrupted(self, self.core.lock, deadline)
-        if self.producer.cannot_wait():
+        if self._cannot_wait():
             return self.stats()  # the drain goes on as soon as the caller has returned
         try:
             return await self._shutdown.close(waiter, deadline, unconditional=timeout is not None)
@@ -191,12 +196,10 @@ class Engine:
 
     def can_drain(self) -> bool:
         pool = self.pool
-        return not (
-            self.producer.cannot_wait() or pool.shares_this_thread or pool.loop_stopped or self._finished()
-        )
+        return not (self._cannot_wait() or pool.shares_this_thread or pool.loop_stopped or self._finished())
 
     def drain(self, deadline: float) -> bool:
-        if self.producer.cannot_wait() or self.pool.shares_this_thread:
+        if self._cannot_wait() or self.pool.shares_this_thread:
             return False
         self.pool.stop_expecting_loop()
         self.start()
@@ -207,7 +210,7 @@ class Engine:
         return drained
 
     def save_pending(self, deadline: float) -> None:
-        if self.options.dir is None and not self.producer.cannot_wait():
+        if self.options.dir is None and not self._cannot_wait():
             run_blocking(self._shutdown.save_pending(deadline))
 
     def stop_writing(self, deadline: float) -> None:
@@ -260,6 +263,16 @@ class Engine:
         self._stalls.allow_thread()
         self.start()
         self._tell_listeners()
+
+    def _as_starter(self, step: Callable[[], None]) -> None:
+        self._starter = threading.get_ident()
+        step()
+
+    def _cannot_wait(self) -> bool:
+        """Also true in a signal handler that keeps the workers from being started."""
+        return self.producer.cannot_wait() or (
+            self._starting.held_here() and self._starter == threading.get_ident()
+        )
 
     def _open(self) -> None:
         if self.started or self.core.state.phase is not OPEN:

@@ -65,24 +65,22 @@ class Shutdown:
     async def save_pending(self, deadline: float) -> None:
         """Store what is pending as dead letters, and stay open. The workers may be hung, so it helps them."""
         core = self._core
-        self._dead_letters.unbounded = True
         core.run(core.closing.give_up_and_stay_open)
         await core.wait_until(InlineWaiter(self._pool), lambda: not core.state.failed, lambda: deadline)
-        self._dead_letters.unbounded = core.state.phase in STOPPED
 
     async def stop_writing(self, waiter: Waiter, deadline: float, *, unconditional: bool) -> None:
         """The first half of `close`. What is left is being saved when it returns."""
         core = self._core
-        await core.wait_until(
-            waiter, lambda: core.state.phase in STOPPED, lambda: self._look_again_at(deadline, unconditional)
-        )
-        if (failed := core.run(core.closing.give_up)) is not None:
+        if await core.wait_until(waiter, self._stopped, lambda: self._look_again_at(deadline, unconditional)):
+            return
 
-            def save() -> None:
+        def give_up_and_save() -> None:  # both on that thread, or Ctrl-C could come between them
+            if (failed := core.run(core.closing.give_up)) is not None:
                 run_blocking(self._save(failed))
 
-            if self._pool.inline_worker is not None or start_thread(save, "forebay-save") is None:
-                save()
+        if self._pool.inline_worker is not None or start_thread(give_up_and_save, "forebay-save") is None:
+            give_up_and_save()
+        await core.wait_until(waiter, self._stopped, lambda: math.inf)
 
     async def close(
         self,
@@ -121,9 +119,12 @@ class Shutdown:
             )
         return self._stats()
 
+    def _stopped(self) -> bool:
+        return self._core.state.phase in STOPPED
+
     def _look_again_at(self, deadline: float, unconditional: bool) -> float:
         core, pool, now = self._core, self._pool, self._core.clock()
-        if pool.loop_stopped or core.state.phase in STOPPED:
+        if pool.loop_stopped or self._stopped():
             return now
         limit = deadline if unconditional else core.closing.give_up_at(deadline)
         # No limit that arises meanwhile is nearer than `failing_sink`.
@@ -138,7 +139,6 @@ class Shutdown:
         core = self._core
         caller = Caller(lambda: loop if (loop := self._pool.loop) and loop.is_running() else None)
         marker = current_job.begin(core)
-        self._dead_letters.unbounded = True
         try:
             for chunk in _in_chunks(failed):
                 count, failure = await self._runner.store_dead_letters(chunk, caller)
@@ -170,7 +170,9 @@ def _in_chunks(failed: list[FailedItems]) -> Iterator[list[FailedItems]]:
     filled = 0.0
     for each in failed:
         batch = each.batch
-        share = max(1 / CHUNK_ITEMS, batch.bytes / len(batch) / CHUNK_BYTES)  # of a chunk, for one item
+        share = max(
+            1 / CHUNK_ITEMS, (batch.estimate or batch.bytes) / len(batch) / CHUNK_BYTES
+        )  # of a chunk, for one item
         step = max(round(1 / share), 1)
         for start in range(0, len(batch), step):
             chunk.append(each._replace(batch=batch.part(slice(start, start + step))))

@@ -31,6 +31,8 @@ class ShutdownDeadlines:
     # SIGTERM and SIGHUP.
     sigterm_writing: float = 3
     """How long batchers may go on writing. The rest of the time is for saving what they still hold."""
+    failing_with_many_items: float = 1
+    """How long a sink may keep failing meanwhile, if saving its backlog will take seconds."""
     sigterm_total: float = 7.8
     """The process is dead by then, whatever hangs."""
 

@@ -242,6 +242,24 @@ def test_a_child_that_is_the_first_to_import_forebay_delivers(program):
     assert program.written == ["put", "put_late"]
 
 
+def test_a_forked_child_saves_what_it_and_its_threads_put_and_cannot_write(program):
+    program.run("""
+        import multiprocessing
+
+        give_up_sooner()
+        events = Batcher(down, name="events")
+
+        def work():
+            events.put("main")
+            threading.Thread(target=lambda: (threading.main_thread().join(), events.put("thread"))).start()
+
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        child.join()
+    """)
+    assert program.saved("events") == ["main", "thread"]
+
+
 def test_terminate_ends_a_child_that_has_only_just_been_forked(program):
     program.run("""
         import multiprocessing

@@ -61,6 +61,12 @@ def test_uvicorn_workers_deliver(host, sink, options):
     host.assert_none_lost_or_doubled(100)
 
 
+def test_a_uvicorn_worker_delivers_a_put_in_the_lifespans_shutdown(host):
+    serve(host, UVICORN, "--preload", PUT_IN_LIFESPAN="yes")
+    stop(host)
+    assert [number for number, _ in host.rows()] == [-1, -1]
+
+
 @pytest.mark.parametrize("worker", ["sync", "gthread"])
 def test_a_hangup_of_the_whole_group_replaces_workers_and_loses_nothing(host, worker):
     """gunicorn resets SIGHUP in a worker, and its thread worker never puts on the main thread."""

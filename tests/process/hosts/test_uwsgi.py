@@ -58,6 +58,12 @@ def test_the_master_saves_what_the_sink_does_not_take_and_workers_start(host, se
     assert [letter.item["id"] for letter in letters if letter.maybe_written] == [-5] * ("HANG" in settings)
 
 
+def test_a_put_in_the_master_returns_only_when_our_thread_is_asleep(host):
+    """A worker hangs if it is forked while a thread is asking for the GIL."""
+    serve(host, SINK="flaky")
+    assert host.log.index("recovered") < host.log.index("threads after import")
+
+
 def test_with_dir_the_master_leaves_there_what_the_sink_does_not_take(host):
     serve(host, SINK="down in master", AS_ON_3_14="yes", DIR="spool")
     host.send(range(10))

@@ -17,6 +17,8 @@ from forebay.model.deadlines import DEADLINES
 from forebay.model.parcel import Unreadable
 from forebay.waiting.receipt import resolve_all
 
+MANY_ITEMS = 50_000
+
 
 class Closing:
     """Owns the changes of phase, and the list of items that `close` reports. Every method needs the lock."""
@@ -60,6 +62,8 @@ class Closing:
             excused = [until for until in waits if until <= since + DEADLINES.retry_after]
             isolating = min(results.last_isolated, since + DEADLINES.isolating)
             limits.append(max(since, isolating, *excused) + DEADLINES.failing_sink)
+            if deadline < math.inf and self.state.held > MANY_ITEMS:
+                limits.append(since + DEADLINES.failing_with_many_items)
         for began, _ in self._scheduler.running.values():
             limits.append(max(began + DEADLINES.one_call, results.last_success + DEADLINES.failing_sink))
         return min(limits)

@@ -26,8 +26,9 @@ def insert(rows):
         db.executemany("INSERT INTO events VALUES (:id, :pid)", rows)
 
 
-def insert_after_sighup(rows):
-    os.kill(os.getpid(), signal.SIGHUP)
+def insert_after_signals(rows):
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        os.kill(os.getpid(), number)
     time.sleep(0.1)
     insert(rows)
 
@@ -40,6 +41,11 @@ def down_in_master(rows):
             time.sleep(3600)
         raise ConnectionRefusedError
     insert(rows)
+
+
+def fail_once(rows):
+    if rows.attempt == 1:
+        raise ConnectionRefusedError
 
 
 class Connected:
@@ -56,8 +62,8 @@ class Connected:
 def plain_sink():
     if os.environ.get("SINK") == "chained":
         return Batcher(insert, max_wait=3600).put_many
-    sinks = {"built-in": SQLite("app.db", "events"), "function": insert, "signalled": insert_after_sighup}
-    sinks |= {"connected": Connected(), "down in master": down_in_master}
+    sinks = {"built-in": SQLite("app.db", "events"), "function": insert, "signalled": insert_after_signals}
+    sinks |= {"connected": Connected(), "down in master": down_in_master, "flaky": fail_once}
     return sinks[os.environ.get("SINK", "function")]
 
 

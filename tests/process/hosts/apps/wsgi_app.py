@@ -1,5 +1,7 @@
+import logging
 import os
 import threading
+import time
 
 from shared import OPTIONS, plain_sink, put_at_import, row
 
@@ -14,6 +16,17 @@ if os.environ.get("SINK") == "down in master":
     for number in range(-5, 0):
         events.put(row(number))
     events.put_many(row(number) for number in range(-40, -5))
+if os.environ.get("SINK") == "flaky":
+
+    def be_slow(record):
+        """The worker logs the recovery after the item is written."""
+        until = time.monotonic() + 0.3
+        while time.monotonic() < until:
+            pass
+        return True
+
+    logging.getLogger("forebay").addFilter(be_slow)
+    events.put(row(-1))
 print("threads after import:", threading.active_count(), flush=True)
 
 
