@@ -18,7 +18,7 @@ def postgres_server():
 
 @pytest.fixture(scope="package")
 def mariadb_server():
-    with MariaDBServer("--default-time-zone=+05:00", "--max-allowed-packet=1M") as server:
+    with MariaDBServer("--max-allowed-packet=1M", zone="America/New_York") as server:
         yield server
 
 

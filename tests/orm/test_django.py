@@ -11,7 +11,7 @@ import pytest
 from forebay import AsyncBatcher, Batcher, Closed, Full, PutTimeout
 from forebay.testing import ManualBatcher, RecordingSink
 from tests import needs
-from tests.orm.support import numbered, on
+from tests.orm.support import DJANGO, numbered, on
 from tests.servers.process import wait_until
 
 needs.module("django")
@@ -227,5 +227,19 @@ def test_mistakes_are_named(orm):
         DjangoModel(orm.Event())
     with pytest.raises(ValueError, match="choose from DATABASES: default"):
         DjangoModel(orm.Event, using="replica")
-    with pytest.raises(ValueError, match="auto_now"):
-        DjangoModel(orm.Event, key="slug", on_conflict="update", newer="changed")
+
+
+@on(*DJANGO)
+def test_a_time_that_is_given_beats_auto_now_and_otherwise_it_is_that_of_the_put(orm):
+    old, older = datetime(2020, 1, 2, tzinfo=UTC), datetime(2020, 1, 1, tzinfo=UTC)
+    sink = orm.sink()
+    put = sink.snapshot(orm.Event(slug="c", changed=old))  # as if it had been loaded
+    sink([{"slug": "a", "made": old, "changed": old}, orm.Event(slug="b", made=old), put])
+    assert orm.column("made") == [old, old, put["made"]]
+    assert orm.column("changed")[::2] == [old, put["changed"]] != [old, old]
+
+    upserts = [{"slug": "a", "n": 1, "changed": older}, {"slug": "b", "n": 2}, {"slug": "d", "n": 3}]
+    assert orm.send(upserts, key="slug", on_conflict="update", newer="changed") == []
+    assert orm.rows("n", "made")[:2] == [(None, old), (2, old)]
+    assert orm.column("made")[3] > put["made"]
+    assert orm.Event.objects.create(made=old).made > old  # the model itself is as it was

@@ -6,6 +6,7 @@ import os
 import pickle
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -87,6 +88,72 @@ def test_values_are_stored_as_meant(orm):
     at = datetime(2026, 3, 2, 3, 44, 7, tzinfo=UTC)
     assert orm.rows(*item)[0] == (3, at, '{"a":null}', Decimal("1.10"), 0.5, "7")
     assert orm.column("n") == [3, 4]
+
+
+@on(*EVERY)
+def test_values_mean_what_they_do_to_the_sql_sinks(orm):
+    at = datetime(2026, 3, 2, 3, 44, 7, tzinfo=UTC)
+    cases = {
+        "n": ("3.0", 3),
+        "text": (True, "true"),
+        "at": ("02/Mar/2026:09:14:07 +0530", at),
+        "price": (Decimal("1.025"), Decimal("1.03")),
+        "data": ({"at": at, "n": Decimal("1.5")}, {"at": "2026-03-02T03:44:07Z", "n": 1.5}),
+    }
+    assert orm.send([{name: given for name, (given, _) in cases.items()}]) == []
+    assert orm.rows(*cases) == [tuple(stored for _, stored in cases.values())]
+
+
+@on(*EVERY)
+def test_a_value_that_would_be_altered_is_refused_by_its_columns_name(orm):
+    bad = [
+        ("n", "1_000"),
+        ("n", 2**63),
+        ("score", 2**53 + 1),
+        ("score", "1e400"),
+        ("score", Decimal("1e-400")),
+        ("price", "999.999"),
+        ("at", "2026-03-02+05:30"),
+        ("at", "infinity"),
+        ("data", {1: "a", "1": "b"}),
+        ("data", [math.nan]),
+        ("data", [Decimal("12345678.123456789")]),
+    ]
+    if orm.database != "sqlite":
+        bad += [("slug", "a" + " " * 10), ("n", 2**31)]
+    sink = orm.sink()
+    for name, value in bad:
+        with pytest.raises(BadItem) as raised:
+            orm.write(sink, [{name: value}])
+        assert f'"{name}"' in str(raised.value) or f"column '{name}'" in raised.value.detail
+    assert orm.rows("n") == []
+
+
+@on("django-mariadb", "sync-mariadb")
+def test_mysql_is_strict_for_the_write_and_then_as_it_was(orm):
+    options = {"ssl_disabled": True, "init_command": "SET sql_mode = '', time_zone = '-03:30'"}
+    orm.db.sql("ALTER TABLE events MODIFY slug varchar(2)")
+    if orm.library == "django":
+        from django.db import connection
+
+        orm.configure(OPTIONS=options, CONN_MAX_AGE=None)
+        connection.ensure_connection()
+    else:
+        orm.options = lambda: {"connect_args": options}
+        orm.configure()
+    letters = orm.send([{"slug": "ab"}, {"n": 2**31}, {"slug": "xyz"}])
+    assert (orm.rows("slug"), len(letters)) == ([("ab",)], 2)
+    with closing(connection if orm.library == "django" else orm.engine.raw_connection()) as used:
+        (cursor := used.cursor()).execute("SELECT @@sql_mode, @@time_zone")
+        assert cursor.fetchone() == ("", "-03:30")
+
+
+@on("django-mariadb", "sync-mariadb")
+def test_a_table_that_cannot_roll_back_is_broken(orm):
+    orm.db.sql("ALTER TABLE tallies ENGINE=MyISAM")
+    with pytest.raises(Broken, match="MyISAM"):
+        orm.sink("Tally")([{"page": "a", "size": 1}])
+    assert orm.rows("page", model="Tally") == []
 
 
 @on(*EVERY)

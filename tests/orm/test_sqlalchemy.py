@@ -71,6 +71,53 @@ def test_a_table_with_enums_computed_columns_and_defaults_that_need_the_row(orm)
         ]
 
 
+def table_with(orm, kind, **options):
+    orm.One = sa.Table(
+        "one", sa.MetaData(), sa.Column("id", sa.Integer, primary_key=True), sa.Column("v", kind, **options)
+    )
+    orm.One.drop(orm.engine, checkfirst=True)
+    orm.One.create(orm.engine)
+
+
+@on("sync-mariadb")
+def test_a_mysql_timestamp_gets_the_instant_whatever_the_sessions_zone(orm):
+    table_with(orm, sa.TIMESTAMP, nullable=False)
+    instants = {
+        "2026-11-01T05:30:00Z": "2026-11-01T05:30:00Z",
+        "2026-11-01T06:30:00Z": "2026-11-01T06:30:00Z",  # the same hour again in New York
+        "2026-07-01T12:20:00": "2026-07-01T16:20:00Z",
+        "2026-01-01T12:20:00": "2026-01-01T17:20:00Z",
+    }
+    [letter] = orm.send([{"v": given} for given in (*instants, None)], "One")
+    assert 'column "v" cannot hold NULL' in letter.error
+    stored = [seconds for (seconds,) in orm.db.rows("UNIX_TIMESTAMP(v)", "one", order="id")]
+    assert stored == [datetime.fromisoformat(each).timestamp() for each in instants.values()]
+
+
+@on("sync-postgres")
+def test_the_elements_of_an_array_are_checked_too(orm):
+    table_with(orm, sa.ARRAY(sa.Integer))
+    letters = orm.send([{"v": v} for v in ([1.6], "12", (1, "2", None), [[1], [2.0]])], "One")
+    assert [letter.item["v"] for letter in letters] == [[1.6], "12"]
+    assert orm.db.rows("v", "one", order="id") == [([1, 2, None],), ([[1], [2]],)]
+
+
+@sqlite
+def test_a_decimal_that_sqlite_would_round_is_refused(orm):
+    table_with(orm, sa.Numeric(30, 9))
+    [letter] = orm.send([{"v": "12345678.123456789"}, {"v": "1.123456789"}], "One")
+    assert ("every digit" in letter.error, orm.db.rows("v", "one", order="id")) == (True, [(1.123456789,)])
+
+
+@sqlite
+def test_json_is_left_to_the_engines_own_serializer_and_markers(orm):
+    table_with(orm, sa.JSON(none_as_null=True))
+    assert orm.send([{"v": sa.JSON.NULL}, {"v": None}], "One") == []
+    orm.configure(json_serializer=lambda value: f'"{value:%Y}"')
+    assert orm.send([{"v": datetime(2026, 1, 1)}], "One") == []
+    assert orm.db.rows("v", "one", order="id") == [("null",), (None,), ('"2026"',)]
+
+
 @sqlite
 def test_instances_from_a_session(orm):
     snapshot = orm.sink().snapshot

@@ -32,6 +32,7 @@ class Event(Model):
     slug = models.CharField(max_length=10, unique=True, null=True)
     owner = models.ForeignKey(Owner, models.CASCADE, null=True)
     at = models.DateTimeField(default=timezone.now)
+    made = models.DateTimeField(auto_now_add=True, null=True)
     changed = models.DateTimeField(auto_now=True)
     state = models.CharField(max_length=10, db_default="new")
     text = models.TextField(null=True)

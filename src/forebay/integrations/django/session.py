@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,24 +12,37 @@ from typing import Any
 
 from django.db import models, transaction
 
-from forebay.integrations.django.fields import Fields
+from forebay.integrations.django.fields import Fields, now_for
 from forebay.sinks.orm.conflicts import Match
 from forebay.sinks.orm.session import OrmSession
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.target import Target
 
 
+class _Rows(models.QuerySet):  # type: ignore[misc]
+    """All of a model's rows, whatever its managers hide. Its inserts keep the values of `auto_now` fields."""
+
+    def _insert(self, objs: Any, fields: Any, *args: Any, **options: Any) -> Any:
+        return super()._insert(objs, list(map(_without_auto_now, fields)), *args, **options)
+
+
+def _without_auto_now(field: Any) -> Any:
+    if getattr(field, "auto_now", False) or getattr(field, "auto_now_add", False):
+        field = copy.copy(field)  # other threads use the model's own
+        field.auto_now = field.auto_now_add = False
+    return field
+
+
 class DjangoSession(OrmSession):
     """Writes with `bulk_create`, from instances of its own, so no key is ever stamped on an item."""
 
     def __init__(self, connection: Any, fields: Fields, target: Target) -> None:
-        super().__init__(target)
+        super().__init__(fields, target)
         self.vendor = connection.vendor
         self.in_test = any(block._from_testcase for block in connection.atomic_blocks)
-        self.unique_keys = fields.unique_keys
         self._connection = connection
         self._fields = fields
-        self._objects = fields.model._base_manager.using(connection.alias)  # a default manager may hide rows
+        self._objects = _Rows(fields.model, using=connection.alias)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -44,9 +58,6 @@ class DjangoSession(OrmSession):
             cursor.execute(statement)
             return list(cursor.fetchall()) if cursor.description else []
 
-    def row_of(self, item: Any) -> Row:
-        return self._fields.converted(item, self.vendor)
-
     def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:
         conditions = [models.Q(*fixed, (f"{name}__in", values)) for fixed, name, values in matches]
         found = self._objects.filter(reduce(or_, conditions)).order_by(*names)
@@ -56,11 +67,11 @@ class DjangoSession(OrmSession):
         return list(found.select_for_update(no_key=no_key).values(*self._fields.by_name))
 
     def insert(self, rows: Sequence[Row]) -> None:
-        self._objects.bulk_create([self._fields.model(**row) for row in rows])
+        stamps = {name: now_for(field) for name, field in self._fields.stamped.items()}
+        self._objects.bulk_create([self._fields.model(**stamps | row) for row in rows])
 
     def update(self, changes: Sequence[tuple[Row, Row]]) -> None:
         fields, features = self._fields, self._connection.features
-        auto_now = [name for name, field in fields.stamped.items() if field.auto_now]
         alike = defaultdict(list)
         for current, changed in changes:
             changed = {name: value for name, value in changed.items() if name not in fields.primary_key}
@@ -71,7 +82,7 @@ class DjangoSession(OrmSession):
             self._objects.bulk_create(
                 instances,
                 update_conflicts=True,
-                update_fields=[*names, *auto_now],
+                update_fields=list(names),
                 unique_fields=fields.primary_key if features.supports_update_conflicts_with_target else None,
             )
 

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, Error, connections, models, router
 
-from forebay.integrations.django.fields import Fields
+from forebay.integrations.django.fields import Fields, now_for
 from forebay.integrations.django.session import DjangoSession
 from forebay.process.sqlite_fork import no_fork
 from forebay.sinks.connections import Connections
 from forebay.sinks.orm.session import translating
-from forebay.sinks.orm.sink import OrmSink, Work, with_names
+from forebay.sinks.orm.sink import OrmSink, Work
 from forebay.sinks.sql.dialects import DIALECTS
-from forebay.sinks.sql.table import Row, shown
-from forebay.sinks.sql.target import Names, OnConflict, check_target
+from forebay.sinks.sql.target import Names, OnConflict, Target, check_target
 
 
 class DjangoModel(OrmSink):
@@ -54,30 +53,14 @@ class DjangoModel(OrmSink):
             raise ValueError(f"using is {using!r}; choose from DATABASES: {', '.join(connections)}")
         self._fields = fields = Fields(model)
         target = check_target(model._meta.db_table, key, on_conflict, add, newer)
-        target = with_names(target, fields.names, fields.unique_keys)
-        for name in fields.stamped.keys() & {*target.key, target.newer}:
-            raise ValueError(
-                f"Django overwrites {shown(str(name))} as it writes, so key= and newer= cannot use it; "
-                "replace its auto_now or auto_now_add with a default"
-            )
         has_ledger = ledger and connections[using or DEFAULT_DB_ALIAS].vendor in DIALECTS
-        super().__init__(f"django:{model._meta.label}{f'@{using}' if using else ''}", target, has_ledger)
+        name = f"django:{fields.label}{f'@{using}' if using else ''}"
+        super().__init__(name, fields, target, has_ledger)
         self._connections = Connections(partial(_new_connection, model, using), reusable=lambda *_: True)
         if model.__module__ != "__main__":
             options = {"key": key, "on_conflict": on_conflict, "add": add, "newer": newer, "ledger": ledger}
             self.destination = {"dest": f"{model.__module__}:{model.__qualname__}", "using": using, **options}
-        # An update sets what its item gives, so only the fields that find and order rows get defaults.
-        fields.defaults = {
-            name: field.get_default
-            for name, field in fields.by_name.items()
-            if field.has_default()
-            and not field.is_relation  # its default may run a query
-            and (name in (*target.key, target.newer) or (callable(field.default) and not target.updates))
-        }
-
-    def snapshot(self, item: Any) -> Row:
-        """The item as a dict. Defaults such as `timezone.now` are filled in now, and not at the write."""
-        return self._fields.read(item)
+        fields.defaults = _defaults_at_put(fields, self._target)
 
     def close(self) -> None:
         """Close the connections. Writing again opens new ones."""
@@ -86,6 +69,21 @@ class DjangoModel(OrmSink):
     def _run(self, work: Work) -> None:
         with self._connections.borrow() as own, translating(), _in_use(own) as connection:
             work(DjangoSession(connection, self._fields, self._target))
+
+
+def _defaults_at_put(fields: Fields, target: Target) -> dict[str, Callable[[], Any]]:
+    """An update sets what its item gives, so then only `auto_now`, the key and `newer` get defaults."""
+    defaults: dict[str, Callable[[], Any]] = {}
+    for name, field in fields.by_name.items():
+        finds_row = name in (*target.key, target.newer)
+        if name in fields.stamped:
+            if finds_row or field.auto_now or not target.updates:
+                defaults[name] = partial(now_for, field)
+        elif field.is_relation or not field.has_default():  # a relation's default may run a query
+            continue
+        elif finds_row or (callable(field.default) and not target.updates):
+            defaults[name] = field.get_default
+    return defaults
 
 
 def _check_model(model: Any) -> None:

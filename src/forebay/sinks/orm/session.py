@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
@@ -18,9 +18,11 @@ from forebay.recognition import mysql_numbers, recognize, sqlstate
 from forebay.recognition.databases import column_of
 from forebay.redaction import full_text
 from forebay.sinks.orm import conflicts
+from forebay.sinks.orm.columns import ModelColumns
+from forebay.sinks.orm.mysql import MySQLSettings
 from forebay.sinks.sql.dialects import DIALECTS, MYSQL
 from forebay.sinks.sql.ledger import NAME, Claim, Ledger
-from forebay.sinks.sql.table import Row, shown
+from forebay.sinks.sql.table import shown
 from forebay.sinks.sql.target import Target
 
 _TRIES_PER_KEY_RACE = 3
@@ -34,14 +36,18 @@ class OrmSession(conflicts.Table):
         vendor: The kind of database, such as "postgresql".
         in_test: A test has a transaction open on this connection, so the write is a savepoint. It uses no
             ledger: nothing is resent, and in MySQL making the table would commit the test's transaction.
+        zoned: The columns that MySQL would read in its session's zone.
     """
 
     vendor: str
     schema: str | None = None
     in_test: bool
+    zoned: Sequence[str] = ()
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, columns: ModelColumns, target: Target) -> None:
         self.target = target
+        self.unique_keys = columns.unique_keys
+        self._converted = columns.converted
 
     @abstractmethod
     def transaction(self) -> AbstractContextManager[None]:
@@ -50,10 +56,6 @@ class OrmSession(conflicts.Table):
     @abstractmethod
     def execute(self, statement: str) -> Sequence[Sequence[Any]]:
         """Run a statement that has no parameters, and give its rows, if any."""
-
-    @abstractmethod
-    def row_of(self, item: Any) -> Row:
-        """An item's values, converted for their columns. It raises `Refusal` if they cannot be."""
 
     def write(self, batch: Sequence[Any], claim: Claim | None) -> int:
         """Write a batch, and give the number of rows that `on_conflict="ignore"` skipped."""
@@ -90,11 +92,19 @@ class OrmSession(conflicts.Table):
         committing = near_packet_limit = False
         keeps_failing = isinstance(batch, Batch) and batch.attempt > 2
         try:
-            with translating(), self.transaction():
+            with ExitStack() as afterwards, translating(), self.transaction():
+                mysql = None
+                if DIALECTS.get(self.vendor) is MYSQL:
+                    mysql = MySQLSettings(self.execute, self.schema, self.target.table)
+                    afterwards.callback(mysql.restore)
+                    near_packet_limit = keeps_failing and mysql.may_exceed_packet_limit(batch)
                 skip = frozenset[int]() if claim is None else self._ledger().record(claim, self._on_ledger)
-                near_packet_limit = keeps_failing and self._may_exceed_packet_limit(batch)
                 with _refusing_values():
-                    rows = [self.row_of(item) for place, item in enumerate(batch) if place not in skip]
+                    items = [item for place, item in enumerate(batch) if place not in skip]
+                    rows = self._converted(items, self.vendor)
+                    if mysql is not None:
+                        for name in self.zoned:
+                            mysql.localize(rows, name)
                     ignored = conflicts.write(self, rows, self.target, self.target.may_be_stale(batch))
                 committing = True
         except Unavailable as error:
@@ -105,13 +115,6 @@ class OrmSession(conflicts.Table):
                 raise TooLarge(f"the write keeps failing: {cause}", code=error.code) from None
             raise
         return ignored
-
-    def _may_exceed_packet_limit(self, batch: Sequence[Any]) -> bool:
-        """Past its limit MySQL hangs up, often with no word of why, which would pass for an outage."""
-        if DIALECTS.get(self.vendor) is not MYSQL:
-            return False
-        [(limit,)] = self.execute("SELECT @@max_allowed_packet")
-        return bool(2 * len(repr(batch).encode()) > limit)  # escaping can double a value
 
     def _ledger(self) -> Ledger:
         return Ledger.of(self.vendor, self.target.table, self.schema)

@@ -6,7 +6,7 @@ import copy
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,10 +14,11 @@ from operator import methodcaller
 from typing import Any, Self, TypeAlias
 
 from forebay.errors import SinkError, Unavailable
+from forebay.sinks.orm.columns import ModelColumns
 from forebay.sinks.orm.session import OrmSession
 from forebay.sinks.sql.keys import partition_of
 from forebay.sinks.sql.ledger import Claim
-from forebay.sinks.sql.table import shown
+from forebay.sinks.sql.table import Row, shown
 from forebay.sinks.sql.target import Target
 
 Work: TypeAlias = Callable[[OrmSession], None]
@@ -31,11 +32,12 @@ class OrmSink:
         partition_by: For a sink that updates, a row's key, so that updates of one row keep their order.
     """
 
-    def __init__(self, name: str, target: Target, has_ledger: bool) -> None:
+    def __init__(self, name: str, columns: ModelColumns, target: Target, has_ledger: bool) -> None:
+        self._target = target = _with_names(target, columns)
+        self._read = columns.read
         self.name = name
         self.has_ledger = has_ledger
         self.partition_by = partial(partition_of, target.key) if target.updates else None
-        self._target = target
         self._ignored = Counter[int]()
         """By thread, so that it needs no lock."""
         self._reached_by: int | None = None
@@ -48,6 +50,10 @@ class OrmSink:
     def ignored(self) -> int:
         """The number of rows that `on_conflict="ignore"` has skipped. A batcher counts them as written."""
         return sum(list(self._ignored.values()))
+
+    def snapshot(self, item: Any) -> Row:
+        """The item as a dict. Defaults such as the current time are filled in now, and not at the write."""
+        return self._read(item)
 
     def for_retry(self, *, overwrite: bool) -> Self:
         """A copy for retried dead letters, which updates no row that may be newer unless `overwrite`."""
@@ -93,12 +99,13 @@ class OrmSink:
         return methodcaller("forget", names) if worthwhile else None
 
 
-def with_names(target: Target, names: Mapping[str, str], unique_keys: Iterable[Sequence[str]]) -> Target:
-    """`target` with each column spelt as in `names`, which maps every allowed spelling to the usual one.
+def _with_names(target: Target, columns: ModelColumns) -> Target:
+    """`target` with each column spelt as it is in a row.
 
     Raises:
         ValueError: An option names no column, or the key is not unique.
     """
+    names = columns.names
 
     def spelt(option: str, name: str) -> str:
         if name not in names:
@@ -106,7 +113,7 @@ def with_names(target: Target, names: Mapping[str, str], unique_keys: Iterable[S
         return names[name]
 
     key = tuple(spelt("key", name) for name in target.key)
-    if key and set(key) not in map(set, unique_keys):
+    if key and set(key) not in map(set, columns.unique_keys):
         raise ValueError(
             f"{shown(target.table)} declares no unique constraint on key={key}, so rows would never conflict "
             "on it; add one"

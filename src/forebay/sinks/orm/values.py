@@ -1,135 +1,166 @@
-"""Converting a value to the Python type of its column, or refusing it.
+"""Converting a column's values for an ORM, by the SQL sinks' rule in `sinks/sql/values.py`.
 
 An ORM passes most values on with little checking, and then it or the database guesses: 1.6 becomes 1 or 2,
-a dict becomes its `repr`, and a time loses its offset. A conversion here either keeps the meaning or raises.
+a dict becomes its `repr`, and a time loses its offset. This adds only what an ORM needs besides that rule:
+exactly the Python type that it reads back, and the limits for which a server would not name the column.
 """
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
-from enum import Enum
-from typing import Any
+from datetime import timedelta
+from decimal import MAX_PREC, ROUND_HALF_UP, Context, Decimal
+from functools import partial
+from typing import Any, NamedTuple
 from uuid import UUID
 
-from forebay.errors import Refusal
-from forebay.rows import plain, to_json
-from forebay.sinks.sql.table import shown
+from forebay.rows import to_json
+from forebay.sinks.sql.table import Column, Kind, unfit
+from forebay.sinks.sql.values import convert, each, simplified
 
-Converter = Callable[[Any], Any]
-"""Takes any value but None. It raises `ValueError`, `TypeError` or `ArithmeticError` to refuse it."""
-
-
-def converter_for(kind: type | None, vendor: str) -> Converter | None:
-    """The converter for a column that holds `kind`, or None if its values are left to the ORM."""
-    if kind in (float, Decimal) and vendor != "postgresql":
-        return lambda value: _finite(_CONVERTERS[kind](value))
-    return _CONVERTERS.get(kind)
+_ROUNDING = Context(prec=MAX_PREC, rounding=ROUND_HALF_UP)
 
 
-def convert(converter: Converter, value: Any, column: str) -> Any:
-    try:
-        return converter(value)
-    except (ValueError, TypeError, ArithmeticError):
-        message = f"{shown(column)} cannot hold this {type(value).__name__}; convert it before the put"
-        raise Refusal(message, code=f"value of {column}") from None
+class Declared(NamedTuple):
+    """What a model says of a column's type.
+
+    Attributes:
+        kind: None leaves the values to the ORM, as for a custom type.
+        size: The most characters, digits of a decimal, or bits of an integer.
+        scale: A decimal's places.
+        element: What an array holds.
+        finish: The ORM's own last step for each value. It raises `Refusal` for one that it cannot take.
+    """
+
+    kind: Kind | None
+    size: int | None = None
+    scale: int | None = None
+    element: Declared | None = None
+    finish: Callable[[Any, Column], Any] | None = None
 
 
-def _expect(value: Any, *kinds: type) -> Any:
-    if isinstance(value, Enum):
-        value = value.value
-    if not isinstance(value, kinds):
-        raise TypeError
+def converted(values: list[Any], name: str, declared: Declared, vendor: str) -> list[Any]:
+    """The values as the column will hold them, so that they compare as the database's do.
+
+    Raises:
+        Refusal: The column would not store some value as it was meant.
+    """
+    kind = declared.kind
+    has_limit = kind == "text" and vendor != "sqlite"
+    column = Column(name, kind or "any", size=declared.size if has_limit else None)
+    untouched = set(filter(_is_left_to_orm, set(map(type, values))))
+    ours = [value for value in values if type(value) not in untouched]
+    if kind in ("integer", "decimal", "float"):
+        ours = [+value if type(value) is bool else value for value in ours]
+    if kind not in (None, "array", "interval", "json"):
+        ours, _ = convert(ours, column)
+    if kind in _CHECKS:
+        ours = each(partial(_CHECKS[kind], declared, vendor), ours, column)
+    if declared.finish:
+        ours = each(declared.finish, ours, column)
+    results = iter(ours)
+    return [value if type(value) in untouched else next(results) for value in values]
+
+
+def _is_left_to_orm(kind: type) -> bool:
+    """None, Django's expressions, and SQLAlchemy's markers such as `JSON.NULL`."""
+    is_own = hasattr(kind, "resolve_expression") or kind.__module__.startswith("sqlalchemy.")
+    return is_own or kind is type(None)
+
+
+def _integer(declared: Declared, vendor: str, value: int, column: Column) -> int:
+    bits = declared.size if vendor == "postgresql" else 64 if vendor == "sqlite" else None
+    if bits and not -(2 ** (bits - 1)) <= value < 2 ** (bits - 1):
+        raise unfit(f"an integer past {bits} bits", column, "widen the column")
     return value
 
 
-def _to_int(value: Any) -> int:
-    if type(value) is int:
-        return value
-    value = _expect(value, int, float, Decimal, str)
-    # The range check comes first, since `int` of a Decimal such as 1e999999 takes very long.
-    if not isinstance(value, str) and not (abs(value) < 2**64 and value == int(value)):
-        raise ValueError
-    return int(value)
-
-
-def _to_float(value: Any) -> float:
-    return float(_expect(value, int, float, Decimal, str))
-
-
-def _to_decimal(value: Any) -> Decimal:
-    value = _expect(value, int, float, Decimal, str)
-    return Decimal(repr(value) if isinstance(value, float) else value)
-
-
-def _finite(number: Any) -> Any:
+def _float(declared: Declared, vendor: str, value: Any, column: Column) -> Any:
     """SQLite would store NaN as NULL, and MySQL has neither NaN nor infinities."""
-    if not math.isfinite(number):
-        raise ValueError
+    if vendor != "postgresql" and not math.isfinite(value):
+        raise unfit("NaN or infinity", column, "put None")
+    return value
+
+
+def _decimal(declared: Declared, vendor: str, value: Any, column: Column) -> Decimal:
+    number = Decimal(str(value))
+    if not number.is_finite():
+        return Decimal(_float(declared, vendor, number, column))
+    if declared.size and declared.scale is not None:
+        limit = 10 ** (declared.size - declared.scale)
+        if number.copy_abs() < limit:
+            number = number.quantize(Decimal(1).scaleb(-declared.scale), context=_ROUNDING)
+        if number.copy_abs() >= limit:
+            raise unfit(f"a number of over {declared.size} digits", column, "widen the column")
+    if vendor == "sqlite":
+        _exact_float(column, str(number))  # which is how both ORMs store it there
     return number
 
 
-def _to_bool(value: Any) -> bool:
-    text = str(_expect(value, int, str)).lower()
-    if text not in ("true", "t", "1", "false", "f", "0"):
-        raise ValueError
-    return text in ("true", "t", "1")
+def _exact_float(column: Column, numeral: str) -> float:
+    nearest = float(numeral)
+    if repr(nearest) != numeral and Decimal(repr(nearest)) != Decimal(numeral):
+        raise unfit("every digit of a number", column, "round it, or keep it as text")
+    return nearest
 
 
-def _to_str(value: Any) -> str:
-    while type(value) is not str:
-        if isinstance(value, bytes | bytearray | memoryview):
-            raise TypeError
-        if type(value) in (int, float, bool):
-            return str(value)
-        value = to_json(value) if isinstance(value, dict | list | tuple) else plain(value)
+def _text(declared: Declared, vendor: str, value: str, column: Column) -> str:
+    if vendor == "postgresql" and "\0" in value:
+        raise unfit("text with a NUL in it", column, "remove it")
+    if not value.isascii():
+        value.encode()  # raises for a lone surrogate
     return value
 
 
-def _to_bytes(value: Any) -> bytes:
-    return bytes(_expect(value, bytes, bytearray, memoryview))
+def _json(declared: Declared, vendor: str, value: Any, column: Column) -> Any:
+    """What the ORM's `json.dumps` will write as the other sinks would."""
+    return json.loads(to_json(value), parse_float=partial(_exact_float, column))
 
 
-def _to_datetime(value: Any) -> datetime:
-    if isinstance(value, datetime):
-        return value
-    if isinstance(value, date):
-        return datetime.combine(value, time())
-    return datetime.fromisoformat(value)
+def _not_text(declared: Declared, vendor: str, value: Any, column: Column) -> Any:
+    if type(value) is str:  # such as "infinity" or "25:00", which a server takes but an ORM cannot read
+        raise unfit("a time that Python has no value for", column)
+    return value
 
 
-def _to_date(value: Any) -> date:
-    return _to_datetime(value).date()
-
-
-def _to_time(value: Any) -> time:
-    parsed = value if isinstance(value, time) else time.fromisoformat(value)
-    if parsed.tzinfo is not None:
-        raise ValueError
-    return parsed
-
-
-def _to_timedelta(value: Any) -> timedelta:
+def _interval(declared: Declared, vendor: str, value: Any, column: Column) -> timedelta:
     """A number is seconds, which is how `forebay dead export` writes a duration."""
-    return value if isinstance(value, timedelta) else timedelta(seconds=_expect(value, int, float))
+    if type(value := simplified(value)) is timedelta:
+        return value
+    [seconds], _ = convert([value], column._replace(kind="decimal"))
+    return timedelta(seconds=float(seconds))
 
 
-def _to_uuid(value: Any) -> UUID:
-    return value if isinstance(value, UUID) else UUID(_expect(value, str))
+def _uuid(declared: Declared, vendor: str, value: UUID | str, column: Column) -> UUID:
+    try:
+        return value if isinstance(value, UUID) else UUID(value)
+    except ValueError:
+        raise unfit("text that is not a UUID", column) from None
 
 
-_CONVERTERS: dict[type | None, Converter] = {
-    int: _to_int,
-    float: _to_float,
-    Decimal: _to_decimal,
-    bool: _to_bool,
-    str: _to_str,
-    bytes: _to_bytes,
-    datetime: _to_datetime,
-    date: _to_date,
-    time: _to_time,
-    timedelta: _to_timedelta,
-    UUID: _to_uuid,
+def _array(declared: Declared, vendor: str, value: Any, column: Column) -> list[Any]:
+    assert declared.element is not None
+    if not isinstance(value := simplified(value), list):
+        raise unfit(f"a value of type {type(value).__name__}", column, "put a list")
+    if declared.element.kind not in (None, "array", "json") and value and type(value[0]) in (list, tuple):
+        return [_array(declared, vendor, inner, column) for inner in value]
+    return converted(value, column.name, declared.element, vendor)
+
+
+_CHECKS: dict[Kind | None, Callable[[Declared, str, Any, Column], Any]] = {
+    "integer": _integer,
+    "float": _float,
+    "decimal": _decimal,
+    "text": _text,
+    "json": _json,
+    "date": _not_text,
+    "time": _not_text,
+    "timetz": _not_text,
+    "timestamp": _not_text,
+    "timestamptz": _not_text,
+    "interval": _interval,
+    "uuid": _uuid,
+    "array": _array,
 }

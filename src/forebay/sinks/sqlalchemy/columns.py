@@ -1,99 +1,83 @@
-"""A table's columns: reading them from an item as it is put, and converting their values for the write."""
+"""The columns of a SQLAlchemy `Table` or mapped class."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime, time
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from enum import Enum
 from functools import partial
 from typing import Any
+from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.orm import MANYTOONE, Mapper
 
-from forebay.errors import Refusal
-from forebay.rows import as_mapping, deep_copy, snapshot
-from forebay.sinks.orm.values import Converter, convert, converter_for
-from forebay.sinks.sql.table import Row, shown
+from forebay.sinks.orm.columns import ModelColumns, fields_of_row
+from forebay.sinks.orm.values import Declared
+from forebay.sinks.sql.table import Column, Kind, Row, shown, unfit
+
+_MYSQL = ("mysql", "mariadb")
+_KINDS: dict[type, Kind] = {
+    int: "integer",
+    float: "float",
+    Decimal: "decimal",
+    bool: "boolean",
+    str: "text",
+    bytes: "bytes",
+    date: "date",
+    time: "time",
+    datetime: "timestamp",
+    timedelta: "interval",
+    UUID: "uuid",
+}
 
 
-class Columns:
-    """What is known of a `Table` or mapped class without a connection.
-
-    Rows use a mapped class's attribute names, or a table's column keys.
+class Columns(ModelColumns):
+    """Rows use a mapped class's attribute names, or a table's column keys.
 
     Attributes:
-        by_name: The columns that can be written.
-        names: Each spelling of a column that an item may use, and its name in a row.
-        defaults: Functions that give the values which `read` fills in when an item has none.
+        zoned: MySQL's TIMESTAMP columns.
     """
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: Any, dialect: Any) -> None:
         self._mapper = _mapper_of(table)
+        self._dialect = dialect
         self.table: sa.Table = table if self._mapper is None else self._mapper.local_table
+        self.label = f"table {shown(self.table.name)}"
         attributes = {} if self._mapper is None else self._mapper.columns
         self._name_of: dict[Any, str] = {column: column.key for column in self.table.columns}
         self._name_of |= {column: name for name, column in attributes.items() if column in self._name_of}
-        self.by_name: dict[str, sa.Column[Any]] = {
-            name: column for column, name in self._name_of.items() if not _is_generated(column)
-        }
+        self.by_name = {name: column for column, name in self._name_of.items() if not _is_generated(column)}
         self.names = {column.name: name for name, column in self.by_name.items()}
         self.names |= {name: name for name in self.by_name}
         self.unique_keys = list(dict.fromkeys(self._declared_unique()))
-        self.defaults: dict[str, Callable[[], Any]] = {}
-        self._converters: dict[str, dict[str, Converter | None]] = {}
+        self.filled_if_none = {name for name, column in self.by_name.items() if column.primary_key}
+        self.defaults = {}
+        on_mysql = self.by_name if dialect.name in _MYSQL else ()
+        self.zoned = [name for name in on_mysql if self.declared(name).kind == "timestamptz"]
 
-    def read(self, item: Any) -> Row:
-        """An item as a new dict, which needs no SQLAlchemy to be stored or shown.
-
-        Raises:
-            TypeError: It is not an instance of the mapped class, a mapping or a record.
-            ValueError: It refers to an object that has not been flushed, or holds a collection of objects.
-        """
-        mapper = self._mapper
-        given: Mapping[str, Any]
+    def given(self, item: Any) -> Mapping[str, Any]:
         if type(item) is not dict and (state := sa.inspect(item, raiseerr=False)) is not None:
             mapper, given = state.mapper, self._values_of(state)
+        elif (mapper := self._mapper) is None:
+            return fields_of_row(item)
         else:
-            given = item if isinstance(item, Mapping) else as_mapping(snapshot(item))
-        row: Row = {}
-        related: Row = {}
-        for key, value in given.items():
-            if key not in self.names and mapper is not None and key in mapper.relationships:
-                related |= self._foreign_key(mapper.relationships[key], value)
-            elif (name := self.names.get(key, key)) in row:
-                raise ValueError(f"two keys of the item name the column {shown(name)}; leave one out")
-            elif value is not None or name not in self.by_name or not self.by_name[name].primary_key:
-                row[name] = value
-        if mapper is not None and mapper.polymorphic_on in self._name_of:
-            row.setdefault(self._name_of[mapper.polymorphic_on], mapper.polymorphic_identity)
-        row |= related
-        row |= {name: default() for name, default in self.defaults.items() if name not in row}
-        copied: Row = deep_copy(row)
-        return copied
+            given = dict(fields_of_row(item))
+        for key in [key for key in given if key not in self.names and key in mapper.relationships]:
+            given |= self._foreign_key(mapper.relationships[key], given.pop(key))
+        if (name := self._name_of.get(mapper.polymorphic_on)) and name not in map(self.names.get, given):
+            given[name] = mapper.polymorphic_identity
+        return given
 
-    def converted(self, item: Any, vendor: str) -> Row:
-        """An item's values as their columns will hold them, so that they compare as the database's do."""
-        if vendor not in self._converters:
-            self._converters[vendor] = {name: _converter(c, vendor) for name, c in self.by_name.items()}
-        converters = self._converters[vendor]
-        row: Row = {}
-        for name, value in as_mapping(self.read(item)).items():
-            if name not in converters:
-                raise Refusal(
-                    f"table {shown(self.table.name)} has no column {shown(str(name))} that can be written; "
-                    "add it, or leave that key out of the item",
-                    code="column",
-                )
-            converter = converters[name]
-            row[name] = value if value is None or converter is None else convert(converter, value, name)
-        return row
+    def declared(self, name: str) -> Declared:
+        return _declared(self.by_name[name].type, self._dialect)
 
     def _values_of(self, state: Any) -> Row:
         kind = state.class_.__name__
         if state.mapper.persist_selectable is not self.table:
-            raise TypeError(f"a {kind} is not a row of table {shown(self.table.name)}")
+            raise TypeError(f"a {kind} is not a row of {self.label}")
         if state.expired_attributes:
             raise ValueError(f"this {kind} has expired, as after a commit; refresh it, or put a dict")
         values = {name: value for name, value in state.dict.items() if name in state.mapper.relationships}
@@ -165,32 +149,42 @@ def _is_generated(column: sa.Column[Any]) -> bool:
     return column.computed is not None or (column.identity is not None and bool(column.identity.always))
 
 
-def _converter(column: sa.Column[Any], vendor: str) -> Converter | None:
-    kind: Any = column.type
+def _declared(given: Any, dialect: Any) -> Declared:
+    kind = given._variant_mapping.get(dialect.name, given)  # `dialect_impl` would lose the type's class
     if isinstance(kind, sa.Enum):
-        return partial(_member, kind)
-    python_type = None
+        return Declared(None, finish=partial(_member, kind))
+    if isinstance(kind, sa.ARRAY):
+        return Declared("array", element=_declared(kind.item_type, dialect))
+    if isinstance(kind, sa.JSON):
+        return Declared(None if getattr(dialect, "_json_serializer", None) else "json")
+    meaning = None
     if isinstance(kind, sa.Interval) or not isinstance(kind, sa.TypeDecorator):  # which converts by itself
         with suppress(NotImplementedError):
-            python_type = kind.python_type
-    strictly = converter_for(python_type, vendor)
-    keeps_offset = getattr(kind, "timezone", False) and vendor not in ("sqlite", "mysql", "mariadb")
-    if python_type is datetime and strictly is not None and not keeps_offset:
-        return lambda value: _in_utc(strictly(value))
-    return None if python_type is time and keeps_offset else strictly
+            meaning = _KINDS.get(kind.python_type)
+    if meaning == "integer":
+        bits = 64 if isinstance(kind, sa.BigInteger) else 16 if isinstance(kind, sa.SmallInteger) else 32
+        return Declared(meaning, bits)
+    if meaning == "decimal":
+        return Declared(meaning, getattr(kind, "precision", None), getattr(kind, "scale", None))
+    if meaning == "text":
+        # SET is a list of members. The length of a TEXT only chooses among MySQL's types.
+        is_set, is_limited = hasattr(kind, "retrieve_as_bitwise"), not isinstance(kind, sa.Text)
+        return Declared(None if is_set else meaning, getattr(kind, "length", None) if is_limited else None)
+    if dialect.name in _MYSQL:
+        has_zone = isinstance(kind, sa.TIMESTAMP)
+    else:
+        has_zone = getattr(kind, "timezone", False) and dialect.name != "sqlite"
+    if has_zone and meaning in ("time", "timestamp"):
+        return Declared("timetz" if meaning == "time" else "timestamptz")
+    return Declared(meaning)
 
 
-def _in_utc(moment: datetime) -> datetime:
-    """Into a column with no zone, a driver would drop the offset and keep the digits."""
-    return moment if moment.utcoffset() is None else moment.astimezone(UTC).replace(tzinfo=None)
-
-
-def _member(kind: Any, value: Any) -> Any:
+def _member(kind: Any, value: Any, column: Column) -> Any:
     """SQLAlchemy would store unknown text, and then fail to read the row."""
     if (members := kind.enum_class) is not None:
         is_name = type(value) is str and value in members.__members__ and kind.values_callable is None
-        return members[value] if is_name else members(value)
-    value = value.value if isinstance(value, Enum) else value
-    if value not in kind.enums:
-        raise ValueError
-    return value
+        with suppress(ValueError):
+            return members[value] if is_name else members(value)
+    elif (text := value.value if isinstance(value, Enum) else value) in kind.enums:
+        return text
+    raise unfit("a value that is not one of its members", column, "check its spelling and case")

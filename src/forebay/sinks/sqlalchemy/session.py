@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from typing import Any
 
@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from forebay.sinks.orm.conflicts import Match
 from forebay.sinks.orm.session import OrmSession
 from forebay.sinks.sql.dialects import DIALECTS
-from forebay.sinks.sql.table import Row
+from forebay.sinks.sql.table import Column, Row, unfit
 from forebay.sinks.sql.target import Target
 from forebay.sinks.sqlalchemy.columns import Columns
 
@@ -22,11 +22,11 @@ class SQLAlchemySession(OrmSession):
     """Writes with Core statements, so the columns' types, `default` and `onupdate` apply on any dialect."""
 
     def __init__(self, connection: sa.Connection, columns: Columns, target: Target) -> None:
-        super().__init__(target)
+        super().__init__(columns, target)
         self.vendor = connection.dialect.name
         self.schema = connection.schema_for_object(columns.table)
         self.in_test = connection.in_transaction()  # one from the pool never is
-        self.unique_keys = columns.unique_keys
+        self.zoned = columns.zoned
         self._connection = connection
         self._columns = columns
 
@@ -47,11 +47,11 @@ class SQLAlchemySession(OrmSession):
             yield
 
     def execute(self, statement: str) -> Sequence[Sequence[Any]]:
-        result = self._connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
-        return result.all() if result.returns_rows else []
-
-    def row_of(self, item: Any) -> Row:
-        return self._columns.converted(item, self.vendor)
+        connection = self._connection
+        # A statement by itself would begin a transaction and leave it open.
+        with nullcontext() if connection.in_transaction() else connection.begin():
+            result = connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
+            return result.all() if result.returns_rows else []
 
     def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:
         by_name, target = self._columns.by_name, self.target
@@ -85,6 +85,9 @@ class SQLAlchemySession(OrmSession):
 
     def _parameters(self, row: Row) -> Row:
         by_name = self._columns.by_name
+        for name in self.zoned:
+            if name in row and row[name] is None and not by_name[name].nullable:
+                raise unfit("NULL", Column(name, "timestamptz"), "the server would store the current time")
         return {by_name[name].key: value for name, value in row.items()}
 
     def _begin_in_sqlite(self) -> None:

@@ -16,9 +16,8 @@ from forebay.process.sqlite_fork import no_fork
 from forebay.redaction import public_url
 from forebay.sinks.connections import driver
 from forebay.sinks.orm.session import translating
-from forebay.sinks.orm.sink import OrmSink, Work, with_names
+from forebay.sinks.orm.sink import OrmSink, Work
 from forebay.sinks.sql.dialects import DIALECTS
-from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.target import Names, OnConflict, check_target
 
 log = logging.getLogger("forebay")
@@ -63,18 +62,18 @@ class SQLAlchemy(OrmSink):
         if not isinstance(sync_engine, sa.Engine) or hasattr(engine, "sync_connection"):
             raise ValueError(f"engine is a {type(engine).__name__}; give an Engine or an AsyncEngine")
         self._engine = engine
-        self._columns = columns = Columns(table)
+        self._columns = columns = Columns(table, engine.dialect)
         target = check_target(columns.table.name, key, on_conflict, add, newer)
-        target = with_names(target, columns.names, columns.unique_keys)
         url, vendor = engine.url, engine.dialect.name
         # A change of driver must not rename the sink, and `odbc_connect` holds a password.
         database = url.set(drivername=vendor).difference_update_query(["odbc_connect"])
         place = public_url(database.render_as_string(), database=True)
-        super().__init__(f"{place}/{columns.table.fullname}", target, ledger and vendor in DIALECTS)
+        super().__init__(f"{place}/{columns.table.fullname}", columns, target, ledger and vendor in DIALECTS)
         if ledger and not self.has_ledger:
             log.warning("%s is written at least once, since there is no ledger for %s", self.name, vendor)
         in_memory = url.database in (None, ":memory:", "file::memory:") or url.query.get("mode") == "memory"
         self._sqlite_file = url.database if vendor == "sqlite" and not in_memory else None
+        target = self._target
         # An update sets what its item gives, so only the columns that find and order rows get defaults.
         columns.defaults = {
             name: default
@@ -83,10 +82,6 @@ class SQLAlchemy(OrmSink):
             and (default := python_default(column)) is not None
         }
         _pool_owners.setdefault(sync_engine, os.getpid())
-
-    def snapshot(self, item: Any) -> Row:
-        """The item as a dict. Defaults such as `datetime.now` are filled in now, and not at the write."""
-        return self._columns.read(item)
 
     def write_on(self, connection: Any, batch: Sequence[Any]) -> None:
         """Write in the transaction of the caller's `Connection`, as a test does. Nothing is committed."""

@@ -1,0 +1,79 @@
+"""Making the application's MySQL connection safe for one write, and giving it back as it was.
+
+Outside strict mode the server cuts and zeroes values without an error. A table that cannot roll back keeps
+part of a failed batch, which is then written again. A TIMESTAMP is read in the session's zone, and in a zone
+with summer time one hour repeats. So the write uses that zone's present offset, which leaves NOW() as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+from forebay.errors import Broken
+from forebay.sinks.sql.dialects import MYSQL
+from forebay.sinks.sql.table import Row, shown
+
+_SETTINGS = (
+    "SELECT @@sql_mode, @@time_zone, TIMESTAMPDIFF(MINUTE, UTC_TIMESTAMP(), NOW()), @@max_allowed_packet, "
+    "(SELECT max(engine) FROM information_schema.tables JOIN information_schema.engines USING (engine) "
+    "WHERE table_schema = {schema} AND table_name = {table} AND transactions <> 'YES')"
+)
+_MODES = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO"
+_LARGEST_OFFSET = 13 * 60  # that MariaDB takes, in minutes
+
+
+class MySQLSettings:
+    """Owns a session's own settings until `restore`. Making it replaces them.
+
+    Raises:
+        Broken: The table cannot roll back.
+    """
+
+    def __init__(self, execute: Callable[[str], Sequence[Any]], schema: str | None, table: str) -> None:
+        self._execute = execute
+        database = "DATABASE()" if schema is None else _literal(schema)
+        [found] = execute(_SETTINGS.format(schema=database, table=_literal(table)))
+        self._mode, self._zone, minutes, self._packet_limit, engine = found
+        if engine:
+            raise Broken(
+                f"{shown(table)} is a {engine} table, so a failed batch might stay half written; "
+                "write to a table with ENGINE=InnoDB"
+            )
+        self._offset = timezone(timedelta(minutes=min(minutes, _LARGEST_OFFSET)))
+        offset = datetime.now(self._offset).isoformat()[-6:]
+        self._set(f"{self._mode},{_MODES}".lstrip(","), offset)
+
+    def restore(self) -> None:
+        with suppress(Exception):  # then the connection is lost, and its settings with it
+            self._set(self._mode, self._zone)
+
+    def may_exceed_packet_limit(self, batch: Sequence[Any]) -> bool:
+        """Past its limit MySQL hangs up, often with no word of why, which would pass for an outage."""
+        return bool(2 * len(repr(batch).encode()) > self._packet_limit)  # escaping can double a value
+
+    def localize(self, rows: Sequence[Row], name: str) -> None:
+        """Change each time for the TIMESTAMP column `name` to the digits that now mean it in the session."""
+        shifts: dict[datetime, timedelta] = {}
+        for row in rows:
+            if not isinstance(moment := row.get(name), datetime):
+                continue
+            if moment.utcoffset() is not None:
+                row[name] = moment.astimezone(self._offset).replace(tzinfo=None)
+                continue
+            # A time with no offset is in the session's own zone, whose clocks change on a quarter hour.
+            start = moment.replace(minute=moment.minute // 15 * 15, second=0, microsecond=0)
+            if start not in shifts:
+                moved = f"CONVERT_TZ('{start}', '{self._zone}', @@time_zone)"
+                [(seconds,)] = self._execute(f"SELECT TIMESTAMPDIFF(SECOND, '{start}', {moved})")
+                shifts[start] = timedelta(seconds=seconds)
+            row[name] = moment + shifts[start]
+
+    def _set(self, mode: str, zone: str) -> None:
+        self._execute(f"SET sql_mode = '{mode}', time_zone = '{zone}'")
+
+
+def _literal(name: str) -> str:
+    return f"_utf8mb4 {MYSQL.name_literal(name)}"
