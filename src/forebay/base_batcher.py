@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 import weakref
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import suppress
 from itertools import islice
@@ -86,7 +87,7 @@ class BaseBatcher(Generic[T]):
         self.name = self.options.name
         self.sink = sink
         self._snapshot = _copy_and_check(self.options.snapshot, options.get("partition_by"))
-        self._taken_from: dict[str, int] = {}
+        self._taken_from: OrderedDict[str, int] = OrderedDict()
         """For another batcher's batches that `put_many` took only in part, how many items it took."""
         self._listeners: list[Callable[[], object]] = []
         self._engine = self._new_engine()
@@ -253,28 +254,34 @@ class BaseBatcher(Generic[T]):
     ) -> None:
         """Put each item, calling `between` before each that takes the lock, and sync once at the end."""
         seconds, count, snapshot = self._seconds(timeout), 0, self._snapshot
-        batch_id = items.id if isinstance(items, Batch) else None
-        if (
-            batch_id is not None
-        ):  # another batcher sends a batch again whole, if this raised part of the way in
+        # Another batcher sends a batch again whole, if this raises or is cancelled part of the way in.
+        if (batch_id := items.id if isinstance(items, Batch) else None) is not None:
             items = islice(items, count := self._taken_from.pop(batch_id, 0), None)
         try:
-            for item in items:
-                copy = item if snapshot is None else snapshot(item)
-                if not self._try_fast_put(copy):
-                    if between is not None:
-                        await between()
-                    producer = self._started_engine().producer
-                    entry = producer.prepare(copy)
-                    if not producer.try_put(entry, then_sync=False):
-                        await producer.put(item, entry, waiter, seconds)
-                count += 1
-        except Exception as error:
-            note_accepted(error, count)
-            if count and batch_id is not None:
-                self._taken_from = dict([*self._taken_from.items(), (batch_id, count)][-_MOST_REMEMBERED:])
+            try:
+                for item in items:
+                    copy = item if snapshot is None else snapshot(item)
+                    if not self._try_fast_put(copy):
+                        if between is not None:
+                            await between()
+                        producer = self._started_engine().producer
+                        entry = producer.prepare(copy)
+                        if not producer.try_put(entry, then_sync=False):
+                            await producer.put(item, entry, waiter, seconds)
+                    count += 1
+            except Exception as error:
+                note_accepted(error, count)
+                if count:
+                    await self._engine.producer.sync(waiter, seconds)
+                raise
             if count:
                 await self._engine.producer.sync(waiter, seconds)
+        except BaseException:
+            if count and batch_id is not None:
+                self._remember_taken(batch_id, count)
             raise
-        if count:
-            await self._engine.producer.sync(waiter, seconds)
+
+    def _remember_taken(self, batch_id: str, count: int) -> None:
+        self._taken_from[batch_id] = count
+        if len(self._taken_from) > _MOST_REMEMBERED:
+            self._taken_from.popitem(last=False)

@@ -208,3 +208,63 @@ async def test_call_timeout_cancels_a_stalled_call_and_marks_it(caplog):
         assert (batcher.stats().health, caplog.records[0].levelno) == ("stalled", logging.ERROR)
         await asyncio.sleep(10)
     assert [(each.maybe_written, "call_timeout" in each.error) for each in letters] == [(True, True)]
+
+
+@pytest.mark.parametrize("options", [{}, {"partition_by": lambda item: item % 7}])
+def test_with_no_retry_limit_an_item_whose_result_is_always_a_500_does_not_block_the_rest(options):
+    sink = Sink(lambda batch: Results(http_error(500) if item == 3 else None for item in batch))
+    batcher = ManualBatcher(sink, batch_size=10, retry=Retry(give_up_after=None), **options)
+    batcher.put_many(range(100))
+    batcher.advance(1000)
+    assert (dead(batcher), batcher.stats().written) == ([3], 99)
+
+
+@pytest.mark.parametrize("retry", [Retry(attempts=1), Retry(attempts=2), Retry(give_up_after=0)])
+def test_under_a_tight_retry_limit_a_value_error_still_costs_only_its_item(retry):
+    with ManualBatcher(sink := Sink(poison(7, 60)), retry=retry) as batcher:
+        batcher.put_many(range(100))
+    assert (dead(batcher), len(sink.items)) == ([7, 60], 98)
+
+
+def test_a_5xx_from_open_makes_no_suspect():
+    def open_sink():
+        if batcher.now < 2000:
+            raise http_error(503)
+
+    sink = Sink()
+    sink.open = open_sink
+    batcher = ManualBatcher(sink, retry=Retry(give_up_after=None))
+    batcher.put_many(range(10))
+    batcher.advance(2100)
+    assert (sink.calls, batcher.stats().splits) == ([list(range(10))], 0)
+
+
+@virtually
+async def test_a_timed_out_call_is_an_outage_whatever_the_client_raises():
+    async def hang(batch):
+        try:
+            await asyncio.sleep(10_000)
+        except asyncio.CancelledError:
+            raise BadItem("interrupted") from None
+
+    async def keep(letter):
+        letters.append(letter)
+
+    letters = []
+    async with VirtualBatcher(hang, call_timeout=1, retry=Retry(attempts=1), dead_letters=keep) as batcher:
+        await batcher.put(1)
+    assert [(each.cause, each.maybe_written) for each in letters] == [("gave_up", True)]
+
+
+@virtually
+async def test_a_batcher_whose_put_many_is_cancelled_in_mid_batch_gets_each_item_once():
+    async def slow(batch):
+        await asyncio.sleep(1)
+        written.extend(batch)
+
+    written = []
+    receiver = VirtualBatcher(slow, capacity=50)
+    async with receiver, VirtualBatcher(receiver.put_many, call_timeout=1.5) as sender:
+        await sender.put_many(range(200))
+        await sender.flush()
+    assert written == list(range(200))

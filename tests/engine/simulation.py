@@ -6,12 +6,13 @@ from collections import deque
 from functools import lru_cache
 from itertools import count
 
-from forebay.engine.classify import classify
+from forebay.engine.classify import classify, read_return_value
 from forebay.engine.core import figures
-from forebay.engine.core.admission import ACCEPTED
+from forebay.engine.core.admission import NO_ROOM
 from forebay.engine.core.failure import Answer
 from forebay.engine.core.jobs import FindPartitions, Send
 from forebay.engine.measure import measure, partition_values
+from forebay.engine.worker import with_partition_values
 from tests.engine.support import Core, FakeWaiter
 
 
@@ -25,7 +26,11 @@ def failure_of(error):
 
 
 class Simulation:
-    """Items are numbers from 0. `fault(items, now)` gives the error of a call that begins then, or None."""
+    """Items are numbers from 0. `fault(items, now)` gives the error of a call that begins then, or None.
+
+    It may also give a list with an error or None for each item. `seconds` is how long a call takes, or a
+    function of its error that says so.
+    """
 
     def __init__(self, fault, *, seconds, seed=0, **options):
         self.core = Core(seed=seed, **options)
@@ -68,6 +73,12 @@ class Simulation:
             self.now = max(self.now, min(moments))
         return self
 
+    def oversleeps(self):
+        """Whether a worker that is asleep, and has not been woken, would find a job."""
+        if not self._idle or self._wake_at <= self.now + 1e-9 or any(each.wakes for each in self._idle):
+            return False
+        return not isinstance(self.core.next_job(self.now, self._idle[-1]), float | int)
+
     def is_in_order(self, key=lambda item: 0):
         return sorted(self.written, key=key) == sorted(self.written, key=lambda item: (key(item), item))
 
@@ -81,7 +92,7 @@ class Simulation:
             self._wake_at = self.now
         while self._arrivals and self._arrivals[0] <= self.now:
             key, size = measure(core.options, self.offered)
-            if core.offer(self.offered, self.now, key=key, size=size) is not ACCEPTED:
+            if core.offer(self.offered, self.now, key=key, size=size) is NO_ROOM:
                 break
             self._arrivals.popleft()
             self.offered += 1
@@ -107,13 +118,18 @@ class Simulation:
     def _call(self, call, worker):
         items, options = call.batch.items, self.core.options
         self.calls.append((self.now, len(items)))
-        if (error := self.fault(items, self.now)) is None:
+        error = self.fault(items, self.now)
+        if error is None:
             self.written += items
             answer = Answer()
+        elif type(error) is list:
+            self.written += [item for item, each in zip(items, error, strict=True) if each is None]
+            answer = read_return_value(error, len(items), ())
         else:
-            values = partition_values(options, items) if options.partition_by else ()
-            answer = Answer(failure_of(error), partition_values=values)
-        heapq.heappush(self._events, (self.now + self.seconds, next(self._order), worker, call, answer))
+            answer = Answer(failure_of(error))
+        answer = with_partition_values(answer, options, call.batch)
+        ends = self.now + (self.seconds(error) if callable(self.seconds) else self.seconds)
+        heapq.heappush(self._events, (ends, next(self._order), worker, call, answer))
 
     def health(self):
         return figures.health(self.core.scheduler, self.now)

@@ -201,3 +201,62 @@ def test_with_no_retry_limit_other_keys_count_as_evidence_after_15_minutes():
     run.put(1200, 1)
     assert run.run(899).dead == []
     assert (run.run().dead, run.letters[0].cause) == ([0], "bad_item")
+
+
+@pytest.mark.parametrize("key", [None, bool])
+def test_a_probe_that_meets_a_recognised_outage_is_not_overtaken(key):
+    def fault(items, now):
+        if items == [3] and not outages:
+            outages.append(now)
+            return Unavailable
+        return Mystery if 2 in items else None
+
+    outages = []
+    run = Simulation(fault, seconds=0.01, key=key)
+    run.put(10)
+    assert (run.run().dead, run.is_in_order(), len(outages)) == ([2], True, 1)
+
+
+def test_a_success_does_not_count_against_a_call_that_began_before_it():
+    """The outage ends while one key's call hangs, and the other key gets in before that call fails."""
+
+    def fault(items, now):
+        return (Mystery if items == [0] else Unavailable) if now < 100 else None
+
+    for seed in range(10):
+        options = {"key": int, "concurrency": 2, "retry": Retry(max_delay=0.1), "seed": seed}
+        run = Simulation(fault, seconds=lambda error: 7 if error is Mystery else 0.01, **options)
+        run.put(2)
+        run.flush()
+        assert (run.run().dead, sorted(run.written)) == ([], [0, 1])
+
+
+@pytest.mark.parametrize("place", [0, 100])
+@pytest.mark.parametrize(
+    ("workers", "values", "per_second"), [(4, 3, 20), (4, 3, math.inf), (1, 3, math.inf)]
+)
+def test_a_bad_item_does_not_stall_a_few_partitions(workers, values, per_second, place):
+    options = {"concurrency": workers, "partition_by": lambda item: item % values, "capacity": 1000}
+    run = Simulation(bad([place]), seconds=0.005, batch_size=100, **options)
+    run.put(300 if per_second == 20 else 5000, per_second)
+    run.run(20)
+    assert (run.dead, run.stats.pending, run.is_in_order(options["partition_by"])) == ([place], 0, True)
+
+
+def test_a_bad_item_does_not_stall_the_only_partition_once_it_is_full():
+    run = Simulation(bad([50]), seconds=0.005, partition_by=type, capacity=500)
+    run.put(2000)
+    assert (run.run(5).dead, len(run.written), run.is_in_order()) == ([50], 1999, True)
+
+
+def test_with_no_retry_limit_a_bad_item_is_settled_though_the_other_keys_have_fallen_idle():
+    run = Simulation(bad([5]), seconds=0.005, key=int, retry=Retry(give_up_after=None))
+    run.put(500)
+    assert (run.run(899).dead, run.run(100).dead) == ([], [5])
+
+
+def test_suspects_that_fill_the_bytes_give_way_though_no_producer_waits():
+    options = {"size": lambda item: 10, "capacity_bytes": 30, "retry": Retry(give_up_after=None)}
+    run = Simulation(bad(range(3)), seconds=0.1, overflow="drop_newest", **options)
+    run.put(1100, 1)
+    assert (sorted(run.run(1200).dead), run.written[-1]) == ([0, 1, 2], 1099)

@@ -16,7 +16,7 @@ from typing import Any
 from forebay.engine.callers import Caller, current_job
 from forebay.engine.classify import classify, read_error, read_return_value
 from forebay.engine.core import figures
-from forebay.engine.core.failure import Failure
+from forebay.engine.core.failure import Answer, Failure
 from forebay.engine.core.jobs import FindPartitions, ForgetStreams, Load, OpenSink, Send, StoreDeadLetters
 from forebay.engine.core.lifecycle import CLOSED, DRAINING, SAVING, SinkState
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch
@@ -28,6 +28,7 @@ from forebay.engine.measure import partition_values
 from forebay.engine.stall_watch import StallWatch
 from forebay.errors import Unavailable
 from forebay.model.batch import Batch, Sink
+from forebay.model.options import Options
 from forebay.redaction import public_text
 
 PAUSE_AFTER_ERROR = 1.0
@@ -42,6 +43,13 @@ def tell_parcels(batches: Iterable[PendingBatch], log: RateLimitedLog) -> None:
                     parcel.on_settled(list(positions))
             except Exception as error:
                 log.write(logging.ERROR, "a parcel's on_settled raised %s", public_text(error))
+
+
+def with_partition_values(answer: Answer, options: Options, batch: PendingBatch) -> Answer:
+    """Items that failed may become suspects, and the core cannot call `partition_by` itself."""
+    if (answer.failure or answer.failures) and options.partition_by and not batch.has_partition_values():
+        return answer._replace(partition_values=partition_values(options, batch.items))
+    return answer
 
 
 class JobRunner:
@@ -171,6 +179,7 @@ class JobRunner:
             failure = classify(error, self._classifiers)
             if failure.kind != "unavailable":
                 failure = replace(failure, kind="broken")  # no item has been sent, so none is at fault
+            failure = replace(failure, server_error=False)  # nor can one have drawn a 5xx
             self._log.failing(SINK, failure, core.state.held)
         core.run_now(core.results.opened, failure)
 
@@ -193,8 +202,7 @@ class JobRunner:
             failures = answer.failures or {}
             written = batch.part([i for i in range(len(batch)) if i not in failures]) if failures else batch
             await self._spool.settle([written], caller)
-        elif answer.failure and options.partition_by and not batch.has_partition_values():
-            answer = answer._replace(partition_values=partition_values(options, batch.items))
+        answer = with_partition_values(answer, options, batch)
         untold, setback, recovered = core.run_now(core.results.sent, job.call, answer)
         self.tell_parcels(untold)
         if setback is not None and figures.is_refusing(core.scheduler):
@@ -225,7 +233,7 @@ async def _call_with_timeout(sink: Any, seconds: float, batch: Batch[Any]) -> ob
     try:
         async with asyncio.timeout(seconds) as timeout:
             return await sink(batch)
-    except TimeoutError:
+    except Exception:  # a client may turn the cancellation into an error of its own
         if not timeout.expired():
             raise
     raise Unavailable(f"the call was cancelled after call_timeout={seconds:g} s", maybe_written=True)

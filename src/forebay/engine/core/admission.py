@@ -196,6 +196,7 @@ class Admission:
         decision = ACCEPTED
         fits = self._room(ahead) >= 1 and self._bytes_fit(needed, ahead)
         if not fits:
+            state.out_of_room = True
             policy = "block" if is_kept(tag) or isinstance(payload, str) else self.options.overflow
             if policy == "drop_newest" or (policy == "drop_oldest" and not self._evict_for(needed)):
                 return self._drop(item, tag)
@@ -210,6 +211,7 @@ class Admission:
             state.next_number = number  # a small segment has few slots, so none is wasted
             if self.disk_error is None:
                 return NEEDS_SEGMENT
+            state.out_of_room = True
             policy = self.options.overflow
             if policy == "drop_oldest" and self.disk_error == AT_MAX_DISK and self._evict_for(0):
                 return OFFER_AGAIN

@@ -7,6 +7,8 @@
     an unrecognised error    send it whole twice more, then split  a suspect
     5xx, to the retry limit  split                                a suspect
 
+An error like ValueError also splits a batch that reaches its retry limit first.
+
 Parts are sent in order, one at a time. A refused item becomes a dead letter once another item gets in or the
 batch ends. Until then it can still be held, should it turn out that the destination refuses everything.
 `isolation` takes over suspects and held items.
@@ -60,6 +62,8 @@ class Delivery:
         """Its first part may have been written, and only its unchanged id keeps that from happening twice."""
         self.searching = False
         """It is being split to find the item behind an unrecognised error or a lasting 5xx."""
+        self.calls_before_first_failure = math.inf
+        """How many calls, of all keys, had begun when it first failed with an unrecognised error."""
         self._history = history
         self._backoff = backoff
         self._limit_before = history.batch_limit
@@ -107,7 +111,12 @@ class Delivery:
     ) -> None:
         """The sink gave a result for each item, and some are errors."""
         again = [index for index, failure in failures.items() if failure.is_outage]
+        outage = max((failures[index] for index in again), key=lambda each: each.retry_after, default=None)
         rest = part if len(again) == len(part) else part.part(again)
+        rest.maybe_written |= any(failures[index].maybe_written for index in again)
+        if rest is part and outage is not None:
+            self.failed(part, outage, now, outcome)
+            return
         self._replace(part, [rest] if again else [])
         for index in sorted(failures.keys() - again):
             alone = part.part([index])
@@ -117,10 +126,8 @@ class Delivery:
         if good := [index for index in range(len(part)) if index not in failures]:
             outcome.written.append((part.part(good), [results[index] for index in good]))
             self.note_success(outcome)
-        if again:
-            rest.maybe_written |= any(failures[index].maybe_written for index in again)
-            longest = max((failures[index] for index in again), key=lambda failure: failure.retry_after)
-            self._back_off(longest, now, outcome, may_split=False)
+        if outage is not None:
+            self._back_off(outage, now, outcome, may_split=False)
 
     def failed(self, part: PendingBatch, failure: Failure, now: float, outcome: Outcome) -> None:
         part.maybe_written |= failure.maybe_written
@@ -135,7 +142,7 @@ class Delivery:
         if len(part) > 1:
             if failure.kind == "too_large":
                 self._history.too_large(len(part))
-            self._split(part, (len(part) + 1) // 2)
+            self._halve(part)
             return
         self.parts.remove(part)
         self.reply_lost = False
@@ -155,6 +162,7 @@ class Delivery:
         self, part: PendingBatch, failure: Failure, now: float, outcome: Outcome
     ) -> None:
         part.failures += 1
+        self.calls_before_first_failure = min(self.calls_before_first_failure, self._history.calls)
         self._unrecognised += 1
         self.searching |= self._unrecognised > WHOLE_RETRIES
         if self._found_item and now >= self.budget.deadline:
@@ -165,9 +173,9 @@ class Delivery:
             self._found_item, self.reply_lost = True, False
             outcome.suspects.append((part, failure))
         elif self.searching:
-            self._split(part, (len(part) + 1) // 2)
+            self._halve(part)
         else:
-            self._back_off(failure, now, outcome, may_split=False)
+            self._back_off(failure, now, outcome, may_split=failure.typical_of_bad_item)
             if failure.typical_of_bad_item:
                 self.resume_at = min(self.resume_at, now + self._backoff.quick_delay)
 
@@ -176,9 +184,13 @@ class Delivery:
         budget.spend(now)
         outcome.setback = self.failure = failure
         if may_split and (budget.is_spent(now) or budget.is_overdue(now)):
-            budget.renew()  # one item may be drawing the 5xx, so find out before any is given up
-            self.searching = self._splits_on_5xx = True
-            self._failed_unrecognised(self.parts[0], failure, now, outcome)
+            budget.renew()  # one item may be the cause, so find out before any is given up
+            self.searching = True
+            if failure.server_error:
+                self._splits_on_5xx = True
+                self._failed_unrecognised(self.parts[0], failure, now, outcome)
+            else:
+                self._halve(self.parts[0])
         elif budget.is_spent(now):
             self._give_up(failure, outcome)
         else:
@@ -191,10 +203,13 @@ class Delivery:
             outcome.mark_dead(part, "gave_up", failure)
         self.parts.clear()
 
+    def _halve(self, part: PendingBatch) -> None:
+        self._split(part, (len(part) + 1) // 2)
+
     def _split(self, part: PendingBatch, at: int) -> None:
         self._replace(part, [part.part(slice(at)), part.part(slice(at, None))])
         self._history.splits += 1
-        self.reply_lost = False
 
     def _replace(self, part: PendingBatch, parts: list[PendingBatch]) -> None:
         self.parts = deque(new for old in self.parts for new in (parts if old is part else [old]))
+        self.reply_lost = False

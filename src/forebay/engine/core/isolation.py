@@ -1,9 +1,10 @@
 """Tells a bad item from an outage, when the error does not say which it is.
 
 An item that fails alone is a *suspect*. Its failures prove nothing, since the sink may be down. Only another
-item can show that the sink works, so the next items of the same key are sent as *probes*. A probe that gets
-in just as an outage ends has overtaken good items, so probes may take only a small share of the time. While a
-key has suspects, its calls carry one item each, and run one at a time.
+item can show that the sink works, so the next items of the same key are sent as *probes*. While a key has
+suspects, its calls carry one item each, and run one at a time. This module chooses those calls. `probing`
+says when a probe is due, and `blame` when a suspect is shown to be bad. One with no verdict is given up at
+the retry limit.
 
     state       the next call                               until
     retrying    the suspect, 50 ms apart                    8 calls that held it have failed (30 if flaky)
@@ -11,57 +12,29 @@ key has suspects, its calls carry one item each, and run one at a time.
     rechecking  each suspect once, in order                 one gets in: it was an outage, and the rest go on
     confirming  the next item, then a suspect, in turn      each suspect is blamed or gets in
 
-A suspect is blamed once it has failed its 8 (or 30) times, twice of them directly after a success. Any
-success since its last try will do if its error is typical of a bad item, or another suspect was just blamed
-for the same. Otherwise a run of bad items would need twice as many good ones behind it. Without evidence a
-suspect is blamed only for a caller who waits (`_to_blame_for_waiter`), or else given up at the retry limit.
-
-Items that are held because the destination refuses everything start at *probing*. Where the user asked for
-order, a suspect that is overtaken is a dead letter (`key`), or nothing may overtake it (`partition_by`).
+A recognised outage says nothing of any item, and only pauses all this. Items that are held because the
+destination refuses everything start at *probing*. Where the user asked for order, a suspect that is overtaken
+is a dead letter (`key`), or nothing may overtake it (`partition_by`).
 """
 
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import replace
 from typing import NamedTuple
 
-from forebay.engine.core.delivery import Outcome
+from forebay.engine.core.blame import Blame, Situation
+from forebay.engine.core.delivery import Delivery, Outcome
 from forebay.engine.core.failure import Failure
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch
-from forebay.engine.core.retry import PATIENCE, Backoff, RetryBudget
+from forebay.engine.core.probing import PROBE_SHARE, PROBE_SHARE_WITH_KEY, SHORTEST_CALL, Probing
+from forebay.engine.core.retry import Backoff
 from forebay.engine.core.sink_history import SinkHistory
+from forebay.engine.core.suspects import Suspect, Suspects
 from forebay.model.dead_letter import Cause
 from forebay.model.options import Options
 
-PROBE_SHARE = 1 / 10
-PROBE_SHARE_WITH_KEY = 1 / 50
-SHORTEST_CALL = 0.001
-"""Probes are counted as taking at least this long, or a sink that fails at once would be flooded."""
-EVIDENCE_TO_BLAME = 2
-MOST_BLAMED_FOR_WAITER = 7
 AT_ONCE = -math.inf
-
-
-@dataclass(eq=False, slots=True)
-class Suspect:
-    """One item. A probe is a suspect that has not failed yet."""
-
-    batch: PendingBatch
-    budget: RetryBudget
-    batch_partly_written: bool
-    successes_before: int
-    failure: Failure | None = None
-    failed_at: float = -math.inf
-    failed_in_call: int = 0
-    """Counted among this key's calls."""
-    calls_before_first_failure: float = math.inf
-    calls_before_last_failure: float = math.inf
-    """These two are counted among all calls."""
-    evidence: int = 0
 
 
 class Step(NamedTuple):
@@ -70,172 +43,130 @@ class Step(NamedTuple):
     """None for the key's next item."""
 
 
-class Situation(NamedTuple):
-    """What isolation needs to know of the rest of the batcher."""
-
-    has_more: bool
-    """The key has another item to send."""
-    someone_waits: bool
-    """A caller waits in `flush` or `close`."""
-    is_full: bool
-    """No other item can come until a suspect makes room."""
-
-
 class Isolation:
-    """Owns the suspects of one key, and the items that wait behind them. It needs the lock."""
+    """Owns the search for bad items among one key's suspects. It needs the lock."""
 
     def __init__(self, options: Options, history: SinkHistory, backoff: Backoff) -> None:
+        by_partition = options.partition_by is not None and options.key is None
+        self.suspects = Suspects(by_partition=by_partition)
         self.called: Suspect | None = None
         """The one that is with the sink now."""
         self.last_failure: Failure | None = None
-        self.released: list[PendingBatch] = []
-        """Items that should go back to the front of the key's queue."""
         self._history = history
         self._backoff = backoff
-        self.by_partition = options.partition_by is not None and options.key is None
-        self._keeps_order = options.key is not None
-        self._share = PROBE_SHARE_WITH_KEY if self._keeps_order else PROBE_SHARE
+        self._blame = Blame(self.suspects, history, partitions_have_lanes=by_partition and options.keyed)
+        self._has_key = options.key is not None
 
-        self._new: deque[Suspect] = deque()
-        """No item has got in since these were last tried."""
-        self._unproven: deque[Suspect] = deque()
-        """These failed a recheck, and need more evidence."""
-        self._proven: deque[Suspect] = deque()
-        """These have enough evidence against them, and only need to fail more often."""
-        self._behind: dict[Hashable, list[PendingBatch]] = {}
-        """With `partition_by`: each suspect's value, and the later items that have it."""
-
+        self._probing: Probing | None = None
         self._rechecking = False
-        self._probing_since: float | None = None
-        self.in_round = self._free_probe = False
-        self._rounds = self._probes_in_round = 0
-        self._retry_at = self._round_at = self._resume_at = AT_ONCE
-        self._paid_until = self._last_ended = AT_ONCE
-        self._call_seconds = SHORTEST_CALL
-        self._calls = self._successful_call = self._successes = self._counted_early = 0
-        self._outages = 0
-        self._blamed_for: type | None = None
-        """The class of error for which a suspect here has been shown to be bad."""
+        self._retries, self._retry_at = 0, AT_ONCE
+        """The backoff of the oldest suspect, for when no probe is due."""
+        self._outages, self._resume_at = 0, AT_ONCE
+        """The backoff of every call, after recognised outages in a row."""
+        self._last_ended, self._call_seconds = AT_ONCE, SHORTEST_CALL
+        self._successes = self._counted_as_early = 0
         self._maybe_ahead: Suspect | None = None
         """With `key`, a probe whose reply was lost. It may have overtaken the others, so it goes first."""
 
-    def __len__(self) -> int:
-        return len(self._new) + len(self._unproven) + len(self._proven)
+    @property
+    def in_round(self) -> bool:
+        return self._probing is not None and self._probing.in_round
 
-    def suspects(self) -> Iterator[Suspect]:
-        return chain(self._proven, self._unproven, self._new)
-
-    def batches(self) -> Iterator[PendingBatch]:
-        return chain((each.batch for each in self.suspects()), *self._behind.values(), self.released)
-
-    def add(self, batch: PendingBatch, budget: RetryBudget, partly_written: bool) -> Suspect | None:
+    def add(self, batch: PendingBatch, source: Delivery) -> Suspect | None:
         """Take one item. None if it must wait behind a suspect that has the same partition value."""
-        if self.by_partition:
-            if (value := batch.partition_value()) in self._behind:
-                self._behind[value].append(batch)
-                return None
-            self._behind[value] = []
-        self._new.append(Suspect(batch, replace(budget), partly_written, self._successes))
-        return self._new[-1]
+        suspect = Suspect(batch, replace(source.budget), source.partly_written, self._successes)
+        return suspect if self.suspects.add(suspect) else None
+
+    def add_failed(
+        self, source: Delivery, began: float, now: float, situation: Situation, outcome: Outcome
+    ) -> None:
+        """Take `outcome.suspects`, which have failed alone."""
+        self._call_seconds, self._last_ended = max(now - began, SHORTEST_CALL), now
+        for batch, failure in outcome.suspects:
+            if (suspect := self.add(batch, source)) is not None:
+                suspect.calls_before_first_failure = source.calls_before_first_failure
+                self._decide(suspect, failure, now, situation, outcome)
 
     def retry_now(self) -> None:
-        self._retry_at = self._round_at = self._resume_at = AT_ONCE
+        self._retry_at = self._resume_at = AT_ONCE
+        if self._probing is not None:
+            self._probing.next_round_at = AT_ONCE
 
     # What to send next.
 
     def plan(self, situation: Situation) -> Step:
+        new = self.suspects.new
         if self._maybe_ahead is not None:
             step = Step(AT_ONCE, self._maybe_ahead)
-        elif self._new and (self._rechecking or self._new[0].failure is None):
-            step = Step(AT_ONCE, self._new[0])
-        elif (suspect := self._to_blame_for_waiter(situation)) is not None:
-            step = Step(suspect.failed_at + self._backoff.quick_delay, suspect)
-        elif not self._new:
+        elif new and (self._rechecking or new[0].failure is None):
+            step = Step(AT_ONCE, new[0])
+        elif not self._outages and (suspect := self._blame.for_waiter(situation)) is not None:
+            step = self._quick_retry(suspect)
+        elif not new:
             step = self._plan_confirming(situation)
-        elif self._probing_since is None:
-            step = Step(self._new[0].failed_at + self._backoff.quick_delay, self._new[0])
+        elif self._probing is None:
+            step = self._quick_retry(new[0])
         else:
-            step = self._plan_probing(situation)
-        return step._replace(at=max(step.at, self._resume_at))
+            step = self._plan_probing(self._probing, situation)
+        return Step(max(step.at, self._resume_at), step.suspect)
 
     def is_making_progress(self, situation: Situation) -> bool:
         """False once all that is left is to wait for the sink to come back."""
-        waiting_only = self._probing_since is not None if self._new else not self._proven
-        more_to_try = situation.has_more or self._rechecking or self._to_blame_for_waiter(situation)
-        return not self._outages and bool(more_to_try or not waiting_only)
+        retries_left = self._probing is None if self.suspects.new else bool(self.suspects.proven)
+        return not self._outages and (
+            retries_left or situation.has_more or self._blame.for_waiter(situation) is not None
+        )
 
-    def _plan_probing(self, situation: Situation) -> Step:
-        paid_until = max(self._paid_until, self._history.probes_paid_until)
-        earned_at = AT_ONCE if self._free_probe else paid_until + self._call_seconds / self._share
-        if self.in_round and earned_at <= self._last_ended:
-            if situation.has_more:
-                return Step(AT_ONCE, None)
-            if len(self._new) > 1 and not self._probes_in_round:  # the oldest may be the only bad one
-                return Step(AT_ONCE, self._new[1 + self._rounds % (len(self._new) - 1)])
-        self.in_round = False  # an item that comes later must not be sent before the oldest is tried again
-        probe_at = max(earned_at, self._round_at) if situation.has_more else math.inf
-        return Step(min(self._retry_at, probe_at), self._new[0])
+    def _quick_retry(self, suspect: Suspect) -> Step:
+        return Step(suspect.failed_at + self._backoff.quick_delay, suspect)
+
+    def _plan_probing(self, probing: Probing, situation: Situation) -> Step:
+        new, earned_at = self.suspects.new, probing.earned_at(self._call_seconds)
+        untested = new[-1] if new[-1].failure is None else None  # it met an outage. No later item may pass it
+        has_probe = untested is not None or situation.has_more
+        if probing.in_round and earned_at <= self._last_ended:
+            if has_probe:
+                return Step(AT_ONCE, untested)
+            if len(new) > 1 and not probing.probes_in_round:  # the oldest may be the only bad one
+                return Step(AT_ONCE, new[1 + self._retries % (len(new) - 1)])
+        probing.in_round = False  # an item that comes later must not be sent before the oldest is tried again
+        probe_at = max(earned_at, probing.next_round_at) if has_probe else math.inf
+        return Step(min(self._retry_at, probe_at), new[0])
 
     def _plan_confirming(self, situation: Situation) -> Step:
-        if self._unproven and self._would_be_evidence(self._unproven[0], self._calls + 1):
-            return Step(AT_ONCE, self._unproven[0])
-        steps = [Step(each.failed_at + self._backoff.quick_delay, each) for each in _first(self._proven)]
+        unproven, proven = self.suspects.unproven, self.suspects.proven
+        if unproven and self._blame.next_failure_is_evidence(unproven[0]):
+            return Step(AT_ONCE, unproven[0])
+        steps = [self._quick_retry(proven[0])] if proven else []
         if situation.has_more:
             steps.append(Step(self._last_ended, None))
-        steps += [Step(max(self._retry_at, self._last_ended), each) for each in _first(self._unproven)]
+        if unproven:
+            steps.append(Step(max(self._retry_at, self._last_ended), unproven[0]))
         return min(steps, key=lambda step: step.at)
-
-    def _would_be_evidence(self, suspect: Suspect, call: int) -> bool:
-        failure = suspect.failure
-        typical = failure is not None and (
-            failure.typical_of_bad_item or type(failure.error) is self._blamed_for
-        )
-        return self._successful_call > suspect.failed_in_call and (
-            typical or self._successful_call == call - 1
-        )
-
-    def _to_blame_for_waiter(self, situation: Situation) -> Suspect | None:
-        """With no item left to probe with, a few suspects are blamed on weaker grounds, if someone waits."""
-        history = self._history
-        if situation.has_more or len(self) > MOST_BLAMED_FOR_WAITER or self._outages:
-            return None
-        suspect = next(self.suspects())
-        if suspect.failure is None or suspect.failure.is_refusal:
-            return None
-        behind = chain((each.batch for each in self.suspects()), *self._behind.values())
-        if not situation.someone_waits and not any(batch.is_awaited() for batch in behind):
-            return None
-        sink_worked = (
-            suspect.batch_partly_written or history.last_successful_call > suspect.calls_before_first_failure
-        )
-        # A mistake in the sink's own code fails every item in the same way. It may cost only a few.
-        few = history.blamed_since_success + len(self) <= MOST_BLAMED_FOR_WAITER
-        return suspect if sink_worked or (suspect.failure.typical_of_bad_item and few) else None
 
     # What came of a call.
 
     def begin_call(self, suspect: Suspect) -> None:
         self.called = suspect
-        self._calls += 1
+        self._blame.begin_call(suspect)
 
     def succeeded(self, suspect: Suspect, now: float, outcome: Outcome) -> None:
-        history = self._history
+        suspects, history = self.suspects, self._history
         if suspect.failure is not None and not suspect.failure.is_refusal:
             history.note_flaky()
-        if not self.by_partition:
-            history.out_of_order += self._successes - max(suspect.successes_before, self._counted_early)
-            if suspect.successes_before < self._successes:
-                self._counted_early = self._successes
-        while self._keeps_order and (oldest := self._new[0]) is not suspect:
+        if not suspects.by_partition and suspect.successes_before < self._successes:
+            history.out_of_order += self._successes - max(suspect.successes_before, self._counted_as_early)
+            self._counted_as_early = self._successes
+        while self._has_key and (oldest := suspects.first()) is not suspect:
             self._mark_dead(oldest, "overtaken", oldest.failure or suspect.failure, outcome)
-        was_oldest = bool(self._new) and self._new[0] is suspect
-        self._remove(suspect)
-        while was_oldest and self._new:  # it was an outage, so their failures say nothing about them
-            self.released.append(self._new[0].batch)
-            self._remove(self._new[0])
+        was_oldest = suspects.is_oldest_new(suspect)
+        suspects.remove(suspect)
+        if was_oldest:
+            suspects.release_new()  # it was an outage, so their failures say nothing about them
+        self._blame.note_success()
         self._successes += 1
-        self._successful_call, self._last_ended, self._outages, self._rounds = self._calls, now, 0, 0
-        self._rechecking, self._probing_since, self.in_round = bool(self._new), None, False
+        self._last_ended, self._outages, self._retries = now, 0, 0
+        self._rechecking, self._probing, self._maybe_ahead = bool(suspects.new), None, None
 
     def failed(
         self,
@@ -247,19 +178,18 @@ class Isolation:
         outcome: Outcome,
     ) -> None:
         suspect.batch.maybe_written |= failure.maybe_written
-        is_probe = self._probing_since is not None and bool(self._new) and suspect is not self._new[0]
-        self._call_seconds = max(now - began, SHORTEST_CALL)
-        if is_probe:
-            self._pay_for_probe(now)
-        self._last_ended, self._maybe_ahead = now, None
-        if failure.is_outage and not (failure.server_error and self._is_about_5xx()):
-            self._outages, self.in_round = self._outages + 1, False
-            self._resume_at = now + self._backoff.delay(self._outages, now)
-            if is_probe and self._keeps_order and suspect.batch.maybe_written:
+        is_probe = not (suspect.rechecked or self.suspects.is_oldest_new(suspect))
+        if is_probe and self._probing is not None:
+            # It is charged from the end of the call before, since an outage could end at any time after.
+            self._probing.pay(now - self._last_ended, now, self._backoff.max_delay)
+        self._call_seconds, self._last_ended = max(now - began, SHORTEST_CALL), now
+        first = self.suspects.first().failure
+        if failure.is_outage and not (failure.server_error and first is not None and first.server_error):
+            if is_probe and self._has_key and failure.maybe_written:
                 self._maybe_ahead = suspect
-            self._spend(suspect, failure, now, outcome)
+            self._pause(suspect, failure, now, outcome)
             return
-        self._outages = 0
+        self._outages, self._maybe_ahead = 0, None
         limits, kept = suspect.budget.limits, suspect.batch.is_kept()
         if failure.kind == "bad_item" or (
             failure.is_refusal and not self._history.holds_refusal(failure, limits, kept, now)
@@ -267,155 +197,85 @@ class Isolation:
             self._mark_dead(suspect, "bad_item", failure, outcome)
             return
         if not failure.is_refusal:
-            suspect.batch.failures += 1
-            another_key_since = self._history.last_successful_call > suspect.calls_before_last_failure
-            suspect.evidence += suspect.failure is not None and (
-                self._would_be_evidence(suspect, self._calls)
-                or (another_key_since and suspect.budget.is_overdue(now))
-            )
-            if suspect.evidence >= EVIDENCE_TO_BLAME:
-                self._blamed_for = type(failure.error)
-        self.note_failure(suspect, failure, now, situation, outcome, is_probe=is_probe)
+            self._blame.weigh_failure(suspect, failure, now)
+        self._decide(suspect, failure, now, situation, outcome)
 
-    def note_failure(
-        self,
-        suspect: Suspect,
-        failure: Failure,
-        now: float,
-        situation: Situation,
-        outcome: Outcome,
-        *,
-        is_probe: bool = False,
+    def _pause(self, suspect: Suspect, outage: Failure, now: float, outcome: Outcome) -> None:
+        self._outages += 1
+        self._resume_at = now + self._backoff.delay(self._outages, now)
+        self._end_round()
+        self._spend(suspect, outage, now, outcome)
+
+    def _decide(
+        self, suspect: Suspect, failure: Failure, now: float, situation: Situation, outcome: Outcome
     ) -> None:
-        """Decide about a suspect that has just failed alone, with a refusal or an unrecognised error."""
-        history = self._history
-        suspect.failure, suspect.failed_at, suspect.failed_in_call = failure, now, self._calls
-        suspect.calls_before_first_failure = min(suspect.calls_before_first_failure, history.calls)
-        suspect.calls_before_last_failure, self._last_ended = history.calls, now
+        """A suspect has failed alone, with a refusal that is held or an unrecognised error."""
+        suspect.failure, suspect.failed_at = failure, now
+        self._blame.note_failure(suspect)
         outcome.setback = self.last_failure = failure
-        failed_enough = failure.is_refusal or suspect.batch.failures >= history.failures_to_blame
         if failure.is_refusal:
             suspect.budget.renew()
             self._rechecking = False
-        elif failed_enough and (
-            suspect.evidence >= EVIDENCE_TO_BLAME or suspect is self._to_blame_for_waiter(situation)
-        ):
-            history.blamed_since_success += 1
+            self._keep(suspect, now, failed_enough=True)
+        elif self._blame.is_to_blame(suspect, situation):
+            self._history.blamed_since_success += 1
             self._mark_dead(suspect, "bad_item", failure, outcome)
-            return
-        elif self._must_make_room(suspect, situation, now):
+        elif self._blame.must_make_room(suspect, situation, now):
             self._mark_dead(suspect, "gave_up", failure, outcome)
-            return
-        elif not self._spend(suspect, failure, now, outcome):
-            return
-        if (
-            self._rechecking
-            or not self._new
-            or (suspect not in (self._new[0], self._new[-1]) and not is_probe)
-        ):
-            self._file_as_rechecked(suspect, now)
-        elif suspect is self._new[0] and (failed_enough or self._probing_since is not None or len(self) > 1):
-            self._begin_round(suspect, now)
+        elif self._spend(suspect, failure, now, outcome):
+            self._keep(suspect, now, failed_enough=self._blame.has_failed_enough(suspect))
 
-    def note_call_seconds(self, seconds: float) -> None:
-        self._call_seconds = max(seconds, SHORTEST_CALL)
+    def _keep(self, suspect: Suspect, now: float, *, failed_enough: bool) -> None:
+        suspects = self.suspects
+        if self._rechecking or suspect.rechecked:
+            # The one that the last success was spent on gets the next too, so that one verdict comes soon.
+            stays_first = suspects.is_first_unproven(suspect) and self._blame.directly_followed_success
+            suspects.file_as_rechecked(
+                suspect, proven=self._blame.is_proven(suspect), stays_first=stays_first
+            )
+            self._rechecking &= bool(suspects.new)
+            if suspects.unproven:
+                self._schedule_retry(suspects.unproven[0], now)
+        elif suspects.is_oldest_new(suspect) and (failed_enough or self._probing or len(suspects) > 1):
+            if self._probing is None:
+                share = PROBE_SHARE_WITH_KEY if self._has_key else PROBE_SHARE
+                sink_worked = suspect.batch_partly_written or self._successes > 0
+                self._probing = Probing(self._history, share, now, first_is_free=sink_worked)
+            self._probing.begin_round()
+            self._schedule_retry(suspect, now)
 
-    def _begin_round(self, oldest: Suspect, now: float) -> None:
-        if self._probing_since is None:
-            self._probing_since = self._paid_until = now
-            self._free_probe = oldest.batch_partly_written or self._successes > 0
-            self._round_at = AT_ONCE
-        self.in_round, self._probes_in_round = True, 0
-        self._schedule_retry(oldest, now)
-
-    def _file_as_rechecked(self, suspect: Suspect, now: float) -> None:
-        """Put it last among those in its position, unless the next success should go to it again."""
-        stays_first = suspect in _first(self._unproven) and self._successful_call == self._calls - 1
-        self._take_out(suspect)
-        if suspect.evidence >= EVIDENCE_TO_BLAME:
-            self._proven.append(suspect)
-        elif stays_first:
-            self._unproven.appendleft(suspect)
-        else:
-            self._unproven.append(suspect)
-        if self._unproven:
-            self._schedule_retry(self._unproven[0], now)
+    def _end_round(self) -> None:
+        if self._probing is not None:
+            self._probing.in_round = False
 
     def _schedule_retry(self, suspect: Suspect, now: float) -> None:
-        self._rounds += 1
-        limits = (
-            suspect.budget.deadline,
-            self._history.hold_ends(suspect.budget.limits, suspect.batch.is_kept()),
-        )
-        self._retry_at = min(
-            now + self._backoff.delay(self._rounds, now, 2 * self._call_seconds),
-            *(each for each in limits if each > now),
-            math.inf,
-        )
-
-    def _pay_for_probe(self, now: float) -> None:
-        """It is charged from the end of the call before, since an outage could end at any time after."""
-        assert self._probing_since is not None
-        if not self._free_probe:
-            cost = max(now - self._last_ended, SHORTEST_CALL) / self._share
-            self._paid_until = max(self._paid_until, self._history.probes_paid_until) + cost
-            self._history.probes_paid_until = self._paid_until
-        self._free_probe, self._probes_in_round = False, self._probes_in_round + 1
-        # Rounds grow further apart and longer, so that few calls go to the oldest suspect.
-        self._round_at = now + min((now - self._probing_since) / 10, self._backoff.max_delay)
+        self._retries += 1
+        budget = suspect.budget
+        limits = budget.deadline, self._history.hold_ends(budget.limits, suspect.batch.is_kept())
+        after_backoff = now + self._backoff.delay(self._retries, now, 2 * self._call_seconds)
+        self._retry_at = min([after_backoff, *(each for each in limits if each > now)])
 
     def _spend(self, suspect: Suspect, failure: Failure, now: float, outcome: Outcome) -> bool:
-        """Count a failed try. If it was its last, give up this suspect and those that are as old."""
+        """Count a failed try. If it was its last, give up this suspect and those as old, and give False."""
         outcome.setback = self.last_failure = failure
         suspect.budget.spend(now)
         if not suspect.budget.is_spent(now):
             self._history.retries += 1
             return True
         self._mark_dead(suspect, "gave_up", failure, outcome)
-        while self._new and self._new[0] is not self.called and now >= self._new[0].budget.deadline:
-            self._mark_dead(self._new[0], "gave_up", self._new[0].failure or failure, outcome)
+        new = self.suspects.new
+        while new and new[0] is not self.called and now >= new[0].budget.deadline:
+            self._mark_dead(new[0], "gave_up", new[0].failure or failure, outcome)
         return False
-
-    def _must_make_room(self, suspect: Suspect, situation: Situation, now: float) -> bool:
-        history = self._history
-        if not situation.is_full or suspect.budget.deadline < math.inf:
-            return False
-        history.full_since = min(history.full_since, now)
-        if now < history.full_since + PATIENCE or suspect not in (
-            *_first(self._new),
-            *_first(self._unproven),
-        ):
-            return False
-        history.full_since = math.inf
-        return True
-
-    def _is_about_5xx(self) -> bool:
-        first = next(self.suspects()).failure
-        return first is not None and first.server_error
 
     def _mark_dead(self, suspect: Suspect, cause: Cause, failure: Failure | None, outcome: Outcome) -> None:
         text, error = (failure.text, failure.error) if failure else ("a later item was written first", None)
         outcome.failed.append(FailedItems(suspect.batch, cause, text, error))
-        if suspect in _first(self._new):
-            self._retry_at, self.in_round = AT_ONCE, False
-        self._remove(suspect)
-
-    def _remove(self, suspect: Suspect) -> None:
-        self._take_out(suspect)
+        if self.suspects.is_oldest_new(suspect):
+            self._retry_at = AT_ONCE
+            self._end_round()
+        self.suspects.remove(suspect)
         if suspect is self._maybe_ahead:
             self._maybe_ahead = None
-        if self.by_partition:
-            self.released += self._behind.pop(suspect.batch.partition_value())
-
-    def _take_out(self, suspect: Suspect) -> None:
-        if self._new and self._new[-1] is suspect:
-            self._new.pop()
-        else:
-            groups = self._proven, self._unproven, self._new
-            next((group for group in groups if group and group[0] is suspect), self._new).remove(suspect)
-        if not self._new:
-            self._rechecking, self._probing_since, self.in_round = False, None, False
-
-
-def _first(suspects: deque[Suspect]) -> tuple[Suspect, ...]:
-    return (suspects[0],) if suspects else ()
+        if not self.suspects.new:
+            self._rechecking, self._probing = False, None

@@ -6,13 +6,15 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
+from forebay.engine.core.blame import Situation
 from forebay.engine.core.delivery import Delivery, Outcome
 from forebay.engine.core.failure import Answer, Failure
-from forebay.engine.core.isolation import Isolation, Situation, Suspect
+from forebay.engine.core.isolation import Isolation
 from forebay.engine.core.pending_batch import PendingBatch, rejoin
 from forebay.engine.core.rate import Usage
 from forebay.engine.core.retry import Backoff
 from forebay.engine.core.sink_history import SinkHistory
+from forebay.engine.core.suspects import Suspect
 from forebay.model.options import Options
 
 
@@ -45,7 +47,7 @@ class Lane:
 
     def batches(self) -> Iterator[PendingBatch]:
         if self.isolation is not None:
-            yield from self.isolation.batches()
+            yield from self.isolation.suspects.batches()
         for delivery in self.deliveries:
             yield from (batch for batch, _ in delivery.refused)
             yield from delivery.parts
@@ -92,7 +94,7 @@ class Lane:
     def take_probe(self, delivery: Delivery) -> Suspect | None:
         """None if the item must wait behind a suspect."""
         assert self.isolation is not None
-        suspect = self.isolation.add(delivery.take_first_item(), delivery.budget, delivery.partly_written)
+        suspect = self.isolation.add(delivery.take_first_item(), delivery)
         if not delivery.parts and not delivery.refused:
             self.deliveries.remove(delivery)
         return suspect
@@ -123,35 +125,34 @@ class Lane:
             else:
                 source.succeeded(batch, answer.results, outcome)
             if outcome.suspects:
-                self._isolate(source, now - began, now, situation(self), outcome)
+                self._isolate(source, began, now, situation(self), outcome)
         if outcome.written:
             self._history.succeeded(len(batch), call.number)
+        else:
+            self._history.failed(call.number)
         self._tidy(outcome)
         return outcome
 
     def _isolate(
-        self, source: Delivery, seconds: float, now: float, situation: Situation, outcome: Outcome
+        self, source: Delivery, began: float, now: float, situation: Situation, outcome: Outcome
     ) -> None:
         if self.isolation is None:
             self.isolation = Isolation(self._options, self._history, self._backoff)
-        self.isolation.note_call_seconds(seconds)
         for delivery in self.deliveries if self._history.refusing else ():
             outcome.suspects += delivery.refused
             delivery.refused.clear()
-        for batch, failure in outcome.suspects:
-            if (suspect := self.isolation.add(batch, source.budget, source.partly_written)) is not None:
-                self.isolation.note_failure(suspect, failure, now, situation, outcome)
+        self.isolation.add_failed(source, began, now, situation, outcome)
 
     def _tidy(self, outcome: Outcome) -> None:
-        isolation = self.isolation
-        if isolation is not None and isolation.released:
-            batches = rejoin(isolation.released)
+        suspects = None if self.isolation is None else self.isolation.suspects
+        if suspects is not None and suspects.released:
+            batches = rejoin(suspects.released)
             if (delivery := self.source_of_probes()) is None:
                 delivery = self.add(batches.pop())
             delivery.parts.extendleft(reversed(batches))
             delivery.resume_at = -math.inf
-            isolation.released.clear()
-        if isolation is not None and not len(isolation):
+            suspects.released.clear()
+        if not suspects:
             self.isolation = None
         for delivery in [each for each in self.deliveries if not each.parts]:
             delivery.reject_refused(outcome)

@@ -7,11 +7,11 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from forebay.engine.core.failure import Answer, Failure
-from forebay.engine.core.isolation import PROBE_SHARE, SHORTEST_CALL
 from forebay.engine.core.jobs import FindPartitions, OpenSink, Send
 from forebay.engine.core.lane import Call
 from forebay.engine.core.lifecycle import STOPPED, SinkState
 from forebay.engine.core.pending_batch import PendingBatch
+from forebay.engine.core.probing import PROBE_SHARE, SHORTEST_CALL
 from forebay.engine.core.replay import Replay
 from forebay.engine.core.retry import SEVERAL_KEYS
 from forebay.engine.core.scheduler import Scheduler

@@ -16,8 +16,9 @@ import math
 from bisect import bisect_right
 from collections.abc import Hashable
 
+from forebay.engine.core.blame import Situation
 from forebay.engine.core.fast_path import MEASURED_WINDOW_SECONDS, MeasuredWindow
-from forebay.engine.core.isolation import AT_ONCE, Situation
+from forebay.engine.core.isolation import AT_ONCE
 from forebay.engine.core.jobs import (
     CloseSink,
     FindPartitions,
@@ -142,7 +143,7 @@ class Scheduler:
     def situation(self, lane: Lane) -> Situation:
         state = self.state
         has_more = lane.source_of_probes() is not None or lane.key in state.accumulator.lanes
-        no_room = state.held >= state.options.capacity or state.producer_blocked
+        no_room = state.held >= state.options.capacity or state.out_of_room
         may_load = bool(state.backlog.count) and self._replay.next_load() is not None
         return Situation(
             has_more,
@@ -260,7 +261,7 @@ class Scheduler:
                 delivery = lane.source_of_probes() or lane.add(
                     self._take(state.accumulator.lanes[lane.key][0], math.inf)
                 )
-                if isolation.by_partition and not delivery.parts[0].has_partition_values():
+                if isolation.suspects.by_partition and not delivery.parts[0].has_partition_values():
                     return FindPartitions(lane, delivery.parts[0])
                 suspect = lane.take_probe(delivery)
             if suspect is not None:

@@ -23,7 +23,8 @@ class SinkHistory:
         self.batch_limit = self._batch_size = options.batch_size
         """It is lowered when a batch is too large, and grows back by a tenth every ten batches."""
         self.calls = self.retries = self.splits = self.out_of_order = 0
-        self.last_successful_call = 0
+        self.last_successful_call = self.last_failed_call = 0
+        """Calls are numbered as they begin."""
         self.blamed_since_success = 0
         self.probes_paid_until = -math.inf
         """The time before this has been spent on earning probes, by any key."""
@@ -54,6 +55,9 @@ class SinkHistory:
             self._fitted += 1
             if self._fitted % 10 == 0:
                 self.batch_limit = min(self.batch_limit + 1 + self.batch_limit // 10, self._batch_size)
+
+    def failed(self, call: int) -> None:
+        self.last_failed_call = max(self.last_failed_call, call)
 
     def too_large(self, count: int) -> None:
         self.batch_limit = min(self.batch_limit, (count + 1) // 2)

@@ -109,6 +109,8 @@ class State:
         """Callers of `flush` and `close`."""
         self.producer_blocked = False
         """A producer waits for room, so batches should not wait out `max_wait` while the sink is free."""
+        self.out_of_room = False
+        """An item has found no room since room was last freed, whether or not its producer waits."""
 
         self.problems: dict[str, Health] = {}
         """Parts other than the sink's calls that are failing, each with the health that this means."""
@@ -200,7 +202,7 @@ class State:
         self.held_bytes = self.held_bytes - self.bytes_of(batch) if self.held else 0
         if self.unmeasured is not None and self.unmeasured.batch.serial == batch.serial:
             self.unmeasured = None
-        self.producer_blocked = False
+        self.producer_blocked = self.out_of_room = False
         resolve_receipts(batch, outcome, details)
         self.producers.wake_first()
         self.wake_watchers()
