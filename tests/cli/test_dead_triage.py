@@ -18,7 +18,7 @@ from forebay.cli import main
 from forebay.errors import Refusal
 from forebay.sinks import SQLite
 from forebay.storage.destination import Destination, without_password
-from forebay.storage.letter_store import LetterStore
+from forebay.storage.letter_store import LetterStore, home
 from tests import needs
 from tests.cli.test_dead import run
 from tests.storage.items import leave_behind, letter, query
@@ -143,11 +143,12 @@ def test_retry_alone_uses_the_batch_size_of_the_pipe():
 
 
 @pytest.mark.parametrize("command", [["dead", "retry"], ["spool", "drain"]])
-def test_a_batcher_as_the_destination_lends_its_key(command):
+@pytest.mark.parametrize("dest", ["BY_PARITY", "keep_keys"])
+def test_a_batcher_lends_its_key_when_it_or_its_sink_is_the_destination(command, dest):
     leave_behind("dir", range(4))
     DeadLetters("dir").add([letter(n) for n in range(4)])
     keyed.clear()
-    run(*command, "dir", "--to", f"{__name__}:BY_PARITY")
+    run(*command, "dir", "--to", f"{__name__}:{dest}")
     assert sorted(keyed) == [(0, [0, 2]), (1, [1, 3])]
 
 
@@ -160,6 +161,42 @@ def test_retry_alone_works_for_a_batcher_on_a_built_in_sink_until_its_folder_is_
     assert "moved or copied" in run("dead", "retry", "copy", status=2).stderr
     run("dead", "retry", "dir")
     assert query("app.db", "SELECT n FROM events ORDER BY id") == [-1, 2]
+
+
+def test_retry_alone_sends_no_letter_to_a_later_destination_of_the_same_store():
+    def refuse_into(database, n):
+        with Batcher(SQLite(database, "events"), dir="dir", name="job") as batcher:
+            batcher.put({"n": n})
+
+    for database in ("a.db", "b.db"):
+        query(database, TABLE), query(database, REFUSE)
+    refuse_into("a.db", -1), refuse_into("b.db", -2), refuse_into("b.db", -3)
+    query("b.db", "DROP TRIGGER refuse")
+    assert "before #2" in run("dead", "retry", "dir", status=2).stderr
+    run("dead", "retry", "dir", "2", "3")
+    assert query("b.db", "SELECT n FROM events") == [-2, -3]
+    assert "before #2" in run("dead", "retry", "dir", status=2).stderr
+
+
+def test_retry_alone_tells_apart_functions_of_one_name_in_two_projects(monkeypatch):
+    for project in ("one", "two"):
+        Path(project).mkdir()
+        with monkeypatch.context() as patch:
+            patch.chdir(project)
+            Path("refuse").touch()
+            Path("in.jsonl").write_text('{"n": 1}\n')
+            run("pipe", "in.jsonl", f"{__name__}:picky", status=3)
+    assert "another destination" in run("dead", "retry", str(home("picky")), status=2).stderr
+
+
+def test_retry_alone_stops_if_the_url_now_leads_elsewhere(tmp_path, monkeypatch):
+    Path("gone").mkdir(), Path("in.jsonl").write_text('{"n": 99999999999999999999}\n')
+    monkeypatch.chdir("gone")
+    run("pipe", "../in.jsonl", "sqlite:///app.db", "--table", "events", "--dir", "../dir", status=3)
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree("gone")
+    assert "now leads to" in run("dead", "retry", "dir", status=2).stderr
+    assert not Path("app.db").exists()
 
 
 def test_retry_alone_does_not_use_the_destination_of_an_earlier_sink():

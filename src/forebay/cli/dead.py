@@ -150,7 +150,7 @@ def retry(
     if dest is None and not store.count(**chosen.filter):
         _report_retry(chosen, Retried(), as_json)
         return
-    target = open_retry_target(store, dest, flags)
+    target = open_retry_target(store, chosen.filter, dest, flags)
     import_from_here()
     logging.getLogger("forebay").addHandler(logging.NullHandler())  # the closing lines say it better
     options = batcher_options(target.dest)

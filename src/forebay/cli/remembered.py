@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from typing import Any, NamedTuple
 
 import click
@@ -12,10 +11,10 @@ import click
 from forebay.cli.destination import open_sink
 from forebay.cli.output import say
 from forebay.model.batch import Sink
+from forebay.model.options import name_of
 from forebay.storage.destination import Destination, without_password
-from forebay.storage.letter_store import LetterStore
+from forebay.storage.letter_store import Filter, LetterStore
 
-_RELATIVE_FILE = re.compile(r"(sqlite|jsonl)(\+\w+)?:///[^/]", re.IGNORECASE)
 # A flag that is given replaces these too, since the sinks would refuse the mixture.
 _REPLACES = {
     "on_conflict": ("add", "newer"),
@@ -34,14 +33,15 @@ class RetryTarget(NamedTuple):
     lacks_password: bool
 
 
-def open_retry_target(store: LetterStore, dest: str | None, flags: dict[str, Any]) -> RetryTarget:
+def open_retry_target(
+    store: LetterStore, only: Filter, dest: str | None, flags: dict[str, Any]
+) -> RetryTarget:
     """The remembered options apply unless `dest` and --table name another destination."""
     given = {name: value for name, value in flags.items() if value not in (None, ())}
     stored = store.destination()
     if dest is None:
-        stored = _usable(store, stored)
+        stored = _usable(store, only, stored)
         assert stored.dest is not None
-        _restore_surroundings(stored)
         options = _merged(stored, given)
         table = f", table {options['table']}" if options.get("table") else ""
         say(f"Retrying into {stored.dest}{table}.")
@@ -55,17 +55,24 @@ def open_retry_target(store: LetterStore, dest: str | None, flags: dict[str, Any
     return RetryTarget(open_sink(dest, **options), dest, stored.batch_size, False)
 
 
-def _usable(store: LetterStore, stored: Destination | None) -> Destination:
+def _usable(store: LetterStore, only: Filter, stored: Destination | None) -> Destination:
+    """`stored`, if it leads where the letters were bound. Its folder and environment are restored."""
     if stored is None or not (stored.dest or stored.had_secret):
         why = "these letters do not record where they were bound"
     elif stored.dest is None:
         why = "the URL that these letters were bound for may hold a secret, so it was not stored"
     elif stored.folder != os.path.realpath(store.table.file.parent):
         why = f"these letters were bound for {stored.dest}, but their folder has been moved or copied since"
-    elif _RELATIVE_FILE.match(stored.dest) and not os.path.isdir(stored.cwd or ""):
-        why = f"these letters were bound for {stored.dest}, in a folder that is gone"
+    elif (oldest := next(store.previews(**only), None)) and (oldest.id or 0) < stored.first_id:
+        why = (
+            f"the letters before #{stored.first_id} were bound for another destination than {stored.dest}, "
+            "so choose some by id or with --since"
+        )
     else:
-        return stored
+        _restore_surroundings(stored)
+        if (name := name_of(open_sink(stored.dest, **stored.options))) == stored.name:
+            return stored
+        why = f"these letters were bound for {stored.name}, but {stored.dest} now leads to {name}"
     raise click.UsageError(f"{why}; name the destination with --to")
 
 

@@ -22,7 +22,7 @@ from forebay.storage.codec import find_codec
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_SHAPE_CALLS = ("batch_size", "capacity", "batch_bytes", "size", "key", "partition_by", "rate", "classify")
+_CALL_OPTIONS = ("batch_size", "capacity", "batch_bytes", "size", "key", "partition_by", "rate", "classify")
 
 
 def destination_options(*, required: bool) -> Callable[[F], F]:
@@ -41,11 +41,18 @@ def destination_options(*, required: bool) -> Callable[[F], F]:
 
 
 def batcher_options(dest: str) -> dict[str, Any]:
-    """If `dest`, which has been opened, names a batcher: the options that shape its calls to the sink."""
-    found = None if "://" in dest else import_object(dest)
-    if not isinstance(found, BaseBatcher):
+    """A batcher's options that shape its calls, if `dest` names it, or names its sink in the same module.
+
+    A sink that was written for a batcher with `key` counts on each batch holding one key.
+    """
+    if "://" in dest:
         return {}
-    return {name: getattr(found.options, name) for name in _SHAPE_CALLS}
+    found, module = import_object(dest), import_object(dest.partition(":")[0])
+    for candidate in (found, *vars(module).values()):
+        # Not `isinstance`, which would evaluate a lazy proxy.
+        if issubclass(type(candidate), BaseBatcher) and (candidate is found or candidate.sink is found):
+            return {name: getattr(candidate.options, name) for name in _CALL_OPTIONS}
+    return {}
 
 
 def import_from_here() -> None:

@@ -13,6 +13,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from forebay.model.options import name_of
+
 _FILE_URL = re.compile(r"(sqlite|jsonl|file)(\+\w+)?:///", re.IGNORECASE)
 _HARMLESS_PARAMETER = re.compile(
     r"(host|hostaddr|port|dbname|user|service|passfile|unix_socket|charset|db|secure|application_name"
@@ -31,6 +33,8 @@ class Destination(NamedTuple):
         had_secret: A password was taken out of `dest`, or `dest` was left out.
         cwd, environment: What relative paths and imports were resolved with.
         folder: Where the store was. If it has been moved or copied since, the rest may no longer hold.
+        name: The sink's. One that is built again under another name would write somewhere else.
+        first_id: Letters with a lower id were bound for another destination.
     """
 
     dest: str | None
@@ -40,6 +44,8 @@ class Destination(NamedTuple):
     cwd: str | None = None
     environment: dict[str, str] = {}  # noqa: RUF012 - never changed
     folder: str | None = None
+    name: str | None = None
+    first_id: int = 0
 
     @classmethod
     def of(cls, sink: object, batch_size: int) -> Destination:
@@ -55,17 +61,26 @@ class Destination(NamedTuple):
             cwd = os.getcwd()
         environment = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}
         had_secret = dest != given["dest"] or bool(given.get("password"))
-        return cls(dest, options, batch_size, had_secret, cwd, environment)
+        return cls(dest, options, batch_size, had_secret, cwd, environment, name=name_of(sink))
 
     @classmethod
     def loads(cls, text: str) -> Destination:
         return cls(**json.loads(text))
 
+    def replacing(self, earlier: Destination, next_id: int) -> Destination:
+        """As it should be stored in place of `earlier`, when the next letter will get `next_id`."""
+        return self._replace(first_id=earlier.first_id if self._target() == earlier._target() else next_id)
+
+    def _target(self) -> tuple[object, ...]:
+        """What must match for a letter of one to be retried into the other. `add` changes what rows mean."""
+        is_url = "://" in (self.dest or "")
+        return self.name, is_url or (self.dest, self.cwd), list(self.options.get("add") or ())
+
     def dumps(self) -> str:
         try:
             return json.dumps(self._asdict())
         except (TypeError, ValueError):  # An option is a function or an object.
-            return Destination(None, {}, self.batch_size).dumps()
+            return self._replace(dest=None, options={}).dumps()
 
 
 def without_password(dest: str) -> str | None:

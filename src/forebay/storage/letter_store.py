@@ -137,7 +137,7 @@ class LetterStore:
         """
         table, total = self.table, 0
         folder = os.path.realpath(table.file.parent)
-        destination = self._destination and self._destination._replace(folder=folder).dumps()
+        destination = self._destination and self._destination._replace(folder=folder)
         for rows in self._encoded(letters):
             try:
                 stored = table.insert(rows, None if unbounded else self.max_bytes, destination)

@@ -16,6 +16,7 @@ from typing import Any
 
 from forebay.errors import StorageError
 from forebay.process.sqlite_fork import no_fork
+from forebay.storage.destination import Destination
 from forebay.storage.disk import Disk
 from forebay.storage.layout import VERSION, Layout
 from forebay.storage.letter_rows import Row
@@ -79,13 +80,13 @@ class LetterTable:
                 yield from some
                 after = some[-1].id or 0
 
-    def insert(self, rows: Sequence[Row], max_bytes: int | None, destination: str | None = None) -> int:
+    def insert(self, rows: Sequence[Row], max_bytes: int | None, destination: Destination | None) -> int:
         """Store the leading rows that fit `max_bytes` and the disk, in one transaction, and count them."""
         while True:
             try:
                 with self.writing() as connection:
                     if destination is not None:
-                        connection.execute("UPDATE store SET destination = ?", (destination,))
+                        _remember(connection, destination)
                     return _insert_within(connection, rows, max_bytes)
             except DiskFull:
                 if not self._free_reserve():
@@ -181,6 +182,15 @@ class LetterTable:
         if version > VERSION:
             raise StorageError(f"{self.file} has format {version}, from a newer release; upgrade forebay")
         return int(version) if tables else 0
+
+
+def _remember(connection: sqlite3.Connection, destination: Destination) -> None:
+    earlier, last_id = connection.execute(
+        "SELECT destination, (SELECT max(id) FROM letters) FROM store"
+    ).fetchone()
+    if earlier and last_id:
+        destination = destination.replacing(Destination.loads(earlier), last_id + 1)
+    connection.execute("UPDATE store SET destination = ?", (destination.dumps(),))
 
 
 def _insert_within(connection: sqlite3.Connection, rows: Sequence[Row], max_bytes: int | None) -> int:
