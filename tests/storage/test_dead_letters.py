@@ -195,6 +195,13 @@ def test_letters_are_grouped_whatever_values_their_errors_quote(store, template,
     assert found[0].error == errors[0]
 
 
+def test_one_error_with_many_bare_values_does_not_hide_the_others_of_its_class(store):
+    errors = [f"BadItem: user {name} is unknown" for name in "abcdefghijklmnop"]
+    errors += ["BadItem: the date is in the future"] * 3 + ["BadItem: amount -5 is negative"]
+    store.add([letter(0, error=error) for error in errors])
+    assert [group.letters for group in store.groups()] == [16, 3, 1]
+
+
 def test_a_tiny_bound_takes_what_it_can(tmp_path):
     with pytest.raises(StorageError, match="max_dead"):
         DeadLetters(tmp_path / "a", max_bytes=1).add([letter(1)])

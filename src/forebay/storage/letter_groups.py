@@ -1,17 +1,21 @@
-"""Groups dead letters by the kind of their error, which is its text without the values that it quotes."""
+"""Groups dead letters by the kind of their error, which is its text without the values that it quotes.
+
+A value that is a bare word, as in "user alice is unknown", cannot be told from the text around it. It shows
+only as a class of error with very many kinds. Such a class is grouped by the first words of its errors, using
+as many words as keep the groups few.
+"""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from forebay.model.dead_letter import Cause
 
 MOST_KINDS_PER_CLASS = 10
-"""Past this, the errors of one class must hold values that `_VALUE` misses, and they are one group."""
 
 _VALUE = re.compile(
     r"""
@@ -23,8 +27,7 @@ _VALUE = re.compile(
 )
 _LONGEST_KIND = 300
 
-_Key = tuple[Cause, str, str]
-"""A cause, an error's class, and its kind."""
+_WORDS_COMPARED = (_LONGEST_KIND, 4, 3, 2, 1, 0)
 
 
 class Group(NamedTuple):
@@ -51,17 +54,11 @@ def group_letters(read: Callable[[], Iterable[Summary]], examples: int = 0) -> l
     Args:
         read: Gives the letters, oldest first. It is called twice, so that they need not be held in memory.
     """
-    kinds: set[_Key] = set()
-    per_class = Counter[tuple[str, str]]()
-    for key, _ in _keyed(read()):
-        if key not in kinds and per_class[key[:2]] <= MOST_KINDS_PER_CLASS:
-            kinds.add(key)
-            per_class[key[:2]] += 1
-
-    groups: dict[_Key, tuple[Group, list[int]]] = {}
-    for key, (letter_id, cause, error, time) in _keyed(read()):
-        if per_class[key[:2]] > MOST_KINDS_PER_CLASS:
-            key = (cause, key[1], "")
+    compared = _words_to_compare(read())
+    groups: dict[object, tuple[Group, list[int]]] = {}
+    for letter_id, cause, error, time in read():
+        name, words = _class_and_words(error)
+        key = cause, name, words[: compared.get((cause, name))]
         old, ids = groups.get(key) or (Group(cause, error, 0, time, time), [])
         if len(ids) < examples:
             ids.append(letter_id)
@@ -70,14 +67,25 @@ def group_letters(read: Callable[[], Iterable[Summary]], examples: int = 0) -> l
     return sorted(groups.values(), key=lambda each: -each[0].letters)
 
 
-def _keyed(letters: Iterable[Summary]) -> Iterator[tuple[_Key, Summary]]:
-    return (((letter[1], *_class_and_kind(letter[2])), letter) for letter in letters)
+def _words_to_compare(letters: Iterable[Summary]) -> dict[tuple[Cause, str], int]:
+    """For each cause and class of error, the most leading words that give few enough kinds."""
+    kinds = defaultdict[tuple[Cause, str, int], set[tuple[str, ...]]](set)
+    for _, cause, error, _ in letters:
+        name, words = _class_and_words(error)
+        for count in _WORDS_COMPARED:
+            if len(seen := kinds[cause, name, count]) <= MOST_KINDS_PER_CLASS:
+                seen.add(words[:count])
+    compared: dict[tuple[Cause, str], int] = {}
+    for (cause, name, count), seen in kinds.items():
+        if len(seen) <= MOST_KINDS_PER_CLASS:
+            compared.setdefault((cause, name), count)
+    return compared
 
 
 @lru_cache(maxsize=64)
-def _class_and_kind(error: str) -> tuple[str, str]:
+def _class_and_words(error: str) -> tuple[str, tuple[str, ...]]:
     """An error's text begins with its class, unless forebay wrote it for input that it could not read."""
     first_line = error[:_LONGEST_KIND].partition("\n")[0]
     kind = _VALUE.sub(lambda found: found["kept"] or "?", first_line)
-    head = kind.partition(":")[0]
-    return head if head.isidentifier() else "", kind
+    name, _, rest = kind.partition(":")
+    return (name, tuple(rest.split())) if name.isidentifier() else ("", tuple(kind.split()))
