@@ -148,7 +148,8 @@ def test_sinks_do_not_inherit_the_first_callers_context():
     assert seen == ["nobody"] * 4
 
 
-def test_a_batcher_moves_to_the_next_loop_with_its_items():
+def test_a_batcher_moves_to_the_next_loop_with_its_items(monkeypatch):
+    monkeypatch.setattr("forebay.model.deadlines.DEADLINES.after_loop", 0.01)
     sink = Sink(stalled=True)
     batcher = AsyncBatcher(AsyncSink(sink), max_wait=0, batch_size=2)
 

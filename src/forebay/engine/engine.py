@@ -12,15 +12,16 @@ from contextlib import suppress
 from random import Random
 from typing import Any
 
-from forebay.engine.callers import current_job
+from forebay.engine.callers import current_job, is_async
 from forebay.engine.core import figures
 from forebay.engine.core.flush import Flush
-from forebay.engine.core.lifecycle import DRAINING, FINISHED, OPEN, STOPPED
+from forebay.engine.core.lifecycle import DRAINING, FINISHED, OPEN, RUNNING, STOPPED
 from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.spool_manager import SpoolManager
 from forebay.engine.host import Host
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import RateLimitedLog
+from forebay.engine.loop_end import LoopEnd
 from forebay.engine.pool import InlineWaiter, WorkerPool
 from forebay.engine.producer import Producer
 from forebay.engine.shutdown import Shutdown
@@ -80,6 +81,7 @@ class Engine:
             stats=self.stats,
             conclude=self._conclude,
         )
+        self._loop_end = LoopEnd(self._shutdown.drain_as_loop_ends) if is_async(sink) else None
         # A sink may hold something from its constructor. If that ran in the parent, it is the parent's.
         self._close_even_if_unused = hasattr(sink, "close") and not sink_opens and parent is None
         self._former_name = getattr(sink, "former_name", None) if options.name == name_of(sink) else None
@@ -109,6 +111,8 @@ class Engine:
                 self.producer.flush_after_put()
         if self.started:
             self._starting.run(self._as_starter, self.pool.ensure)
+            if self._loop_end is not None and self.pool.loop is not None and self.core.state.phase in RUNNING:
+                self._loop_end.watch(self.pool.loop)
 
     async def wait_until_recovered(self, waiter: Waiter) -> None:
         """Wait until all that earlier processes left in `dir` has been counted."""
@@ -309,6 +313,8 @@ class Engine:
                 self._host.finished(self)
 
         self._stalls.stop()
+        if self._loop_end is not None:
+            self._loop_end.stop()
         counters = self.core.state.counters
         if counters.dead:
             self._log.dead(counters.dead, self._dead_letters.where, last=True)

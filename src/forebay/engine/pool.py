@@ -138,6 +138,11 @@ class WorkerPool:
             caller.close()
         return pause
 
+    async def cancel_tasks(self) -> None:
+        """End the workers of a loop that is about to close. Call it on that loop."""
+        if tasks := [worker.task for worker in list(self._workers) if worker.task and worker.task.cancel()]:
+            await asyncio.wait(tasks, timeout=REPLACE_AFTER)
+
     def join(self, seconds: float) -> None:
         for thread in self._threads:
             if thread is not threading.current_thread():

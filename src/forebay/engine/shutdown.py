@@ -20,7 +20,7 @@ from forebay.engine.worker import JobRunner
 from forebay.errors import Unwritten
 from forebay.model.deadlines import DEADLINES
 from forebay.model.stats import Stats
-from forebay.waiting import Waiter, run_blocking, start_thread
+from forebay.waiting import TaskWaiter, Waiter, run_blocking, start_thread
 
 LOOP_POLL = 0.05
 """A loop that has cancelled its workers is about to stop, and nothing announces that."""
@@ -61,6 +61,14 @@ class Shutdown:
         core = self._core
         flush = core.run_now(core.closing.begin_drain)
         return await core.wait_until(waiter, flush.is_done, lambda: self._look_again_at(deadline, False))
+
+    async def drain_as_loop_ends(self) -> None:
+        """The loop has cancelled the workers. What is left waits for another loop, or is saved at exit."""
+        core, pool = self._core, self._pool
+        if core.is_here() and pool.shares_this_thread and self._stats().pending and not self._stopped():
+            pool.ensure()
+            await self.drain(TaskWaiter(), core.clock() + DEADLINES.after_loop)
+            await pool.cancel_tasks()
 
     async def save_pending(self, deadline: float) -> None:
         """Store what is pending as dead letters, and stay open. The workers may be hung, so it helps them."""
@@ -158,6 +166,8 @@ class Shutdown:
         state = self._core.state
         if not (unsaved := sum(len(each.batch) for each in state.failed)):
             return None
+        if self._core.options.dir is not None:
+            return f"which could not be saved ({state.error_summary}), and stay in dir for the next start"
         if state.phase is SAVING and not at_exit:
             return f"and {unsaved} are still being saved as dead letters; they are on this error's items"
         why = "storing them takes too long" if state.phase is SAVING else state.error_summary

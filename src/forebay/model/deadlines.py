@@ -22,6 +22,8 @@ class ShutdownDeadlines:
     """The longest backoff meanwhile, unless the sink asked for more."""
     after_interrupt: float = 1
     """What is left of the wait at exit after Ctrl-C."""
+    after_loop: float = 3
+    """How long an async sink may keep its event loop from ending."""
 
     # Past the deadline of `close(timeout=)`.
     saving_to_store: float = 2

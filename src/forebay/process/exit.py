@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import atexit
 import importlib
-import math
 import os
 import sys
 import threading
@@ -23,9 +22,10 @@ from functools import cache
 from typing import Any
 
 from forebay.model.deadlines import DEADLINES
-from forebay.process import registry, signals, termination, uwsgi
+from forebay.process import gunicorn, registry, signals, termination, uwsgi
 
-_time_limit = math.inf
+_deadlines: dict[int, float] = {}
+"""By pid, when writing must end. All the steps share it."""
 _ended_pid: int | None = None
 
 
@@ -43,16 +43,16 @@ def hooks_have_run() -> bool:
 
 def _run(step: Callable[[float], object]) -> None:
     """Take a step to its end. Ctrl-C, or a handler that raises, shortens the wait but loses nothing."""
-    global _time_limit
     termination.wait_if_begun()
     uwsgi.ignore_stop_signals()
+    deadline = _deadlines.setdefault(os.getpid(), time.monotonic() + gunicorn.seconds_for_writing())
     try:
-        step(time.monotonic() + _time_limit)
+        step(max(deadline, time.monotonic() + DEADLINES.after_interrupt))
     except Exception:
         raise
     except BaseException:
-        _time_limit = DEADLINES.after_interrupt
-        step(time.monotonic() + _time_limit)
+        deadline = _deadlines[os.getpid()] = time.monotonic() + DEADLINES.after_interrupt
+        step(deadline)
     termination.wait_if_begun()
 
 

@@ -1,7 +1,9 @@
 """Drains as uvicorn shuts down, while its event loop still runs.
 
 uvicorn handles SIGTERM itself. When it has shut down it restores the handler that it found and raises the
-signal again, so no exit hook runs. It offers a library no hook either, so two of its methods are wrapped.
+signal again, so no exit hook runs. It offers a library no hook either, so three methods are wrapped: `serve`
+to learn whether that signal will be fatal, the lifespan's `shutdown` to flush while the application's
+connections are open, and the server's `shutdown` to close the batchers last.
 """
 
 from __future__ import annotations

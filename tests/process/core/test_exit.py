@@ -229,25 +229,34 @@ def test_interrupting_the_wait_for_a_hung_sink_saves_the_items(program, number):
     assert program.saved("events") == list(range(10))
 
 
-@pytest.mark.parametrize("kind", ["plain", "async"])
-def test_an_event_loop_that_ends_without_close_loses_nothing(program, kind):
+@pytest.mark.parametrize("sink", ["record", "record_async", "down_async", "hang_async"])
+def test_an_event_loop_that_ends_without_close_loses_nothing(program, sink):
     program.run(
         """
         import asyncio
+        from forebay.model.deadlines import DEADLINES
 
         async def record_async(batch):
+            await asyncio.sleep(0.01)
             record(batch)
 
-        sink = record if sys.argv[1] == "plain" else record_async
-        events = AsyncBatcher(sink, name="events", max_wait=NEVER)
-        asyncio.run(events.put_many(range(100)))
+        async def down_async(batch):
+            down(batch)
+
+        async def hang_async(batch):
+            await asyncio.sleep(NEVER)
+
+        DEADLINES.after_loop = 30 if "record" in sys.argv[1] else 0.05
+        events = AsyncBatcher(globals()[sys.argv[1]], name="events", max_wait=NEVER, batch_size=30)
+        for first in (0, 50):
+            asyncio.run(events.put_many(range(first, first + 50)))
         """,
-        kind,
+        sink,
     )
-    if kind == "plain":
+    if "record" in sink:
         assert program.written == list(range(100))
-        assert program.stderr == ""
     else:
         assert program.saved("events") == list(range(100))
-        assert "100 items unwritten" in program.stderr
-        assert "Traceback" not in program.stderr
+    assert ("100 items unwritten" in program.stderr) == ("record" not in sink)
+    assert program.stderr == "" or sink != "record"
+    assert "Traceback" not in program.stderr and "Warning" not in program.stderr

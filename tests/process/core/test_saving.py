@@ -50,6 +50,23 @@ def test_every_accepted_item_of_10_000_offered_is_saved_at_sigterm(program, size
     assert fill_and_end(program, "down", signal.SIGTERM, 10_000, size) * size >= min(10_000 * size, 150e6)
 
 
+def test_with_dir_a_bad_item_that_cannot_be_saved_is_not_called_lost(program):
+    source = """
+        from forebay import BadItem
+
+        def refuse(batch):
+            raise BadItem
+
+        give_up_sooner()
+        events = Batcher(globals()[sys.argv[1]], name="events", dir="spool", dead_letters=down)
+        events.put(sys.argv[1])
+    """
+    program.run(source, "refuse")
+    assert "stay in dir for the next start" in program.stderr and "lost" not in program.stderr
+    program.run(source, "record")
+    assert program.written == ["refuse", "record"]
+
+
 def test_what_is_printed_at_exit_shows_no_item_and_no_message_of_the_sinks(program):
     program.run("""
         def refuse(items):

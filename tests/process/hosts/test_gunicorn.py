@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from forebay import DeadLetters
 from tests import needs
 from tests.process.hosts.support import module_command
 
@@ -59,6 +60,13 @@ def test_uvicorn_workers_deliver(host, sink, options):
     host.send(range(100))
     stop(host)
     host.assert_none_lost_or_doubled(100)
+
+
+def test_a_worker_gives_up_a_hung_sink_and_saves_before_it_is_killed(host, forebay_home):
+    serve(host, "sync", "--preload", "--graceful-timeout", 10, SINK="hung")
+    host.send(range(10))
+    stop(host)
+    assert sorted(letter.item["id"] for letter in DeadLetters(forebay_home / "events")) == list(range(10))
 
 
 def test_a_uvicorn_worker_delivers_a_put_in_the_lifespans_shutdown(host):

@@ -64,6 +64,7 @@ def plain_sink():
         return Batcher(insert, max_wait=3600).put_many
     sinks = {"built-in": SQLite("app.db", "events"), "function": insert, "signalled": insert_after_signals}
     sinks |= {"connected": Connected(), "down in master": down_in_master, "flaky": fail_once}
+    sinks["hung"] = lambda rows: time.sleep(3600)
     return sinks[os.environ.get("SINK", "function")]
 
 
