@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +14,7 @@ from typing import Any
 from forebay.engine.callers import current_job, is_async
 from forebay.engine.core import figures
 from forebay.engine.core.flush import Flush
-from forebay.engine.core.lifecycle import DRAINING, FINISHED, OPEN, RUNNING, STOPPED
+from forebay.engine.core.lifecycle import DRAINING, FINISHED, OPEN, STOPPED
 from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.spool_manager import SpoolManager
 from forebay.engine.host import Host
@@ -27,9 +26,8 @@ from forebay.engine.producer import Producer
 from forebay.engine.shutdown import Shutdown
 from forebay.engine.stall_watch import StallWatch
 from forebay.engine.worker import JobRunner
-from forebay.errors import StillPending, StorageError, Unwritten
+from forebay.errors import StillPending, StorageError
 from forebay.model.batch import Sink
-from forebay.model.deadlines import DEADLINES
 from forebay.model.options import Options, name_of
 from forebay.model.stats import Histograms, Stats
 from forebay.waiting import InterruptSafeLock, ThreadWaiter, Waiter, run_blocking, seconds_allowed
@@ -68,20 +66,17 @@ class Engine:
         )
         self.is_here = core.is_here
         self._log = log = RateLimitedLog(options.name, clock)
-        self._dead_letters = dead_letters = DeadLetterWriter(
-            options, sink, lambda: core.state.phase in STOPPED
-        )
+        self._dead_letters = dead_letters = DeadLetterWriter(options, sink, self._stopped)
         self._spool = spool = SpoolManager(core, dead_letters, log, self.stats)
         self._stalls = StallWatch(core, log)
         self._runner = runner = JobRunner(sink, core, spool, dead_letters, log, self._stalls)
         self.producer = Producer(core, spool, log)
         self.pool = WorkerPool(sink, core, runner, log, lambda: self._conclude(core.closing.sink_closed))
         self._shutdown = Shutdown(
-            *(core, self.pool, runner, spool, dead_letters),
-            stats=self.stats,
-            conclude=self._conclude,
+            core, self.pool, runner, spool, dead_letters, stats=self.stats, conclude=self._conclude
         )
-        self._loop_end = LoopEnd(self._shutdown.drain_as_loop_ends) if is_async(sink) else None
+        self._sink_is_async = is_async(sink)
+        self._loop_end = LoopEnd(self._shutdown.drain_as_loop_ends)
         # A sink may hold something from its constructor. If that ran in the parent, it is the parent's.
         self._close_even_if_unused = hasattr(sink, "close") and not sink_opens and parent is None
         self._former_name = getattr(sink, "former_name", None) if options.name == name_of(sink) else None
@@ -111,7 +106,7 @@ class Engine:
                 self.producer.flush_after_put()
         if self.started:
             self._starting.run(self._as_starter, self.pool.ensure)
-            if self._loop_end is not None and self.pool.loop is not None and self.core.state.phase in RUNNING:
+            if self._sink_is_async and self.pool.loop is not None and not self._stopped():
                 self._loop_end.watch(self.pool.loop)
 
     async def wait_until_recovered(self, waiter: Waiter) -> None:
@@ -187,7 +182,7 @@ class Engine:
         try:
             return await self._shutdown.close(waiter, deadline, unconditional=timeout is not None)
         finally:
-            if self.core.state.phase in STOPPED:
+            if self._stopped():
                 self._host.close_returned(self)
                 self._tell_listeners()
 
@@ -219,29 +214,13 @@ class Engine:
 
     def stop_writing(self, deadline: float) -> None:
         self.begin_close()
-        core = self.core
-        if core.lock.held_here():
-            return
-        blocks_workers = self.pool.shares_this_thread or current_job.owner() is core
-        writing_until = -math.inf if blocks_workers else deadline
-        run_blocking(self._shutdown.stop_writing(self.new_waiter(), writing_until, unconditional=False))
-        if self.options.dead_letters is not None:  # it may feed a batcher that is about to be closed
-            until = min(deadline + DEADLINES.handing_over, core.clock() + DEADLINES.one_call)
-            run_blocking(core.wait_until(ThreadWaiter(), self._finished, lambda: until))
+        if not self.core.lock.held_here():
+            run_blocking(self._shutdown.stop_writing_at_exit(self.new_waiter(), deadline))
 
     def wait_until_saved(self, deadline: float) -> None:
-        if self.core.lock.held_here():
-            return
-        closing = self._shutdown.close(
-            self.new_waiter(), -math.inf, unconditional=False, last_moment=deadline, at_exit=True
-        )
-        try:
-            if left := run_blocking(closing).on_disk:
-                options = self.options
-                _report(f"batcher {options.name!r} left {left} items in {options.dir} for its next start")
-        except Unwritten as error:
-            _report(str(error))
-        self._tell_listeners()
+        if not self.core.lock.held_here():
+            run_blocking(self._shutdown.report_at_exit(self.new_waiter(), deadline))
+            self._tell_listeners()
 
     def pause(self, change: int) -> None:
         self.core.run_soon(self.core.scheduler.pause, change)
@@ -313,14 +292,16 @@ class Engine:
                 self._host.finished(self)
 
         self._stalls.stop()
-        if self._loop_end is not None:
-            self._loop_end.stop()
+        self._loop_end.stop()
         counters = self.core.state.counters
         if counters.dead:
             self._log.dead(counters.dead, self._dead_letters.where, last=True)
         self._log.dropped(counters.dropped, last=True)
         self._log.out_of_order(self.core.scheduler.history.out_of_order, last=True)
         self.core.run_soon(run_and_tell_host)
+
+    def _stopped(self) -> bool:
+        return self.core.state.phase in STOPPED
 
     def _finished(self) -> bool:
         return self.core.state.phase in FINISHED
@@ -329,8 +310,3 @@ class Engine:
         for listener in self._listeners[:]:
             with suppress(Exception):
                 listener()
-
-
-def _report(message: str) -> None:
-    with suppress(Exception):  # stderr may be closed by now
-        print(f"forebay: {message}", file=sys.stderr, flush=True)

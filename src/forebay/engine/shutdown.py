@@ -7,7 +7,10 @@ starts these steps and watches them, so cancelling it harms nothing. `core.closi
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
 
 from forebay.engine.callers import Caller, current_job
 from forebay.engine.core.lifecycle import FINISHED, SAVING, STOPPED, SinkState
@@ -20,10 +23,12 @@ from forebay.engine.worker import JobRunner
 from forebay.errors import Unwritten
 from forebay.model.deadlines import DEADLINES
 from forebay.model.stats import Stats
-from forebay.waiting import TaskWaiter, Waiter, run_blocking, start_thread
+from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, run_blocking, start_thread
 
 LOOP_POLL = 0.05
 """A loop that has cancelled its workers is about to stop, and nothing announces that."""
+LIMIT_POLL = 0.5
+"""A failure can bring a drain's limit nearer, and wakes nobody."""
 CHUNK_ITEMS = 5000
 CHUNK_BYTES = 16 * 2**20
 """The most in one commit, so that a process which is killed while it saves keeps most of its work."""
@@ -76,8 +81,38 @@ class Shutdown:
         core.run(core.closing.give_up_and_stay_open)
         await core.wait_until(InlineWaiter(self._pool), lambda: not core.state.failed, lambda: deadline)
 
-    async def stop_writing(self, waiter: Waiter, deadline: float, *, unconditional: bool) -> None:
-        """The first half of `close`. What is left is being saved when it returns."""
+    async def close(self, waiter: Waiter, deadline: float, *, unconditional: bool) -> Stats:
+        """Drain until `deadline`, or sooner if the sink fails and it is not `unconditional`."""
+        await self._stop_writing(waiter, deadline, unconditional=unconditional)
+        await self._wait_until_saved(waiter, math.inf, unconditional=unconditional)
+        items, message = self._core.run(self._take_unwritten, False)
+        if items:
+            raise Unwritten(message, items, self._stats())
+        return self._stats()
+
+    async def stop_writing_at_exit(self, waiter: Waiter, deadline: float) -> None:
+        """The first half of a close at the end of the process."""
+        core = self._core
+        blocks_workers = self._pool.shares_this_thread or current_job.owner() is core
+        await self._stop_writing(waiter, -math.inf if blocks_workers else deadline, unconditional=False)
+        if core.options.dead_letters is not None:  # it may feed a batcher that is about to be closed
+            until = min(deadline + DEADLINES.handing_over, core.clock() + DEADLINES.one_call)
+            await core.wait_until(ThreadWaiter(), lambda: core.state.phase in FINISHED, lambda: until)
+
+    async def report_at_exit(self, waiter: Waiter, deadline: float) -> None:
+        """The second half. Nobody is left to catch an error, so it prints what is unwritten."""
+        options = self._core.options
+        await self._wait_until_saved(waiter, deadline, unconditional=False)
+        items, message = self._core.run(self._take_unwritten, True)
+        if not items and (left := self._stats().on_disk):
+            message = f"batcher {options.name!r} left {left} items in {options.dir} for its next start"
+        elif not items:
+            return
+        with suppress(Exception):  # stderr may be closed by now
+            print(f"forebay: {message}", file=sys.stderr, flush=True)
+
+    async def _stop_writing(self, waiter: Waiter, deadline: float, *, unconditional: bool) -> None:
+        """What is left is being saved when it returns."""
         core = self._core
         if await core.wait_until(waiter, self._stopped, lambda: self._look_again_at(deadline, unconditional)):
             return
@@ -90,18 +125,9 @@ class Shutdown:
             give_up_and_save()
         await core.wait_until(waiter, self._stopped, lambda: math.inf)
 
-    async def close(
-        self,
-        waiter: Waiter,
-        deadline: float,
-        *,
-        unconditional: bool,
-        last_moment: float = math.inf,
-        at_exit: bool = False,
-    ) -> Stats:
-        """Drain until `deadline`, or sooner if the sink fails and it is not `unconditional`."""
+    async def _wait_until_saved(self, waiter: Waiter, last_moment: float, *, unconditional: bool) -> None:
+        """Wait for that, and then for the sink to be closed."""
         core, state = self._core, self._core.state
-        await self.stop_writing(waiter, deadline, unconditional=unconditional)
         grace = DEADLINES.one_call
         if unconditional:
             to_store = core.options.dead_letters is None
@@ -117,15 +143,6 @@ class Shutdown:
         await core.wait_until(waiter, self._sink_is_closed_or_busy, lambda: until)
         if state.sink is SinkState.CLOSED:
             self._pool.join(0.1)
-        items, why = core.run(lambda: (core.closing.take_unwritten(), self._what_became_of_them(at_exit)))
-        if items:
-            lead = f"batcher {core.options.name!r} closed with {len(items)} items unwritten"
-            raise Unwritten(
-                f"{lead}, {why or 'which are now dead letters; ' + self._dead_letters.where}",
-                items,
-                self._stats(),
-            )
-        return self._stats()
 
     def _stopped(self) -> bool:
         return self._core.state.phase in STOPPED
@@ -135,8 +152,7 @@ class Shutdown:
         if pool.loop_stopped or self._stopped():
             return now
         limit = deadline if unconditional else core.closing.give_up_at(deadline)
-        # No limit that arises meanwhile is nearer than `failing_sink`.
-        return min(limit, now + (LOOP_POLL if pool.needs_workers and pool.loop else DEADLINES.failing_sink))
+        return min(limit, now + (LOOP_POLL if pool.needs_workers and pool.loop else LIMIT_POLL))
 
     def _sink_is_closed_or_busy(self) -> bool:
         core, pool = self._core, self._pool
@@ -161,18 +177,21 @@ class Shutdown:
             caller.close()
             self._conclude(core.closing.saved)
 
-    def _what_became_of_them(self, at_exit: bool) -> str | None:
-        """None if they were all saved."""
-        state = self._core.state
-        if not (unsaved := sum(len(each.batch) for each in state.failed)):
-            return None
-        if self._core.options.dir is not None:
-            return f"which could not be saved ({state.error_summary}), and stay in dir for the next start"
-        if state.phase is SAVING and not at_exit:
-            return f"and {unsaved} are still being saved as dead letters; they are on this error's items"
+    def _take_unwritten(self, at_exit: bool) -> tuple[list[Any], str]:
+        """The items that were not written, and what became of them. It needs the lock."""
+        state, options, items = self._core.state, self._core.options, self._core.closing.take_unwritten()
+        unsaved = sum(len(each.batch) for each in state.failed)
         why = "storing them takes too long" if state.phase is SAVING else state.error_summary
-        where = "lost" if at_exit else "on this error's items"
-        return f"and {unsaved} could not be saved ({why}); they are {where}"
+        if not unsaved:
+            fate = "which are now dead letters; " + self._dead_letters.where if items else ""
+        elif options.dir is not None:
+            fate = f"which could not be saved ({why}), and stay in dir for the next start"
+        elif state.phase is SAVING and not at_exit:
+            fate = f"and {unsaved} are still being saved as dead letters; they are on this error's items"
+        else:
+            where = "lost" if at_exit else "on this error's items"
+            fate = f"and {unsaved} could not be saved ({why}); they are {where}"
+        return items, f"batcher {options.name!r} closed with {len(items)} items unwritten, {fate}"
 
 
 def _in_chunks(failed: list[FailedItems]) -> Iterator[list[FailedItems]]:
@@ -180,9 +199,8 @@ def _in_chunks(failed: list[FailedItems]) -> Iterator[list[FailedItems]]:
     filled = 0.0
     for each in failed:
         batch = each.batch
-        share = max(
-            1 / CHUNK_ITEMS, (batch.estimate or batch.bytes) / len(batch) / CHUNK_BYTES
-        )  # of a chunk, for one item
+        # What one item takes of a chunk.
+        share = max(1 / CHUNK_ITEMS, (batch.estimate or batch.bytes) / len(batch) / CHUNK_BYTES)
         step = max(round(1 / share), 1)
         for start in range(0, len(batch), step):
             chunk.append(each._replace(batch=batch.part(slice(start, start + step))))
