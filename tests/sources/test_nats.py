@@ -37,8 +37,9 @@ def test_a_subject_a_wildcard_and_a_streams_name(nats_server):
         {"shop.b": [0, 3], "shop.*": [0, 1, 3, 4], "SHOP": range(6)}.items()
     ):
         sink = RecordingSink()
-        with Worker(NATSSource(nats_server.url, path, f"g{group}"), sink) as worker:
+        with Worker(source := NATSSource(nats_server.url, path, f"g{group}"), sink) as worker:
             worker.wait_for(written=len(wanted))
+        assert source.lost == 0  # though the other subjects leave gaps
         assert [item["n"] for item in sink.items] == list(wanted)
     assert "reads shop.b, not shop.c" in refusal(NATSSource(nats_server.url, "shop.c", "g0"))
 
@@ -59,6 +60,20 @@ def test_a_missing_stream_is_refused(nats_server):
 def test_a_consumer_that_could_lose_messages_is_refused(stream, config, fault):
     add_consumer(stream, **config)
     assert fault in refusal(stream.source())
+
+
+def test_messages_that_retention_deleted_unread_are_counted_once(nats_server, table, caplog):
+    stream = InNATS(nats_server, max_msgs=4)
+    stream.publish(numbered(range(6)))  # before there was a group, so nothing is lost
+    table.fill(source := stream.source(), 4)
+    for count, lost in (4, 0), (10, 6), (3, 6):
+        stream.publish(numbered(range(count)))
+        table.fill(source, min(count, 4))
+        assert source.lost == lost
+    stream.publish(numbered(range(7)))
+    table.fill(restarted := stream.source(), 4)
+    assert restarted.lost == 3
+    assert "6 messages were deleted before the group workers read them" in caplog.text
 
 
 def test_an_existing_consumer_keeps_its_limits(stream, table):

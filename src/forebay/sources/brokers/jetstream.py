@@ -38,6 +38,8 @@ class Consumer(NamedTuple):
     config: Mapping[str, Any]
     identity: str
     """The same for all of the group's workers, and different for a stream that is made anew."""
+    delivered: tuple[int, int] | None = None
+    """The number of its last delivery, and that message's sequence. None if it skips some by design."""
 
 
 class Connection:
@@ -125,7 +127,12 @@ class Connection:
         note = config.get("description", "")
         created = note.removeprefix(_CREATED_NOTE) if note.startswith(_CREATED_NOTE) else stream["created"]
         identity = stream_name("nats", name, created, group, sorted(filters))
-        return Consumer(name, info["created"], config, identity)
+        reads_all = filters in ([""], [">"]) or sorted(filters) == sorted(
+            stream["config"].get("subjects", ())
+        )
+        skips = not reads_all or config.get("deliver_policy") == "last_per_subject"
+        delivered = None if skips else (info["delivered"]["consumer_seq"], info["delivered"]["stream_seq"])
+        return Consumer(name, info["created"], config, identity, delivered)
 
     async def consumer_info(self, stream: str, group: str) -> dict[str, Any]:
         return await self.ask(f"CONSUMER.INFO.{stream}.{group}", absent=_NO_CONSUMER)

@@ -14,6 +14,7 @@ from forebay.errors import Broken, SinkError, Unavailable
 from forebay.sinks.connections import driver
 from forebay.sinks.nats.endpoint import Endpoint
 from forebay.sources.brokers.jetstream import NAME, Connection, Consumer
+from forebay.sources.brokers.nats_gaps import Gaps
 from forebay.sources.brokers.source import (
     FETCH_BYTES,
     LEASE,
@@ -68,6 +69,7 @@ class NATSSource(Source):
         if not NAME.fullmatch(group):
             raise ValueError(f"group is {group!r}; NATS allows no space, slash, dot, * or > in it")
         self._subject = subject
+        self._gaps = Gaps()
 
     def reader(self, drain: Drain) -> Reader:
         return _Reader(self)
@@ -113,12 +115,15 @@ class _Reader(Reader):
         arrived, self._arrived = self._arrived, []
         if not arrived:
             return []
-        messages = []
+        messages, deliveries = [], []
         for message in arrived:
-            sequence, second = _stamp(message.reply)
+            sequence, delivery, second = _stamp(message.reply)
+            deliveries.append((delivery, sequence))
             messages.append(
                 (second << _SEQUENCE_BITS | sequence & _SEQUENCE_MASK, message.reply, message.data)
             )
+        if self._consumer.delivered and (lost := self._source._gaps.skipped(deliveries)):
+            self._source.count_lost(lost)
         if self._next_floor is None:
             # Our own clock keeps a server's that has leapt ahead from raising the floor above later messages.
             self._next_floor = sequence, min(second, int(time.time())) - _CLOCK_SKEW << _SEQUENCE_BITS
@@ -221,6 +226,8 @@ class _Reader(Reader):
             self.forget_handles()
             self._arrived.clear()
         self._consumer, self._floor, self._next_floor = consumer, 0, None
+        if consumer.delivered:
+            source._gaps.start(consumer.created, *consumer.delivered)
         shortest_wait = min([consumer.config["ack_wait"], *(consumer.config.get("backoff") or ())])
         self._renewing = Interval(shortest_wait / 1e9 / 3)
         self._inbox = connection.client.new_inbox()
@@ -244,11 +251,11 @@ async def _reply_to_all(connection: Connection, replies: Sequence[str], word: by
         raise connection.failure(connection.error)
 
 
-def _stamp(reply: str) -> tuple[int, int]:
-    """A message's sequence in its stream, and the second in which it was stored."""
+def _stamp(reply: str) -> tuple[int, int, int]:
+    """A message's sequence in its stream, its delivery's number, and the second in which it was stored."""
     words = reply.split(".")
     at = 5 if len(words) == 9 else 7  # the longer form also has a domain and an account
-    return int(words[at]), int(words[at + 2]) // 1_000_000_000
+    return int(words[at]), int(words[at + 1]), int(words[at + 2]) // 1_000_000_000
 
 
 def _origin(name: str, replies: Mapping[int, str], position: int) -> str:
