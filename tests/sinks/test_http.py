@@ -201,6 +201,7 @@ def test_a_hook_that_misreads_an_error_page_is_not_believed(server, status, kind
     "reply",
     [
         Reply(207),
+        Reply(200, body=b'{"success": true}\n{"success": false}'),
         Reply(200, {"Content-Length": 99, "Connection": "close"}, b'{"errors": true, "items": [{"cre'),
         *(
             Reply(202, body=json.dumps(said).encode())
@@ -217,6 +218,14 @@ def test_a_hook_that_misreads_an_error_page_is_not_believed(server, status, kind
                 {"partialSuccess": {"rejectedLogRecords": "1"}},
                 {"results": [{"success": True}, {"success": False}]},
                 [{"status": 202}, {"status": 400}],
+                {"data": [{"status": "ok"}, {"status": "error"}]},
+                {"result": {"summary": {"failed": 1}}},
+                {"events": [{"error": None}, {"error": "bad"}]},
+                {"UnprocessedItems": {"table": [1]}},
+                {"failed_ids": [2]},
+                {"validation_errors": [{"row": 1}]},
+                {"partial_success": True},
+                {"dropped": 1},
             ]
         ),
     ],
@@ -227,7 +236,7 @@ def test_a_reply_that_reports_failure_is_neither_counted_as_written_nor_resent(s
     outcomes = HTTP(server.url)(rows(2))
     assert [(type(each), each.maybe_written) for each in outcomes] == [(BadItem, True)] * 2
     assert "pass results=" in str(outcomes[0])
-    assert outcomes[0].detail == reply.body.decode()
+    assert outcomes[0].detail.split() == reply.body.decode().split()
 
 
 LOG_LINES = [{"status": 500, "error": "boom"}, {"ok": False, "errors": ["boom"]}]
@@ -242,6 +251,8 @@ LOG_LINES = [{"status": 500, "error": "boom"}, {"ok": False, "errors": ["boom"]}
         LOG_LINES,
         {"items": LOG_LINES},
         {"json": LOG_LINES},
+        {"data": {"events": LOG_LINES}},
+        {"partialSuccess": {"rejectedSpans": 0, "errorMessage": "only a warning"}},
     ],
     ids=str,
 )

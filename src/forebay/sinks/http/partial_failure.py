@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jiter
@@ -15,11 +16,15 @@ _PARTIAL_STATUSES = {206, 207}
 
 # Keys are compared in lower case, without "_" or "-".
 _FAILURE_KEY = re.compile(
-    r"(has|num|total|insert|write|items|rows|records)?(errors?|failed|failures?|rejected|invalid|quarantined)"
-    r"(items?|rows?|records?|events?|entry|entries|put|spans|datapoints|logrecords)?(count)?"
+    r"(has|num|total|insert|write|parse|validation|partial(failure)?|items|rows|records|events|lines)?"
+    r"(errors?|failed|failures?|rejected|invalid|quarantined|dropped|discarded|unprocessed)"
+    r"(items?|rows?|records?|events?|entry|entries|lines?|docs|documents|messages?|ids|indexes|indices|put"
+    r"|spans|datapoints|logrecords)?(count)?"
 )
 _SUCCESS_KEYS = {"ok", "success"}
-_LIST_KEYS = {"items", "results", "responses", "partialsuccess"}
+_ENVELOPE_KEY = re.compile(
+    r"data|body|summary|stats|details|entries|(item|result|response|record|event|row|message|document)s?"
+)
 _FAILED_STATUS = re.compile(r"error|fail|partial|rejected|[45]\d\d$")
 _NOTHING = {"", "0", "false", "no", "none", "null", "ok", "success"}
 
@@ -29,10 +34,17 @@ def reports_failure(status: int, body: bytes, rows: Sequence[Any]) -> bool:
     if status in _PARTIAL_STATUSES:
         return True
     try:
-        reply = jiter.from_json(body.removeprefix(b"\xef\xbb\xbf"), partial_mode=True)
+        return _any_failure(_parsed(body.removeprefix(b"\xef\xbb\xbf")), rows)
     except ValueError:
         return False
-    return _any_failure(reply, rows)
+
+
+def _parsed(body: bytes) -> Any:
+    """JSON Lines as a list, or else one JSON value, which may be cut short."""
+    with suppress(ValueError):
+        if len(lines := body.strip().splitlines()) > 1:
+            return list(map(jiter.from_json, lines))
+    return jiter.from_json(body, partial_mode=True)
 
 
 def _any_failure(reply: Any, rows: Sequence[Any]) -> bool:
@@ -44,7 +56,10 @@ def _any_failure(reply: Any, rows: Sequence[Any]) -> bool:
         row = rows[place] if place < len(rows) else None
         for key, value in entry.items():
             name = key.lower().replace("_", "").replace("-", "")
-            says_so = _any_failure(value, rows) if name in _LIST_KEYS else _is_failure(name, value)
+            if _ENVELOPE_KEY.fullmatch(name):
+                says_so = _any_failure(value, [row] if isinstance(reply, list) else rows)
+            else:
+                says_so = _is_failure(name, value)
             if says_so and not _echoes(row, key, value):
                 return True
     return False
@@ -52,7 +67,9 @@ def _any_failure(reply: Any, rows: Sequence[Any]) -> bool:
 
 def _is_failure(name: str, value: Any) -> bool:
     if name in _SUCCESS_KEYS:
-        return value is False
+        return value is False or value == "false"
+    if name == "partialsuccess":  # in OTLP, a message with no count is only a warning
+        return _is_something(value | {"errorMessage": ""} if isinstance(value, dict) else value)
     if name in ("status", "statuscode"):
         return _FAILED_STATUS.match(str(value).lower()) is not None
     return _FAILURE_KEY.fullmatch(name) is not None and _is_something(value)
