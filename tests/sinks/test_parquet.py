@@ -59,6 +59,25 @@ def test_values_come_back_as_they_were_put(tmp_path):
     assert put(tmp_path, [row]) == ([row], [])  # now by the schema that was read back
 
 
+def test_a_row_read_from_json_fits_the_schema_of_its_python_values(tmp_path):
+    row = {"at": NOW.replace(tzinfo=UTC), "days": [NOW.date()], "price": Decimal("1.5"), "in": {"f": 0.1}}
+    put(tmp_path, [row])
+    exported = {
+        "at": "2026-03-02T14:44:07.123456+05:30",
+        "days": ["2026-03-02"],
+        "price": 1.5,
+        "in": {"f": Decimal("0.10000000000000001")},
+    }
+    altered = [
+        {"at": "2026-03-02T09:14:07"},
+        {"at": "2026-03-02T09:14:07.123456789Z"},
+        {"days": ["2026-03-02T09:14:07"]},
+        {"price": 1e-30},
+        {"in": {"f": Decimal("0.1234567890123456789")}},
+    ]
+    assert put(tmp_path, [exported, *altered]) == ([row], [1, 2, 3, 4, 5])
+
+
 def test_other_values_become_their_nearest(tmp_path):
     pandas = needs.module("pandas")
     repeated_hour = datetime(2026, 11, 1, 1, 30, fold=1, tzinfo=ZoneInfo("America/New_York"))

@@ -19,6 +19,7 @@ from typing import Any, TypeAlias
 from forebay.errors import Refusal
 from forebay.rows import as_mapping, native, plain
 from forebay.sinks.connections import driver
+from forebay.sinks.sql.times import parse_datetime
 
 Row: TypeAlias = dict[str, Any]
 Check: TypeAlias = Callable[[Any], bool]
@@ -31,6 +32,7 @@ _MOST_STRUCT_FIELDS = 200
 _DECIMAL_PLACES = 18
 _LARGEST_FLOAT32 = 3.4e38
 _MICROSECONDS = {"s": 10**6, "ms": 1000, "us": 1, "ns": 1}
+_PAST_MICROSECONDS = re.compile(r"[.,]\d{6}0*[1-9]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SCALARS = frozenset({type(None), bool, int, float, Decimal, str, bytes, date, timedelta})
 
@@ -128,9 +130,12 @@ def to_table(rows: Sequence[Row], schema: Any) -> tuple[Any, list[Refusal | None
     arrays = []
     for field in schema:
         values, fits = [row.get(field.name) for row in rows], _check_for(field)
-        misfits = [place for place, value in enumerate(values) if not fits(value)]
-        for place in misfits:
-            values[place] = None
+        misfits = []
+        for place in [place for place, value in enumerate(values) if not fits(value)]:
+            values[place] = _respelt(values[place], field.type)
+            if not fits(values[place]):
+                values[place] = None
+                misfits.append(place)
         arrays.append(pa.chunked_array(_convert(values, field.type, 0, misfits), field.type))
         message = f'a value does not fit the column "{field.name}"; convert it, or pass schema='
         refusal = Refusal(message, code="value", detail=f"its type is {field.type}")
@@ -138,6 +143,28 @@ def to_table(rows: Sequence[Row], schema: Any) -> tuple[Any, list[Refusal | None
             refusals[place] = refusals[place] or refusal
     kept = pa.array([each is None for each in refusals], pa.bool_())
     return pa.Table.from_arrays([array.filter(kept) for array in arrays], schema=schema), refusals
+
+
+def _respelt(value: Any, kind: Any) -> Any:
+    """What JSON has no type for, as Arrow's `kind` takes it: a time as text, or a number with its digits."""
+    types = _arrow().types
+    with suppress(ValueError, ArithmeticError):
+        if type(value) is dict and types.is_struct(kind):
+            kinds = {field.name: field.type for field in kind}
+            return {key: _respelt(each, kinds[key]) if key in kinds else each for key, each in value.items()}
+        if type(value) is list and types.is_list(kind):
+            return [_respelt(each, kind.value_type) for each in value]
+        if type(value) is str and types.is_timestamp(kind) and not _PAST_MICROSECONDS.search(value):
+            moment = parse_datetime(value)
+            return moment.astimezone(UTC) if moment.tzinfo else moment
+        if type(value) is str and types.is_date(kind):
+            return date.fromisoformat(value)
+        if type(value) is float and types.is_decimal(kind):
+            return Decimal(repr(value))
+        if type(value) is Decimal and types.is_float64(kind):
+            nearest = float(value)
+            return nearest if value in (Decimal(repr(nearest)), Decimal(f"{nearest:.17g}")) else value
+    return value
 
 
 def _convert(values: list[Any], kind: Any, offset: int, misfits: list[int]) -> list[Any]:
