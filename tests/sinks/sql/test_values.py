@@ -89,7 +89,8 @@ def is_to_the_cent(put, meant, stored):
 
 
 def is_nearest_double(put, meant, stored):
-    return stored == meant if type(put) is int else is_number(meant, stored, float)
+    is_integer = type(put) is int or (isinstance(put, str) and put.isdigit())
+    return stored == meant if is_integer else is_number(meant, stored, float)
 
 
 def is_text(put, meant, stored):
@@ -216,6 +217,15 @@ def test_values_of_numpy_and_pandas(db):
         (1, 0.1, None, None),
         (2, None, "a", "2026-03-02"),
     ]
+
+
+def test_text_keeps_nanoseconds_and_takes_no_nan(db):
+    text = "2026-03-02T09:14:07.123456789"
+    db.create("note TEXT")
+    db.sink()([{"note": needs.module("pandas").Timestamp(text)}])
+    with pytest.raises(BadItem, match="cannot hold NaN"):
+        db.sink()([{"note": math.nan}])
+    assert db.rows() == [(text,)]
 
 
 @pytest.mark.parametrize("name", ["sqlite", "mariadb"])

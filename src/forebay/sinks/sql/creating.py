@@ -8,6 +8,7 @@ are converted to its type or refused.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
@@ -159,6 +160,8 @@ def _are_bigints(values: list[Any]) -> bool:
 def _holds(kind: str, value: Any) -> bool:
     """Whether a column of `kind` would give back a value equal to `value`."""
     own = _kind_of(value)
+    if own == "float" and math.isnan(value):
+        return True  # it is stored or refused, and widens nothing
     if kind == "integer":
         return (own == "integer" and _are_bigints([value])) or (own == "float" and _is_small_whole(value))
     if kind == "float":

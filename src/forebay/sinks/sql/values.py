@@ -29,7 +29,7 @@ from typing import Any
 from uuid import UUID
 
 from forebay.errors import Refusal
-from forebay.rows import plain, to_json
+from forebay.rows import native, plain, to_json
 from forebay.rows.scalars import STANDARD_SCALARS
 from forebay.sinks.sql.table import Column, Default, Kind, shown, unfit
 from forebay.sinks.sql.times import parse_datetime, parse_time
@@ -87,7 +87,8 @@ def simplified(value: Any) -> Any:
         if type(value) is tuple:
             return list(value)
         step = plain(value)
-        if type(step) is str and isinstance(value, date | time):  # a subclass, as freezegun and pendulum make
+        # A subclass, as pendulum makes, becomes its base class. pandas' text stays, for its nanoseconds.
+        if type(step) is str and isinstance(value, date | time) and native(value) is value:
             return next(kind for kind in (datetime, date, time) if isinstance(value, kind)).fromisoformat(
                 step
             )
@@ -172,7 +173,8 @@ def _float(value: Any, column: Column) -> float:
     number = _number(value, column)
     nearest = float(number)
     # A fraction is rounded to the precision that the column declares. An integer may be an id.
-    if type(number) is int and nearest != number:
+    is_integer = type(number) is int or (type(number) is Decimal and number.as_tuple().exponent == 0)
+    if is_integer and nearest != number:
         raise unfit("every digit of this integer", column, "use a decimal column, or put a float")
     vanishes = abs(nearest) < _SMALLEST_SINGLE if column.type == "float" else not nearest
     if (vanishes and number) or (math.isinf(nearest) and Decimal(number).is_finite()):
@@ -195,6 +197,8 @@ def as_text(value: Any, column: Column) -> str:
     """A simplified value as a text column holds it, on every database."""
     if type(value) is bytes:
         raise unfit("bytes", column, "decode them")
+    if type(value) is float and math.isnan(value):  # which is how pandas marks missing text
+        raise unfit("NaN", column, "put None")
     if type(value) is bool or isinstance(value, dict | list):
         return to_json(value)
     return str(value if type(value) in (str, int, float) else plain(value))

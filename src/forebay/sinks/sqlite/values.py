@@ -114,7 +114,12 @@ def _number(exact: Decimal, column: Column) -> int | float:
     if -(2**63) <= exact < 2**63 and exact == int(exact):
         return _integer(int(exact), column)
     nearest = float(exact)
-    # REAL declares a precision. NUMERIC does not, and yet would round.
-    if Decimal(repr(nearest)) == exact or (column.type == "REAL" and nearest and math.isfinite(nearest)):
+    if exact.as_tuple().exponent == 0:  # a long integer, which may be an id
+        is_kept = nearest == exact
+    elif column.type == "REAL":  # which declares a precision. NUMERIC does not, and yet would round.
+        is_kept = nearest != 0 and math.isfinite(nearest)
+    else:
+        is_kept = Decimal(repr(nearest)) == exact
+    if is_kept:
         return nearest
     raise unfit("every digit of this number", column, "use a TEXT column, or one with no type")
