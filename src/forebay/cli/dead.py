@@ -21,7 +21,6 @@ from forebay.dead_letters import DeadLetters, Retried
 from forebay.model.dead_letter import DeadLetter
 from forebay.model.options import Codec, Options
 from forebay.storage.letter_groups import Group
-from forebay.storage.letter_store import matching
 
 _GROUPS_SHOWN = 10
 _LETTERS_PER_GROUP = 3
@@ -103,8 +102,7 @@ def export(chosen: Chosen, as_json: bool) -> None:
     """
     _say_if_none(chosen)
     stdout, left_out = sys.stdout.buffer, []
-    for row in chosen.store.table.rows(*matching(**chosen.filter)):
-        letter, whole = row.preview()
+    for letter, whole in chosen.store.exports(**chosen.filter):
         if not whole:
             left_out.append(letter.id)
             continue

@@ -13,8 +13,6 @@ from forebay.cli.output import command_line, count
 from forebay.dead_letters import DeadLetters
 from forebay.model.stats import Stats
 from forebay.storage import status
-from forebay.storage.disk import Disk
-from forebay.storage.layout import Layout
 from forebay.storage.status import Status
 from forebay.storage.survey import Survey
 
@@ -99,14 +97,12 @@ class Monitor:
         self._folder = folder
         self._clock = clock
         self._survey = Survey(folder)
-        self._layout = Layout(Disk(), str(folder))
         self._history: dict[str, deque[Status]] = {}
         self._ended: set[str] = set()
         self._left_behind = 0
 
     def read(self) -> Overview:
-        layout = self._layout
-        live = {part.stream: layout.disk.is_locked(f"{layout.path(part)}/lock") for part in layout.parts()}
+        live = self._survey.streams()
         if (ended := {stream for stream, alive in live.items() if not alive}) != self._ended:
             # This reads every record, so it is repeated only when the set of ended processes changes.
             self._left_behind = sum(part.pending for part in self._survey.parts() if not part.live)

@@ -64,7 +64,7 @@ class AdoptedParts:
                 pass  # Its holder has just finished it.
             except (OSError, StorageError) as error:
                 self._log_once(part.path, error)
-                peers += 1  # It is worth another look.
+                peers += 1  # Counting it as in use keeps the poll frequent, so it is soon tried again.
             finally:
                 if name.stream not in self.parts:
                     self._locks.release(part.lock_path)

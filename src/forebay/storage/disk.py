@@ -1,4 +1,4 @@
-"""Every file operation of the spool, so that tests can put a disk that fails and forgets in its place."""
+"""Every file operation of the spool, so that tests can substitute a disk that fails or loses writes."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ class Damage(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """What a segment's name says about it."""
+    """What a segment's name says: its first record's number, its size, and the bytes that start a record."""
 
     first: int
     size: int

@@ -16,6 +16,8 @@ from forebay.storage.frames import Damage, Shape
 VERSION = 2
 """The format of all that this package stores."""
 NEW = ".new"
+"""Ends the name of a file or folder that is still being made."""
+LOCK = "lock"
 MOST_DAMAGED_FILES = 1000
 MOST_DAMAGED_BYTES = 64 * 2**20
 
@@ -65,12 +67,19 @@ class Layout:
     def path(self, part: PartName) -> str:
         return f"{self.spool}/{part}"
 
+    def lock_path(self, part: PartName) -> str:
+        return f"{self.path(part)}/{LOCK}"
+
+    def is_held(self, part: PartName) -> bool:
+        """Whether a running process has made or adopted the part."""
+        return self.disk.is_locked(self.lock_path(part))
+
     def shapes(self, part: PartName) -> list[Shape]:
         return [shape for name in self.names(self.path(part)) if (shape := Shape.parse(name))]
 
     def codec(self, part: PartName) -> str | None:
         try:
-            return self.disk.read(f"{self.path(part)}/lock").decode(errors="replace") or None
+            return self.disk.read(self.lock_path(part)).decode(errors="replace") or None
         except FileNotFoundError:
             return None
 
@@ -100,7 +109,7 @@ class Layout:
         """Remove a part that has no segments. Whatever is left does no harm, and is tried again later."""
         with suppress(OSError):
             for name in self.names(path):
-                if name == "lock" or name.endswith(NEW):
+                if name == LOCK or name.endswith(NEW):
                     self.disk.remove(f"{path}/{name}")
             self.disk.remove_folder(path)
 
@@ -109,7 +118,7 @@ class Layout:
         long_ago = time.time_ns() - 3600 * 10**9
         for name in self.names(self.spool):
             part = PartName.parse(name.removesuffix(NEW)) if name.endswith(NEW) else None
-            if part and part.started < long_ago and not self.disk.is_locked(f"{self.spool}/{name}/lock"):
+            if part and part.started < long_ago and not self.disk.is_locked(f"{self.spool}/{name}/{LOCK}"):
                 self.remove_part(f"{self.spool}/{name}")
 
     def keep_aside(self, part: PartName, shape: Shape, damage: Damage) -> None:

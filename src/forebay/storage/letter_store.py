@@ -105,7 +105,11 @@ class LetterStore:
 
     def previews(self, **only: Unpack[Filter]) -> Iterator[DeadLetter]:
         """As `select`, but a replayable letter's `item` is JSON text, so no class is imported."""
-        return (row.preview()[0] for row in self.table.rows(*matching(**only)))
+        return (letter for letter, _ in self.exports(**only))
+
+    def exports(self, **only: Unpack[Filter]) -> Iterator[tuple[DeadLetter, bool]]:
+        """As `previews`, each with whether it shows all of the item, and no `repr` or encoded bytes."""
+        return (row.preview() for row in self.table.rows(*matching(**only)))
 
     def groups(self, **only: Unpack[Filter]) -> list[Group]:
         """The letters counted by cause and kind of error, commonest first."""

@@ -52,10 +52,12 @@ class RetriedStreams:
         sendable = "FROM letters WHERE codec IS NOT NULL AND stream IS NOT NULL AND number IS NOT NULL"
         self._floors: dict[str, int] = dict(table.query(f"SELECT stream, min(number) {sendable} GROUP BY 1"))
         chosen = table.query(f"SELECT stream, max(numbered) {sendable} AND {where} GROUP BY 1", values)
+        # The streams of earlier retries, oldest first. Each has 1 if a source, such as a file, numbered it.
         numbered: dict[str, int] = json.loads(earlier)
         live = self._floors.keys() | {part.stream for part in layout.parts()}
         emptied = [stream for stream in numbered if stream not in live][:-STREAMS_REMEMBERED]
-        # A source can always read its stream again. A run with no spool to show for it may still be going.
+        # The stream itself is forgotten only if its process has ended, which shows as its part having left
+        # the spool. A source's stream is never forgotten, since the source can always be read again.
         ended = [stream for stream in emptied if self._beside_spool and not numbered[stream]]
         self.obsolete = [*(DEAD + stream for stream in emptied), *ended]
         for stream, flag in chosen:
@@ -64,6 +66,7 @@ class RetriedStreams:
         self._save()
 
     def identity(self, row: Row) -> tuple[RetryStream, int]:
+        """The stream and the number under which a letter is sent."""
         if row.stream is None or row.number is None:
             return RetryStream(DEAD + self._store), row.id or 0
         if row.pinned:

@@ -13,7 +13,7 @@ def moved_together(old_name: str, old_dir: str, new_name: str, new_dir: str) -> 
         return False
     if os.path.relpath(old, old_dir) != os.path.relpath(new, new_dir):
         return False
-    # While the first file is where it was, the other is a copy or a stranger, and only the user can say.
+    # While the first file is where it was, the other is a copy or unrelated, so the user must decide.
     first, second = _file_in(old), _file_in(new)
     return second is not None and (first is None or first.samefile(second))
 

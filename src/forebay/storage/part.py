@@ -1,8 +1,8 @@
 """The segments of one stream: reading them, settling them and deleting them.
 
-A part's floor tells a ledger which numbers it may forget. So the floor never passes a record that a crash
-could bring back: not before its mark is written or its segment is deleted, and with `fsync`, not before that
-is synced.
+A part's *floor* is the number below which nothing of it can be replayed, so a ledger may forget those.
+The floor must therefore never pass a record that a crash could bring back: not before its mark is written or
+its segment is deleted, and with `fsync`, not before that is synced.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Part:
         self.disk = layout.disk
         self.name = name
         self.path = layout.path(name)
-        self.lock_path = f"{self.path}/lock"
+        self.lock_path = layout.lock_path(name)
         self.lock = lock
         self.fsync = fsync
         self.codec = codec
@@ -188,7 +188,7 @@ class Part:
         del records[bisect_left(records, stop, key=itemgetter(0)) :]  # settled before it was adopted
         found = {number for number, _ in records}
         with self.lock:
-            # Whatever was wrong at adoption has been reported, so only a record that has gone since is news.
+            # Whatever was wrong at adoption has been reported, so report only records lost since then.
             lost = [
                 number for number in range(start, stop) if number not in found and number not in segment.gone
             ]

@@ -1,4 +1,7 @@
-"""One file of the spool, and what is known of it. Memory follows the gaps in it, not the records."""
+"""One file of the spool, and which of its records are settled.
+
+Those are kept as ranges of numbers, so memory grows with the gaps between them and not with the records.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,9 @@ from forebay.storage.layout import NEW
 
 
 class Segment:
-    """The spool's lock guards its fields. `unmap` and the methods that take a `Disk` are called without it.
+    """Owns the file's memory map. Its `Part` sets the other fields, under the spool's lock.
+
+    `unmap` and the methods that take a `Disk` are called without that lock.
 
     Attributes:
         end: The number after its last record, the offset after that record, and the offset of that record.

@@ -62,10 +62,14 @@ class Survey:
         names = set()
         for part in filter(layout.shapes, layout.parts()):
             with suppress(FileNotFoundError):
-                for path in (layout.folder, layout.spool, layout.path(part), f"{layout.path(part)}/lock"):
+                for path in (layout.folder, layout.spool, layout.path(part), layout.lock_path(part)):
                     layout.disk.check_private(path)
                 names.add(layout.codec(part))
         return {name for name in names if name}
+
+    def streams(self) -> dict[str, bool]:
+        """The stream of each part, and whether a running process holds it. No record is read."""
+        return {part.stream: self._layout.is_held(part) for part in self._layout.parts()}
 
     def parts(self) -> list[PartSurvey]:
         """Read and check every record."""
@@ -73,8 +77,7 @@ class Survey:
 
     def _part(self, name: PartName) -> PartSurvey:
         layout = self._layout
-        live = layout.disk.is_locked(f"{layout.path(name)}/lock")
-        part = PartSurvey(name.stream, name.started / 1e9, live, layout.codec(name))
+        part = PartSurvey(name.stream, name.started / 1e9, layout.is_held(name), layout.codec(name))
         for shape in layout.shapes(name):
             self._add(part, f"{layout.path(name)}/{shape.name}", shape)
         return part

@@ -5,8 +5,7 @@ so it may run under the engine's lock. When the tail is full, `add_segment` make
 Both run on producers' threads, where Ctrl-C can land between any two bytecodes, so each step of either leaves
 a state that is sound.
 
-The tail is not deleted as soon as it is settled, or light traffic would make and delete a file for each
-batch.
+The tail is not deleted as soon as it is settled, or light traffic would make and delete a file per batch.
 """
 
 from __future__ import annotations
@@ -19,7 +18,7 @@ from zlib import crc32
 
 from forebay.storage.disk import FileLock
 from forebay.storage.frames import END, FRAME, Shape, size_for
-from forebay.storage.layout import NEW, Layout
+from forebay.storage.layout import LOCK, NEW, Layout
 from forebay.storage.manifest import claim, write_owner
 from forebay.storage.part import Part
 from forebay.storage.segment import Segment
@@ -77,10 +76,10 @@ class Writer(Part):
             self.disk.make_private(self.layout.spool)
             self.disk.make_private(draft)
             write_owner(self.layout, *self._names, scratch=draft)
-            self.file_lock = self.file_lock or self.disk.lock(f"{draft}/lock")
+            self.file_lock = self.file_lock or self.disk.lock(f"{draft}/{LOCK}")
             if self.file_lock is None:
                 raise BlockingIOError(errno.EAGAIN, "another process holds the lock", draft)
-            self.disk.create(f"{draft}/lock", self.codec.encode())
+            self.disk.create(f"{draft}/{LOCK}", self.codec.encode())
             self.disk.rename(draft, self.path)
         self._created = True
 
@@ -176,7 +175,7 @@ class Writer(Part):
             self.disk.sync(self.path)
         if recent and not self._folders_synced:
             self.disk.sync(self.layout.manifest)
-            self.disk.sync(f"{self.path}/lock")
+            self.disk.sync(self.lock_path)
             self.disk.sync_ancestors(self.path)
             self._folders_synced = True
         self.durable = following
