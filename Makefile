@@ -6,7 +6,7 @@ PINS := pyproject.toml constraints.txt
 # The tests that need no server or driver.
 CORE := tests/batcher tests/channels tests/process/core tests/storage/test_batcher_on_disk.py
 
-.PHONY: demo test test-slow test-core lint docs bench heavy pins
+.PHONY: demo docs test test-slow test-core lint docs bench heavy pins
 
 demo: $(VENV)/.base
 	rm -rf build/demo && mkdir -p build/demo
@@ -28,6 +28,9 @@ lint: $(VENV)/.group-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.base
+	$(BIN)/python scripts/update_docs.py
 
 bench: $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks $(TOPICS)

@@ -1,6 +1,5 @@
-"""The manual's examples run, its links lead somewhere, and it names every option."""
+"""The manual's examples run, its links lead somewhere, and its generated tables are up to date."""
 
-import dataclasses
 import re
 import subprocess
 import sys
@@ -9,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from forebay import Stats
-from forebay.model.options import Options
+from scripts.update_docs import updated
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 
 
 def blocks(language):
@@ -54,10 +53,16 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in MANUAL if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
-@pytest.mark.parametrize("record", [Options, Stats])
-def test_every_option_and_figure_is_documented(record):
-    text = (ROOT / "docs/options.md").read_text()
-    assert [field.name for field in dataclasses.fields(record) if f"`{field.name}`" not in text] == []
+def test_generated_tables_are_up_to_date():
+    stale = [page.name for page in MANUAL if updated(text := page.read_text()) != text]
+    assert stale == [], "run `make docs`"
+
+
+def test_the_source_names_only_pages_that_exist():
+    files = [file for folder in ("src", "tests", "benchmarks") for file in (ROOT / folder).rglob("*.py")]
+    named = {name for file in files for name in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert [name for name in named if not (ROOT / name).exists()] == []

@@ -109,7 +109,9 @@ class Options:
         flag="BYTES",
         shown="about 256 MiB, unless `capacity` is given",
     )
-    size: Callable[[Any], int] | None = _option(None, check_function, "A function that measures an item.")
+    size: Callable[[Any], int] | None = _option(
+        None, check_function, "A function that measures an item, for bytes and rates."
+    )
     concurrency: int = _option(1, check_count, "Most sink calls at once.", flag="N")
     key: Callable[[Any], Hashable] | None = _option(
         None, check_function, "A function of the item. A batch holds one key, and each key keeps its order."
@@ -120,7 +122,9 @@ class Options:
         "A function of the item. Items with equal values keep their order, and a batch mixes values.",
         shown="the sink's own",
     )
-    rate: Rate | None = _option(None, _check_rate, "The most that this process sends, retries included.")
+    rate: Rate | None = _option(
+        None, _check_rate, "A `Rate`: the most that this process sends, retries included."
+    )
     overflow: Overflow = _option(
         "block", _check_overflow, "What a put does when the batcher is full.", flag="CHOICE"
     )
@@ -155,7 +159,7 @@ class Options:
     name: str = _option(
         "batcher", _check_text, "Name in logs, metrics and paths.", flag="NAME", shown="the sink's own"
     )
-    handle_sigterm: bool = _option(True, None, "Drain on SIGTERM if nobody else handles it.")
+    handle_sigterm: bool = _option(True, None, "Drain on SIGTERM and SIGHUP if nobody else handles them.")
 
     def __post_init__(self) -> None:
         for option in fields(self):

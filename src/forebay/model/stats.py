@@ -25,7 +25,7 @@ class Stats:
     """One consistent snapshot of a batcher in this process.
 
     Always, `accepted + recovered == written + dead + dropped + pending` and
-    `pending == queued + in_flight + on_disk`. Each numeric field's metadata has its `kind` and `help`.
+    `pending == queued + in_flight + on_disk`. Each field's metadata has `help`, and `kind` if it is a number.
     """
 
     accepted: int = counter("Items accepted from producers")
@@ -53,13 +53,17 @@ class Stats:
     oldest_age: float = gauge("Seconds that the oldest pending item has waited")
     put_wait_max: float = gauge("Longest wait for room, in seconds")
 
-    triggers: dict[str, int] = field(default_factory=dict)
-    worker_alive: bool = False
-    last_error: str | None = None
-    """The last failure in full. It may quote an item, so it must not be logged or exported."""
-    error_summary: str | None = None
-    """The same failure with nothing private in it: its class, its code and where it was raised."""
-    health: Health = "ok"
+    triggers: dict[str, int] = field(
+        default_factory=dict, metadata={"help": "Batches by cause: size, bytes, time, flush or close"}
+    )
+    worker_alive: bool = field(default=False, metadata={"help": "Whether a worker runs"})
+    last_error: str | None = field(
+        default=None, metadata={"help": "The last failure in full. It may quote an item, so do not log it"}
+    )
+    error_summary: str | None = field(
+        default=None, metadata={"help": "Its class, code and place, which are safe to show"}
+    )
+    health: Health = field(default="ok", metadata={"help": "ok, retrying, stalled, broken or closed"})
 
 
 @dataclass(slots=True)

@@ -52,7 +52,7 @@ Figures: TypeAlias = dict[Key, float]
 def _numeric(stats: Any, subject: str) -> Iterator[tuple[str, Metric]]:
     prefix = "" if subject == "batcher" else f"{subject}_"
     for field in fields(stats):
-        if about := field.metadata:
+        if "kind" in (about := field.metadata):
             name = prefix + field.name + ("_seconds" if field.name in _SECONDS else "")
             yield (
                 field.name,
