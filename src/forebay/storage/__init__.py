@@ -1,1 +1,1 @@
-"""What forebay keeps on disk: the spool and the dead letters. docs/formats.md specifies both."""
+"""What forebay keeps on disk: the spool and the dead letters. docs/internals/formats.md specifies both."""

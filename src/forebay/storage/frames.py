@@ -1,4 +1,4 @@
-"""The bytes of a segment, as docs/formats.md specifies them. Nothing here does I/O."""
+"""The bytes of a segment, as docs/internals/formats.md specifies them. Nothing here does I/O."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A dead letter as a row of the store, and back. docs/formats.md describes the columns."""
+"""A dead letter as a row of the store, and back. docs/internals/formats.md describes the columns."""
 
 from __future__ import annotations
 

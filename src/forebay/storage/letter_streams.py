@@ -2,7 +2,7 @@
 
 A retry must write a letter once even if it is killed and run again, and must not repeat an item that its
 source or its spool has sent meanwhile. The prefix of the stream that a letter is sent in tells the ledger
-which records to check. docs/ledger.md gives the cases.
+which records to check. docs/internals/ledger.md gives the cases.
 """
 
 from __future__ import annotations

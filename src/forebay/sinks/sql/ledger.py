@@ -1,4 +1,4 @@
-"""The record of which identities a table holds, as docs/ledger.md specifies it.
+"""The record of which identities a table holds, as docs/internals/ledger.md specifies it.
 
 A stream's numbers are kept in pages, one ledger row each. A page holds the ranges from its `low` up to the
 next page's, so a batch touches only the pages around its own numbers. The first page is never deleted

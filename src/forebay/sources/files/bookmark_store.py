@@ -1,4 +1,4 @@
-"""Keeps bookmarks and visits in `DIR/files` for the next run. docs/formats.md has the tables."""
+"""Keeps bookmarks and visits in `DIR/files` for the next run. docs/internals/formats.md has the tables."""
 
 from __future__ import annotations
 
