@@ -108,8 +108,8 @@ def test_rates_follow_the_status_and_fall_to_zero_when_it_stops(tmp_path, monkey
         pass
     now = 100
     monitor = Monitor(tmp_path, lambda: now)
-    monkeypatch.setattr("forebay.cli.overview.Layout.parts", lambda self: [PartName(1, "s", "c")])
-    monkeypatch.setattr("forebay.cli.overview.Disk.is_locked", lambda self, path: True)
+    monkeypatch.setattr("forebay.storage.layout.Layout.parts", lambda self: [PartName(1, "s", "c")])
+    monkeypatch.setattr("forebay.storage.disk.Disk.is_locked", lambda self, path: True)
     for now, accepted in [(100, 1000), (102, 1400)]:
         found = [
             status.Status("s", "events", "host", 7, now, Stats(accepted=accepted, written=accepted // 2))
