@@ -9,7 +9,7 @@ class Member(models.Model):
 class PageView(models.Model):
     path = models.CharField(max_length=200)
     member = models.ForeignKey(Member, models.SET_NULL, null=True)
-    at = models.DateTimeField(default=timezone.now)  # the time of the put; auto_now_add is that of the write
+    at = models.DateTimeField(default=timezone.now)  # the time of the put
 
 
 class DailyCount(models.Model):
