@@ -104,6 +104,19 @@ def test_values_mean_what_they_do_to_the_sql_sinks(orm):
     assert orm.rows(*cases) == [tuple(stored for _, stored in cases.values())]
 
 
+@on(*EACH_ORM)
+def test_keys_match_in_any_letter_case(orm):
+    assert (orm.send([{"N": 1, "Slug": "a"}]), orm.rows("n", "slug")) == ([], [(1, "a")])
+    with pytest.raises(ValueError, match='two keys of the item name the column "n"'):
+        orm.sink().snapshot({"n": 1, "N": 2})
+
+
+@on(*POSTGRES)
+def test_newer_compares_a_time_that_has_no_offset(orm):
+    items = [{"slug": "a", "n": day, "at": datetime(2026, 1, day)} for day in (3, 5, 1)]
+    assert (orm.send(items, key="slug", on_conflict="update", newer="at"), orm.column("n")) == ([], [5])
+
+
 @on(*EVERY)
 def test_a_value_that_would_be_altered_is_refused_by_its_columns_name(orm):
     bad = [

@@ -75,8 +75,8 @@ def table_with(orm, kind, **options):
     orm.One = sa.Table(
         "one", sa.MetaData(), sa.Column("id", sa.Integer, primary_key=True), sa.Column("v", kind, **options)
     )
-    orm.One.drop(orm.engine, checkfirst=True)
-    orm.One.create(orm.engine)
+    orm.One.drop(orm.reader, checkfirst=True)
+    orm.One.create(orm.reader)
 
 
 @on("sync-mariadb")
@@ -100,6 +100,20 @@ def test_the_elements_of_an_array_are_checked_too(orm):
     letters = orm.send([{"v": v} for v in ([1.6], "12", (1, "2", None), [[1], [2.0]])], "One")
     assert [letter.item["v"] for letter in letters] == [[1.6], "12"]
     assert orm.db.rows("v", "one", order="id") == [([1, 2, None],), ([[1], [2]],)]
+
+
+@on("sync-postgres", "async-postgres")
+def test_a_value_of_the_wrong_type_for_a_special_column_costs_only_its_row(orm):
+    from sqlalchemy.dialects import postgresql
+
+    for kind, good, stored, bad in [
+        (postgresql.INT4RANGE, postgresql.Range(1, 5), "[1,5)", (1, 5)),
+        (postgresql.MONEY, "1.5", "$1.50", 1.5),
+        (sa.Text, "a", "a", sa.func.now()),
+    ]:
+        table_with(orm, kind)
+        assert [letter.cause for letter in orm.send([{"v": bad}, {"v": good}], "One")] == ["bad_item"]
+        assert orm.db.rows("v::text", "one") == [(stored,)]
 
 
 @sqlite

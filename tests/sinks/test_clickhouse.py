@@ -71,6 +71,13 @@ def test_a_missing_key_takes_the_default_and_a_key_with_no_column_is_refused(ser
     assert "no column 'plan', 'tier'" in str(unknown) and isinstance(computed, Refusal)
 
 
+def test_keys_match_columns_in_any_letter_case_unless_that_is_ambiguous(server):
+    sink = table(server, "id UInt32, userId UInt8, v UInt8, V UInt8, ab UInt8, AB UInt8")
+    outcomes = sink([{"ID": 1, "userid": 2, "V": 3}, {"id": 2, "Id": 3}, {"id": 4, "Ab": 5}])
+    assert [type(each) for each in outcomes[1:]] == [Refusal, Refusal]
+    assert server.sql("SELECT id, userId, v, V FROM t") == [{"id": 1, "userId": 2, "v": 0, "V": 3}]
+
+
 def test_a_row_means_the_same_whatever_keys_its_neighbours_have(server):
     sink = table(
         server, "id UInt32, e Enum8('a' = 1, 'b' = 2), t Tuple(Enum8('c' = 3), DateTime('Asia/Tokyo'))"

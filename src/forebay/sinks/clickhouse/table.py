@@ -29,11 +29,13 @@ class Table:
         self._client, self._name = client, name
         self.columns: dict[str, Column] = {}
         self._without_default: list[str] = []
+        self._by_lower_case: dict[str, list[str]] = {}
         answer = client.raw_query(f"DESCRIBE TABLE {name}", fmt="JSONEachRow")
         for column in map(json.loads, answer.splitlines()):
             if column["default_type"] not in ("ALIAS", "MATERIALIZED"):
                 declared = re.sub(r"(?<=\()\n *|\n *(?= )", "", column["type"])  # a long type comes in lines
                 self.columns[column["name"]] = column_for(declared, client.server_tz)
+                self._by_lower_case.setdefault(column["name"].lower(), []).append(column["name"])
                 if not column["default_type"]:
                     self._without_default.append(column["name"])
 
@@ -47,6 +49,10 @@ class Table:
             Refusal: A key has no column, or a column would alter its value.
         """
         fields, columns, fitted = as_mapping(row), self.columns, {}
+        if not fields.keys() <= columns.keys():
+            fields = {self._spelt(key): value for key, value in fields.items()}
+            if len(fields) < len(as_mapping(row)):
+                raise Refusal("two keys of a row differ only in case; rename one", code="key")
         for key, value in fields.items():
             if key not in columns:
                 unknown = [f"{key!r:.100}" for key in fields if key not in columns]
@@ -59,6 +65,11 @@ class Table:
                 message = f"column {key!r}, of type {columns[key].declared}, cannot hold {what} unaltered"
                 raise Refusal(message, code="value") from None
         return fitted
+
+    def _spelt(self, key: Any) -> Any:
+        """The one column that `key` names in some letter case, or else `key`."""
+        alike = self._by_lower_case.get(str(key).lower(), [])
+        return alike[0] if len(alike) == 1 else key
 
     def statement(self, rows: Sequence[dict[str, Any]]) -> str:
         given = set().union(*rows)

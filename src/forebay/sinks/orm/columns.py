@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from forebay.errors import Refusal
@@ -65,10 +67,15 @@ class ModelColumns(ABC):
                 row[name] = value
         return rows
 
+    @cached_property
+    def _by_lower_case(self) -> dict[str, str]:
+        lowered = Counter(spelling.lower() for spelling in self.names)
+        return {each.lower(): name for each, name in self.names.items() if lowered[each.lower()] == 1}
+
     def _row(self, item: Any) -> Row:
         row: Row = {}
         for key, value in self.given(item).items():
-            name = self.names.get(key, key)
+            name = self.names.get(key) or self._by_lower_case.get(str(key).lower(), key)
             if name in row:
                 raise ValueError(f"two keys of the item name the column {shown(name)}; leave one out")
             if value is not None or name not in self.filled_if_none:

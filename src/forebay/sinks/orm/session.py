@@ -22,10 +22,11 @@ from forebay.sinks.orm.columns import ModelColumns
 from forebay.sinks.orm.mysql import MySQLSettings
 from forebay.sinks.sql.dialects import DIALECTS, MYSQL
 from forebay.sinks.sql.ledger import NAME, Claim, Ledger
-from forebay.sinks.sql.table import shown
+from forebay.sinks.sql.table import Row, shown
 from forebay.sinks.sql.target import Target
 
 _TRIES_PER_KEY_RACE = 3
+_WRONG_TYPE = ("42804", "42846")
 _STRAINED = sqlstate.STRAINED | set(map(str, mysql_numbers.STRAINED))
 
 
@@ -47,7 +48,7 @@ class OrmSession(conflicts.Table):
     def __init__(self, columns: ModelColumns, target: Target) -> None:
         self.target = target
         self.unique_keys = columns.unique_keys
-        self._converted = columns.converted
+        self._model = columns
 
     @abstractmethod
     def transaction(self) -> AbstractContextManager[None]:
@@ -56,6 +57,10 @@ class OrmSession(conflicts.Table):
     @abstractmethod
     def execute(self, statement: str) -> Sequence[Sequence[Any]]:
         """Run a statement that has no parameters, and give its rows, if any."""
+
+    def rows_of(self, items: Sequence[Any]) -> list[Row]:
+        """The items' values, converted for their columns. It raises `Refusal` if they cannot be."""
+        return self._model.converted(items, self.vendor)
 
     def write(self, batch: Sequence[Any], claim: Claim | None) -> int:
         """Write a batch, and give the number of rows that `on_conflict="ignore"` skipped."""
@@ -101,7 +106,7 @@ class OrmSession(conflicts.Table):
                 skip = frozenset[int]() if claim is None else self._ledger().record(claim, self._on_ledger)
                 with _refusing_values():
                     items = [item for place, item in enumerate(batch) if place not in skip]
-                    rows = self._converted(items, self.vendor)
+                    rows = self.rows_of(items)
                     if mysql is not None:
                         for name in self.zoned:
                             mysql.localize(rows, name)
@@ -154,7 +159,10 @@ def translating() -> Iterator[None]:
 
 @contextmanager
 def _refusing_values() -> Iterator[None]:
-    """An ORM or a driver that cannot encode a value raises one of Python's own errors."""
+    """An ORM or a driver that cannot encode a value raises one of Python's own errors.
+
+    A driver also sends each value with a type, and PostgreSQL blames the statement if that is the wrong one.
+    """
     try:
         yield
     except Exception as error:
@@ -165,6 +173,9 @@ def _refusing_values() -> Iterator[None]:
         ):
             message = f"converting a value for the database raised {name}"
             raise Refusal(message, code=name, detail=full_text(cause)) from None
+        if (meaning := recognize(error)) is not None and meaning.code in _WRONG_TYPE:
+            message = f"a value is not of its column's type (SQLSTATE {meaning.code})"
+            raise Refusal(message, code=meaning.code, detail=full_text(cause)) from None
         raise
 
 

@@ -65,9 +65,14 @@ def converted(values: list[Any], name: str, declared: Declared, vendor: str) -> 
 
 
 def _is_left_to_orm(kind: type) -> bool:
-    """None, Django's expressions, and SQLAlchemy's markers such as `JSON.NULL`."""
-    is_own = hasattr(kind, "resolve_expression") or kind.__module__.startswith("sqlalchemy.")
-    return is_own or kind is type(None)
+    """None, Django's expressions, and the libraries' own values, such as a `Range` or `JSON.NULL`.
+
+    Not so SQLAlchemy's expressions, which have `compile`: as a parameter, one would be stored as its text.
+    """
+    is_own = kind.__module__.startswith(("sqlalchemy.", "psycopg", "asyncpg")) and not hasattr(
+        kind, "compile"
+    )
+    return is_own or kind is type(None) or hasattr(kind, "resolve_expression")
 
 
 def _integer(declared: Declared, vendor: str, value: int, column: Column) -> int:

@@ -157,6 +157,8 @@ def _declared(given: Any, dialect: Any) -> Declared:
         return Declared("array", element=_declared(kind.item_type, dialect))
     if isinstance(kind, sa.JSON):
         return Declared(None if getattr(dialect, "_json_serializer", None) else "json")
+    if getattr(kind, "__visit_name__", "").endswith("RANGE") and "MULTI" not in kind.__visit_name__:
+        return Declared("other")  # the server would read the tuple (1, 5) as the text that leaves out 1
     meaning = None
     if isinstance(kind, sa.Interval) or not isinstance(kind, sa.TypeDecorator):  # which converts by itself
         with suppress(NotImplementedError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from datetime import datetime
 from itertools import groupby
 from typing import Any
 
@@ -52,6 +53,18 @@ class SQLAlchemySession(OrmSession):
         with nullcontext() if connection.in_transaction() else connection.begin():
             result = connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
             return result.all() if result.returns_rows else []
+
+    def rows_of(self, items: Sequence[Any]) -> list[Row]:
+        """A time that is compared with the table's gets the zone that the driver or server would give it."""
+        rows = super().rows_of(items)
+        for name in (*self.target.key, self.target.newer) if self.vendor == "postgresql" else ():
+            if name is None or self._columns.declared(name).kind != "timestamptz":
+                continue
+            if naive := [row for row in rows if isinstance(at := row.get(name), datetime) and not at.tzinfo]:
+                times = sa.cast([row[name] for row in naive], sa.ARRAY(sa.DateTime(timezone=True)))
+                for row, aware in zip(naive, self._connection.scalar(sa.select(times)) or (), strict=True):
+                    row[name] = aware
+        return rows
 
     def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:
         by_name, target = self._columns.by_name, self.target
