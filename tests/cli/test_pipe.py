@@ -131,7 +131,7 @@ def test_a_function_gets_batches_as_the_flags_ask(flags):
 
 def test_what_a_function_prints_stays_out_of_the_json():
     write(lines(range(2)))
-    result = pipe("in.jsonl", function("print('saving')"), "--json")
+    result = pipe("in.jsonl", function("print('saving')"), "--json", "--map", "builtins:dict")
     assert json.loads(result.stdout)["written"] == 2
     assert "saving" in result.stderr
     assert "saving" in pipe("in.jsonl", function("print('saving')")).stdout

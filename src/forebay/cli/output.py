@@ -96,7 +96,7 @@ def surviving_stderr() -> Iterator[None]:
 def keep_stdout_for_json() -> None:
     """With --json, send what users' code prints to stderr until the command ends."""
     context = click.get_current_context(silent=True)
-    if context is not None and context.params.get("as_json"):
+    if context is not None and context.params.get("as_json") and "forebay.stdout" not in context.meta:
         context.meta["forebay.stdout"] = sys.stdout
         context.with_resource(redirect_stdout(sys.stderr))
 
