@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from forebay import Batcher, DeadLetters, StorageError
+from forebay.integrations.logging import BatchingHandler
 from forebay.sinks import HTTP
 from forebay.storage.letter_store import home
 from forebay.storage.survey import Survey
@@ -122,6 +123,26 @@ def test_the_dir_of_a_renamed_sink_resumes_and_loses_its_secret(tmp_path, caplog
     [dead] = DeadLetters(folder)
     assert (dead.item, sink.name in dead.error) == ({"bad": 2}, True)
     assert (showing_secret(folder), SECRET in caplog.text) == ([], False)
+
+
+def test_a_log_handler_on_a_renamed_sink_resumes_and_loses_its_secret(tmp_path, forebay_home):
+    folder, sink = copy("v1-log/dir", tmp_path / "dir"), Hook()
+    copy("v1-log/home", forebay_home)
+    assert SECRET not in run("spool", "info", str(folder)).output
+    handler = BatchingHandler(sink, dir=folder)
+    handler.batcher.start()
+    handler.close()
+    assert [row["message"] for row in sink.rows] == ["one", "two"]
+    assert [len(DeadLetters(each)) for each in (folder, home(handler.batcher.name))] == [1, 1]
+    assert showing_secret(folder) == showing_secret(forebay_home) == []
+
+
+def test_a_batcher_with_a_name_of_its_own_erases_its_sinks_secret_from_old_letters(forebay_home):
+    folder = next(copy("v1-http/home", forebay_home).iterdir()).rename(home("events"))
+    assert showing_secret(folder)
+    with Batcher(Hook(), name="events"):
+        pass
+    assert (len(DeadLetters(folder)), showing_secret(folder)) == (1, [])
 
 
 def test_drain_takes_over_the_dir_of_a_renamed_sink(tmp_path):

@@ -28,6 +28,7 @@ class DeadLetterWriter:
     def __init__(self, options: Options, sink: object, has_given_up: Callable[[], bool]) -> None:
         self._has_given_up = has_given_up
         self._options = options
+        self._sink = sink
         self._destination = Destination.of(sink, options.batch_size)
 
     @cached_property
@@ -49,14 +50,12 @@ class DeadLetterWriter:
             return f"they went to {name_of(function) or 'the dead_letters function'}"
         return f"list them with: forebay dead list {shlex.quote(str(self.folder))}"
 
-    def adopt_former(self, former_name: str | None, log: RateLimitedLog) -> None:
+    def adopt_former(self, log: RateLimitedLog) -> None:
         """Take over the letters that were stored under the sink's former name."""
-        options = self._options
-        if former_name is not None:
-            try:
-                adopt_former_letters(options.dir, options.name, former_name)
-            except StorageError as error:
-                log.write(logging.ERROR, "%s; the next start tries again", error)
+        try:
+            adopt_former_letters(self._options.dir, self._options.name, self._sink)
+        except StorageError as error:
+            log.write(logging.ERROR, "%s; the next start tries again", error)
 
     async def write(self, failed: Sequence[FailedItems], caller: Caller) -> tuple[int, Failure | None]:
         """Store the items in order. Gives how many are stored, and what stopped the rest."""

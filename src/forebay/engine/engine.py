@@ -28,8 +28,9 @@ from forebay.engine.stall_watch import StallWatch
 from forebay.engine.worker import JobRunner
 from forebay.errors import StillPending, StorageError
 from forebay.model.batch import Sink
-from forebay.model.options import Options, name_of
+from forebay.model.options import Options
 from forebay.model.stats import Histograms, Stats
+from forebay.storage.renaming import former_name_of
 from forebay.waiting import InterruptSafeLock, ThreadWaiter, Waiter, run_blocking, seconds_allowed
 
 _serials = itertools.count()
@@ -79,7 +80,7 @@ class Engine:
         self._loop_end = LoopEnd(self._shutdown.drain_as_loop_ends)
         # A sink may hold something from its constructor. If that ran in the parent, it is the parent's.
         self._close_even_if_unused = hasattr(sink, "close") and not sink_opens and parent is None
-        self._former_name = getattr(sink, "former_name", None) if options.name == name_of(sink) else None
+        self._former_name = former_name_of(options.name, sink)
         self._host = host
         self._listeners = listeners
         self._starting = InterruptSafeLock(self._after_interrupted_start)
@@ -262,7 +263,7 @@ class Engine:
             return
         threads = self._host.threads_allowed()
         self._spool.open(self._former_name, use_threads=threads == "all")
-        self._dead_letters.adopt_former(self._former_name, self._log)
+        self._dead_letters.adopt_former(self._log)
         self.pool.allow_threads(threads != "none")
         if threads == "all":
             self._spool.start_threads()

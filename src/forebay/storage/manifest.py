@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -121,4 +122,5 @@ def write_owner(layout: Layout, name: str, former_name: str | None, scratch: str
 
 
 def _without_secret(name: str) -> str:
-    return public_url(name) if name.lower().startswith(("http://", "https://")) else name
+    """The URL may follow a prefix, as in the name of a log handler's batcher."""
+    return re.sub(r"https?://.*", lambda url: public_url(url[0]), name, flags=re.IGNORECASE | re.DOTALL)

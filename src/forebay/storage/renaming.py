@@ -12,12 +12,21 @@ from contextlib import suppress
 from pathlib import Path
 
 from forebay.errors import StorageError
+from forebay.model.options import name_of
 from forebay.storage.letter_store import LetterStore, home
 from forebay.storage.letter_table import LetterTable
 
 
-def adopt_former_letters(folder: str | os.PathLike[str] | None, name: str, former_name: str) -> None:
-    """Give `name` the letters of `former_name`, and erase that name. A later call finishes one that failed.
+def former_name_of(name: str, sink: object) -> str:
+    """What format 1 called the batcher `name`. A name may be its sink's, hold that, or have nothing of it."""
+    former, current = getattr(sink, "former_name", None), name_of(sink)
+    return name.replace(current, former) if former and current else name
+
+
+def adopt_former_letters(folder: str | os.PathLike[str] | None, name: str, sink: object) -> None:
+    """Give the batcher `name` the letters of its former name, and erase the sink's former name from them.
+
+    A later call finishes one that failed.
 
     Args:
         folder: The batcher's `dir`, if it has one.
@@ -25,12 +34,14 @@ def adopt_former_letters(folder: str | os.PathLike[str] | None, name: str, forme
     Raises:
         StorageError: The message does not hold the former name.
     """
-    old, new = home(former_name), home(name)
+    former, current = getattr(sink, "former_name", None), name_of(sink)
+    if not (former and current):
+        return
+    old, new = home(former_name_of(name, sink)), home(name)
     try:
-        if folder is not None:
-            _erase_name(LetterStore(folder).table, name, former_name)
+        for place in filter(os.path.isdir, filter(None, (folder, old))):
+            _erase_name(LetterStore(place).table, current, former)
         if old != new and os.path.isdir(old):
-            _erase_name(LetterStore(old).table, name, former_name)
             _move(old, new)
     except (StorageError, OSError) as error:
         cause = str(error).replace(old.name, "<former name>")
