@@ -72,6 +72,7 @@ class DeadLetters(LetterStore):
 
         One that fails again stays, with its new error, as do those that are not replayable. A spooled item
         that could not be decoded is sent if it can be now. If the sink is down, it gives up as `close` does.
+        Unless `options` has `key`, each is sent in a batch with the key that it had at first.
         A sink with a ledger gets each letter once, even if this is killed and run again. It blocks: from a
         coroutine, use `asyncio.to_thread`.
 
@@ -88,7 +89,10 @@ class DeadLetters(LetterStore):
         where, values = matching(ids=ids, cause=cause, error=error, since=since)
         options["classify"] = _refused_again(self.table, options.get("classify"), sink)
         with _only_retry(self.table):
-            run = _RetryRun(self.table, RetriedStreams(self.table, where, values), sink, options)
+            keyed = self.table.version() > 1 and bool(
+                self.table.query(f"SELECT 1 FROM letters WHERE key NOTNULL AND {where} LIMIT 1", values)
+            )
+            run = _RetryRun(self.table, RetriedStreams(self.table, where, values), sink, options, keyed)
             try:
                 for parcel in run.parcels(self._decoded(where, values, decode_records=True)):
                     if not _put(run.batcher, parcel):
@@ -137,8 +141,17 @@ class _RetryRun:
     """Owns the batcher of one retry, and updates the store as that settles the letters."""
 
     def __init__(
-        self, table: LetterTable, streams: RetriedStreams, sink: Sink[Any], options: dict[str, Any]
+        self,
+        table: LetterTable,
+        streams: RetriedStreams,
+        sink: Sink[Any],
+        options: dict[str, Any],
+        keyed: bool,
     ) -> None:
+        self._keys: dict[int, Any] = {}
+        """The stored key of each item in the parcel that is being put, by the item's `id`."""
+        if keyed and options.get("key") is None:
+            options["key"] = lambda item: self._keys[id(item)]
         options.setdefault("hold_refusals", False)  # Every one of these letters may be refused again.
         # Under the sink's own name, starting would move the letters of its former name, perhaps these.
         options.setdefault("name", f"retry into {name_of(sink) or 'a function'}")
@@ -186,6 +199,7 @@ class _RetryRun:
         self, stream: RetryStream, some: Sequence[tuple[RetryStream, int, DeadLetter]]
     ) -> Parcel[Any]:
         ids = {position: letter.id or 0 for _, position, letter in some}
+        self._keys = {id(letter.item): letter.key for _, _, letter in some}
         return Parcel(
             [letter.item for _, _, letter in some],
             list(ids),

@@ -89,6 +89,12 @@ def test_drain_outlasts_the_capacity_and_keeps_the_order_of_runs():
     assert query("app.db", "SELECT n FROM events") == list(range(25_000))
 
 
+def test_drain_refuses_a_path_that_needs_the_batchers_key():
+    leave_behind("dir", ROWS)
+    assert "{key}" in run("spool", "drain", "dir", "--to", "files:///out/{key}", status=2).stderr
+    assert not Path("out").exists()
+
+
 def test_drain_with_bad_rows_exits_3():
     leave_behind("dir", [{"n": 1}, "not a row"])
     assert "1 written, 1 dead letter" in run("spool", "drain", "dir", *TO_SQLITE, status=3).stderr

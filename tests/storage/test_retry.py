@@ -1,10 +1,12 @@
 """Sending dead letters again."""
 
+import enum
 import json
 import pickle
 import shutil
 import subprocess
 import sys
+from datetime import date
 
 import pytest
 
@@ -46,6 +48,36 @@ def test_letters_are_written_in_order_and_each_is_removed_only_afterwards(store)
 
     assert store.retry(sink).written == 1300
     assert (written, len(store)) == (list(range(1300)), 0)
+
+
+class Shard(enum.Enum):
+    EU = 1
+
+
+@pytest.mark.parametrize("codec", [None, json])
+def test_a_letter_is_retried_with_the_key_that_its_batch_had(tmp_path, codec):
+    keys, sent = ["acme", None, ("acme", date(2026, 3, 2)), Shard.EU, 0], {}
+
+    def refuse(batch):
+        raise BadItem("no")
+
+    def sink(batch):
+        sent.update(dict.fromkeys(batch, batch.key))
+
+    with Batcher(refuse, key=lambda n: keys[n % 5], dir=tmp_path, codec=codec) as batcher:
+        batcher.put_many(range(10))
+    store = DeadLetters(tmp_path)
+    assert {each.key for each in store.previews()} == {*keys[:3], 1, 0}
+    store.retry(sink, ids=[each.id for each in store if each.item == 9], key=lambda n: "given")
+    store.retry(sink)
+    assert sent == {n: keys[n % 5] for n in range(9)} | {9: "given"}
+
+
+def test_a_lane_of_partition_by_is_no_key(tmp_path):
+    options = {"name": "lanes", "partition_by": abs, "concurrency": 2, "dir": tmp_path}
+    with Batcher(lambda batch: [BadItem("no")], **options) as batcher:
+        batcher.put(1)
+    assert [each.key for each in DeadLetters(tmp_path)] == [None]
 
 
 def test_an_async_sink_object_is_opened_and_closed(store):

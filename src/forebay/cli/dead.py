@@ -228,7 +228,7 @@ def _record(letter: DeadLetter) -> str:
     elif letter.replayable:
         # NaN is no JSON, so here it becomes a string. A plain export leaves it for the user to repair.
         record["item"] = json.loads(letter.item, parse_constant=str, parse_float=_exactly)
-    return json.dumps(record)
+    return json.dumps(record, default=str)  # a key may be a date or a UUID
 
 
 def _exactly(number: str) -> float | str:

@@ -115,6 +115,8 @@ def drain(
       forebay spool drain ./spool --to sqlite:///events.db --table events
     """
     started = time.monotonic()
+    if "{key}" in dest:
+        raise click.UsageError("only the batcher can fill in {key}; name it, as in --to myapp:events")
     sink = open_sink(dest, **flags)
     import_from_here()
     with file_errors():

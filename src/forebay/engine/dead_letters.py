@@ -61,8 +61,8 @@ class DeadLetterWriter:
         """Store the items in order. Gives how many are stored, and what stopped the rest."""
         function, count = self._options.dead_letters, 0
         try:
-            now = time.time()
-            letters = [letter for each in failed for letter in each.letters(now)]
+            now, with_key = time.time(), self._options.key is not None
+            letters = [letter for each in failed for letter in each.letters(now, with_key=with_key)]
             while count < len(letters):
                 if function is None:
                     add = partial(self.store.add, unbounded=self._is_last_chance(failed))

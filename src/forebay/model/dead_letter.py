@@ -20,6 +20,7 @@ class DeadLetter:
         origin: Where it was read, such as `events.jsonl:350`.
         stream, number: Its identity, as in `Span`.
         numbered: Its identity comes from its source, such as a file or a partition, which may send it again.
+        key: What the batcher's `key` gave for it, or None. A retry sends it in a batch with this key.
         replayable: False if `item` is only a record of what came: the text or bytes that could not be
             read, or the `repr` of an item that could not be encoded.
         id: Its number in the store that holds it.
@@ -35,5 +36,6 @@ class DeadLetter:
     stream: str | None = None
     number: int | None = None
     numbered: bool = False
+    key: Any = field(default=None, repr=False)
     replayable: bool = True
     id: int | None = None

@@ -19,7 +19,9 @@ _FILE_URL = re.compile(r"(sqlite|jsonl|file)(\+\w+)?:///", re.IGNORECASE)
 _HARMLESS_PARAMETER = re.compile(
     r"(host|hostaddr|port|dbname|user|service|passfile|unix_socket|charset|db|secure|application_name"
     r"|\w*timeout|target_session_attrs|channel_binding"
-    r"|ssl|ssl_?(mode|cert|key|ca|rootcert|crl|verify_\w+))=.*"
+    r"|ssl|ssl_?(mode|cert|key|ca|rootcert|crl|verify_\w+)"
+    r"|format|pipeline|refresh|require_alias|wait_for_active_shards)=.*"
+    r"|endpoint_url=https?://[\w.:-]+/?"
 )
 _ENVIRONMENT = ("DJANGO_SETTINGS_MODULE",)
 

@@ -46,6 +46,8 @@ class Row(NamedTuple):
     json: str | None
     has_repr: bool | None = None
     """None in a row of format 1."""
+    key: bytes | None = None
+    """The pickles of its batch's key, if that had one."""
 
     @classmethod
     def of(cls, letter: DeadLetter, codec: Codec | None) -> Row:
@@ -63,13 +65,19 @@ class Row(NamedTuple):
             letter.numbered,
             letter.maybe_written and letter.stream is not None and letter.number is not None,
             *_content(letter, codec),
+            None if letter.key is None else _pickled_key(letter.key),
         )
 
     @property
     def size(self) -> int:
         """About how many bytes it takes in the file."""
         texts = (self.error, self.origin, self.stream, self.stream, self.codec, self.json)
-        return _ROW_OVERHEAD + len(self.data) + sum(len(text.encode()) for text in texts if text)
+        return (
+            _ROW_OVERHEAD
+            + len(self.data)
+            + len(self.key or b"")
+            + sum(len(text.encode()) for text in texts if text)
+        )
 
     def preview(self) -> tuple[DeadLetter, bool]:
         """The letter with JSON text for its item, and whether that holds all of the item. No code is run."""
@@ -102,7 +110,11 @@ class Row(NamedTuple):
         except Exception as error:
             why = f"its item cannot be decoded ({type(error).__name__}: {error}); before that: {self.error}"
             return dataclasses.replace(self._letter(self.data, replayable=False), error=why)
-        return self._letter(item, replayable=True)
+        letter = self._letter(item, replayable=True)
+        if self.key is not None:
+            with suppress(Exception):  # If its class is gone, it stays in the standard types.
+                return dataclasses.replace(letter, key=letter_pickles.load_item(self.key))
+        return letter
 
     def _letter(self, item: Any, *, replayable: bool) -> DeadLetter:
         return DeadLetter(
@@ -116,9 +128,15 @@ class Row(NamedTuple):
             stream=self.stream,
             number=self.number,
             numbered=bool(self.numbered),
+            key=self._standard_key(),
             replayable=replayable,
             id=self.id,
         )
+
+    def _standard_key(self) -> Any:
+        with suppress(Exception):  # Damage to the key must not hide the item.
+            return self.key and letter_pickles.load_fields(self.key)
+        return None
 
 
 def storable(text: str) -> str:
@@ -148,6 +166,13 @@ def _content(letter: DeadLetter, codec: Codec | None) -> _Content:
     elif isinstance(item, str):
         return "text", None, item.encode(errors="surrogatepass"), None, False
     return "repr", None, safe_repr(item).encode(errors="surrogatepass"), None, True
+
+
+def _pickled_key(key: Any) -> bytes:
+    try:
+        return letter_pickles.dump(key)[0]
+    except Exception:
+        return letter_pickles.dump(standard_fields(key)[0])[0]
 
 
 def _with_codec(item: Any, codec: Codec) -> _Content:

@@ -46,6 +46,7 @@ _MIGRATIONS = (
     ),
     (
         "ALTER TABLE letters ADD COLUMN has_repr INTEGER",
+        "ALTER TABLE letters ADD COLUMN key BLOB",
         "ALTER TABLE store ADD COLUMN destination TEXT",
     ),
 )

@@ -216,7 +216,8 @@ class FailedItems(NamedTuple):
     text: str
     error: BaseException | None = None
 
-    def letters(self, now: float) -> list[DeadLetter]:
+    def letters(self, now: float, *, with_key: bool = False) -> list[DeadLetter]:
+        """`with_key` says that the batch's key is the user's, and not a lane of `partition_by`."""
         batch = self.batch
         return [
             DeadLetter(
@@ -232,6 +233,7 @@ class FailedItems(NamedTuple):
                 else None,
                 stream=stream,
                 number=number,
+                key=batch.key if with_key else None,
                 numbered=type(tag) is ParcelTag and tag.parcel.stream is not None,
             )
             for item, own_number, tag, (stream, number) in zip(
