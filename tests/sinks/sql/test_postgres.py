@@ -66,6 +66,7 @@ REFUSED = [
     ("INT4RANGE", (1, 5)),
     ("VARCHAR(3)", "ab    "),
     ("SMALLINT", 2**15),
+    ("REAL", 2**24 + 1),
     ("TIME", time(12, tzinfo=UTC)),
     ("TIMESTAMP", datetime.min.replace(tzinfo=NOON_IN_DELHI.tzinfo)),
     ("TEXT UNIQUE", "".join(UUID(int=n**37 % 2**128).hex for n in range(999))),

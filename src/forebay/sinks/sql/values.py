@@ -21,6 +21,7 @@ from __future__ import annotations
 
 import math
 import re
+import struct
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -174,7 +175,10 @@ def _float(value: Any, column: Column) -> float:
     nearest = float(number)
     # A fraction is rounded to the precision that the column declares. An integer may be an id.
     is_integer = type(number) is int or (type(number) is Decimal and number.as_tuple().exponent == 0)
-    if is_integer and nearest != number:
+    stored = (
+        struct.unpack("f", struct.pack("f", nearest))[0] if column.type in ("float", "float4") else nearest
+    )
+    if is_integer and stored != number:
         raise unfit("every digit of this integer", column, "use a decimal column, or put a float")
     vanishes = abs(nearest) < _SMALLEST_SINGLE if column.type == "float" else not nearest
     if (vanishes and number) or (math.isinf(nearest) and Decimal(number).is_finite()):
