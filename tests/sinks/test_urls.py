@@ -7,7 +7,7 @@ import pytest
 from forebay import sinks
 from forebay.sinks import from_url
 from forebay.sinks.catalog import SINKS
-from forebay.sinks.connections import redact, scrub
+from forebay.sinks.credentials import redact, scrub
 from tests import needs
 
 LOGIN = "app:hunter2@127.0.0.1"

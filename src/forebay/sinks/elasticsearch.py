@@ -23,7 +23,7 @@ from forebay.recognition.http_status import failure_for
 from forebay.redaction import public_url
 from forebay.rows import as_mapping, snapshot
 from forebay.sinks import messages
-from forebay.sinks.connections import split_url
+from forebay.sinks.credentials import split_url
 from forebay.sinks.http.endpoint import Answer, Endpoint, Headers
 
 LARGEST_REQUEST = 16 * 2**20

@@ -47,7 +47,7 @@ class JSONLines:
         self.path = Path(path).expanduser().absolute()
         self.name = f"jsonl:///{self.path}"
         self._fsync = fsync
-        self._timeout = messages.check_seconds("timeout", timeout)
+        self._timeout = messages.check_timeout(timeout)
 
     def __repr__(self) -> str:
         return f"<JSONLines {self.path}>"

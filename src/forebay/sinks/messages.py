@@ -76,7 +76,8 @@ def in_doubt(message: str) -> BadItem:
     return outcome
 
 
-def check_seconds(option: str, value: float) -> float:
+def check_timeout(value: float, option: str = "timeout") -> float:
+    """`value`, which unlike a batcher's timeouts may be neither 0 nor infinite."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ValueError(f"{option} must be a number of seconds above 0, not {value!r}")
     return value

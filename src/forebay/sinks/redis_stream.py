@@ -15,7 +15,8 @@ from forebay.errors import Broken, SinkError, TooLarge, Unavailable
 from forebay.model.batch import Results
 from forebay.rows import snapshot
 from forebay.sinks import messages
-from forebay.sinks.connections import Connections, driver, redact, scrub, split_url
+from forebay.sinks.connections import Connections, driver
+from forebay.sinks.credentials import redact, scrub, split_url
 
 _Entry: TypeAlias = tuple[bytes, tuple[str, int]]
 
@@ -96,13 +97,13 @@ class RedisStream:
         if not isinstance(stream, str) or not stream:
             raise ValueError("stream must be the name of a Redis stream")
         if deduplicate_for is not None:
-            messages.check_seconds("deduplicate_for", deduplicate_for)
+            messages.check_timeout(deduplicate_for, "deduplicate_for")
         database = redis.connection.parse_url(url).get("db", 0)
         self.name = f"{redact(url).removesuffix(parts.path)}/{database}/{stream}"
         self._url, self._stream, self._create = url, stream, create
         self._prefix = _key_prefix(stream)
         self._seconds = math.ceil(deduplicate_for or 0)
-        self._clients = Connections(partial(open_client, url, messages.check_seconds("timeout", timeout)))
+        self._clients = Connections(partial(open_client, url, messages.check_timeout(timeout)))
 
     def __repr__(self) -> str:
         return f"<RedisStream {self.name}>"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import inspect
 from typing import Any
+from urllib.parse import unquote
 
 from forebay.model.batch import Sink
 from forebay.sinks.catalog import BY_SCHEME
-from forebay.sinks.connections import local_path
 
 
 def from_url(url: str, table: str | None = None, **options: Any) -> Sink[Any]:
@@ -42,3 +42,13 @@ def from_url(url: str, table: str | None = None, **options: Any) -> Sink[Any]:
     place = local_path(scheme, rest) if kind.takes_path else url
     sink: Sink[Any] = sink_class(place, table, **options) if kind.table else sink_class(place, **options)
     return sink
+
+
+def local_path(scheme: str, rest: str) -> str:
+    """The path in a URL such as `sqlite:///app.db`, given what follows its `://`."""
+    host, _, path = rest.partition("/")
+    if host or not path:
+        raise ValueError(f"a {scheme}:// URL names a path, after three slashes; write {scheme}:///PATH")
+    if "?" in path:
+        raise ValueError(f"a {scheme}:// URL takes no parameters; remove them, or write a ? in a name as %3F")
+    return unquote(f"/{path}" if scheme == "file" else path)

@@ -6,7 +6,8 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from forebay.errors import Broken
-from forebay.sinks.connections import driver, scrub, split_url
+from forebay.sinks.connections import driver
+from forebay.sinks.credentials import scrub, split_url
 
 _TLS_SCHEMES = {"clickhouses", "clickhouse+https", "clickhousedb+https", "https"}
 _TLS_OPTIONS = {"verify", "ca_cert", "client_cert", "client_cert_key", "server_host_name", "tls_mode"}

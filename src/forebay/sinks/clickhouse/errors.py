@@ -7,7 +7,7 @@ from typing import Any
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
 from forebay.recognition.http_status import failure_for as failure_for_status
-from forebay.sinks.connections import scrub
+from forebay.sinks.credentials import scrub
 
 _BAD_ROW = {6, 25, 26, 27, 38, 41, 53, 69, 70, 72, 117, 128, 130, 131, 153, 190, 321, 349, 376, 395}
 _BAD_ROW |= {407, 441, 467, 469, 632, 675, 676, 691}

@@ -17,7 +17,8 @@ from forebay.sinks import messages
 from forebay.sinks.clickhouse.client import client_options, open_client
 from forebay.sinks.clickhouse.errors import failure_for
 from forebay.sinks.clickhouse.table import Table, deduplicates, quote
-from forebay.sinks.connections import Connections, driver, redact, split_url
+from forebay.sinks.connections import Connections, driver
+from forebay.sinks.credentials import redact, split_url
 
 log = logging.getLogger("forebay")
 
@@ -67,7 +68,7 @@ class ClickHouse:
 
     def __init__(self, url: str, table: str, *, timeout: float = messages.TIMEOUT) -> None:
         driver("clickhouse_connect", "clickhouse")
-        options = client_options(url, messages.check_seconds("timeout", timeout))
+        options = client_options(url, messages.check_timeout(timeout))
         if not isinstance(table, str) or not all(table.split(".", 1)):
             raise ValueError("table must be a name, or database.name")
         server = redact(url).removesuffix(split_url(url).path)

@@ -16,19 +16,13 @@ from forebay.recognition import recognize
 from forebay.redaction import public_url
 from forebay.rows import snapshot
 from forebay.sinks import messages
-from forebay.sinks.connections import (
-    SECRET_NAME,
-    Connections,
-    driver,
-    hide,
-    local_path,
-    secrets_in,
-    split_url,
-)
+from forebay.sinks.connections import Connections, driver
+from forebay.sinks.credentials import SECRET_NAME, hide, secrets_in, split_url
 from forebay.sinks.files.columns import normal_row
 from forebay.sinks.files.parquet import ParquetWriter
 from forebay.sinks.files.paths import Paths
 from forebay.sinks.files.store import Store
+from forebay.sinks.urls import local_path
 
 Format = Literal["jsonl.gz", "jsonl", "parquet"]
 
@@ -73,7 +67,7 @@ class Files:
         self._parquet = ParquetWriter(self._paths, schema) if self._format == "parquet" else None
         options = place.options | dict(storage_options or {})
         self._secrets = [*place.secrets, *_secrets_in_options(options)]
-        connect = partial(Store, place.protocol, options, messages.check_seconds("timeout", timeout))
+        connect = partial(Store, place.protocol, options, messages.check_timeout(timeout))
         self._stores = Connections(connect, disconnect=_leave_open, reusable=_is_reusable)
 
     def __repr__(self) -> str:

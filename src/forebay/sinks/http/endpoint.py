@@ -17,7 +17,8 @@ from forebay.recognition import recognize
 from forebay.recognition.http_status import failure_for
 from forebay.redaction import full_text
 from forebay.sinks import messages
-from forebay.sinks.connections import Connections, driver, hide, secrets_in, split_url
+from forebay.sinks.connections import Connections, driver
+from forebay.sinks.credentials import hide, secrets_in, split_url
 from forebay.sinks.http.connection import Connection, Reply, basic_login, driver_errors
 
 Headers: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str]]
@@ -67,7 +68,7 @@ class Endpoint:
         self.name = name
         self.target: str = parsed.request_uri
         self._gzip = gzip
-        self._timeout = messages.check_seconds("timeout", timeout)
+        self._timeout = messages.check_timeout(timeout)
         self._own_headers = {"Content-Type": content_type}
         if gzip:
             self._own_headers["Content-Encoding"] = "gzip"

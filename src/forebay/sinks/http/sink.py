@@ -15,7 +15,7 @@ from forebay.model.batch import Results
 from forebay.redaction import public_url
 from forebay.rows import as_mapping, deep_copy, snapshot, to_json
 from forebay.sinks import messages
-from forebay.sinks.connections import hide, redact, secrets_in, split_url
+from forebay.sinks.credentials import hide, redact, secrets_in, split_url
 from forebay.sinks.http.endpoint import Answer, Endpoint, Headers
 from forebay.sinks.http.partial_failure import reports_failure
 

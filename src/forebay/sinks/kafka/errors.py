@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forebay.errors import Broken, Refusal, SinkError, TooLarge, Unavailable
-from forebay.sinks.connections import hide, scrub
+from forebay.sinks.credentials import hide, scrub
 from forebay.sinks.kafka.settings import as_url
 
 KINDS: dict[str, type[SinkError]] = {

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from forebay.sinks.connections import split_url
+from forebay.sinks.credentials import split_url
 
 
 def settings_in(servers: str | Sequence[str], config: Mapping[str, Any] | None) -> dict[str, Any]:

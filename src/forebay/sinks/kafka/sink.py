@@ -61,7 +61,7 @@ class Kafka:
         driver("confluent_kafka", "kafka")
         if not isinstance(topic, str) or not topic:
             raise ValueError("topic must be the name of a Kafka topic")
-        timeout = messages.check_seconds("timeout", timeout)
+        timeout = messages.check_timeout(timeout)
         settings = settings_in(servers, config)
         if reserved := _RESERVED & settings.keys():
             raise ValueError(f"config may not set {min(reserved)}: a write would no longer mean it is stored")

@@ -9,7 +9,8 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, unquote_to_bytes
 
 from forebay.sinks import messages
-from forebay.sinks.connections import driver, split_url
+from forebay.sinks.connections import driver
+from forebay.sinks.credentials import split_url
 from forebay.sinks.sql.server import Login, Password, split_name
 from forebay.sinks.sql.sink import SQLSink
 from forebay.sinks.sql.target import Extra, Names, OnConflict, check_target
@@ -83,7 +84,7 @@ class MySQL(SQLSink):
         )
         place = {"dest": url, "table": table} | ({"schema": schema} if schema else {})
         schema, table = split_name(table, schema)
-        timeout = messages.check_seconds("timeout", timeout)
+        timeout = messages.check_timeout(timeout)
         settings: dict[str, Any] = {"connect_timeout": min(timeout, 10)} | _settings(url)
         database = schema or settings["database"]
         if not database:

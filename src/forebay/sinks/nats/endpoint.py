@@ -10,7 +10,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from forebay.errors import Broken, Unavailable
-from forebay.sinks.connections import driver, hide, redact, split_url
+from forebay.sinks.connections import driver
+from forebay.sinks.credentials import hide, redact, split_url
 
 _NKEYS_OPTIONS = ("user_credentials", "nkeys_seed", "nkeys_seed_str")
 _SECRET_OPTIONS = ("password", "token", "nkeys_seed_str")

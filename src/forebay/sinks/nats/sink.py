@@ -57,7 +57,7 @@ class NATS:
             raise ValueError(f"subject must be words joined by dots, with no space, * or >, not {subject!r}")
         self.name = endpoint.name
         self._subject = subject
-        timeout = messages.check_seconds("timeout", timeout)
+        timeout = messages.check_timeout(timeout)
         self._sessions = Connections(partial(_Session, endpoint, subject, timeout))
 
     def __repr__(self) -> str:

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 from forebay.sinks import messages
-from forebay.sinks.connections import URL_REMEDY, driver, split_url
+from forebay.sinks.connections import driver
+from forebay.sinks.credentials import URL_REMEDY, split_url
 from forebay.sinks.sql.server import Login, Password, split_name
 from forebay.sinks.sql.sink import SQLSink
 from forebay.sinks.sql.target import Extra, Names, OnConflict, check_target
@@ -61,7 +62,7 @@ class Postgres(SQLSink):
         )
         place = {"dest": url, "table": table} | ({"schema": schema} if schema else {})
         schema, table = split_name(table, schema)
-        timeout = messages.check_seconds("timeout", timeout)
+        timeout = messages.check_timeout(timeout)
         url = _for_libpq(url)
         given = _settings(url)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, Unavailable
 from forebay.redaction import full_text
-from forebay.sinks.connections import hide, scrub
+from forebay.sinks.credentials import hide, scrub
 from forebay.sinks.sql import creating
 from forebay.sinks.sql.backend import Backend
 from forebay.sinks.sql.creating import Change

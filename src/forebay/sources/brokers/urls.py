@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from forebay.sinks.connections import split_url
+from forebay.sinks.credentials import split_url
 from forebay.sources.brokers.kafka import KafkaSource
 from forebay.sources.brokers.nats import NATSSource
 from forebay.sources.brokers.redis_stream import RedisSource
