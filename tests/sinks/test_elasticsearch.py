@@ -7,9 +7,8 @@ from click.testing import CliRunner
 
 from forebay.cli import main
 from forebay.errors import BadItem, Broken, Refusal, TooLarge, Unavailable
-from forebay.model.batch import DEAD, SHARED
+from forebay.model.batch import DEAD, REDELIVERABLE, SHARED
 from forebay.sinks import Elasticsearch, elasticsearch, from_url
-from forebay.storage.letter_streams import REDELIVERABLE
 from forebay.testing import check_sink
 from tests import needs
 from tests.servers.http import HTTPServer, Reply

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from forebay import AsyncBatcher, Batcher, Broken, DeadLetter, Unavailable
+from forebay.model.deadlines import DEADLINES
 from forebay.sources import BrokerLetters, aconsume, consume, from_url
 from forebay.sources.brokers import consumer_loop
 from forebay.testing import RecordingSink
@@ -78,7 +79,7 @@ def test_ctrl_c_writes_and_acknowledges_what_is_held(stream):
 
 
 def test_stopping_does_not_wait_for_ever_for_a_failing_sink(stream, monkeypatch):
-    monkeypatch.setattr(consumer_loop, "FAILING_DRAIN_SECONDS", 0.1)
+    monkeypatch.setattr(DEADLINES, "failing_sink", 0.1)
     stream.publish(numbered(range(5)))
     sink = RecordingSink()
     sink.fail(times=None)

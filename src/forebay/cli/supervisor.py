@@ -17,14 +17,13 @@ import click
 from forebay import Batcher, Closed, ForebayError, Full, Stats, Unwritten
 from forebay.cli.output import say
 from forebay.errors import SinkError
+from forebay.model.deadlines import DEADLINES
 
 OUTAGE_SECONDS = 900.0
 FIRST_OUTAGE_SECONDS = 15.0
 """A destination that has never taken a row is more likely mistyped than down."""
 
 _TICK_SECONDS = 0.1
-_FAILING_DRAIN_SECONDS = 5.0
-_SILENT_DRAIN_SECONDS = 30.0
 _ABORT_SECONDS = 0.3
 _READER_SECONDS = 5.0
 _UNREAD = "so the rest of SOURCE was not read"
@@ -74,7 +73,7 @@ class TimeLimits:
             return None
         limit = self.outage_limit(never_worked=failing and not stats.written)
         if stopping:
-            limit = min(limit, _FAILING_DRAIN_SECONDS if failing else _SILENT_DRAIN_SECONDS)
+            limit = min(limit, DEADLINES.failing_sink if failing else DEADLINES.one_call)
         if now - self._stalled_at < limit:
             return None
         cause = stats.last_error if failing else "it does not answer"

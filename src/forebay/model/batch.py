@@ -15,6 +15,11 @@ DEAD = "forebay.dead:"
 SHARED = "forebay.dead+:"
 """As `DEAD`, for letters whose items a source or a spool may also send under their first identities."""
 
+REDELIVERABLE = "forebay.dead?:"
+"""As `SHARED`, for letters whose items a worker with another store may have written, such as a broker's."""
+
+RETRY_PREFIXES = (DEAD, SHARED, REDELIVERABLE)
+
 
 class Span(NamedTuple):
     """The identities of consecutive items: numbers `first` to `last`, inclusive, of one stream.

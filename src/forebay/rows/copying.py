@@ -21,11 +21,11 @@ def snapshot(row: Any) -> Any:
     """
     if type(row) is dict:
         # This runs in every put. For a flat dict, a plain loop is faster than `map` or `all`.
-        twin = row.copy()
-        for value in twin.values():
+        copied = row.copy()
+        for value in copied.values():
             if type(value) not in _UNCHANGING:
-                return deep_copy(twin)
-        return twin
+                return deep_copy(copied)
+        return copied
     kind: type = type(row)
     if field_reader(kind) is None:
         raise TypeError(not_a_row(row))
@@ -45,21 +45,21 @@ def _copy(value: Any) -> Any:
     if kind in _UNCHANGING:
         return value
     if kind is dict or kind is list:
-        twin = value.copy()
-        for place, inner in twin.items() if kind is dict else enumerate(twin):
+        copied = value.copy()
+        for place, inner in copied.items() if kind is dict else enumerate(copied):
             if type(inner) not in _UNCHANGING:
-                twin[place] = _copy(inner)
-        return twin
+                copied[place] = _copy(inner)
+        return copied
     if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_fields")):
         return tuple.__new__(kind, _copy(list(value)))
     if isinstance(value, Mapping):
         return _copy(dict(value))
     if (names := attribute_names(kind)) is not None:
-        twin = copy.copy(value)
+        copied = copy.copy(value)
         for name in names:
             if type(inner := getattr(value, name)) not in _UNCHANGING:
-                object.__setattr__(twin, name, _copy(inner))  # it may be frozen
-        return twin
+                object.__setattr__(copied, name, _copy(inner))  # it may be frozen
+        return copied
     if kind is memoryview:
         return bytes(value)
     if _is_library_scalar(kind):

@@ -18,7 +18,7 @@ from urllib.parse import quote, unquote
 from uuid import UUID
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
-from forebay.model.batch import Results
+from forebay.model.batch import RETRY_PREFIXES, Results
 from forebay.recognition.http_status import failure_for
 from forebay.redaction import public_url
 from forebay.rows import as_mapping, snapshot
@@ -31,7 +31,6 @@ LARGEST_REQUEST = 16 * 2**20
 
 _SCHEME = re.compile(r"(?:elasticsearch|opensearch)(?:\+(https?))?|(https?)")
 _BULK_PARAMETERS = ("pipeline", "refresh", "require_alias", "routing", "wait_for_active_shards")
-_RETRY_PREFIX = re.compile(r"^forebay\.dead[^:]*:")
 _LONGEST_ID = 512
 _CONFLICT = 409
 _CREATE_ONLY = "only write ops with an op_type of create"
@@ -118,16 +117,17 @@ class Elasticsearch:
 
     def for_retry(self, *, overwrite: bool = False) -> Self:
         """A copy for retrying dead letters. Without `overwrite` it leaves existing documents alone."""
-        twin = copy.copy(self)
-        twin._rows_may_be_stale = not overwrite
-        return twin
+        sink = copy.copy(self)
+        sink._rows_may_be_stale = not overwrite
+        return sink
 
     def _pack(self, labelled: tuple[Any, str]) -> _Document:
         row, label = labelled
         fields = dict(as_mapping(row))
         own_id = fields.pop("_id", None)
         # A retried dead letter keeps the `_id` that it had at first.
-        id = _RETRY_PREFIX.sub("", label) if own_id is None else _id_text(own_id)
+        label = label.partition(":")[2] if label.startswith(RETRY_PREFIXES) else label
+        id = label if own_id is None else _id_text(own_id)
         return _Document(id, messages.encode(fields), own_id is not None)
 
     def _send(self, documents: list[_Document]) -> list[Any]:

@@ -11,14 +11,11 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forebay.model.batch import DEAD, SHARED
+from forebay.model.batch import DEAD, REDELIVERABLE, SHARED
 from forebay.storage.disk import Disk
 from forebay.storage.layout import Layout
 from forebay.storage.letter_rows import Row
 from forebay.storage.letter_table import LetterTable
-
-REDELIVERABLE = "forebay.dead?:"
-"""As `SHARED`, for letters whose items a worker with another store may have written, such as a broker's."""
 
 _FILE_STREAM = "file-"
 """A piped file's stream is known only in one `dir`, so no worker with another store can send it."""

@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forebay import BadItem, Batch, Batcher, Broken, Span, Unavailable
-from forebay.model.batch import spans_of
+from forebay.model.batch import REDELIVERABLE, spans_of
 from forebay.sinks.sql import ledger
 from forebay.sinks.sql.ranges import Recorded
-from forebay.storage.letter_streams import REDELIVERABLE
 from tests.servers.process import wait_until
 from tests.sinks.sql.databases import numbered
 

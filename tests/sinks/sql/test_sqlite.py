@@ -154,7 +154,7 @@ def test_a_relative_path_does_not_follow_chdir(sqlite, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("locking", ["BEGIN IMMEDIATE", "BEGIN; SELECT * FROM events"])
 def test_a_locked_file_is_an_outage_with_a_known_outcome(sqlite, monkeypatch, locking):
-    monkeypatch.setattr(sqlite_module, "BUSY_PATIENCE", 0)
+    monkeypatch.setattr(sqlite_module, "BUSY_SECONDS", 0)
     sqlite.create("id")
     sink = sqlite.sink()
     with closing(sqlite3.connect(sqlite.path)) as other:

@@ -206,11 +206,11 @@ class MySQLBackend(ServerBackend):
         # NaN and infinity are refused later, and do not widen the column.
         return not exact.is_finite() or (exact.adjusted() < 35 and int(exact.as_tuple().exponent) >= -30)
 
-    def obstacle(self, change: Change) -> str | None:
+    def would_alter(self, change: Change) -> str | None:
         if (change.was, change.kind) == ("float", "decimal"):
             column = self.dialect.quote(change.name)
             return f"{column} <> CAST({column} AS {catalog.TYPES['decimal']})"
-        return super().obstacle(change)
+        return super().would_alter(change)
 
     def _about(self, query: str, table: str) -> list[Any]:
         return self.execute(query.format(schema=text_literal(self._schema), table=text_literal(table)))

@@ -15,17 +15,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from forebay.errors import BadItem, Broken
-from forebay.model.batch import DEAD, SHARED, Batch, Span
+from forebay.model.batch import DEAD, REDELIVERABLE, SHARED, Batch, Span
 from forebay.sinks.sql.dialects import DIALECTS, SQLITE, Dialect, ascii_lower
 from forebay.sinks.sql.ranges import Recorded
-from forebay.storage.letter_streams import REDELIVERABLE
 
 NAME = "forebay_ledger"
 FORMAT = 1
 FIRST_PAGE = -(2**63)
 RANGES_PER_PAGE = 256
 PAGES_KEPT_BELOW_FLOOR = 32
-RETRY_PREFIXES = (DEAD, SHARED, REDELIVERABLE)
 
 
 @dataclass(frozen=True)
@@ -124,14 +122,14 @@ class Ledger:
         """Set a claim against the rows that `read` gave."""
         streams = list(claim.extents)
         pages: dict[str, dict[int, str]] = {stream: {} for stream in streams}
-        horizons = dict.fromkeys(streams, FIRST_PAGE)
+        oldest_known = dict.fromkeys(streams, FIRST_PAGE)
         for index, low, text, pruned_below, version in answer:
             if version != FORMAT:
                 raise Broken(f"{NAME} has records of format {version}, not {FORMAT}; upgrade forebay")
             pages[streams[index]][low] = text
             # A letter is not skipped just because old retries were pruned: that might lose it.
             if pruned_below is not None and not streams[index].startswith(DEAD):
-                horizons[streams[index]] = pruned_below
+                oldest_known[streams[index]] = pruned_below
 
         try:
             written = {stream: Recorded.loads(texts.values()) for stream, texts in pages.items()}
@@ -145,7 +143,7 @@ class Ledger:
             offset, place = place - first, place + last - first + 1
             found, pruned = set[int](), range(0)
             for name in _recorded_in(stream):
-                start = max(first, horizons[name])
+                start = max(first, oldest_known[name])
                 pruned = range(first, min(start, last + 1))
                 if start <= last:
                     found.update(written[name].record(start, last))
@@ -211,14 +209,14 @@ class Ledger:
 
     def _prune(self, stream: str, floor: int) -> list[str]:
         # MySQL lets a statement read the table that it changes only through a derived table.
-        horizon = (
+        cutoff = (
             f"(SELECT low FROM (SELECT low {self._pages(stream)} AND low > {FIRST_PAGE} AND low <= {floor} "
             f"ORDER BY low DESC LIMIT 1 OFFSET {PAGES_KEPT_BELOW_FLOOR}) AS oldest_kept)"
         )
         return [
-            f"UPDATE {self.sql} SET ranges = '[]', pruned_below = {horizon} {self._where(stream)} "
-            f"AND low = {FIRST_PAGE} AND {horizon} IS NOT NULL",
-            f"DELETE {self._pages(stream)} AND low > {FIRST_PAGE} AND low < {horizon}",
+            f"UPDATE {self.sql} SET ranges = '[]', pruned_below = {cutoff} {self._where(stream)} "
+            f"AND low = {FIRST_PAGE} AND {cutoff} IS NOT NULL",
+            f"DELETE {self._pages(stream)} AND low > {FIRST_PAGE} AND low < {cutoff}",
         ]
 
     def _insert(self, pages: Iterable[tuple[str, int, str]], ending: str) -> str:

@@ -32,7 +32,7 @@ class Recorded(Ranges):
         return there
 
     def split(self, most: int) -> list[Recorded]:
-        """Parts of up to `most` ranges. They are even, so that a full one does not keep shedding scraps."""
+        """Parts of up to `most` ranges. They are equal in size, or a full page would split at each write."""
         count = len(self)
         parts = max(-(-count // most), 1)
         cuts = [2 * (count * part // parts) for part in range(parts + 1)]

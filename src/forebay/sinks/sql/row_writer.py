@@ -61,7 +61,7 @@ class RowWriter:
         self._upserting = self._trying_update = False
         return 0
 
-    def has_another_way(self, error: SinkError, count: int) -> bool:
+    def should_try_as_update(self, error: SinkError, count: int) -> bool:
         """Whether to try again after `error`, since the database may take the same row as an UPDATE."""
         refused = isinstance(error, Refusal) and error.code not in _OWN_CODES
         tried = self._trying_update or self._looks_up_all

@@ -87,7 +87,7 @@ class ServerBackend(Backend):
         """Whether this database's type for `kind` has room for `value`."""
         return True
 
-    def obstacle(self, change: Change) -> str | None:
+    def would_alter(self, change: Change) -> str | None:
         """A condition that is true of a stored value that `change` would alter, if there can be one."""
         return f"{self.dialect.quote(change.name)} IS NOT NULL" if change.was == creating.UNDECIDED else None
 
@@ -129,8 +129,8 @@ class ServerBackend(Backend):
         if change.was is None and not self.is_column_name(change.name):
             message = f"this database allows no column named {shown(change.name)}; rename that key"
             raise Refusal(message, code="column")
-        obstacle = self.obstacle(change)
-        if obstacle and self.execute(f"SELECT 1 FROM {table.sql} WHERE {obstacle} LIMIT 1"):
+        altered = self.would_alter(change)
+        if altered and self.execute(f"SELECT 1 FROM {table.sql} WHERE {altered} LIMIT 1"):
             return change._replace(kind="text")
         return change
 

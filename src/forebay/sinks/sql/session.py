@@ -30,7 +30,7 @@ log = logging.getLogger("forebay")
 _GRANT = "grant SELECT, INSERT, UPDATE and DELETE on it"
 _DO_WITHOUT = "pass ledger=False to do without exactly-once writes"
 _MOST_ATTEMPTS = 100
-_PATIENCE_AFTER_A_RIVAL = 100
+_BATCHES_AFTER_ANOTHER_WRITER = 100
 
 
 class Session:
@@ -46,7 +46,7 @@ class Session:
         """The last batch had been written before, so the next may have been too."""
         self._page: Page | None = None
         """The stream's only page, as this session left it."""
-        self._batches_until_alone = 1
+        self._batches_until_sole_writer = 1
         """How many more must find `_page` untouched before this counts as the stream's only writer."""
 
     def close(self) -> None:
@@ -86,7 +86,9 @@ class Session:
                 before = table, skip
                 self.table(afresh=not isinstance(error, BadItem) or self._was_altered(table))
                 skip = self._already_written(claim)
-                if (self.table(), skip) == before and not self._writer.has_another_way(error, len(items)):
+                if (self.table(), skip) == before and not self._writer.should_try_as_update(
+                    error, len(items)
+                ):
                     raise
         else:
             raise Unavailable("the table or its ledger keeps changing during the write")
@@ -168,19 +170,19 @@ class Session:
 
     def _commit_as_only_writer(self, table: Table, claim: Claim) -> bool:
         """Lock, check and record in one statement, which works if no one else has touched the stream."""
-        if self._page is None or self._batches_until_alone > 0:
+        if self._page is None or self._batches_until_sole_writer > 0:
             return False
         if (swap := self.backend.ledger(table).swap(claim, self._page)) is None:
             return False
-        # A wrong guess can cost the whole transaction, so after one the next is long in coming.
-        self._batches_until_alone = _PATIENCE_AFTER_A_RIVAL
+        # A wrong guess can cost the whole transaction, so many batches must pass before the next.
+        self._batches_until_sole_writer = _BATCHES_AFTER_ANOTHER_WRITER
         try:
             if not self.backend.commit_if(table, swap[0]):
                 return False
         except BadItem:
-            self._batches_until_alone = 0  # the guess was not at fault
+            self._batches_until_sole_writer = 0  # the guess was not at fault
             raise
-        self._page, self._batches_until_alone = swap[1], 0
+        self._page, self._batches_until_sole_writer = swap[1], 0
         return True
 
     def _record_and_commit(self, table: Table, claim: Claim, skip: frozenset[int]) -> None:
@@ -197,9 +199,9 @@ class Session:
         with backend.committing():
             backend.commit()
         if entry.before == self._page:
-            self._batches_until_alone -= 1
+            self._batches_until_sole_writer -= 1
         elif self._page is not None and entry.before is not None and entry.before.stream == self._page.stream:
-            self._batches_until_alone = _PATIENCE_AFTER_A_RIVAL
+            self._batches_until_sole_writer = _BATCHES_AFTER_ANOTHER_WRITER
         self._page = entry.after
 
     def _create_ledger(self) -> None:

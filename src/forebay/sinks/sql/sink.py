@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 import logging
-import os
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from forebay.errors import Broken, ForebayError, SinkError, TooLarge, Unavailable
 from forebay.model.batch import Batch
 from forebay.rows import snapshot
 from forebay.sinks.connections import Connections
 from forebay.sinks.sql.backend import Backend
-from forebay.sinks.sql.keys import partition_of
-from forebay.sinks.sql.ledger import NAME, Claim
+from forebay.sinks.sql.ledger import NAME
 from forebay.sinks.sql.session import Session
+from forebay.sinks.sql.table_sink import TableSink
 from forebay.sinks.sql.target import Target
 
 R = TypeVar("R")
@@ -34,12 +30,10 @@ _LOADER_KINDS = {
 }
 
 
-class SQLSink:
+class SQLSink(TableSink):
     """Writes each batch in one transaction, on a connection of its own. It owns a pool of them.
 
     Attributes:
-        has_ledger: Whether an item that is sent again is skipped.
-        partition_by: For a sink that updates, a row's key, so that the last row put wins at any concurrency.
         destination: The arguments of `from_url` that make the same sink, with the URL as "dest".
     """
 
@@ -55,29 +49,14 @@ class SQLSink:
         target: Target,
         ledger: bool,
     ) -> None:
-        self.name = name
-        self.has_ledger = ledger
-        self.partition_by = partial(partition_of, target.key) if target.updates else None
         self.destination = _changed_options(target) | place | ({} if ledger else {"ledger": False})
         self._connect = connect
         self._examples: dict[str, Any] = {}
-        self._start(target)
+        super().__init__(name, target, ledger)
 
     def _start(self, target: Target) -> None:
-        self._target = target
+        super()._start(target)
         self._sessions = Connections(partial(_open_session, self._connect, target), reusable=_reusable)
-        self._ignored = Counter[int]()
-        """By thread, so that it needs no lock."""
-        self._reached_by: int | None = None
-        """This process, if it has reached the database and not lost it since."""
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name}>"
-
-    @property
-    def ignored(self) -> int:
-        """The number of rows that `on_conflict="ignore"` has skipped. A batcher counts them as written."""
-        return sum(list(self._ignored.values()))
 
     def open(self) -> None:
         """Connect, and check that the table can take rows. Writing does so too, if this is not called."""
@@ -85,7 +64,7 @@ class SQLSink:
 
     def __call__(self, batch: Sequence[Any]) -> None:
         if batch:
-            self._ignored[threading.get_ident()] += self._run(partial(self._write, batch))
+            self._count_ignored(self._run(partial(self._write, batch)))
 
     def close(self) -> None:
         """Close the connections. Writing again opens new ones."""
@@ -94,17 +73,11 @@ class SQLSink:
     def forget(self, streams: Iterable[str]) -> None:
         """Delete the ledger's records of streams that will never be sent again, if that can be done now."""
         names = list(streams)
-        if names and self.has_ledger and self._reached_by == os.getpid():
+        if names and self._can_forget():
             try:
                 self._run(lambda session: session.forget(names), wait=False)
             except ForebayError as error:
                 log.debug("%s keeps some finished streams in %s: %s", self.name, NAME, error)
-
-    def for_retry(self, *, overwrite: bool = False) -> Self:
-        """A copy of this sink, with connections of its own, that takes every row for a retried letter."""
-        twin = copy.copy(self)
-        twin._start(replace(self._target, retrying=True, overwrite=overwrite))
-        return twin
 
     # These three serve a loader such as `forebay pipe`.
 
@@ -125,9 +98,8 @@ class SQLSink:
         return self._run(lambda session: session.recorded(names)) if self.has_ledger else None
 
     def _write(self, batch: Sequence[Any], session: Session) -> int:
-        claim = Claim.of(batch, self._target.overwrite) if self.has_ledger else None
         try:
-            return session.write(batch, claim, self._examples)
+            return session.write(batch, self._claim(batch), self._examples)
         except Unavailable as error:
             again = isinstance(batch, Batch) and batch.attempt > 2 and len(batch) > 1
             if again and error.code in session.backend.strained and not error.maybe_written:
@@ -137,11 +109,9 @@ class SQLSink:
     def _run(self, work: Callable[[Session], R], *, wait: bool = True) -> R:
         """Do `work` on a session from the pool. Unless `wait`, a locked database fails it at once."""
         try:
-            with self._sessions.borrow() as session:
-                self._reached_by = os.getpid()
+            with self._noting_outages(), self._sessions.borrow() as session:
                 return work(session)
         except Unavailable:
-            self._reached_by = None
             self._sessions.close()  # what ended this connection has likely ended the idle ones too
             raise
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
 from forebay.errors import BadItem
-from forebay.model.batch import Batch
+from forebay.model.batch import RETRY_PREFIXES, Batch
 from forebay.model.checks import check_choice
 from forebay.sinks.sql import ledger
 
@@ -46,7 +46,7 @@ class Target:
         if not self.updates or self.overwrite or self.add or self.newer:
             return False
         spans = batch.spans if isinstance(batch, Batch) else ()
-        return self.retrying or any(span.stream.startswith(ledger.RETRY_PREFIXES) for span in spans)
+        return self.retrying or any(span.stream.startswith(RETRY_PREFIXES) for span in spans)
 
 
 def stale_letter() -> BadItem:

@@ -18,7 +18,7 @@ from forebay.sinks.sqlite.backend import Busy, SQLiteBackend
 
 R = TypeVar("R")
 
-BUSY_PATIENCE = 5.0
+BUSY_SECONDS = 5.0
 
 
 class SQLite(SQLSink):
@@ -80,7 +80,7 @@ class SQLite(SQLSink):
     def _run(self, work: Callable[[Session], R], *, wait: bool = True) -> R:
         # SQLite waits for a lock only briefly. The rest of the wait is here, where it holds up neither
         # a fork nor other greenlets.
-        deadline = time.monotonic() + (BUSY_PATIENCE if wait else 0)
+        deadline = time.monotonic() + (BUSY_SECONDS if wait else 0)
         while True:
             try:
                 return self._run_once(work)

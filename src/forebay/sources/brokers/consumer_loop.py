@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 
 from forebay.errors import Broken, SinkError, Unavailable
+from forebay.model.deadlines import DEADLINES
 from forebay.redaction import public_text
 from forebay.sources.brokers.prefetch import TICK, Prefetch
 from forebay.sources.brokers.source import Interval, Source
@@ -22,8 +23,6 @@ FIRST_OUTAGE_SECONDS = 15.0
 """A broker that has never answered is more likely mistyped than down."""
 BROKEN_SECONDS = 30.0
 """One that has answered may only seem broken, as while it elects a leader or a stream is made anew."""
-FAILING_DRAIN_SECONDS = 5.0
-SILENT_DRAIN_SECONDS = 30.0
 
 _IDLE_WAIT = _SUSPECT_WAIT = 0.25
 _TRICKLE, _TRICKLE_WAIT = 50, 0.01
@@ -106,7 +105,7 @@ class ConsumerLoop:
             now = time.monotonic()
             if prefetch.count < least:
                 progressed, least = now, prefetch.count
-            limit = SILENT_DRAIN_SECONDS if health == "ok" else FAILING_DRAIN_SECONDS
+            limit = DEADLINES.one_call if health == "ok" else DEADLINES.failing_sink
             if not prefetch.count or health == "closed" or now - began > seconds or now - progressed > limit:
                 return
             meanwhile()
