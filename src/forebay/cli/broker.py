@@ -58,7 +58,7 @@ def open_broker(
         return BrokerReader(from_url(url, group), JSONDecoder(exact, transform))
 
 
-class PatientLetters(BrokerLetters):
+class RetryingLetters(BrokerLetters):
     """Waits out the broker's faults until `stop` is set. To raise would break the batcher and end the run."""
 
     def __init__(self, url: str, stop: threading.Event) -> None:

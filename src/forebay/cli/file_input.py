@@ -36,9 +36,10 @@ class FileInput(Input):
         self._loader = Loader(run.feed(), run.options, has_ledger=run.table.has_ledger)
         cleanup.enter_context(closing(self._loader.bookmarks))
         self._files = FileSource(
-            self._listing, self._loader, follow=self.endless, from_start=self._from_start
+            self._listing, self._loader, run.stop, follow=self.endless, from_start=self._from_start
         )
         cleanup.enter_context(closing(self._files))
+        run.options.columns.expect_sheets(self._files.sheets)
 
     def read(self) -> None:
         with suppress(Stopped):

@@ -91,9 +91,9 @@ def pipe(
         cleanup.enter_context(supervisor.handling_signals())
         cleanup.enter_context(output.showing_logs(without=_topics_of_closing_line(reader)))
         if dead_letters:
-            from forebay.cli.broker import PatientLetters
+            from forebay.cli.broker import RetryingLetters
 
-            letters = PatientLetters(dead_letters, supervisor.stop)
+            letters = RetryingLetters(dead_letters, supervisor.stop)
             options["dead_letters"] = cleanup.enter_context(closing(letters))
         reading = read_options(table, mapped=mapper is not None, stop=supervisor.stop, **text_options)
         run = Run(sink, _batcher(sink, options, reader), table, reading, mapper, supervisor.stop)

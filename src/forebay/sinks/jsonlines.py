@@ -19,6 +19,7 @@ from forebay.errors import Broken, Unavailable
 from forebay.model.batch import Results
 from forebay.rows import snapshot
 from forebay.sinks import messages
+from forebay.storage.disk import Disk
 
 log = logging.getLogger("forebay")
 
@@ -116,7 +117,7 @@ class JSONLines:
             if self._fsync:
                 os.fsync(fd)
                 if size == 0:
-                    sync_folder(self.path.resolve().parent)
+                    Disk().sync(str(self.path.resolve().parent))
         except BaseException:
             try:
                 os.ftruncate(fd, size)
@@ -135,11 +136,3 @@ def _is_torn(tail: bytes) -> bool:
     except (ValueError, RecursionError):
         return True
     return False
-
-
-def sync_folder(folder: str | Path) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

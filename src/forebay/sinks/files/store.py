@@ -11,7 +11,7 @@ from typing import Any
 from uuid import uuid4
 
 from forebay.sinks.connections import driver
-from forebay.sinks.jsonlines import sync_folder
+from forebay.storage.disk import Disk
 
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az"}
 """An upload to these is atomic. Anywhere else the object is written under a hidden name, then renamed."""
@@ -77,4 +77,4 @@ def _put_durably(hidden: str, path: str, data: bytes) -> None:
         os.fsync(file.fileno())
     os.replace(hidden, path)
     for folder in changed:
-        sync_folder(folder)
+        Disk().sync(folder)

@@ -50,13 +50,22 @@ class Loader:
     """
 
     def __init__(self, feed: Feed, options: ReadOptions, *, has_ledger: bool) -> None:
-        self.feed, self.options = feed, options
+        self._feed, self._options = feed, options
         self.found: set[str] = set()
         self._dir = feed.batcher.options.dir
         self._has_ledger = has_ledger
         self.bookmarks = BookmarkStore(self._dir)
         self._already_dead: dict[Bookmark, set[int]] = {}
         self._unsaved: set[Bookmark] = set()
+
+    @property
+    def rows_offered(self) -> int:
+        """It grows whenever a file gives rows."""
+        return self._feed.rows_offered
+
+    def open(self, file: FileIO, name: str, path: str) -> Reading:
+        """A new pass through `file`, which has no bookmark until it is adopted."""
+        return Reading(file, name, path, self._options)
 
     def identify(self, reading: Reading, likely: Iterable[Bookmark] = ()) -> Identity:
         """Compare a file with the bookmarks that have its first record.
@@ -98,7 +107,7 @@ class Loader:
                 mark.path = reading.path
                 self._unsaved.add(mark)
         if mark.seen and mark not in self._already_dead:
-            letters = AlreadyDead(self.feed.batcher.options)
+            letters = AlreadyDead(self._feed.batcher.options)
             self._remove_torn_letter(mark)
             self._already_dead[mark] = letters.among(mark.stream, mark.settled.number + 1)
             letters.log_skipped(len(self._already_dead[mark]))
@@ -132,6 +141,12 @@ class Loader:
             mark.signature = before if unchanged and not held_back else []
             self._unsaved.add(mark)
 
+    def load_deleted(self, reading: Reading) -> None:
+        """Put the rest of a file that has been deleted, and note that its content can no longer grow."""
+        if reading.mark:
+            reading.mark.closed = True
+            self.load(reading, to_end=True, may_grow=False)
+
     def start_again(self, marks: Sequence[Bookmark]) -> None:
         """Forget `marks` and their dead letters, since their rows are about to be read again."""
         for mark in marks:
@@ -155,7 +170,7 @@ class Loader:
         if any(offset == compared.length for offset, _ in mark.checkpoints):
             return True
         with suppress(OSError, InputError, Changed), FileIO(mark.path) as file:
-            original = Reading(file, reading.name, reading.path, self.options)
+            original = self.open(file, reading.name, reading.path)
             if original.compare([mark]).matches:
                 return original.digest_of_start(compared.length) == compared.digest
         return None
@@ -168,12 +183,12 @@ class Loader:
         mark.torn = None
 
     def _put(self, chunk: Chunk, reading: Reading, mark: Bookmark, *, final: bool) -> None:
-        if self.feed.stop.is_set():
+        if self._feed.stop.is_set():
             raise Stopped
         # Without a dir no later run can know this stream, so the batcher's own identities serve better.
         identity = {"stream": mark.stream, "floor": mark.saved.number + 1} if self._dir else {}
         if dead := self._already_dead.get(mark):
             chunk = chunk.without(dead)
-        self.feed.put(chunk, reading.name, mark.advance if final else None, kept=True, **identity)
+        self._feed.put(chunk, reading.name, mark.advance if final else None, kept=True, **identity)
         if final:
             mark.put = chunk.end

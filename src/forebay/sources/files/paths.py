@@ -47,10 +47,10 @@ class Paths:
         has_history = rotated_name(path) is None  # one content after another passes through `app.log.1`
         visit = self._bookmarks.visit_at(path) if has_history else None
         if from_start:
-            self._forget(Reading(file, name, path, self._loader.options), visit)
+            self._forget(self._loader.open(file, name, path), visit)
         search = Search(self._loader, visit, name, replaced) if visit and not from_start else None
         while True:
-            reading = Reading(file, name, path, self._loader.options)
+            reading = self._loader.open(file, name, path)
             identity = self._loader.identify(reading, search.marks if search else ())
             if not (search and search.load_earlier(reading, identity.mark)):
                 break

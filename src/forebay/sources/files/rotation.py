@@ -63,7 +63,7 @@ class Search:
         if current and current.signature == self.last and len(self.visit.streams) == 1:
             return False
         is_replaced = mark is None or mark is not self.previous
-        rows = self._loader.feed.rows_offered
+        rows = self._loader.rows_offered
         with self._opened() as opened:
             if self._replaced and is_replaced:
                 was_here = Sibling(self._name, None, signature(self._replaced))
@@ -72,7 +72,7 @@ class Search:
                 if is_replaced or sibling.rotated or sibling.signature.inode in self._older_inodes:
                     unseen = sibling.rotated is not None and sibling.signature.modified > self.last.modified
                     self._load(sibling, file, current, even_unknown=is_replaced and unseen)
-        return self._loader.feed.rows_offered > rows
+        return self._loader.rows_offered > rows
 
     def missing(self, current: Bookmark, *, follow: bool) -> list[str]:
         """The streams that were not found, and may have had lines that were never loaded."""
@@ -132,7 +132,7 @@ class Search:
         name = os.path.join(os.path.dirname(self._name), os.path.basename(sibling.path))
         is_ours = sibling.rotated is not None or file is self._replaced
         try:
-            reading = Reading(file, name, os.path.abspath(self._name), self._loader.options)
+            reading = self._loader.open(file, name, os.path.abspath(self._name))
             was_here = sibling.signature.inode == self.last.inode
             if current and not was_here and _starts_with(current, reading):
                 return  # a copy of what is still at the path, which may be in the making

@@ -60,7 +60,9 @@ class _Followed:
 
 
 class FileSource:
-    """The files keep their rows, so none is spooled, and those left unwritten are not dead letters.
+    """Owns the open files, and the record of what became of each.
+
+    The files keep their rows, so none is spooled, and those left unwritten are not dead letters.
 
     One thread calls `read` while another calls `poll`.
 
@@ -73,7 +75,9 @@ class FileSource:
         errors: Why each file that could not be read was not.
     """
 
-    def __init__(self, listing: Listing, loader: Loader, *, follow: bool, from_start: bool) -> None:
+    def __init__(
+        self, listing: Listing, loader: Loader, stop: threading.Event, *, follow: bool, from_start: bool
+    ) -> None:
         self.finished = False
         self.listed = 0
         self.loaded: set[str] = set()
@@ -81,7 +85,7 @@ class FileSource:
         self.skipped: dict[str, str] = {}
         self.errors: dict[str, str] = {}
         self.paths = Paths(loader, follow=follow)
-        self._listing, self._loader = listing, loader
+        self._listing, self._loader, self._stop = listing, loader, stop
         self._follow, self._from_start = follow, from_start
         self._followed: dict[str, _Followed] = {}
         self._open: dict[str, _Followed] = {}
@@ -90,7 +94,6 @@ class FileSource:
         """Guards `_open`, and the files and successors in it."""
         self._current: Reading | None = None
         self._total_bytes = self._done_bytes = 0
-        loader.options.columns.other_sheets = self._sheets
 
     def read(self) -> None:
         """Read to the end, or until the feed is stopped."""
@@ -118,6 +121,15 @@ class FileSource:
     def unfinished(self) -> list[str]:
         """The followed files whose last record is waiting for its line end."""
         return [name for name, followed in self._followed.items() if followed.waiting]
+
+    def sheets(self) -> Iterator[Sheet]:
+        """Those of the files that are CSV, and can be read."""
+        for name in self._listing.files():
+            with suppress(InputError, OSError, Changed), FileIO(name) as file:
+                parser = self._loader.open(file, name, name).parser
+                if isinstance(parser, CSVParser):
+                    parser.check()
+                    yield parser.sheet()
 
     def close(self) -> None:
         with self._lock:
@@ -208,10 +220,7 @@ class FileSource:
         assert old is not None
         if not followed.successors:
             try:
-                reading = self._load(old, name, followed.source)
-                if reading.mark:
-                    reading.mark.closed = True
-                    self._loader.load(reading, to_end=True, may_grow=False)
+                self._loader.load_deleted(self._load(old, name, followed.source))
             finally:
                 with self._lock:
                     self._open.pop(name).close()
@@ -252,24 +261,16 @@ class FileSource:
         return reading
 
     def _load_more(self, reading: Reading) -> bool:
-        before = self._loader.feed.rows_offered
+        before = self._loader.rows_offered
         if reading.mark:
             self._loader.load(reading, to_end=not self._follow)
-        if gave_rows := self._loader.feed.rows_offered > before:
+        if gave_rows := self._loader.rows_offered > before:
             self.loaded.add(reading.name)
             self.skipped.pop(reading.name, None)
         return gave_rows
 
-    def _sheets(self) -> Iterator[Sheet]:
-        for name in self._listing.files():
-            with suppress(InputError, OSError, Changed), FileIO(name) as file:
-                parser = Reading(file, name, name, self._loader.options).parser
-                if isinstance(parser, CSVParser):
-                    parser.check()
-                    yield parser.sheet()
-
     def _pause(self, seconds: float) -> None:
-        if self._loader.feed.stop.wait(seconds):
+        if self._stop.wait(seconds):
             raise Stopped
 
 

@@ -45,9 +45,6 @@ class Columns:
         declare: Gives the destination an example of each column that it will have to make.
         mixed_types: A column that the destination makes can hold both numbers and text.
         exact: See `float_if_it_fits`.
-
-    Attributes:
-        other_sheets: Gives all the inputs of the run, which a new column must suit.
         continuing: Earlier runs have written to the table. A column with no type then holds their numbers, so
             a stray word must not turn the numbers of this run into text.
     """
@@ -62,7 +59,7 @@ class Columns:
         mark: DecimalMark | None = None,
         order: DateOrder | None = None,
     ) -> None:
-        self.other_sheets: Callable[[], Iterable[Sheet]] = tuple
+        self._all_sheets: Callable[[], Iterable[Sheet]] = tuple
         self.continuing = False
         self._ask, self._declare, self._mixed_types = table, declare, mixed_types
         self._exact, self._mark, self._order = exact, mark, order
@@ -71,6 +68,10 @@ class Columns:
         self._declared: dict[str, str] = {}
         self._profiled_ahead: dict[str, list[Profile]] = {}
         self._said: set[str] = set()
+
+    def expect_sheets(self, sheets: Callable[[], Iterable[Sheet]]) -> None:
+        """`sheets` gives all the inputs of the run. A new column gets a type that suits them all."""
+        self._all_sheets = sheets
 
     def table(self) -> ColumnTypes:
         if self._table is None:
@@ -124,7 +125,7 @@ class Columns:
                 kinds.setdefault(self._column_name(header), set()).update(profile.kinds[mark or "."])
 
         add(sheet, profiles)
-        others, self.other_sheets = self.other_sheets, tuple
+        others, self._all_sheets = self._all_sheets, tuple  # they are read only once
         for other in others():
             if other.name != sheet.name:
                 self._profiled_ahead[other.name] = self._profile(other)
