@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import fcntl
 import inspect
-import json
-import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import suppress
 from itertools import groupby, islice
 from typing import Any, NamedTuple, cast
 
@@ -20,7 +17,8 @@ from forebay.model.options import Classifier, name_of
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Stats
 from forebay.recognition import recognize
-from forebay.storage.letter_rows import Row, storable_error
+from forebay.storage import letter_retries
+from forebay.storage.letter_rows import Row
 from forebay.storage.letter_store import LetterStore, matching
 from forebay.storage.letter_streams import RetriedStreams, RetryStream
 from forebay.storage.letter_table import LetterTable
@@ -88,10 +86,8 @@ class DeadLetters(LetterStore):
             sink = for_retry(overwrite=overwrite)
         where, values = matching(ids=ids, cause=cause, error=error, since=since)
         options["classify"] = _refused_again(self.table, options.get("classify"), sink)
-        with _only_retry(self.table):
-            keyed = self.table.version() > 1 and bool(
-                self.table.query(f"SELECT 1 FROM letters WHERE key NOTNULL AND {where} LIMIT 1", values)
-            )
+        with letter_retries.only_retry(self.table):
+            keyed = letter_retries.has_keys(self.table, where, values)
             run = _RetryRun(self.table, RetriedStreams(self.table, where, values), sink, options, keyed)
             try:
                 for parcel in run.parcels(self._decoded(where, values, decode_records=True)):
@@ -111,10 +107,7 @@ def _refused_again(table: LetterTable, given: Classifier | None, sink: Sink[Any]
 
     Otherwise the batcher would look for proof that the sink works, and among letters there may be none.
     """
-    sql = (
-        "SELECT DISTINCT substr(error, 1, instr(error || ':', ':') - 1) FROM letters WHERE cause = 'bad_item'"
-    )
-    classes = {name for (name,) in table.query(sql)}
+    classes = letter_retries.error_classes(table)
 
     def classify(error: BaseException) -> SinkError | type[SinkError] | None:
         for classifier in filter(None, (given, getattr(sink, "classify", None))):
@@ -166,6 +159,7 @@ class _RetryRun:
         self._written: list[int] = []
         self._failed: dict[int, DeadLetter] = {}
         self._reported = self._due = 0
+        """How many letters parcels have reported, and how many the batcher had settled when last asked."""
 
     def parcels(self, letters: Iterable[tuple[Row, DeadLetter]]) -> Iterator[Parcel[Any]]:
         for stream, run in groupby(self._replayable(letters), key=lambda each: each[0]):
@@ -221,55 +215,30 @@ class _RetryRun:
             self._failed |= {each: self._refused.pop(each) for each in ids if each in self._refused}
             if len(self._failed) >= _PARCEL_SIZE:  # A kill loses only their new errors, so they can wait.
                 self._note_failed()
-            if self._reported >= self._due and self._remove_written() and self._streams.obsolete:
-                self._forget()
+            if self._reported >= self._due and self._remove_written():
+                self._streams.forget_obsolete(self._forget)
 
     def _remove_written(self) -> bool:
         ids, self._written = self._written, []
-        sql = "DELETE FROM letters WHERE id IN (SELECT value FROM json_each(?))"
-        return bool(ids) and self._change(sql, [(json.dumps(ids),)])
+        return self._record(letter_retries.remove_written, ids)
 
     def _note_failed(self) -> None:
         failed, self._failed = self._failed, {}
-        if failed:
-            self._change(
-                "UPDATE letters SET error = ?, attempts = attempts + ?, "
-                "maybe_written = maybe_written OR ? WHERE id = ?",
-                [
-                    (storable_error(letter.error), letter.attempts, letter.maybe_written, letter_id)
-                    for letter_id, letter in failed.items()
-                ],
-            )
+        self._record(letter_retries.record_failures, failed)
 
-    def _change(self, sql: str, values: Sequence[Sequence[object]]) -> bool:
+    def _record(self, change: Callable[[LetterTable, Any], None], letters: Sized) -> bool:
+        """False if there were no `letters`, or the store failed. That ends the retry, but not this worker."""
+        if not letters:
+            return False
         try:
-            self._table.change(sql, values)
+            change(self._table, letters)
         except (StorageError, OSError) as error:
             self.store_error = error
             return False
         return True
 
-    def _forget(self) -> None:
+    def _forget(self, streams: list[str]) -> None:
         """Called on a worker just after a write, so the sink is open and within reach."""
-        streams, self._streams.obsolete = self._streams.obsolete, []
         forget = getattr(self._sink, "forget", None)
         if callable(forget) and not inspect.iscoroutinefunction(forget):
             forget(streams)
-        self._streams.mark_forgotten()
-
-
-@contextmanager
-def _only_retry(table: LetterTable) -> Iterator[None]:
-    """Two retries at once would each send every letter."""
-    descriptor = os.open(f"{table.file}.retry", os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StorageError(f"{table.file} is already being retried; wait for that to end") from None
-        try:
-            yield
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that the sink forked shares the descriptor
-    finally:
-        os.close(descriptor)

@@ -8,7 +8,7 @@ which records to check. docs/internals/ledger.md gives the cases.
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from forebay.model.batch import DEAD, REDELIVERABLE, SHARED
@@ -36,9 +36,6 @@ class RetriedStreams:
 
     Args:
         where, values: Select the letters that it will send.
-
-    Attributes:
-        obsolete: The streams of earlier retries that nothing can send again.
     """
 
     def __init__(self, table: LetterTable, where: str, values: Sequence[object]) -> None:
@@ -56,7 +53,7 @@ class RetriedStreams:
         # The stream itself is forgotten only if its process has ended, which shows as its part having left
         # the spool. A source's stream is never forgotten, since the source can always be read again.
         ended = [stream for stream in emptied if self._beside_spool and not numbered[stream]]
-        self.obsolete = [*(DEAD + stream for stream in emptied), *ended]
+        self._obsolete = [*(DEAD + stream for stream in emptied), *ended]
         for stream, flag in chosen:
             numbered[stream] = numbered.pop(stream, 0) or flag
         self._numbered, self._emptied = numbered, emptied
@@ -74,8 +71,12 @@ class RetriedStreams:
             prefix = SHARED if row.numbered or self._beside_spool else DEAD
         return RetryStream(prefix + row.stream, self._floors.get(row.stream)), row.number
 
-    def mark_forgotten(self) -> None:
-        """The sink has been told of the `obsolete` streams."""
+    def forget_obsolete(self, forget: Callable[[list[str]], None]) -> None:
+        """Give `forget`, once, the streams of earlier retries that nothing can send again."""
+        obsolete, self._obsolete = self._obsolete, []
+        if not obsolete:
+            return
+        forget(obsolete)
         for stream in self._emptied:
             del self._numbered[stream]
         self._save()
