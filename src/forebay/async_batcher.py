@@ -60,8 +60,7 @@ class AsyncBatcher(BaseBatcher[T]):
                 window.slots[window.tickets.pop()] = copy
                 return
             except IndexError:
-                if self._store_after_checkpoint(window, copy):
-                    return
+                pass
         await self._yield_if_due()
         engine = self._started_engine()
         entry = engine.producer.prepare(copy)
@@ -115,10 +114,11 @@ class AsyncBatcher(BaseBatcher[T]):
         ):
             # What follows is `_write` and `Receipt._wait`, spelt out for a batch that is about to leave.
             seconds = timeout if timeout is DEFAULT_TIMEOUT else seconds_allowed(timeout)
-            deadline, receipt = engine.core.clock() + seconds, Receipt(copy, engine.core.clock)
+            clock = engine.core.clock
+            deadline, receipt = clock() + seconds, Receipt(copy, clock)
             receipt._awaited = True
             receipt._waiters.append(waiter)
-            if window.store_with(copy, receipt) or (self._comes_fast() and window.store_with(copy, receipt)):
+            if window.store_with(copy, receipt):
                 try:
                     await waiter.begin_wait(seconds)
                 except BaseException:

@@ -15,7 +15,6 @@ from typing import Any, Generic, TypeVar, Unpack
 
 from forebay.engine.callers import check_sink, current_job
 from forebay.engine.core.admission import NO_ROOM, Entry
-from forebay.engine.core.fast_path import Window
 from forebay.engine.engine import Engine
 from forebay.errors import Closed, Full
 from forebay.model.batch import Batch, Sink
@@ -133,7 +132,6 @@ class BaseBatcher(Generic[T]):
 
     def _swap_engine(self, engine: Engine) -> Engine:
         before, self._state, self._engine = self._engine, engine.core.state, engine
-        self._comes_fast = engine.producer.memory.comes_fast
         return before
 
     def _engine_for_pid(self) -> Engine:
@@ -189,30 +187,14 @@ class BaseBatcher(Generic[T]):
             try:
                 window.slots[window.tickets.pop()] = item
             except IndexError:
-                return self._store_after_checkpoint(window, item)
+                return False
         return window is not None
-
-    def _store_after_checkpoint(self, window: Window, item: T) -> bool:
-        """A store has failed. If it only drew a checkpoint, and items still come fast, store it after all."""
-        try:
-            if window.tickets and self._comes_fast():
-                window.slots[window.tickets.pop()] = item
-                return True
-        except IndexError:
-            pass
-        return False
 
     def _try_submit(self, engine: Engine, receipt: Receipt[T], urgent: bool) -> Entry | None:
         """Accept an item with its receipt if that takes no waiting. Otherwise give its entry, to be put."""
         window, copy = engine.core.state.window, receipt.item
         # Only admission can make a batch leave early.
-        if (
-            window is not None
-            and (window.batch.trigger or not urgent)
-            and (
-                window.store_with(copy, receipt) or (self._comes_fast() and window.store_with(copy, receipt))
-            )
-        ):
+        if window is not None and (window.batch.trigger or not urgent) and window.store_with(copy, receipt):
             return None
         entry = engine.producer.prepare(copy, receipt)
         return None if engine.producer.try_put(entry, urgent, then_sync=not urgent) else entry

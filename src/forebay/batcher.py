@@ -54,8 +54,7 @@ class Batcher(BaseBatcher[T]):
                 window.slots[window.tickets.pop()] = copy
                 return
             except IndexError:
-                if self._store_after_checkpoint(window, copy):
-                    return
+                pass
         engine = self._started_engine()
         entry = engine.producer.prepare(copy)
         if not engine.producer.try_put(entry):

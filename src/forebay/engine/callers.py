@@ -9,7 +9,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any, cast
 
@@ -110,12 +110,15 @@ class Caller:
         """Whether `error` was aimed at the worker, rather than raised by the code that it called."""
         return is_interrupt(error)
 
+    async def sleep(self, seconds: float) -> None:
+        await self.waiter.wait(seconds)
+
     async def yield_to_others(self) -> None:
         """Let others run, between two jobs."""
 
-    def call_later(self, seconds: float, callback: Callable[[], None]) -> asyncio.TimerHandle | None:
-        """None if this worker has no event loop to do it."""
-        return None
+    def set_timer(self, seconds: float, callback: Callable[[Caller], None]) -> bool:
+        """Have `callback` called later, unless a timer is set already. False if there is no loop to do it."""
+        return False
 
     def close(self) -> None:
         if self._runner is not None:
@@ -147,6 +150,7 @@ class TaskCaller(Caller):
         self._loop = waiter.loop
         self._task = cast("asyncio.Task[None]", asyncio.current_task())
         self._yielded_at = self._loop.time()
+        self._timer: asyncio.TimerHandle | None = None
 
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
         result = function(*args)
@@ -164,8 +168,23 @@ class TaskCaller(Caller):
         result = await self.waiter.offload(call)
         return await result if inspect.isawaitable(result) else result
 
-    def call_later(self, seconds: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
-        return self._loop.call_later(seconds, callback)
+    def set_timer(self, seconds: float, callback: Callable[[Caller], None]) -> bool:
+        if self._timer is None:
+            self._timer = self._loop.call_later(seconds, self._fire, callback, context=Context())
+        return True
+
+    async def sleep(self, seconds: float) -> None:
+        self.close()  # an idle worker leaves no timer on the loop
+        await self.waiter.wait(seconds)
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _fire(self, callback: Callable[[Caller], None]) -> None:
+        self._timer = None
+        callback(self)
 
     def must_stop(self, error: BaseException) -> bool:
         if isinstance(error, asyncio.CancelledError):

@@ -33,6 +33,7 @@ _KINDS: dict[type[SinkError], Kind] = {
     Broken: "broken",
     Unavailable: "unavailable",
 }
+_ALL_WRITTEN = Answer()
 _TYPICAL_OF_BAD_ITEM = (ValueError, TypeError, LookupError, ArithmeticError)
 
 
@@ -83,13 +84,15 @@ def read_error(error: BaseException, sink: object, count: int, classifiers: Clas
 
 def read_return_value(returned: object, count: int, classifiers: Classifiers) -> Answer:
     if not (isinstance(returned, Results) or (type(returned) is list and len(returned) == count)):
-        return Answer()
+        return _ALL_WRITTEN
     results = list(returned)
     if len(results) != count:
         # It does not say which items were written, so none can safely be sent again.
         error = BadItem(f"the sink gave {len(results)} results for {count} items; it must give one each")
         failure = replace(classify(error), maybe_written=True)
         return Answer(results=[None] * count, failures=dict.fromkeys(range(count), failure))
+    if not any(issubclass(kind, BaseException) for kind in set(map(type, results))):
+        return Answer(results=results)
     failures = {}
     for index, result in enumerate(results):
         if isinstance(result, BaseException):

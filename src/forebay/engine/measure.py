@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 from forebay.engine.core.fast_path import Slots
 from forebay.model.options import Options
 
 
-def measure(options: Options, item: Any) -> tuple[Hashable, int]:
+def _key_function(options: Options) -> Callable[[Any], Hashable] | None:
     """With `partition_by` and several workers, the key is one of `concurrency` lanes, chosen by hash."""
+    partition_by, lanes = options.partition_by, options.concurrency
+    if options.key is not None or partition_by is None or lanes == 1:
+        return options.key
+    return lambda item: hash(partition_by(item)) % lanes
+
+
+def measure(options: Options, item: Any) -> tuple[Hashable, int]:
     key = None
-    if options.key is not None:
-        hash(key := options.key(item))
-    elif options.concurrency > 1 and options.partition_by is not None:
-        key = hash(options.partition_by(item)) % options.concurrency
+    if (key_of := _key_function(options)) is not None:
+        hash(key := key_of(item))
     if options.size is None:
         return key, 0
     size = options.size(item)
@@ -27,16 +32,7 @@ def measure(options: Options, item: Any) -> tuple[Hashable, int]:
 
 def measuring_slots(options: Options) -> Callable[[list[Any], float], Slots]:
     """`measure` as producers call it while a `MeasuredWindow` is open. Every call saved here counts."""
-    key_of, size_of, partition_by, lanes = (
-        options.key,
-        options.size,
-        options.partition_by,
-        options.concurrency,
-    )
-    if key_of is None and partition_by is not None and lanes > 1:
-
-        def key_of(item: Any) -> Hashable:
-            return hash(partition_by(item)) % lanes
+    key_of, size_of = _key_function(options), options.size
 
     class MeasuringSlots:
         __slots__ = ("_largest", "_slots")
@@ -44,7 +40,7 @@ def measuring_slots(options: Options) -> Callable[[list[Any], float], Slots]:
         def __init__(self, slots: list[Any], largest: float) -> None:
             self._slots, self._largest = slots, largest
 
-        def __setitem__(self, ticket: int, item: Any) -> None:
+        def __setitem__(self, ticket: SupportsIndex, item: Any) -> None:
             key, size = None, 0
             if key_of is not None:
                 hash(key := key_of(item))

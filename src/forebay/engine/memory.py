@@ -13,11 +13,13 @@ import sys
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from time import perf_counter
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from forebay.engine.core.fast_path import CHECK_EVERY, LARGEST, TICKETS
 from forebay.engine.core.window_opener import LARGEST_ESTIMATED
 from forebay.engine.locked_core import LockedCore
 
@@ -36,37 +38,55 @@ _DEPTH_OF_OBJECT = 4
 """Objects are followed less far than containers, since they soon lead to what all items share."""
 
 
+@dataclass(slots=True)
+class _Pace:
+    """What a meter shares with its checkpoints."""
+
+    fast_until: float = 0
+    """If the next check comes before this, the items since the last came too fast to be large."""
+
+
+@dataclass(slots=True)
+class _Checkpoint:
+    """A window's ticket that leads to its slot only while items come fast."""
+
+    index: int
+    pace: _Pace
+
+    def __index__(self) -> int:
+        pace, now = self.pace, perf_counter()
+        if now >= pace.fast_until:
+            raise IndexError
+        pace.fast_until = now + FAST
+        return self.index
+
+
 class MemoryMeter:
     """Owns the last estimate and its time. All producers share one. Call it without the lock."""
 
     def __init__(self, core: LockedCore) -> None:
         self._core = core
-        self._last = self._measure_at = self._checked_at = 0.0
-        self._was_slow = False
-
-    def comes_fast(self) -> bool:
-        """Whether the items since the last call came too fast to be large."""
-        before, self._checked_at = self._checked_at, perf_counter()
-        if self._checked_at - before < FAST:
-            return True
-        self._was_slow = True
-        return False
+        self._last = self._measure_at = 0.0
+        self._pace = pace = _Pace()
+        tickets = TICKETS[:]
+        for index in range(CHECK_EVERY, LARGEST, CHECK_EVERY):
+            tickets[-1 - index] = _Checkpoint(index, pace)
+        core.admission.windows.use_checkpoints(tickets)
 
     def estimate(self, item: Any) -> float:
         """For an item that has missed the window. It also corrects the count for those just before it."""
-        state = self._core.state
-        fast, self._was_slow = self.comes_fast() and not self._was_slow, False
+        state, pace, now = self._core.state, self._pace, perf_counter()
         if state.window is not None or state.unmeasured is not None:
-            if fast and self._checked_at < self._measure_at:
+            if now < pace.fast_until and now < self._measure_at:
+                pace.fast_until = now + FAST
                 return self._last
-            if not fast and not self._core.lock.held_here():
+            if now >= pace.fast_until and not self._core.lock.held_here():
                 self._measure_last_run()
         began = perf_counter()
-        self._last, self._checked_at = memory_of(item), perf_counter()
+        self._last, ended = memory_of(item), perf_counter()
+        pace.fast_until = ended + FAST
         # After a large item the next is measured too, as no window opens for those.
-        self._measure_at = began + (self._checked_at - began) / SHARE_OF_TIME * (
-            self._last < LARGEST_ESTIMATED
-        )
+        self._measure_at = began + (ended - began) / SHARE_OF_TIME if self._last < LARGEST_ESTIMATED else 0
         return self._last
 
     def _measure_last_run(self) -> None:

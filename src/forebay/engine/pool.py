@@ -208,7 +208,7 @@ class WorkerPool:
     async def _serve(self, worker: Worker, caller: Caller) -> None:
         core = self._core
         if core.is_here():
-            core.run(setattr, worker, "caller", caller)
+            core.run(self._note_running, worker, caller)
         # A worker that is a greenlet outlives a fork, and must leave the parent's items alone.
         while worker in self._workers and core.is_here():
             try:
@@ -217,7 +217,7 @@ class WorkerPool:
                     if core.run(self._remove_finished, worker):
                         await self._finish(caller)
                     break
-                await (caller.waiter.wait(pause) if pause else caller.yield_to_others())
+                await (caller.sleep(pause) if pause else caller.yield_to_others())
             except GeneratorExit:
                 raise
             except BaseException:
@@ -232,6 +232,9 @@ class WorkerPool:
             workers.append(Worker())
             self._workers.add(workers[-1])
         self.needs_workers = False
+
+    def _note_running(self, worker: Worker, caller: Caller) -> None:
+        worker.caller = caller
 
     def _remove_unless_running(self, worker: Worker) -> None:
         """Its start failed or was interrupted. If it is running all the same, it stays."""

@@ -59,7 +59,7 @@ class Producer:
         self._options = options = core.options
         self._spool = spool
         self._log = log
-        self.memory = MemoryMeter(core)
+        self._memory = MemoryMeter(core)
         self._after_put: Callable[[], None] | None = None
         self._measured = options.keyed or options.size is not None
         self._spooled = options.dir is not None
@@ -78,7 +78,7 @@ class Producer:
         if self._spooled and not kept:
             payload = self._spool.encode(item)
             return item, key, size, payload, tag, len(payload)
-        return item, key, size, None, tag, self.memory.estimate(item) if self._estimated else 0
+        return item, key, size, None, tag, self._memory.estimate(item) if self._estimated else 0
 
     def try_put(self, entry: Entry, urgent: bool = False, then_sync: bool = True) -> bool:
         """Accept an item if that takes no waiting of any kind. Otherwise nothing is done: call `put`."""
@@ -108,7 +108,8 @@ class Producer:
             if (decision := self._admission.offer_nested(entry, self._core.clock())) is not ACCEPTED:
                 self.refuse(item, decision, INTERRUPTING)
             return
-        needed = entry[2] if self._options.capacity_bytes else entry[5]
+        _, _, size, _, _, estimate = entry
+        needed = size if self._options.capacity_bytes else estimate
         await self._admit(item, partial(self._admission.offer, entry, urgent=urgent), needed, waiter, seconds)
 
     async def put_parcel(self, parcel: Parcel[Any], waiter: Waiter | None, seconds: float) -> None:
@@ -253,11 +254,7 @@ class Producer:
         """Do what admission left for outside the lock."""
         if self._spool.idle:
             self._spool.wake()
-        while self._admission.dropped:
-            try:
-                batch = self._admission.dropped.popleft()
-            except IndexError:
-                break  # another producer took it
+        while (batch := self._admission.take_dropped()) is not None:
             self._spool.settle_dropped(batch)
             tell_parcels([batch], self._log)
             self._log.dropped(self._state.counters.dropped)

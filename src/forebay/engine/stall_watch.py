@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-
 from forebay.engine.callers import Caller
 from forebay.engine.core import figures
 from forebay.engine.core.figures import STALLED_AFTER
@@ -13,7 +11,7 @@ from forebay.waiting import ThreadWaiter, start_thread
 
 
 class StallWatch:
-    """Uses a timer for a worker task. For worker threads it owns a thread, which ends when it finds no call.
+    """Uses a worker task's timer, and for worker threads owns a thread. Either ends when it finds no call.
 
     Call it without the lock.
     """
@@ -33,20 +31,19 @@ class StallWatch:
         if (waiter := self._waiter) is not None:
             waiter.wake()
 
-    def begin_call(self, caller: Caller) -> asyncio.TimerHandle | None:
-        """Cancel what this gives when the call ends."""
-        timer = caller.call_later(STALLED_AFTER, self._report)
-        if (
-            timer is None
-            and self._allowed
-            and self._waiter is None
-            and (waiter := self._core.run(self._claim))
-        ):
+    def begin_call(self, caller: Caller) -> None:
+        if caller.set_timer(STALLED_AFTER, self._on_timer):
+            return
+        if self._allowed and self._waiter is None and (waiter := self._core.run(self._claim)):
             start_thread(lambda: self._watch(waiter), "forebay-stall-watch")
-        return timer
 
-    def _report(self) -> None:
-        self._log.stalled(STALLED_AFTER, self._core.state.pending)
+    def _on_timer(self, caller: Caller) -> None:
+        core = self._core
+        if core.is_here() and core.scheduler.running:
+            seconds = core.run_now(figures.longest_call, core.scheduler)
+            if seconds >= STALLED_AFTER:
+                self._log.stalled(seconds, core.state.pending)
+            caller.set_timer(STALLED_AFTER - seconds % STALLED_AFTER, self._on_timer)
 
     def _claim(self) -> ThreadWaiter | None:
         if self._waiter is not None:
@@ -60,13 +57,13 @@ class StallWatch:
             waiter.block(STALLED_AFTER - seconds % STALLED_AFTER)
             if not core.is_here():
                 return
-            seconds = core.run_now(self._look)
+            seconds = core.run_now(self._longest_call)
             if self._waiter is not waiter:
                 return
             if seconds >= STALLED_AFTER and self._allowed:
                 self._log.stalled(seconds, core.state.pending)
 
-    def _look(self, now: float) -> float:
+    def _longest_call(self, now: float) -> float:
         if not self._core.scheduler.running:
             self._waiter = None
         return figures.longest_call(self._core.scheduler, now)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -78,7 +78,7 @@ class JobRunner:
         """Do one job and give 0, or give the seconds to sleep, or None when there is no more to do."""
         core = self._core
         job = core.run_now(core.scheduler.next_job, caller.waiter)
-        if job is None or isinstance(job, int | float):
+        if job is None or isinstance(job, (int, float)):
             return job if job is None else max(job, 0)
         marker = current_job.begin(core)
         try:
@@ -144,7 +144,7 @@ class JobRunner:
             try:
                 tell_parcels(batches, self._log)
             finally:
-                self._core.run(self._core.results.parcels_told, batches)
+                self._core.run(self._core.results.parcels_notified, batches)
 
     async def _forget(self, streams: list[str], caller: Caller) -> None:
         if streams := [stream for stream in streams if stream not in self._core.replay.pins]:
@@ -161,18 +161,11 @@ class JobRunner:
             self._core.run(self._core.state.note_error, failure := classify(error))
             self._log.write(logging.ERROR, "the sink's %s() raised %s", name, failure.summary)
 
-    async def _call_watched(self, caller: Caller, function: Callable[..., object], *args: object) -> object:
-        timer = self._stalls.begin_call(caller)
-        try:
-            return await caller.call(function, *args)
-        finally:
-            if timer is not None:
-                timer.cancel()
-
     async def _open(self, caller: Caller) -> None:
         core, failure = self._core, None
+        self._stalls.begin_call(caller)
         try:
-            await self._call_watched(caller, self._sink.open)  # type: ignore[attr-defined]
+            await caller.call(self._sink.open)  # type: ignore[attr-defined]
         except BaseException as error:
             if caller.must_stop(error):
                 raise
@@ -184,15 +177,12 @@ class JobRunner:
         core.run_now(core.results.opened, failure)
 
     async def _send(self, job: Send, caller: Caller) -> None:
-        core, options, batch, floor = self._core, self._core.options, job.call.batch, job.floor
-        floors = {batch.stream: int(min(floor, self._spool.floor(batch.stream)))}
-        for parcel, _ in batch.parcels():
-            if parcel.stream is not None and parcel.floor is not None:
-                floors[parcel.stream] = parcel.floor
-        floors = {stream: min(floor, core.replay.pins.get(stream, floor)) for stream, floor in floors.items()}
+        core, options, batch = self._core, self._core.options, job.call.batch
+        floors = self._floors(batch, job.floor)
         key = None if options.key is None else batch.key
+        self._stalls.begin_call(caller)
         try:
-            returned = await self._call_watched(caller, self._call_sink, batch.for_sink(key, floors))
+            returned = await caller.call(self._call_sink, batch.for_sink(key, floors))
             answer = read_return_value(returned, len(batch), self._classifiers)
         except BaseException as error:
             if caller.must_stop(error):
@@ -203,18 +193,27 @@ class JobRunner:
             written = batch.part([i for i in range(len(batch)) if i not in failures]) if failures else batch
             await self._spool.settle([written], caller)
         answer = with_partition_values(answer, options, batch)
-        untold, setback, recovered = core.run_now(core.results.sent, job.call, answer)
-        self.tell_parcels(untold)
-        if setback is not None and figures.is_refusing(core.scheduler):
-            self._log.refusing(setback, core.state.pending)
-        elif setback is not None:
+        unreported, retry_cause, recovered = core.run_now(core.results.sent, job.call, answer)
+        self.tell_parcels(unreported)
+        if retry_cause is not None and figures.is_refusing(core.scheduler):
+            self._log.refusing(retry_cause, core.state.pending)
+        elif retry_cause is not None:
             self._log.failing(
-                SINK, setback, core.state.pending, partial(core.run, figures.suspects, core.scheduler)
+                SINK, retry_cause, core.state.pending, partial(core.run, figures.suspects, core.scheduler)
             )
         elif recovered:
             self._log.recovered(SINK)
         if early := core.scheduler.history.out_of_order:
             self._log.out_of_order(early)
+
+    def _floors(self, batch: PendingBatch, floor: float) -> dict[str, int]:
+        floors = {batch.stream: int(min(floor, self._spool.floor(batch.stream)))}
+        for parcel, _ in batch.parcels():
+            if parcel.stream is not None and parcel.floor is not None:
+                floors[parcel.stream] = parcel.floor
+        if pins := self._core.replay.pins:
+            return {stream: min(floor, pins.get(stream, floor)) for stream, floor in floors.items()}
+        return floors
 
     async def _store(self, job: StoreDeadLetters, caller: Caller) -> None:
         core = self._core

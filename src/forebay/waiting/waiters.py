@@ -80,12 +80,12 @@ class ThreadWaiter(Waiter):
 
 
 class TaskWaiter(Waiter):
-    __slots__ = ("_alarm", "_future", "_woken", "loop")
+    __slots__ = ("_future", "_timer", "_woken", "loop")
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self._future: asyncio.Future[None] | None = None
-        self._alarm: _Alarm | None = None
+        self._timer: _SharedTimer | None = None
         self._woken = False
 
     @property
@@ -104,29 +104,30 @@ class TaskWaiter(Waiter):
     def begin_wait(self, seconds: float) -> asyncio.Future[None]:
         """The first half of `wait`, for a caller that cannot spare a coroutine. Await it, then `end_wait`."""
         loop = self.loop
-        self._future = future = loop.create_future()
-        alarm = _latest_alarm[0]()
+        future: asyncio.Future[None] = asyncio.Future(loop=loop)
+        self._future = future
+        timer = _latest_timer[0]()
         if (
-            alarm is None
-            or not -0.001 < seconds - alarm.seconds < 0.5
-            or alarm.loop is not loop
-            or not alarm.waiters
-            or loop.time() > alarm.shared_until
+            timer is None
+            or not -0.001 < seconds - timer.seconds < 0.5
+            or timer.loop is not loop
+            or not timer.waiters
+            or loop.time() > timer.shared_until
         ):
-            alarm = _Alarm(loop, seconds)
-        alarm.waiters[self] = None
-        self._alarm = alarm
+            timer = _SharedTimer(loop, seconds)
+        timer.waiters[self] = None
+        self._timer = timer
         return future
 
     def end_wait(self) -> None:
-        alarm, self._alarm, self._future, self._woken = self._alarm, None, None, False
-        if alarm is not None:
-            alarm.waiters.pop(self, None)
-            if not alarm.waiters and alarm.timer is not None:
-                alarm.timer.cancel()
+        timer, self._timer, self._future, self._woken = self._timer, None, None, False
+        if timer is not None:
+            timer.waiters.pop(self, None)
+            if not timer.waiters and timer.handle is not None:
+                timer.handle.cancel()
 
     def wake(self) -> bool:
-        return _ring_on(self.loop, [self])
+        return _wake_on_loop(self.loop, [self])
 
     async def offload(self, work: Callable[[], R]) -> R:
         # Not the loop's executor: it refuses work at exit, and a call that hangs there holds up the exit.
@@ -146,44 +147,44 @@ class TaskWaiter(Waiter):
         return outcome.result()
 
 
-class _Alarm:
+class _SharedTimer:
     """One timer for the tasks whose long waits end at about the same time, since a timer for each is slow.
 
-    It rings up to a second early, and whoever still waits then sets an exact one.
+    It fires up to a second early, and whoever still waits then sets an exact one.
     """
 
-    __slots__ = ("__weakref__", "loop", "seconds", "shared_until", "timer", "waiters")
+    __slots__ = ("__weakref__", "handle", "loop", "seconds", "shared_until", "waiters")
 
     def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
         self.loop, self.seconds = loop, seconds
         self.waiters: dict[TaskWaiter, None] = {}
         self.shared_until = loop.time() + 0.5
-        self.timer = (
+        self.handle = (
             None
             if seconds == FOREVER
-            else loop.call_later(min(seconds, _LONGEST_WAIT), _ring_all, self.waiters)
+            else loop.call_later(min(seconds, _LONGEST_WAIT), _wake_tasks, self.waiters)
         )
         if 2 < seconds < FOREVER:
-            _latest_alarm[0] = weakref.ref(self)
+            _latest_timer[0] = weakref.ref(self)
 
 
-_latest_alarm: list[Callable[[], _Alarm | None]] = [lambda: None]
+_latest_timer: list[Callable[[], _SharedTimer | None]] = [lambda: None]
 
 
-def _ring_all(waiters: Iterable[TaskWaiter]) -> None:
+def _wake_tasks(waiters: Iterable[TaskWaiter]) -> None:
     for waiter in waiters:
         waiter._woken = True
         if (future := waiter._future) is not None and not future.done():
             future.set_result(None)
 
 
-def _ring_on(loop: asyncio.AbstractEventLoop, waiters: list[TaskWaiter]) -> bool:
+def _wake_on_loop(loop: asyncio.AbstractEventLoop, waiters: list[TaskWaiter]) -> bool:
     # Outside a task this may be a signal handler, and then the loop is asleep and must be woken too.
     if asyncio._get_running_loop() is loop and asyncio.current_task(loop) is not None:
-        _ring_all(waiters)
+        _wake_tasks(waiters)
         return True
     try:
-        loop.call_soon_threadsafe(_ring_all, waiters)
+        loop.call_soon_threadsafe(_wake_tasks, waiters)
     except RuntimeError:
         return False  # the loop is closed
     return True
@@ -198,7 +199,7 @@ def wake_all(waiters: Iterable[Waiter]) -> None:
         else:
             waiter.wake()
     for loop, group in by_loop.items():
-        _ring_on(loop, group)
+        _wake_on_loop(loop, group)
 
 
 def run_blocking(operation: Coroutine[Any, Any, R]) -> R:

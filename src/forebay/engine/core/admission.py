@@ -48,12 +48,12 @@ ACCEPTED, DROPPED, NO_ROOM, OFFER_AGAIN, NEEDS_SEGMENT, CLOSED = Decision
 
 
 class Admission:
-    """Owns the capacity and overflow rules. Every method needs the lock, except `offer_nested`."""
+    """Owns the capacity and overflow rules. It needs the lock, but for `offer_nested` and `take_dropped`."""
 
     def __init__(self, state: State) -> None:
         self.state = state
         self.options = options = state.options
-        self.dropped: deque[PendingBatch] = deque()
+        self._dropped: deque[PendingBatch] = deque()
         """Dropped items wait here for the producer to release them, which may run users' code or do I/O."""
         self.disk_error: str | None = None
         """Why the spool refused the last item, if it did."""
@@ -170,6 +170,12 @@ class Admission:
         if (batch := next(chain(reversed(state.accumulator.batches), state.in_flight()), None)) is not None:
             batch.estimate += size
             state.grow(0, size)
+
+    def take_dropped(self) -> PendingBatch | None:
+        try:
+            return self._dropped.popleft() if self._dropped else None
+        except IndexError:
+            return None  # another producer took it
 
     def count_rejected(self) -> None:
         self.state.counters.rejected += 1
@@ -291,7 +297,7 @@ class Admission:
             state.accumulator.grew(batch)
 
     def _free_for_window(self) -> tuple[float, float]:
-        waiting = len(self.state.producers)
+        waiting = len(self.state.producers.waiters)
         return self._room(waiting), self._free_bytes(waiting)
 
     def _drop(self, item: Any, tag: Tag | None) -> Decision:
@@ -300,7 +306,7 @@ class Admission:
         state.counters.dropped += 1
         state.counters.accepted += 1
         resolve_receipts(batch, "was dropped")
-        self.dropped.append(batch)
+        self._dropped.append(batch)
         return DROPPED
 
     def _evict_for(self, size: float) -> bool:
@@ -326,8 +332,8 @@ class Admission:
             batch.tags.pop(gone.numbers[0], None)
             state.counters.dropped = dropped
             state.release(gone, "was dropped")
-            if gone not in self.dropped:
-                self.dropped.append(gone)
+            if gone not in self._dropped:
+                self._dropped.append(gone)
 
         state.redo = evict
         evict()

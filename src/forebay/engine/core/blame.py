@@ -20,7 +20,7 @@ import math
 from typing import NamedTuple
 
 from forebay.engine.core.failure import Failure
-from forebay.engine.core.retry import PATIENCE
+from forebay.engine.core.retry import WEAK_EVIDENCE_AFTER
 from forebay.engine.core.sink_history import SinkHistory
 from forebay.engine.core.suspects import Suspect, Suspects
 
@@ -128,8 +128,7 @@ class Blame:
         few = history.blamed_since_success + len(suspects) <= MOST_BLAMED_FOR_WAITER
         if not (sink_worked or (suspect.failure.typical_of_bad_item and few)):
             return None
-        waits = situation.someone_waits or any(each.tags and each.is_awaited() for each in suspects.batches())
-        return suspect if waits else None
+        return suspect if situation.someone_waits or suspects.is_awaited() else None
 
     def must_make_room(self, suspect: Suspect, situation: Situation, now: float) -> bool:
         """With no retry limit, suspects that fill the capacity give way to a probe, one every 15 minutes."""
@@ -138,7 +137,7 @@ class Blame:
             return False
         history.full_since = min(history.full_since, now)
         is_first = suspects.is_oldest_new(suspect) or suspects.is_first_unproven(suspect)
-        if now < history.full_since + PATIENCE or not is_first:
+        if now < history.full_since + WEAK_EVIDENCE_AFTER or not is_first:
             return False
         history.full_since = math.inf
         return True

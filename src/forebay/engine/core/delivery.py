@@ -39,7 +39,7 @@ class Outcome:
     written: list[tuple[PendingBatch, Sequence[Any] | None]] = field(default_factory=list)
     failed: list[FailedItems] = field(default_factory=list)
     suspects: list[tuple[PendingBatch, Failure]] = field(default_factory=list)
-    setback: Failure | None = None
+    retry_cause: Failure | None = None
     """Why items must wait to be sent again, or were given up."""
 
     def mark_dead(self, batch: PendingBatch, cause: Cause, failure: Failure) -> None:
@@ -76,9 +76,9 @@ class Delivery:
             self._split(self.parts[0], self._history.batch_limit)
         return self.parts[0]
 
-    def take_first_item(self) -> PendingBatch:
-        if len(self.parts[0]) > 1:
-            self._split(self.parts[0], 1)
+    def take_first(self, count: int) -> PendingBatch:
+        if len(self.parts[0]) > count:
+            self._split(self.parts[0], count)
         self._found_item = True
         return self.parts.popleft()
 
@@ -182,7 +182,7 @@ class Delivery:
     def _back_off(self, failure: Failure, now: float, outcome: Outcome, *, may_split: bool) -> None:
         budget = self.budget
         budget.spend(now)
-        outcome.setback = self.failure = failure
+        outcome.retry_cause = self.failure = failure
         if may_split and (budget.is_spent(now) or budget.is_overdue(now)):
             budget.renew()  # one item may be the cause, so find out before any is given up
             self.searching = True
@@ -198,7 +198,7 @@ class Delivery:
             self.resume_at = min(now + self._backoff.delay(budget.failures, now), budget.deadline)
 
     def _give_up(self, failure: Failure, outcome: Outcome) -> None:
-        outcome.setback = failure
+        outcome.retry_cause = failure
         for part in self.parts:
             outcome.mark_dead(part, "gave_up", failure)
         self.parts.clear()

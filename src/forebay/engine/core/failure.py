@@ -39,6 +39,7 @@ class Failure:
 
     @property
     def reply_lost(self) -> bool:
+        """The write may still land. Any 5xx but a gateway's timeout shows that the server is done with it."""
         return self.maybe_written and (not self.server_error or "504" in (self.code or ""))
 
 

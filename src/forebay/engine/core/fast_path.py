@@ -9,8 +9,8 @@ What must stay true: each of those steps is a single call into C. Then neither a
 GIL can come between its parts, and no lock is needed.
 
 Nothing measures an item as it is stored, so the window counts each at the estimate of the item that opened
-it. Every so often a ticket is a *checkpoint*, which fits no slot. The producer that draws one checks that
-items are still coming too fast to be large (`engine.memory`), and then draws again.
+it. Every so often a ticket is a *checkpoint*: an object that gives its index only if items are still coming
+too fast to be large (`engine.memory`), and otherwise raises IndexError. It is asked before the store begins.
 """
 
 from __future__ import annotations
@@ -18,8 +18,10 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from itertools import repeat
-from typing import Any, NamedTuple, Protocol
+from operator import index, is_, itemgetter
+from typing import Any, Protocol, SupportsIndex
 
 from forebay.engine.core.accumulator import Accumulator
 from forebay.engine.core.pending_batch import PendingBatch
@@ -32,17 +34,15 @@ LARGEST = 1024
 CHECK_EVERY = 48
 MEASURED_WINDOW_SECONDS = 0.002
 
-_TICKETS = list(reversed(range(LARGEST)))
-_TICKETS_AND_CHECKPOINTS = [
-    each
-    for ticket in _TICKETS
-    for each in ([ticket, LARGEST] if ticket and not ticket % CHECK_EVERY else [ticket])
-]
+TICKETS: list[SupportsIndex] = list(reversed(range(LARGEST)))
 
 
-class Opening(NamedTuple):
+@dataclass(slots=True)
+class Opening:
     size: int
     """How many slots."""
+    tickets: list[SupportsIndex]
+    """One for each, the first slot's last."""
     first: int
     """The number that the first item stored will get."""
     accepted_before: int
@@ -50,14 +50,15 @@ class Opening(NamedTuple):
     """Of each item's memory, or 0 if the default bound in bytes does not apply."""
 
 
-class Stored(NamedTuple):
+@dataclass(slots=True)
+class Stored:
     items: Sequence[Any]
     numbers_used: int
     bytes: float
 
 
 class Slots(Protocol):
-    def __setitem__(self, ticket: int, item: Any, /) -> None: ...
+    def __setitem__(self, ticket: SupportsIndex, item: Any, /) -> None: ...
 
 
 class _Empty:
@@ -69,7 +70,6 @@ class Window:
 
     __slots__ = (
         "_empty",
-        "_issued",
         "_items",
         "_popped",
         "_receipts",
@@ -81,17 +81,12 @@ class Window:
     )
 
     def __init__(self, batch: PendingBatch, opening: Opening) -> None:
-        size = opening.size
-        self._items: list[Any] = [_Empty()] * size
+        self._items: list[Any] = [_Empty()] * opening.size
         self._empty = weakref.ref(self._items[0])
         self._popped: list[Any] = []
         self._receipts: dict[int, Receipt[Any]] = {}
         self.slots: Slots = self._items
-        checkpoints = (size - 1) // CHECK_EVERY
-        self.tickets = (
-            _TICKETS_AND_CHECKPOINTS[-size - checkpoints :] if opening.estimate else _TICKETS[-size:]
-        )
-        self._issued = len(self.tickets)
+        self.tickets = opening.tickets
         self.batch = batch
         self.opening = opening
         self._start = len(batch.items), batch.estimate
@@ -99,7 +94,7 @@ class Window:
     def store_with(self, item: Any, receipt: Receipt[Any]) -> bool:
         """Take an item that has a receipt, if there is a slot for it."""
         try:
-            ticket = self.tickets.pop()
+            ticket = index(self.tickets.pop())
             self._receipts[ticket] = receipt  # it counts only if the store lands
             self._items[ticket] = item
         except IndexError:
@@ -116,7 +111,7 @@ class Window:
                 else [at for at, item in enumerate(slots) if type(item) is not _Empty]
             )
             found = enumerate(map(self._receipts.get, filled), self.opening.first)
-            self.batch.tags.update({number: receipt for number, receipt in found if receipt is not None})
+            self.batch.tags.update(filter(itemgetter(1), found))  # type: ignore[arg-type]
         self._move_to_batch(items, estimate := self.opening.estimate * len(items))
         return Stored(items, len(items), estimate)
 
@@ -126,8 +121,10 @@ class Window:
         if (empty := self._empty()) is not None:  # only unfilled slots keep it alive
             self._popped.extend(map(list.pop, repeat(slots, len(slots))))
         if self._popped:
-            slots = self._popped[::-1][: self._issued - len(self.tickets)]
-            items = slots if empty is None else [item for item in slots if item is not empty]
+            slots = self._popped[len(self.tickets) :][::-1]
+            if empty is not None and any(map(is_, slots, repeat(empty))):
+                return slots, [item for item in slots if item is not empty]
+            items = slots
         return slots, items
 
     def _move_to_batch(self, items: list[Any], estimate: float) -> None:
@@ -207,7 +204,7 @@ class SpooledWindow(Window):
         spool: SpoolAppender,
         make_slots: Callable[[SpooledWindow], Slots],
     ) -> None:
-        super().__init__(batch, opening._replace(estimate=0))  # each item counts at its encoded length
+        super().__init__(batch, opening)
         self._bytes, self._most_bytes = 0, most_bytes
         self._items.clear()
         self.slots = make_slots(self)

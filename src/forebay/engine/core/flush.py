@@ -35,5 +35,5 @@ class Flush:
             self._on_disk, self._serial = [], state.accumulator.serial
             state.accumulator.mark_all_ready("flush")
         return all(
-            batch.serial > self._serial for batch in chain(state.oldest_batches(), self._results.untold)
+            batch.serial > self._serial for batch in chain(state.oldest_batches(), self._results.unreported)
         )

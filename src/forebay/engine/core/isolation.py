@@ -212,7 +212,7 @@ class Isolation:
         """A suspect has failed alone, with a refusal that is held or an unrecognised error."""
         suspect.failure, suspect.failed_at = failure, now
         self._blame.note_failure(suspect)
-        outcome.setback = self.last_failure = failure
+        outcome.retry_cause = self.last_failure = failure
         if failure.is_refusal:
             suspect.budget.renew()
             self._rechecking = False
@@ -257,7 +257,7 @@ class Isolation:
 
     def _spend(self, suspect: Suspect, failure: Failure, now: float, outcome: Outcome) -> bool:
         """Count a failed try. If it was its last, give up this suspect and those as old, and give False."""
-        outcome.setback = self.last_failure = failure
+        outcome.retry_cause = self.last_failure = failure
         suspect.budget.spend(now)
         if not suspect.budget.is_spent(now):
             self._history.retries += 1

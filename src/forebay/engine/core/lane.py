@@ -49,7 +49,8 @@ class Lane:
         if self.isolation is not None:
             yield from self.isolation.suspects.batches()
         for delivery in self.deliveries:
-            yield from (batch for batch, _ in delivery.refused)
+            for batch, _ in delivery.refused:
+                yield batch
             yield from delivery.parts
 
     def failures(self) -> Iterator[Failure]:
@@ -92,9 +93,11 @@ class Lane:
         return Call(self, source.batch, source)
 
     def take_probe(self, delivery: Delivery) -> Suspect | None:
-        """None if the item must wait behind a suspect."""
+        """None if the next items must wait behind a suspect."""
         assert self.isolation is not None
-        suspect = self.isolation.add(delivery.take_first_item(), delivery)
+        part = delivery.parts[0]
+        count = part.partition_run() if self.isolation.suspects.blocks(part) else 1
+        suspect = self.isolation.add(delivery.take_first(count), delivery)
         if not delivery.parts and not delivery.refused:
             self.deliveries.remove(delivery)
         return suspect
@@ -154,6 +157,7 @@ class Lane:
             suspects.released.clear()
         if not suspects:
             self.isolation = None
-        for delivery in [each for each in self.deliveries if not each.parts]:
-            delivery.reject_refused(outcome)
-            self.deliveries.remove(delivery)
+        for delivery in self.deliveries[:]:
+            if not delivery.parts:
+                delivery.reject_refused(outcome)
+                self.deliveries.remove(delivery)

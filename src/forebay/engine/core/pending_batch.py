@@ -88,8 +88,8 @@ class PendingBatch:
         return is_kept(self.tags.get(self.numbers[0]))
 
     def is_awaited(self) -> bool:
-        """Whether a caller waits for its first item."""
-        return type(tag := self.tags.get(self.numbers[0])) is Receipt and tag._awaited
+        """Whether a caller waits for any of its items."""
+        return bool(self.tags) and any(type(tag) is Receipt and tag._awaited for tag in self.each_tag())
 
     def has_partition_values(self) -> bool:
         return self.partition_values is not None and self.numbers[0] in self.partition_values
@@ -100,6 +100,11 @@ class PendingBatch:
     def partition_value(self) -> Hashable:
         """That of its first item."""
         return (self.partition_values or {}).get(self.numbers[0])
+
+    def partition_run(self) -> int:
+        """How many items, from the first on, have the same value."""
+        _, run = next(groupby(map((self.partition_values or {}).get, self.numbers)))
+        return len(list(run))
 
     def number_from(self, index: int, first: int, count: int) -> None:
         """Give the items from `index` on consecutive numbers. They stay a range for as long as they can."""
@@ -124,9 +129,9 @@ class PendingBatch:
 
     def parcels(self) -> list[tuple[Parcel[Any], Sequence[int]]]:
         """The positions of each run of items from one parcel. Ask only once the batch has stopped growing."""
-        if not self.tags:
-            return []
-        if self._parcels is None:
+        if self._parcels is None and not (self.tags and ParcelTag in map(type, self.each_tag())):
+            self._parcels = []
+        elif self._parcels is None:
             found, at = [], 0
             for tag, run in groupby(self.each_tag()):
                 numbers = self.numbers[at : (at := at + len(list(run)))]
@@ -141,7 +146,7 @@ class PendingBatch:
         return self._parcels
 
     def spans(self) -> list[Span]:
-        if not self.tags and type(self.numbers) is range:
+        if type(self.numbers) is range and not self.parcels():
             return [Span(self.stream, self.numbers[0], self.numbers[-1])]
         runs: list[tuple[str, Sequence[int]]] = [
             (parcel.stream, positions) for parcel, positions in self.parcels() if parcel.stream
@@ -186,6 +191,7 @@ def rejoin(parts: Iterable[PendingBatch]) -> list[PendingBatch]:
             batch.estimate += other.estimate
             batch.failures = min(batch.failures, other.failures)
         if others:
+            batch = batch.part(sorted(range(len(batch)), key=batch.numbers.__getitem__))
             batch.partition_values = None
         joined.append(batch)
     return joined

@@ -23,8 +23,8 @@ from forebay.waiting import Waiter
 class Report(NamedTuple):
     """What the worker should do, without the lock, after a sink call."""
 
-    untold: list[PendingBatch]
-    setback: Failure | None = None
+    unreported: list[PendingBatch]
+    retry_cause: Failure | None = None
     """To be logged."""
     recovered: bool = False
 
@@ -33,12 +33,12 @@ class ResultRecorder:
     """Owns the times of the last success and failure. Every method needs the lock.
 
     Methods give the settled batches that hold parcels. The caller tells those parcels without the lock, and
-    then calls `parcels_told`.
+    then calls `parcels_notified`.
     """
 
     def __init__(self, state: State, scheduler: Scheduler, replay: Replay) -> None:
         self.state = state
-        self.untold: list[PendingBatch] = []
+        self.unreported: list[PendingBatch] = []
         """Settled batches whose parcels have not been told yet. `flush` waits for them too."""
         self.failing_since: float | None = None
         self.last_success = self.last_isolated = -math.inf
@@ -105,9 +105,9 @@ class ResultRecorder:
             settled.append(batch)
         return self._with_parcels(settled)
 
-    def parcels_told(self, batches: Sequence[PendingBatch]) -> None:
+    def parcels_notified(self, batches: Sequence[PendingBatch]) -> None:
         told = set(batches)
-        self.untold = [batch for batch in self.untold if batch not in told]
+        self.unreported = [batch for batch in self.unreported if batch not in told]
         self.state.wake_watchers()
 
     def worker_stopped(self, worker: Waiter, failure: Failure, now: float) -> None:
@@ -130,46 +130,48 @@ class ResultRecorder:
             # The process that a recovered item came from may have committed it just before it died.
             each.batch.maybe_written |= each.cause != "bad_item" and each.batch.stream != state.stream
         state.failed += outcome.failed
+        written = []
         for batch, results in outcome.written:
             state.counters.written += len(batch)
             state.release(batch, "written", results)
+            written.append(batch)
         if outcome.written and state.options.keyed:
             scheduler.backoff.key_succeeded()
-        if (setback := outcome.setback) is not None:
-            self._hold_back(call, setback, seconds, now)
+        if (retry_cause := outcome.retry_cause) is not None:
+            self._hold_back(call, retry_cause, seconds, now)
         scheduler.reschedule(lane)
 
-        failing = bool(state.lanes) and any(any(each.failures()) for each in state.lanes.values())
+        failing = bool(state.failing_lanes)
         if outcome.written or any(each.cause == "bad_item" for each in outcome.failed):
             self.failing_since, self.last_success = None, now
-        if failing or (setback is not None and state.accumulator.batches):
+        if failing or (retry_cause is not None and state.accumulator.batches):
             self._note_failing(now)
-        elif setback is not None:
+        elif retry_cause is not None:
             self.failing_since = None
         if lane.is_isolating(answer, scheduler.situation):
             self.last_isolated = now
-        untold = self._with_parcels([batch for batch, _ in outcome.written])
-        return Report(untold, setback, recovered=bool(outcome.written) and not failing)
+        unreported = self._with_parcels(written)
+        return Report(unreported, retry_cause, recovered=bool(outcome.written) and not failing)
 
-    def _hold_back(self, call: Call, setback: Failure, seconds: float, now: float) -> None:
+    def _hold_back(self, call: Call, retry_cause: Failure, seconds: float, now: float) -> None:
         """Apply a failure to the calls of other batches."""
         options, scheduler = self.state.options, self._scheduler
         limit = options.retry.give_up_after
-        until = now + (setback.retry_after if limit is None else min(setback.retry_after, limit))
+        until = now + (retry_cause.retry_after if limit is None else min(retry_cause.retry_after, limit))
         if options.key is not None:
-            call.lane.retry_after = until if setback.retry_after else -math.inf
+            call.lane.retry_after = until if retry_cause.retry_after else -math.inf
         else:
             scheduler.retry_after = max(scheduler.retry_after, until)
-        if 0 < setback.retry_after <= DEADLINES.retry_after:
+        if 0 < retry_cause.retry_after <= DEADLINES.retry_after:
             self.retry_after_ends = max(self.retry_after_ends, until)
         if options.keyed:
             # If bad items may be the cause, the next keys are probes, and wait only to earn their time.
             earned = SEVERAL_KEYS * max(seconds, SHORTEST_CALL) / PROBE_SHARE
-            scheduler.backoff.key_failed(call.lane.key, now, math.inf if setback.is_outage else earned)
+            scheduler.backoff.key_failed(call.lane.key, now, math.inf if retry_cause.is_outage else earned)
 
     def _with_parcels(self, settled: list[PendingBatch]) -> list[PendingBatch]:
-        batches = [batch for batch in settled if batch.parcels()]
-        self.untold += batches
+        batches = list(filter(PendingBatch.parcels, settled))
+        self.unreported += batches
         return batches
 
     def _note_failing(self, now: float) -> None:

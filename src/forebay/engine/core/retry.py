@@ -24,7 +24,7 @@ from random import Random
 from forebay.model.deadlines import DEADLINES
 from forebay.model.limits import Retry
 
-PATIENCE = 900.0
+WEAK_EVIDENCE_AFTER = 900.0
 """Where there is no retry limit, how long to wait before acting on weaker evidence."""
 QUICK_DELAY = 0.05
 SEVERAL_KEYS = 4
@@ -87,7 +87,7 @@ class RetryBudget:
 
     def is_overdue(self, now: float) -> bool:
         """Whether it has no time limit, and has been failing for so long that waiting may never help."""
-        return self.limits.give_up_after is None and now >= self.since + PATIENCE
+        return self.limits.give_up_after is None and now >= self.since + WEAK_EVIDENCE_AFTER
 
     def renew(self) -> None:
         self.since, self.failures = math.inf, 0

@@ -161,8 +161,10 @@ class Scheduler:
                 lane.key, bool(lane.deliveries), isolated=lane.isolation is not None
             )
         if not lane.deliveries and lane.isolation is None:
+            state.failing_lanes.discard(lane)
             del state.lanes[lane.key]
             return
+        (state.failing_lanes.add if any(lane.failures()) else state.failing_lanes.discard)(lane)
         delivery = lane.next_delivery()
         due = math.inf if delivery is None else delivery.resume_at
         if lane.isolation is not None and lane.isolation.called is None:

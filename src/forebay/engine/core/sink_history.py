@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from forebay.engine.core.failure import Failure
-from forebay.engine.core.retry import PATIENCE
+from forebay.engine.core.retry import WEAK_EVIDENCE_AFTER
 from forebay.model.limits import Retry
 from forebay.model.options import Options
 
@@ -80,5 +80,5 @@ class SinkHistory:
 
     def hold_ends(self, limits: Retry, kept: bool) -> float:
         """A stream of bad items must not block for ever, unless its source keeps them."""
-        no_limit = math.inf if kept else PATIENCE
+        no_limit = math.inf if kept else WEAK_EVIDENCE_AFTER
         return self.holding_since + (no_limit if limits.give_up_after is None else limits.give_up_after)

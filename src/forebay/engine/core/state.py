@@ -90,6 +90,8 @@ class State:
         self.nested: deque[NestedPut] = deque()
         self.accumulator = Accumulator(options, stream, self.wake_worker)
         self.lanes: dict[Hashable, Lane] = {}
+        self.failing_lanes: set[Lane] = set()
+        """Those whose items wait because of a failure."""
         self.failed: list[FailedItems] = []
         self.backlog = Backlog(stream)
         self.held = 0
@@ -141,10 +143,11 @@ class State:
 
     def close_window(self) -> None:
         if (window := self.window) is not None:
-            opening, (items, numbers_used, size) = window.opening, window.close()
-            self.next_number = opening.first + numbers_used
+            opening, stored = window.opening, window.close()
+            items = stored.items
+            self.next_number = opening.first + stored.numbers_used
             self.counters.accepted = opening.accepted_before + len(items)
-            self.grow(len(items), size)
+            self.grow(len(items), stored.bytes)
             if opening.estimate and items:
                 newest = next(reversed(self.accumulator.batches))
                 self.unmeasured = Unmeasured(items[-CHECK_EVERY:], opening.estimate, newest)

@@ -55,6 +55,7 @@ class Suspects:
         """Items that should go back to the front of the key's queue."""
         self._behind: dict[Hashable, list[PendingBatch]] = {}
         """With `partition_by`: each suspect's value, and the later items that have it."""
+        self._has_tags = False
 
     def __len__(self) -> int:
         return len(self.new) + len(self.unproven) + len(self.proven)
@@ -74,8 +75,17 @@ class Suspects:
     def batches(self) -> Iterator[PendingBatch]:
         return chain((each.batch for each in self), *self._behind.values(), self.released)
 
+    def is_awaited(self) -> bool:
+        """Whether a caller waits for a suspect, or for an item behind one."""
+        return self._has_tags and any(each.is_awaited() for each in self.batches())
+
+    def blocks(self, batch: PendingBatch) -> bool:
+        """Whether a suspect has the same partition value as the first item of `batch`."""
+        return self.by_partition and batch.partition_value() in self._behind
+
     def add(self, suspect: Suspect) -> bool:
-        """False if its item must instead wait behind a suspect that has the same partition value."""
+        """False if its batch must instead wait behind a suspect. That may hold many items, of one value."""
+        self._has_tags |= bool(suspect.batch.tags)
         if self.by_partition:
             if (value := suspect.batch.partition_value()) in self._behind:
                 self._behind[value].append(suspect.batch)

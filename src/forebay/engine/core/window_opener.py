@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 from forebay.engine.core.fast_path import (
     LARGEST,
+    TICKETS,
     MeasuredWindow,
     Opening,
     Slots,
@@ -39,14 +40,19 @@ class WindowOpener:
         self._spool: tuple[SpoolAppender, Callable[[SpooledWindow], Slots]] | None = None
         self._measuring_slots: Callable[[list[Any], float], Slots] | None = None
         self._busy = False
+        self._last_batch_length = 0
         self._marked_number, self._marked_at = 0, -math.inf
-        self._tickets: list[int] = []
+        self._with_checkpoints = TICKETS
+        self._tickets: list[SupportsIndex] = []
 
     def use_spool(self, spool: SpoolAppender, make_slots: Callable[[SpooledWindow], Slots]) -> None:
         self._spool = spool, make_slots
 
     def use_measuring_slots(self, make_slots: Callable[[list[Any], float], Slots]) -> None:
         self._measuring_slots = make_slots
+
+    def use_checkpoints(self, tickets: list[SupportsIndex]) -> None:
+        self._with_checkpoints = tickets
 
     def forbid(self) -> None:
         self._allowed = False
@@ -69,14 +75,15 @@ class WindowOpener:
         state.reserved = wanted
         room, free_bytes = free()
         if options.capacity_bytes:
-            room = min(
-                room, free_bytes / (2 * size + 1)
-            )  # so that an item twice as large still fits its slot
+            room = min(room, free_bytes / (2 * size + 1))  # so that one twice as large still fits its slot
         elif estimate:
             room = min(room, min(free_bytes, MOST_ESTIMATED) / estimate)
         if (slots := int(min(wanted, room))) < 2 or estimate >= LARGEST_ESTIMATED:
             return
-        opening = Opening(slots, state.next_number, state.counters.accepted, estimate)
+        if self._spool is not None:
+            estimate = 0  # each item counts at its encoded length
+        tickets = (self._with_checkpoints if estimate else TICKETS)[-slots:]
+        opening = Opening(slots, tickets, state.next_number, state.counters.accepted, estimate)
         if self._spool is not None:
             window: Window = SpooledWindow(batch, opening, free_bytes, *self._spool)
         elif self._measured:
@@ -104,9 +111,9 @@ class WindowOpener:
                 self._busy = False
             return min(batch_size, LARGEST) if self._busy else 0
         if batch.floor != self._marked_number:
-            self._busy = batch.floor - self._marked_number >= min(BUSY_AFTER, batch_size)
-            self._marked_number = batch.floor
-        if batch.sealed or not (self._busy or len(batch.items) >= BUSY_AFTER):
+            self._last_batch_length, self._marked_number = batch.floor - self._marked_number, batch.floor
+        expected = max(self._last_batch_length, len(batch.items))
+        if batch.sealed or (expected < BUSY_AFTER and expected < batch_size):
             return 0
         # The batch's last item takes the locked path, so that the batch is sealed without delay.
-        return min(batch_size - len(batch.items) - 1, LARGEST)
+        return min(batch_size - len(batch.items) - 1, expected + BUSY_AFTER, LARGEST)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, SupportsIndex
 
 from forebay.engine.callers import Caller
 from forebay.engine.classify import classify
@@ -265,6 +265,6 @@ class _SpooledSlots:
     def __init__(self, core: LockedCore, encode: Callable[[Any], bytes], window: SpooledWindow) -> None:
         self._lock, self._encode, self._store = core.lock, encode, window.store
 
-    def __setitem__(self, ticket: int, item: Any) -> None:
+    def __setitem__(self, ticket: SupportsIndex, item: Any) -> None:
         if self._lock.held_here() or not self._lock.run(self._store, item, self._encode(item)):
             raise IndexError

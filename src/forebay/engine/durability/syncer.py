@@ -74,9 +74,8 @@ class Syncer:
             if closed and (self._failures or self._wanted <= self._done):
                 return
             if self._failures:
-                self._waiter.block(
-                    min(self._core.scheduler.backoff.delay(self._failures, self._core.clock()), 1)
-                )
+                delay = self._core.run_now(self._core.scheduler.backoff.delay, self._failures)
+                self._waiter.block(min(delay, 1))
             elif self._wanted <= self._done and not self._closed:
                 self._waiter.block(FOREVER)
 
