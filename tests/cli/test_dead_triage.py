@@ -242,6 +242,14 @@ def test_no_secret_in_a_url_is_stored(given, stored):
     assert without_password(given) == stored
 
 
+@pytest.mark.parametrize("url", ["https://host/hooks/s3cret", "postgresql://app:s3cret@db/app"])
+@pytest.mark.parametrize("words", [["dead", "retry", "."], ["dead", "list"], ["spool", "info"], []])
+def test_a_url_in_the_wrong_place_is_not_repeated(words, url):
+    message = run(*words, url, status=2).stderr
+    assert "<URL>" in message
+    assert "s3cret" not in message
+
+
 @pytest.mark.parametrize("kind", [Refusal, ValueError, RuntimeError])
 def test_retrying_many_letters_that_are_refused_again_tries_each_and_ends(kind):
     def refuse(batch):

@@ -14,7 +14,7 @@ from forebay.errors import ForebayError
 
 COMMANDS = ("pipe", "dead", "spool", "top", "demo")
 
-_MAY_HOLD_A_LOGIN = re.compile(r":.*@|:/.*\?", re.DOTALL)
+_MAY_HOLD_A_SECRET = re.compile(r":.*@|:/.*\?|https?://[^/]*/.", re.DOTALL | re.IGNORECASE)
 
 
 class _Commands(click.Group):
@@ -41,7 +41,7 @@ class _Commands(click.Group):
                 if sys.stdout:
                     sys.stdout.flush()  # at exit, Python would print a traceback for a closed pipe
         except click.UsageError as error:
-            message = _without_logins(error.format_message(), ctx.meta["forebay.arguments"])
+            message = _without_secrets(error.format_message(), ctx.meta["forebay.arguments"])
             if message == error.format_message():
                 raise
             raise click.UsageError(message, error.ctx) from None
@@ -51,11 +51,11 @@ class _Commands(click.Group):
             raise Failure(str(error)) from error
 
 
-def _without_logins(message: str, arguments: list[str]) -> str:
+def _without_secrets(message: str, arguments: list[str]) -> str:
     """A usage error quotes the argument at fault, which may be a mistyped or misplaced URL."""
     for argument in sorted(arguments, key=len, reverse=True):
         value = argument.partition("=")[2] if argument.startswith("--") else argument
-        if _MAY_HOLD_A_LOGIN.search(value):
+        if _MAY_HOLD_A_SECRET.search(value):
             for spelling in repr(value)[1:-1], safe(value), value:
                 message = message.replace(spelling, "<URL>")
     return message

@@ -144,7 +144,7 @@ def drain(
     if stats.pending:
         cause = f" Last error: {with_flags(stats.last_error)}" if stats.last_error else ""
         say(f"The rest stay in the spool.{cause}", "red")
-        if not keep_going:
+        if stats.last_error and not keep_going:
             say("If the rows themselves are at fault, --keep-going makes dead letters of those refused.")
     with file_errors():
         stranded = 0 if stats.pending else sum(part.pending for part in survey.parts() if not part.live)
