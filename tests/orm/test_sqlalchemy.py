@@ -116,6 +116,14 @@ def test_a_value_of_the_wrong_type_for_a_special_column_costs_only_its_row(orm):
         assert orm.db.rows("v::text", "one") == [(stored,)]
 
 
+@on("sync-postgres", "sync-mariadb")
+def test_an_integer_that_single_precision_would_round_is_refused(orm):
+    single, double = (sa.REAL, sa.Float) if orm.database == "postgres" else (sa.Float, sa.Float(53))
+    for kind, refused in (single, 1), (double, 0):
+        table_with(orm, kind)
+        assert len(orm.send([{"v": 2**24 + 1}, {"v": 0.1}], "One")) == refused
+
+
 @sqlite
 def test_a_decimal_that_sqlite_would_round_is_refused(orm):
     table_with(orm, sa.Numeric(30, 9))

@@ -12,6 +12,7 @@ from django.db import models
 from django.utils import timezone
 from django.utils.functional import Promise
 
+from forebay.rows.scalars import STANDARD_SCALARS
 from forebay.sinks.orm.columns import ModelColumns, fields_of_row
 from forebay.sinks.orm.values import Declared
 from forebay.sinks.sql.table import Column, Row, shown
@@ -62,6 +63,8 @@ class Fields(ModelColumns):
     def given(self, item: Any) -> Mapping[str, Any]:
         given = self._values_of(item) if isinstance(item, models.Model) else dict(fields_of_row(item))
         for key, value in given.items():
+            if type(value) in STANDARD_SCALARS:
+                continue
             if isinstance(value, Promise):
                 given[key] = str(value)  # in the caller's language
             elif isinstance(value, models.Model):

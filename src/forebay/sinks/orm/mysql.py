@@ -14,7 +14,7 @@ from typing import Any
 
 from forebay.errors import Broken
 from forebay.sinks.sql.dialects import MYSQL
-from forebay.sinks.sql.table import Row, shown
+from forebay.sinks.sql.table import Column, Row, shown, unfit
 
 _SETTINGS = (
     "SELECT @@sql_mode, @@time_zone, TIMESTAMPDIFF(MINUTE, UTC_TIMESTAMP(), NOW()), @@max_allowed_packet, "
@@ -54,10 +54,12 @@ class MySQLSettings:
         """Past its limit MySQL hangs up, often with no word of why, which would pass for an outage."""
         return bool(2 * len(repr(batch).encode()) > self._packet_limit)  # escaping can double a value
 
-    def localize(self, rows: Sequence[Row], name: str) -> None:
+    def localize(self, rows: Sequence[Row], name: str, nullable: bool) -> None:
         """Change each time for the TIMESTAMP column `name` to the digits that now mean it in the session."""
         shifts: dict[datetime, timedelta] = {}
         for row in rows:
+            if name in row and row[name] is None and not nullable:
+                raise unfit("NULL", Column(name, "timestamptz"), "the server would store the current time")
             if not isinstance(moment := row.get(name), datetime):
                 continue
             if moment.utcoffset() is not None:

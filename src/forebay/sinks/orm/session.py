@@ -37,13 +37,11 @@ class OrmSession(conflicts.Table):
         vendor: The kind of database, such as "postgresql".
         in_test: A test has a transaction open on this connection, so the write is a savepoint. It uses no
             ledger: nothing is resent, and in MySQL making the table would commit the test's transaction.
-        zoned: The columns that MySQL would read in its session's zone.
     """
 
     vendor: str
     schema: str | None = None
     in_test: bool
-    zoned: Sequence[str] = ()
 
     def __init__(self, columns: ModelColumns, target: Target) -> None:
         self.target = target
@@ -58,7 +56,7 @@ class OrmSession(conflicts.Table):
     def execute(self, statement: str) -> Sequence[Sequence[Any]]:
         """Run a statement that has no parameters, and give its rows, if any."""
 
-    def rows_of(self, items: Sequence[Any]) -> list[Row]:
+    def rows_of(self, items: Sequence[Any], mysql: MySQLSettings | None) -> list[Row]:
         """The items' values, converted for their columns. It raises `Refusal` if they cannot be."""
         return self._model.converted(items, self.vendor)
 
@@ -105,11 +103,7 @@ class OrmSession(conflicts.Table):
                     near_packet_limit = keeps_failing and mysql.may_exceed_packet_limit(batch)
                 skip = frozenset[int]() if claim is None else self._ledger().record(claim, self._on_ledger)
                 with _refusing_values():
-                    items = [item for place, item in enumerate(batch) if place not in skip]
-                    rows = self.rows_of(items)
-                    if mysql is not None:
-                        for name in self.zoned:
-                            mysql.localize(rows, name)
+                    rows = self.rows_of([item for at, item in enumerate(batch) if at not in skip], mysql)
                     ignored = conflicts.write(self, rows, self.target, self.target.may_be_stale(batch))
                 committing = True
         except Unavailable as error:

@@ -16,9 +16,12 @@ from functools import partial
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from forebay.rows import to_json
+from forebay.rows import each_to_json
 from forebay.sinks.sql.table import Column, Kind, unfit
 from forebay.sinks.sql.values import convert, each, simplified
+
+SINGLE = 24
+"""The bits of precision in a single-precision float."""
 
 _ROUNDING = Context(prec=MAX_PREC, rounding=ROUND_HALF_UP)
 
@@ -28,7 +31,7 @@ class Declared(NamedTuple):
 
     Attributes:
         kind: None leaves the values to the ORM, as for a custom type.
-        size: The most characters, digits of a decimal, or bits of an integer.
+        size: The most characters, digits of a decimal, or bits of an integer or a float's precision.
         scale: A decimal's places.
         element: What an array holds.
         finish: The ORM's own last step for each value. It raises `Refusal` for one that it cannot take.
@@ -48,13 +51,17 @@ def converted(values: list[Any], name: str, declared: Declared, vendor: str) -> 
         Refusal: The column would not store some value as it was meant.
     """
     kind = declared.kind
-    has_limit = kind == "text" and vendor != "sqlite"
-    column = Column(name, kind or "any", size=declared.size if has_limit else None)
+    size = None if vendor == "sqlite" else declared.size  # SQLite enforces none
+    column = Column(name, kind or "any", size=size if kind == "text" else None)
+    if kind == "float" and size and size <= SINGLE:
+        column = column._replace(type="float")
     untouched = set(filter(_is_left_to_orm, set(map(type, values))))
     ours = [value for value in values if type(value) not in untouched]
     if kind in ("integer", "decimal", "float"):
         ours = [+value if type(value) is bool else value for value in ours]
-    if kind not in (None, "array", "interval", "json"):
+    if kind == "json":
+        [ours] = each(_json, [ours], column)
+    elif kind not in (None, "array", "interval"):
         ours, _ = convert(ours, column)
     if kind in _CHECKS:
         ours = each(partial(_CHECKS[kind], declared, vendor), ours, column)
@@ -69,10 +76,9 @@ def _is_left_to_orm(kind: type) -> bool:
 
     Not so SQLAlchemy's expressions, which have `compile`: as a parameter, one would be stored as its text.
     """
-    is_own = kind.__module__.startswith(("sqlalchemy.", "psycopg", "asyncpg")) and not hasattr(
-        kind, "compile"
-    )
-    return is_own or kind is type(None) or hasattr(kind, "resolve_expression")
+    if kind.__module__.startswith(("sqlalchemy.", "psycopg", "asyncpg")):
+        return not hasattr(kind, "compile")
+    return kind is type(None) or hasattr(kind, "resolve_expression")
 
 
 def _integer(declared: Declared, vendor: str, value: int, column: Column) -> int:
@@ -119,9 +125,9 @@ def _text(declared: Declared, vendor: str, value: str, column: Column) -> str:
     return value
 
 
-def _json(declared: Declared, vendor: str, value: Any, column: Column) -> Any:
-    """What the ORM's `json.dumps` will write as the other sinks would."""
-    return json.loads(to_json(value), parse_float=partial(_exact_float, column))
+def _json(values: list[Any], column: Column) -> Any:
+    """Values that the ORM's `json.dumps` will write as the other sinks would."""
+    return json.loads(f"[{','.join(each_to_json(values))}]", parse_float=partial(_exact_float, column))
 
 
 def _not_text(declared: Declared, vendor: str, value: Any, column: Column) -> Any:
@@ -159,7 +165,6 @@ _CHECKS: dict[Kind | None, Callable[[Declared, str, Any, Column], Any]] = {
     "float": _float,
     "decimal": _decimal,
     "text": _text,
-    "json": _json,
     "date": _not_text,
     "time": _not_text,
     "timetz": _not_text,

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import MANYTOONE, Mapper
 
 from forebay.sinks.orm.columns import ModelColumns, fields_of_row
-from forebay.sinks.orm.values import Declared
+from forebay.sinks.orm.values import SINGLE, Declared
 from forebay.sinks.sql.table import Column, Kind, Row, shown, unfit
 
 _MYSQL = ("mysql", "mariadb")
@@ -38,7 +38,7 @@ class Columns(ModelColumns):
     """Rows use a mapped class's attribute names, or a table's column keys.
 
     Attributes:
-        zoned: MySQL's TIMESTAMP columns.
+        zoned: The columns that hold an instant: PostgreSQL's timestamptz and MySQL's TIMESTAMP.
     """
 
     def __init__(self, table: Any, dialect: Any) -> None:
@@ -55,8 +55,7 @@ class Columns(ModelColumns):
         self.unique_keys = list(dict.fromkeys(self._declared_unique()))
         self.filled_if_none = {name for name, column in self.by_name.items() if column.primary_key}
         self.defaults = {}
-        on_mysql = self.by_name if dialect.name in _MYSQL else ()
-        self.zoned = [name for name in on_mysql if self.declared(name).kind == "timestamptz"]
+        self.zoned = [name for name in self.by_name if self.declared(name).kind == "timestamptz"]
 
     def given(self, item: Any) -> Mapping[str, Any]:
         if type(item) is not dict and (state := sa.inspect(item, raiseerr=False)) is not None:
@@ -166,6 +165,10 @@ def _declared(given: Any, dialect: Any) -> Declared:
     if meaning == "integer":
         bits = 64 if isinstance(kind, sa.BigInteger) else 16 if isinstance(kind, sa.SmallInteger) else 32
         return Declared(meaning, bits)
+    if meaning == "float" and isinstance(kind, sa.Float) and not isinstance(kind, sa.Double):
+        # PostgreSQL's REAL has single precision, and so has MySQL's FLOAT, unless it asks for more bits.
+        is_single = isinstance(kind, sa.REAL) != (dialect.name in _MYSQL)
+        return Declared(meaning, kind.precision or (SINGLE if is_single else None))
     if meaning == "decimal":
         return Declared(meaning, getattr(kind, "precision", None), getattr(kind, "scale", None))
     if meaning == "text":

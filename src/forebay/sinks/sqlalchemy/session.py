@@ -12,9 +12,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from forebay.sinks.orm.conflicts import Match
+from forebay.sinks.orm.mysql import MySQLSettings
 from forebay.sinks.orm.session import OrmSession
 from forebay.sinks.sql.dialects import DIALECTS
-from forebay.sinks.sql.table import Column, Row, unfit
+from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.target import Target
 from forebay.sinks.sqlalchemy.columns import Columns
 
@@ -27,7 +28,6 @@ class SQLAlchemySession(OrmSession):
         self.vendor = connection.dialect.name
         self.schema = connection.schema_for_object(columns.table)
         self.in_test = connection.in_transaction()  # one from the pool never is
-        self.zoned = columns.zoned
         self._connection = connection
         self._columns = columns
 
@@ -54,17 +54,21 @@ class SQLAlchemySession(OrmSession):
             result = connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
             return result.all() if result.returns_rows else []
 
-    def rows_of(self, items: Sequence[Any]) -> list[Row]:
-        """A time that is compared with the table's gets the zone that the driver or server would give it."""
-        rows = super().rows_of(items)
-        for name in (*self.target.key, self.target.newer) if self.vendor == "postgresql" else ():
-            if name is None or self._columns.declared(name).kind != "timestamptz":
-                continue
-            if naive := [row for row in rows if isinstance(at := row.get(name), datetime) and not at.tzinfo]:
-                times = sa.cast([row[name] for row in naive], sa.ARRAY(sa.DateTime(timezone=True)))
-                for row, aware in zip(naive, self._connection.scalar(sa.select(times)) or (), strict=True):
-                    row[name] = aware
+    def rows_of(self, items: Sequence[Any], mysql: MySQLSettings | None) -> list[Row]:
+        rows = super().rows_of(items, mysql)
+        for name in self._columns.zoned:
+            if mysql is not None:
+                mysql.localize(rows, name, self._columns.by_name[name].nullable)
+            elif self.vendor == "postgresql" and name in (*self.target.key, self.target.newer):
+                self._add_zones(rows, name)
         return rows
+
+    def _add_zones(self, rows: Sequence[Row], name: str) -> None:
+        """Give each time the zone that it would be stored with, so that it compares with the table's."""
+        if naive := [row for row in rows if isinstance(at := row.get(name), datetime) and not at.tzinfo]:
+            times = sa.cast([row[name] for row in naive], sa.ARRAY(sa.DateTime(timezone=True)))
+            for row, aware in zip(naive, self._connection.scalar(sa.select(times)) or (), strict=True):
+                row[name] = aware
 
     def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:
         by_name, target = self._columns.by_name, self.target
@@ -98,9 +102,6 @@ class SQLAlchemySession(OrmSession):
 
     def _parameters(self, row: Row) -> Row:
         by_name = self._columns.by_name
-        for name in self.zoned:
-            if name in row and row[name] is None and not by_name[name].nullable:
-                raise unfit("NULL", Column(name, "timestamptz"), "the server would store the current time")
         return {by_name[name].key: value for name, value in row.items()}
 
     def _begin_in_sqlite(self) -> None:
