@@ -199,6 +199,18 @@ def test_retry_alone_stops_if_the_url_now_leads_elsewhere(tmp_path, monkeypatch)
     assert not Path("app.db").exists()
 
 
+@pytest.mark.parametrize("command", [["dead", "retry"], ["spool", "drain"]])
+def test_a_string_that_pipe_read_stays_a_string_in_a_json_column(command):
+    query("app.db", "CREATE TABLE events (n, j JSON)"), query("app.db", REFUSE)
+    to, row = ["sqlite:///app.db", "--table", "events"], {"n": -1, "j": "42"}
+    words = [sys.executable, "-m", "forebay", "pipe", "-", *to, "--dir", "dir", "--name", "events"]
+    subprocess.run(words, input=json.dumps(row) if "dead" in command else "", text=True, check=False)
+    leave_behind("dir", [row])
+    query("app.db", "DROP TRIGGER refuse")
+    run(*command, "dir", "--to", "sqlite:///./app.db", "--table", "events")
+    assert query("app.db", "SELECT j FROM events") == ['"42"']
+
+
 def test_retry_alone_does_not_use_the_destination_of_an_earlier_sink():
     class Altered(SQLite):
         def __call__(self, batch):

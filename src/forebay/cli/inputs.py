@@ -108,6 +108,11 @@ class StreamInput(Input):
             descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)  # or it waits for a FIFO's writer
             cleanup.callback(os.close, descriptor)
         self._stream = StreamSource(descriptor, self.name, run.feed(), run.options)
+        destination = Destination.of(run.sink, run.batcher.options.batch_size)
+        self._letters = LetterStore(letter_folder(run.batcher), destination=destination)
+        if run.batcher.options.dir and "json_text" in destination.options:
+            with suppress(StorageError):  # On a full disk the spool must still drain.
+                self._letters.remember_destination()  # `spool drain` must know that these rows were JSON
 
     def read(self) -> None:
         with suppress(Stopped):
@@ -124,10 +129,7 @@ class StreamInput(Input):
             for letter in letters:
                 options.dead_letters(letter)
         else:
-            destination = Destination.of(self._run.sink, options.batch_size)
-            LetterStore(letter_folder(self._run.batcher), destination=destination).add(
-                letters, unbounded=True
-            )
+            self._letters.add(letters, unbounded=True)
         gains = {"accepted": len(left), "dead": len(letters), "pending": spooled, "on_disk": spooled}
         return replace(stats, **{name: getattr(stats, name) + gain for name, gain in gains.items()})
 

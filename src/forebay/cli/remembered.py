@@ -1,4 +1,4 @@
-"""Fills in what `forebay dead retry` was not told, from what the dead-letter store remembers."""
+"""Fills in what `dead retry` and `spool drain` were not told, from what the dead-letter store remembers."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import click
 
 from forebay.cli.destination import open_sink
 from forebay.cli.output import say
+from forebay.errors import StorageError
 from forebay.model.batch import Sink
 from forebay.model.options import name_of
 from forebay.storage.destination import Destination, without_password
@@ -48,11 +49,34 @@ def open_retry_target(
         return RetryTarget(
             open_sink(stored.dest, **options), stored.dest, stored.batch_size, stored.had_secret
         )
-    if stored is None or stored.dest not in (None, without_password(dest)):
+    given["json_text"] = _json_text(stored)
+    if (
+        stored is None
+        or stored.dest not in (None, without_password(dest))
+        or _has_earlier(store, only, stored)
+    ):
         return RetryTarget(open_sink(dest, **given), dest, None, False)
     same_table = given.get("table") in (None, stored.options.get("table"))
     options = _merged(stored, given) if stored.dest is not None and same_table else given
     return RetryTarget(open_sink(dest, **options), dest, stored.batch_size, False)
+
+
+def open_drain_target(store: LetterStore, dest: str, flags: dict[str, Any]) -> Sink[Any]:
+    stored = None
+    with contextlib.suppress(StorageError):  # A store that is damaged must not keep the spool from draining.
+        stored = store.destination()
+    return open_sink(dest, json_text=_json_text(stored), **flags)
+
+
+def _json_text(stored: Destination | None) -> bool:
+    """False for rows that `pipe` read. It says what their strings mean, so it holds for any destination."""
+    return stored is None or bool(stored.options.get("json_text", True))
+
+
+def _has_earlier(store: LetterStore, only: Filter, stored: Destination) -> bool:
+    """Whether some of the chosen letters were bound for the destination before `stored`."""
+    oldest = next(store.previews(**only), None)
+    return oldest is not None and (oldest.id or 0) < stored.first_id
 
 
 def _usable(store: LetterStore, only: Filter, stored: Destination | None) -> Destination:
@@ -63,7 +87,7 @@ def _usable(store: LetterStore, only: Filter, stored: Destination | None) -> Des
         why = "the URL that these letters were bound for may hold a secret, so it was not stored"
     elif stored.folder != os.path.realpath(store.table.file.parent):
         why = f"these letters were bound for {stored.dest}, but their folder has been moved or copied since"
-    elif (oldest := next(store.previews(**only), None)) and (oldest.id or 0) < stored.first_id:
+    elif _has_earlier(store, only, stored):
         why = (
             f"the letters before #{stored.first_id} were bound for another destination than {stored.dest}, "
             "so choose some by id or with --since"

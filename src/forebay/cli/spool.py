@@ -13,7 +13,6 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from forebay.batcher import Batcher
-from forebay.cli.destination import open_sink
 from forebay.cli.output import (
     Exit,
     Failure,
@@ -29,6 +28,7 @@ from forebay.cli.output import (
     showing_logs,
     with_flags,
 )
+from forebay.cli.remembered import open_drain_target
 from forebay.cli.stores import batcher_options, destination_options, file_errors, import_from_here, local_time
 from forebay.dead_letters import DeadLetters
 from forebay.errors import StorageError
@@ -117,9 +117,9 @@ def drain(
     started = time.monotonic()
     if "{key}" in dest:
         raise click.UsageError("only the batcher can fill in {key}; name it, as in --to myapp:events")
-    sink = open_sink(dest, **flags)
-    import_from_here()
     with file_errors():
+        sink = open_drain_target(DeadLetters(folder), dest, flags)
+        import_from_here()
         survey = Survey(folder)
         codec = codec or _stored_codec(folder, survey)
     if survey.name is None:

@@ -139,9 +139,7 @@ class LetterStore:
         Raises:
             StorageError, OSError: None could be stored.
         """
-        table, total = self.table, 0
-        folder = os.path.realpath(table.file.parent)
-        destination = self._destination and self._destination._replace(folder=folder)
+        table, total, destination = self.table, 0, self._destination_here()
         for rows in self._encoded(letters):
             try:
                 stored = table.insert(rows, None if unbounded else self.max_bytes, destination)
@@ -158,6 +156,10 @@ class LetterStore:
                 "make room with forebay dead retry or forebay dead purge, or raise max_dead"
             )
         return total
+
+    def remember_destination(self) -> None:
+        """Store it now, and not only with the first letter."""
+        self.table.insert([], None, self._destination_here())
 
     def destination(self) -> Destination | None:
         """Where the latest letters were bound, if that is known.
@@ -180,6 +182,10 @@ class LetterStore:
         """The numbers, from `first` to `last`, of the letters that came from `stream`."""
         sql = "SELECT number FROM letters WHERE stream = ? AND number BETWEEN ? AND ?"
         return {number for (number,) in self.table.query(sql, (stream, first, last))}
+
+    def _destination_here(self) -> Destination | None:
+        folder = os.path.realpath(self.table.file.parent)
+        return self._destination and self._destination._replace(folder=folder)
 
     def _encoded(self, letters: Sequence[DeadLetter]) -> Iterator[list[Row]]:
         """The rows of `letters`, one commit at a time."""
