@@ -330,6 +330,13 @@ def test_an_update_sets_what_it_gives_and_adds_in_order(orm):
 
 
 @on(*EACH_ORM)
+def test_a_sum_past_the_columns_digits_is_refused(orm):
+    items = [{"slug": "a", "price": price} for price in (999, 1, "0.5")]
+    [letter] = orm.send(items, key="slug", on_conflict="update", add="price")
+    assert (letter.item["price"], orm.column("price")) == (1, [Decimal("999.5")])
+
+
+@on(*EACH_ORM)
 def test_an_older_update_is_skipped(orm):
     options = UPSERT | {"add": "hits", "newer": "version"}
     items = [

@@ -47,6 +47,10 @@ class Table(ABC):
         """The existing rows that meet any of `matches`, locked in the order of the columns `names`."""
 
     @abstractmethod
+    def check(self, name: str, values: list[Any]) -> None:
+        """Raise `Refusal` unless the column can hold each of `values`."""
+
+    @abstractmethod
     def insert(self, rows: Sequence[Row]) -> None: ...
 
     @abstractmethod
@@ -101,6 +105,8 @@ def _upsert(table: Table, rows: Sequence[Row], target: Target, may_be_stale: boo
             repeats.append(row)
         else:
             new[key] = row
+    for name in target.add:
+        table.check(name, [changed[name] for changed in changes.values() if name in changed])
     table.update([(existing[key], changed) for key, changed in changes.items() if changed])
     table.insert([new[key] for key in _in_lock_order(new)] + keyless)
     return repeats

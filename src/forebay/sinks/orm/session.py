@@ -20,6 +20,7 @@ from forebay.redaction import full_text
 from forebay.sinks.orm import conflicts
 from forebay.sinks.orm.columns import ModelColumns
 from forebay.sinks.orm.mysql import MySQLSettings
+from forebay.sinks.orm.values import converted
 from forebay.sinks.sql.dialects import DIALECTS, MYSQL
 from forebay.sinks.sql.ledger import NAME, Claim, Ledger
 from forebay.sinks.sql.table import Row, shown
@@ -59,6 +60,9 @@ class OrmSession(conflicts.Table):
     def rows_of(self, items: Sequence[Any], mysql: MySQLSettings | None) -> list[Row]:
         """The items' values, converted for their columns. It raises `Refusal` if they cannot be."""
         return self._model.converted(items, self.vendor)
+
+    def check(self, name: str, values: list[Any]) -> None:
+        converted(values, name, self._model.declared(name), self.vendor)
 
     def write(self, batch: Sequence[Any], claim: Claim | None) -> int:
         """Write a batch, and give the number of rows that `on_conflict="ignore"` skipped."""
