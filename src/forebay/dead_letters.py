@@ -1,4 +1,9 @@
-"""Dead letters as users see them: the store, and a way to send its letters again."""
+"""Dead letters as users see them: the store, and a way to send its letters again.
+
+A retry reads the letters a parcel at a time, and puts them into a batcher of its own. The store is the
+parcels' source, so a letter that is not settled simply stays there. One is removed only after it is written.
+A kill between the two sends it again under the same identity, which a ledger skips.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A thread pool with a bounded queue, and a policy for when that is full."""
+"""A thread pool with a bounded queue, and a policy for when that is full.
+
+The threads are a standard `ThreadPoolExecutor`'s. A task first takes a permit from a bounded channel, which
+does the waiting and the counting, and holds it until it ends or is cancelled.
+"""
 
 from __future__ import annotations
 

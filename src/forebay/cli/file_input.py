@@ -20,6 +20,8 @@ _BOOKMARKS_CHECKED = 100
 
 
 class FileInput(Input):
+    """Owns the run's bookmarks and open files, from `open` until the cleanup."""
+
     def __init__(self, sources: Sequence[str], *, follow: bool, from_start: bool) -> None:
         self.name = sources[0] if len(sources) == 1 else count(len(sources), "source")
         self.endless = follow

@@ -93,6 +93,8 @@ class Input:
 
 
 class StreamInput(Input):
+    """Stdin or a FIFO. What has been read is gone from it, so `finish` saves any that was not accepted."""
+
     kept = False
 
     def __init__(self, path: str) -> None:
@@ -165,6 +167,8 @@ def _spool(left: list[DeadLetter], options: Options, used: int) -> list[DeadLett
 
 
 class BrokerInput(Input):
+    """A broker, which keeps each message until it is settled."""
+
     endless = True
 
     def __init__(self, url: str, group: str | None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, Unavailable
 
-STRAINED = frozenset({1037, 1041, 1153, 1197, 1969, 3024})
+OVER_LIMIT = frozenset({1037, 1041, 1153, 1197, 1969, 3024})
 """The server ran out of memory, room or time. If it keeps doing so, the batch is too large."""
 
 _REPLY_LOST = frozenset({1152, 1158, 1159, 1160, 1161, 1180, 1927, 2006, 2013, 2014, 2055})
@@ -16,7 +16,7 @@ _GROUPS: list[tuple[type[SinkError], str, set[int] | frozenset[int]]] = [
     (Unavailable, "another transaction holds a lock, or has changed the table", {1020, 1205, 1213, 1412}),
     (Unavailable, "the database is read-only", {1290, 1792, 1836}),
     (Unavailable, "the database is out of disk space", {1021, 1114}),
-    (Unavailable, "the statement ran out of memory, room or time", STRAINED),
+    (Unavailable, "the statement ran out of memory, room or time", OVER_LIMIT),
     (BadItem, "a row repeats a unique key", {1022, 1062, 1586}),
     (Refusal, "a value does not fit its column's type", {1265, 1292, 1366, 1367, 1411, 1416, 3140}),
     (Refusal, "a value is too long for its column", {1406}),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, Unavailable
 
-STRAINED = frozenset({"53200", "57014"})
+OVER_LIMIT = frozenset({"53200", "57014"})
 """The server ran out of memory or time. If it keeps doing so, the batch is too large."""
 
 _REPLY_LOST = frozenset({"08000", "08003", "08006", "08007", "08S01", "40003", "57P01", "57P02"})

@@ -1,4 +1,9 @@
-"""A connection to MySQL or MariaDB."""
+"""A connection to MySQL or MariaDB.
+
+Rows go as INSERTs of literals, cut to fit the server's `max_allowed_packet`. The session sets its own
+`sql_mode`, lock timeouts and time zone, so that no setting of the server's can alter a value. An ALTER
+commits the open transaction here, so the table is altered first, under a named lock, before any row.
+"""
 
 from __future__ import annotations
 
@@ -38,8 +43,10 @@ _SERVERS_OFFSET = (
 
 
 class MySQLBackend(ServerBackend):
+    """Owns one PyMySQL connection, and knows the settings that it has given the session."""
+
     database = "mysql"
-    strained = frozenset(map(str, mysql_numbers.STRAINED))
+    limit_codes = frozenset(map(str, mysql_numbers.OVER_LIMIT))
 
     def __init__(self, login: Login, schema: str, timeout: float, target: Target) -> None:
         self.target, self._schema = target, schema

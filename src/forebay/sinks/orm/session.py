@@ -28,7 +28,7 @@ from forebay.sinks.sql.target import Target
 
 _TRIES_PER_KEY_RACE = 3
 _WRONG_TYPE = ("42804", "42846")
-_STRAINED = sqlstate.STRAINED | set(map(str, mysql_numbers.STRAINED))
+_LIMIT_CODES = sqlstate.OVER_LIMIT | set(map(str, mysql_numbers.OVER_LIMIT))
 
 
 class OrmSession(conflicts.Table):
@@ -112,8 +112,8 @@ class OrmSession(conflicts.Table):
                 committing = True
         except Unavailable as error:
             error.maybe_written = committing and error.code != "SQLITE_BUSY"
-            strained = keeps_failing and len(batch) > 1 and error.code in _STRAINED
-            if not committing and (strained or near_packet_limit):
+            over_limit = keeps_failing and len(batch) > 1 and error.code in _LIMIT_CODES
+            if not committing and (over_limit or near_packet_limit):
                 cause = "it may be over max_allowed_packet" if near_packet_limit else error
                 raise TooLarge(f"the write keeps failing: {cause}", code=error.code) from None
             raise

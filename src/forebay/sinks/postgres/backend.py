@@ -38,9 +38,11 @@ _GUARD_COMMENT = (
 
 
 class PostgresBackend(ServerBackend):
+    """Owns one connection, and the statements that are put off so that they can share a message."""
+
     database = "postgresql"
     upserts_repeats = False
-    strained = sqlstate.STRAINED
+    limit_codes = sqlstate.OVER_LIMIT
 
     def __init__(self, login: Login, schema: str | None, timeout: float, target: Target) -> None:
         self.target, self._schema, self._timeout = target, schema, timeout

@@ -32,7 +32,7 @@ class Backend(ABC):
     """Columns have strict types, and writers lock single rows. Neither is so in SQLite."""
     upserts_repeats: ClassVar[bool] = True
     """One upsert may meet a key twice."""
-    strained: ClassVar[frozenset[str]] = frozenset()
+    limit_codes: ClassVar[frozenset[str]] = frozenset()
     """The codes of errors that a smaller batch may avoid."""
 
     @property

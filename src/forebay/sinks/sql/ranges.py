@@ -12,6 +12,8 @@ from forebay.model.ranges import Ranges
 
 
 class Recorded(Ranges):
+    """The numbers of one stream's items that have been written."""
+
     __slots__ = ()
 
     def __len__(self) -> int:

@@ -102,7 +102,7 @@ class SQLSink(TableSink):
             return session.write(batch, self._claim(batch), self._examples)
         except Unavailable as error:
             again = isinstance(batch, Batch) and batch.attempt > 2 and len(batch) > 1
-            if again and error.code in session.backend.strained and not error.maybe_written:
+            if again and error.code in session.backend.limit_codes and not error.maybe_written:
                 raise TooLarge(str(error), code=error.code, detail=error.detail) from None
             raise
 

@@ -37,6 +37,8 @@ class Busy(Unavailable):
 
 
 class SQLiteBackend(Backend):
+    """Owns one connection, and knows which file it opened, so as to notice that being replaced."""
+
     database = "sqlite"
     is_server = False
 

@@ -1,4 +1,9 @@
-"""Goes through the regular files that the SOURCE arguments name: once, or again and again to follow them."""
+"""Goes through the regular files that the SOURCE arguments name: once, or again and again to follow them.
+
+Following polls. Each pass lists the files, and reads what is new in those whose size or times have changed.
+When another file takes over a path, the old one stays open until its writer has moved to the new one, so that
+its last lines are read first. Whenever a file may have been rewritten, it is identified again by its content.
+"""
 
 from __future__ import annotations
 

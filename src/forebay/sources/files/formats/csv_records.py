@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,7 +12,6 @@ from forebay.sources.files.decode import MAX_LINE, MAX_STRUCTURES, too_long, unr
 from forebay.sources.files.formats.header import Layout
 from forebay.sources.files.records import Place
 
-_LINE_END = re.compile(rb"\r\n?|\n")
 _BAD_QUOTES = "the quotes do not pair up; put a cell that has a quote in quotes, and double the one inside"
 _LENGTHENED = "this is the rest of a row that had no line end when it was loaded; check that row"
 
