@@ -10,7 +10,7 @@ import pytest
 from forebay import Full, Rejected, Results
 from forebay.testing.manual import ManualBatcher
 from tests.batcher.support import NEVER, Sink, VirtualBatcher, assert_balanced, poison, virtually
-from tests.bytecodes import ctrl_c_at, interrupt_at
+from tests.bytecodes import SOME_THEN_ALL, ctrl_c_at, interrupt_at
 
 
 def echo(batch):
@@ -67,9 +67,10 @@ async def test_many_writers_share_batches_and_none_sits_out_max_wait():
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize("call", ["submit", "stats"])
 @pytest.mark.parametrize("intruder", ["Ctrl-C", "submit", "submit, then Ctrl-C", "stats"])
-def test_an_intruder_at_every_bytecode_mixes_up_no_receipts(call, intruder):
-    for number in count():
-        batcher = ManualBatcher(echo, max_wait=NEVER)
+@SOME_THEN_ALL
+def test_an_intruder_at_every_bytecode_mixes_up_no_receipts(call, intruder, stride):
+    for number in count(len(intruder) % stride, stride):
+        batcher = ManualBatcher(echo, max_wait=NEVER, dead_letters=pytest.fail)
         receipts = [batcher.submit(item) for item in [*range(20), None]]
 
         def intrude(batcher=batcher, receipts=receipts):
@@ -99,18 +100,20 @@ def test_an_intruder_at_every_bytecode_mixes_up_no_receipts(call, intruder):
 
 
 @pytest.mark.parametrize("call", ["put", "submit"])
-@pytest.mark.parametrize("gap", [1, 30, 200])
-def test_a_handlers_puts_keep_their_order_while_a_window_opens(call, gap):
+@pytest.mark.parametrize("gap", [1, 20, 120])
+@SOME_THEN_ALL
+def test_a_handlers_puts_keep_their_order_while_a_window_opens(call, gap, stride):
     def both_came(position):
         sink, turns = Sink(), iter(["first", "second"])
-        with ManualBatcher(sink, max_wait=NEVER) as batcher:
+        with ManualBatcher(sink, max_wait=NEVER, dead_letters=pytest.fail) as batcher:
             batcher.put_many(range(15))
             put = getattr(batcher, call)
             came = interrupt_at(position, lambda: put(next(turns)), partial(put, 15), position + gap)
         assert not came or [item for item in sink.items if isinstance(item, str)] == ["first", "second"]
         return came
 
-    assert sum(map(both_came, range(1000))) > 100
+    assert sum(map(both_came, range(0, 800, stride))) > 100 / stride
+    assert not both_came(800)
 
 
 def test_a_receipt_holds_the_row_as_it_was_submitted():
