@@ -13,11 +13,12 @@ from os import getpid
 from random import Random
 from typing import Any, Generic, TypeVar, Unpack
 
-from forebay.engine.callers import check_sink, current_job
+from forebay.engine.callers import current_job
 from forebay.engine.core.admission import NO_ROOM, Entry
 from forebay.engine.engine import Engine
 from forebay.errors import Closed, Full
 from forebay.model.batch import Batch, Sink
+from forebay.model.callables import check_callables
 from forebay.model.options import OptionArguments, Options, resolve
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Histograms, Stats
@@ -82,7 +83,7 @@ class BaseBatcher(Generic[T]):
 
     def __init__(self, sink: Sink[T], **options: Unpack[OptionArguments]) -> None:
         self.options = resolve(sink, options)
-        check_sink(sink, self.options)
+        check_callables(sink, self.options)
         self.name = self.options.name
         self.sink = sink
         self._snapshot = _copy_and_check(self.options.snapshot, options.get("partition_by"))

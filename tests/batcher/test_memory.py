@@ -123,6 +123,18 @@ def test_large_items_among_small_ones_are_noticed(small, every, options, monkeyp
     assert 20 <= len(large) <= 50
 
 
+@pytest.mark.parametrize("options", [{}, {"key": bool}])
+def test_small_items_do_not_count_as_the_large_one_before_them(options, monkeypatch):
+    batcher, large, held = ManualBatcher(Sink(), **options), bytes(200_000), 0
+    monkeypatch.setattr(memory, "perf_counter", lambda: batcher.now)
+    for _ in range(9000):
+        window = batcher._state.window
+        batcher.put_nowait(item := b"small" if window and window.tickets else large)  # that opens the next
+        batcher._time.sleep(0.000_009)
+        held += len(item)
+    assert batcher.stats().accepted == 9000 and held < 100 * MB
+
+
 def test_with_items_of_10_mb_and_the_sink_down_the_process_stays_under_600_mb():
     code = """
 import os, resource

@@ -9,10 +9,11 @@ from itertools import count
 
 import pytest
 
-from forebay import BadItem, Batcher, Full, StillPending
+from forebay import BadItem, Batcher, Closed, Full, StillPending
+from forebay.storage.spool import Spool
 from forebay.testing.manual import ManualBatcher
 from tests.batcher.support import NEVER, PATIENCE, Sink, assert_balanced, until
-from tests.bytecodes import ctrl_c_at, interrupt_at
+from tests.bytecodes import SOME_THEN_ALL, ctrl_c_at, interrupt_at
 
 # Options, and how many items are there before the put that is disturbed.
 SITUATIONS = {
@@ -21,8 +22,11 @@ SITUATIONS = {
     "in a window": ({}, 20),
     "fills a batch": ({"batch_size": 30}, 29),
     "keys and bytes": ({"key": lambda item: item % 2, "size": lambda item: 3, "batch_bytes": 6}, 4),
-    "in a window, with keys": ({"key": lambda item: item % 2, "size": bool, "batch_size": 3}, 34),
-    "closes a window, with keys": ({"key": lambda item: item % 2, "size": bool, "batch_size": 3}, 35),
+    "in a window, with keys": ({"key": lambda item: item % 2, "size": lambda item: 1, "batch_size": 3}, 34),
+    "closes a window, with keys": (
+        {"key": lambda item: item % 2, "size": lambda item: 1, "batch_size": 3},
+        35,
+    ),
     "evicts": ({"capacity": 4, "batch_size": 1, "overflow": "drop_oldest", "size": lambda item: 1}, 4),
     "is dropped": ({"capacity": 4, "overflow": "drop_newest"}, 4),
     "last slot": ({"capacity": 4, "overflow": "reject"}, 3),
@@ -55,11 +59,12 @@ def check_outcome(batcher, sink, sure, unsure):
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize("intruder", ["Ctrl-C", "put", "put, then Ctrl-C", "stats"])
 @pytest.mark.parametrize("situation", SITUATIONS)
-def test_an_intruder_at_every_bytecode_of_a_put(situation, intruder):
+@SOME_THEN_ALL
+def test_an_intruder_at_every_bytecode_of_a_put(situation, intruder, stride):
     options, before = SITUATIONS[situation]
-    for number in count():
+    for number in count(len(intruder) % stride, stride):
         sink = Sink()
-        batcher = ManualBatcher(sink, max_wait=NEVER, **options)
+        batcher = ManualBatcher(sink, max_wait=NEVER, dead_letters=pytest.fail, **options)
         batcher.start()
         batcher.put_many(sure := list(range(before)))
 
@@ -85,8 +90,9 @@ def test_an_intruder_at_every_bytecode_of_a_put(situation, intruder):
 @pytest.mark.parametrize(
     "situation", ["starts", "starts on disk", "waits", "spools", "spills", "spools in a window"]
 )
-def test_ctrl_c_at_every_bytecode_with_real_workers(situation, tmp_path):
-    stride = {"starts": 7, "starts on disk": 23}.get(situation, 2)
+@SOME_THEN_ALL
+def test_ctrl_c_at_every_bytecode_with_real_workers(situation, stride, tmp_path):
+    stride *= {"starts": 7, "starts on disk": 23}.get(situation, 2)
     for number in count(0, stride):
         sink, before = (
             Sink(stalled=True),
@@ -111,6 +117,40 @@ def test_ctrl_c_at_every_bytecode_with_real_workers(situation, tmp_path):
         if not reached:
             break
     assert number > 100
+
+
+def test_a_handler_that_puts_while_its_thread_opens_dir_gets_full(tmp_path, monkeypatch):
+    def handler_first(*args, **options):
+        for put in (batcher.put, batcher.put_nowait):
+            with pytest.raises(Full, match="signal handler"):
+                put("from the handler")
+        open_spool(*args, **options)
+
+    open_spool, batcher = Spool.__init__, Batcher(sink := Sink(), dir=tmp_path)
+    monkeypatch.setattr(Spool, "__init__", handler_first)
+    batcher.put("first")
+    assert (batcher.close().rejected, sink.items) == (2, ["first"])
+
+
+@pytest.mark.parametrize("call", ["put", "histograms"])
+def test_a_handlers_close_takes_effect_once_the_call_that_it_interrupted_ends(call, tmp_path):
+    def close_was_deferred(position):
+        def close_if_locked():
+            if batcher._engine.core.lock.held_here():
+                deferred.append(batcher.close())
+
+        deferred = []
+        with Batcher(sink := Sink(), dir=tmp_path, max_wait=NEVER, handle_sigterm=False) as batcher:
+            batcher.put_many(range(20))
+            disturbed = partial(batcher.put, 20) if call == "put" else batcher.histograms
+            assert interrupt_at(position, close_if_locked, disturbed)
+            if deferred:
+                with pytest.raises(Closed):
+                    batcher.put(21)
+                until(lambda: "close" in sink.events)
+        return deferred
+
+    assert any(map(close_was_deferred, count(0, 3)))
 
 
 @contextmanager

@@ -260,3 +260,16 @@ def test_suspects_that_fill_the_bytes_give_way_though_no_producer_waits():
     run = Simulation(bad(range(3)), seconds=0.1, overflow="drop_newest", **options)
     run.put(1100, 1)
     assert (sorted(run.run(1200).dead), run.written[-1]) == ([0, 1, 2], 1099)
+
+
+def test_a_refusal_that_began_before_the_destination_was_mended_costs_no_item():
+    def refuse(items, now):
+        return Refusal if now < 300 else None
+
+    for seed in range(5):
+        options = {"key": key_of, "concurrency": 4, "seed": seed}
+        run = Simulation(
+            refuse, seconds=lambda error: 1 if error else 0.01, retry=Retry(max_delay=1), **options
+        )
+        run.put(1500)
+        assert {letter.cause for letter in run.run().letters} <= {"overtaken"}

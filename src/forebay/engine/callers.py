@@ -10,11 +10,10 @@ import threading
 import traceback
 from collections.abc import Awaitable, Callable
 from contextvars import Context, ContextVar
-from functools import partial
 from typing import Any, cast
 
 from forebay.errors import Unavailable
-from forebay.model.options import Options
+from forebay.model.callables import is_async
 from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter
 
 
@@ -39,43 +38,6 @@ class _CurrentJob:
 
 
 current_job = _CurrentJob()
-
-
-def is_async(function: object) -> bool:
-    while isinstance(function, partial):
-        function = function.func
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-
-
-def check_sink(sink: object, options: Options) -> None:
-    """Refuse a sink that could never write a batch, since its items would be blamed."""
-    if not callable(sink):
-        raise ValueError(f"sink is a {type(sink).__name__}; give a function that takes a list of items")
-    for call in (sink, type(sink).__call__):
-        if inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call):
-            raise ValueError("sink is a generator, so calling it would write nothing; remove the yield")
-    for name in ("size", "key", "partition_by", "classify", "dead_letters", "snapshot"):
-        if (function := getattr(options, name)) is not None:
-            _check_takes_one_argument(name, function)
-    _check_takes_one_argument("sink", sink)
-    if options.call_timeout is not None and not is_async(sink):
-        raise ValueError(
-            "call_timeout needs an async sink, as a plain one cannot be cancelled; set its client's timeout"
-        )
-
-
-def _check_takes_one_argument(name: str, function: Callable[..., object]) -> None:
-    try:
-        # A decorator may supply arguments that the function it wraps asks for.
-        signature = inspect.signature(function, follow_wrapped=False)
-    except (TypeError, ValueError):
-        return  # many built-in functions have none
-    try:
-        signature.bind(None)
-    except TypeError as error:
-        raise ValueError(
-            f"{name} cannot be called with one argument ({error}); give a function that can"
-        ) from None
 
 
 def is_interrupt(error: BaseException) -> bool:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from random import Random
 from typing import Any
 
-from forebay.engine.callers import current_job, is_async
+from forebay.engine.callers import current_job
 from forebay.engine.core import figures
 from forebay.engine.core.flush import Flush
 from forebay.engine.core.lifecycle import DRAINING, FINISHED, OPEN, STOPPED
@@ -28,6 +28,7 @@ from forebay.engine.stall_watch import StallWatch
 from forebay.engine.worker import JobRunner
 from forebay.errors import StillPending, StorageError
 from forebay.model.batch import Sink
+from forebay.model.callables import is_async
 from forebay.model.options import Options
 from forebay.model.stats import Histograms, Stats
 from forebay.storage.renaming import former_name_of
@@ -139,7 +140,7 @@ class Engine:
         return read(state.implied_accepted()) if core.lock.held_here() else core.run(gather_and_read)
 
     def histograms(self) -> Histograms:
-        return self.core.lock.run(lambda: copy.deepcopy(self.core.state.counters.histograms))
+        return self.core.run(lambda: copy.deepcopy(self.core.state.counters.histograms))
 
     def stop_accepting(self) -> None:
         self.core.run_soon(self.core.closing.stop_intake)

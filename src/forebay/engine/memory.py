@@ -9,6 +9,7 @@ run of items is slower than that, each of them is measured.
 from __future__ import annotations
 
 import gc
+import math
 import sys
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -20,10 +21,11 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from forebay.engine.core.fast_path import CHECK_EVERY, LARGEST, TICKETS
-from forebay.engine.core.window_opener import LARGEST_ESTIMATED
 from forebay.engine.locked_core import LockedCore
 
 FAST = 0.0005
+LARGE = 16 * 2**10
+"""Items that were counted as this large are measured however fast they came, since most may be small."""
 SHARE_OF_TIME = 0.005
 BEHIND = 0.02
 """While no item has waited this long, the sink frees memory about as fast as it fills."""
@@ -77,23 +79,24 @@ class MemoryMeter:
         """For an item that has missed the window. It also corrects the count for those just before it."""
         state, pace, now = self._core.state, self._pace, perf_counter()
         if state.window is not None or state.unmeasured is not None:
-            if now < pace.fast_until and now < self._measure_at:
+            trusted = now < pace.fast_until and self._last < LARGE
+            if trusted and now < self._measure_at:
                 pace.fast_until = now + FAST
                 return self._last
-            if now >= pace.fast_until and not self._core.lock.held_here():
+            if not trusted and not self._core.lock.held_here():
                 self._measure_last_run()
         began = perf_counter()
         self._last, ended = memory_of(item), perf_counter()
         pace.fast_until = ended + FAST
-        # After a large item the next is measured too, as no window opens for those.
-        self._measure_at = began + (ended - began) / SHARE_OF_TIME if self._last < LARGEST_ESTIMATED else 0
+        self._measure_at = began + (ended - began) / SHARE_OF_TIME
         return self._last
 
     def _measure_last_run(self) -> None:
         core = self._core
-        if (found := core.run(core.admission.take_unmeasured, core.clock() - BEHIND)) is not None:
+        older_than = core.clock() - BEHIND if self._last < LARGE else math.inf
+        if (found := core.run(core.admission.take_unmeasured, older_than)) is not None:
             excess = sum(map(memory_of, found.items)) - found.estimate * len(found.items)
-            if excess > 0:
+            if excess:
                 core.run(core.admission.add_estimate, excess)
 
 

@@ -16,11 +16,12 @@ from collections.abc import Callable
 from contextvars import Context
 from functools import partial
 
-from forebay.engine.callers import Caller, TaskCaller, is_async
+from forebay.engine.callers import Caller, TaskCaller
 from forebay.engine.core.lifecycle import DRAINING
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import RateLimitedLog
 from forebay.engine.worker import WORKER_STOPPED, JobRunner
+from forebay.model.callables import is_async
 from forebay.waiting import ThreadWaiter, run_blocking, start_thread
 
 REPLACE_AFTER = 0.1

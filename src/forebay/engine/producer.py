@@ -92,7 +92,7 @@ class Producer:
             return False
         if state.producers.waiters and not state.producers.served_caller_last():
             return False
-        if self._spooled and (allocator := self._spool.allocator) is not None and allocator.has_waiters:
+        if self._spooled and ((allocator := self._spool.allocator) is None or allocator.has_waiters):
             return False
         decision = core.run(self._admission.offer, entry, core.clock(), None, urgent)
         if decision is ACCEPTED and not self._spooled:
@@ -167,6 +167,8 @@ class Producer:
         core = self._core
         if self._state.terminating and current_job.owner() is None:
             await self._block_until_killed(item, waiter)
+        if self._spooled and self._spool.allocator is None and self._state.phase is OPEN:
+            self.refuse(item, NO_ROOM, INTERRUPTING)  # this very thread is opening `dir`
         if waiter is not None and (self.cannot_wait() or self._interrupts_a_wait(waiter)):
             waiter = None
         queues = waiter is not None and (always_wait or self._options.overflow != "reject")

@@ -12,12 +12,13 @@ from random import Random
 from typing import Any, TypeAlias
 
 from forebay.base_batcher import BaseBatcher, all_batchers, on_creation
-from forebay.engine.callers import Caller, TaskCaller, is_async
+from forebay.engine.callers import Caller, TaskCaller
 from forebay.engine.core.admission import Entry
 from forebay.engine.core.lifecycle import SinkState
 from forebay.engine.engine import Engine
 from forebay.engine.producer import Producer
 from forebay.model.batch import Batch, Sink
+from forebay.model.callables import is_async
 from forebay.model.dead_letter import DeadLetter
 from forebay.model.limits import Retry
 from forebay.model.parcel import Parcel

@@ -13,7 +13,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, TypeAlias
 
 from forebay.engine.core.accumulator import OldestItemFinder
@@ -164,7 +164,7 @@ class Admission:
         return unmeasured if oldest is not None and oldest.opened_at <= older_than else None
 
     def add_estimate(self, size: float) -> None:
-        """Items have turned out larger than they were counted. The newest batch carries the difference."""
+        """Items have turned out larger or smaller than counted. The newest batch carries the difference."""
         state = self.state
         state.gather()
         if (batch := next(chain(reversed(state.accumulator.batches), state.in_flight()), None)) is not None:
@@ -288,7 +288,7 @@ class Admission:
             state.next_number += count
             batch.number_from(len(batch), first, count)
             tag = ParcelTag(parcel, parcel.positions[which], first)
-            batch.tags.update(dict.fromkeys(range(first, first + count), tag))
+            batch.tags.update(zip(range(first, first + count), repeat(tag)))
             batch.estimate += estimate * count
             batch.items += parcel.items[which]
             parcel.accepted += count

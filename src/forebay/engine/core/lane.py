@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from forebay.engine.core.blame import Situation
 from forebay.engine.core.delivery import Delivery, Outcome
@@ -107,7 +107,8 @@ class Lane:
     ) -> Outcome:
         outcome, source, batch = Outcome(), call.source, call.batch
         began = now if call.began_at is None else call.began_at
-        failure = answer.failure
+        if (failure := answer.failure) is not None and self._history.is_outdated(failure, call.number):
+            failure = replace(failure, kind="unavailable")
         if isinstance(source, Suspect):
             assert self.isolation is not None
             self.isolation.called = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby, repeat
@@ -28,7 +29,7 @@ Tag: TypeAlias = Receipt[Any] | ParcelTag
 
 @dataclass(eq=False, slots=True)
 class PendingBatch:
-    """Owns items of one key and one stream. `numbers` runs parallel to `items`, as does `sizes` if in use.
+    """Owns items of one key and one stream. `numbers` ascend, and run parallel to `items` and `sizes`.
 
     Changing it needs the lock. Once a worker has been given it, it no longer changes, and is read without.
     """
@@ -132,18 +133,25 @@ class PendingBatch:
         if self._parcels is None and not (self.tags and ParcelTag in map(type, self.each_tag())):
             self._parcels = []
         elif self._parcels is None:
-            found, at = [], 0
-            for tag, run in groupby(self.each_tag()):
-                numbers = self.numbers[at : (at := at + len(list(run)))]
-                if type(tag) is not ParcelTag:
-                    continue
-                if numbers[-1] - numbers[0] < len(numbers):
-                    positions = tag.positions[numbers[0] - tag.first : numbers[-1] - tag.first + 1]
-                else:
-                    positions = [tag.positions[number - tag.first] for number in numbers]
-                found.append((tag.parcel, positions))
-            self._parcels = [_join_runs(parcel, runs) for parcel, runs in groupby(found, itemgetter(0))]
+            runs = groupby(self._parcel_runs(), itemgetter(0))
+            self._parcels = [_join_runs(parcel, some) for parcel, some in runs]
         return self._parcels
+
+    def _parcel_runs(self) -> Iterator[tuple[Parcel[Any], Sequence[int]]]:
+        at = 0
+        while at < len(self.numbers):
+            if type(tag := self.tags.get(self.numbers[at])) is not ParcelTag:
+                at += 1
+                continue
+            numbers = self.numbers[at : (at := bisect_left(self.numbers, tag.first + len(tag.positions), at))]
+            if numbers[-1] - numbers[0] < len(numbers):
+                yield tag.parcel, tag.positions[numbers[0] - tag.first : numbers[-1] - tag.first + 1]
+            else:
+                yield tag.parcel, [tag.positions[number - tag.first] for number in numbers]
+
+    def may_have_receipts(self) -> bool:
+        """Ask only once the batch has stopped growing."""
+        return bool(self.tags) and sum(len(positions) for _, positions in self.parcels()) < len(self)
 
     def spans(self) -> list[Span]:
         if type(self.numbers) is range and not self.parcels():

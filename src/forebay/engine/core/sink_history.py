@@ -32,6 +32,7 @@ class SinkHistory:
         """Since when suspects have filled the capacity."""
         self.holding_since = math.inf
         """Since when the destination has been refusing everything alike."""
+        self._calls_before_mended = 0
         self._hold_expired = not options.hold_refusals
         self._may_hold = options.hold_refusals
         self._refusals: tuple[object, int] = (None, 0)
@@ -47,6 +48,8 @@ class SinkHistory:
         return self.holding_since < math.inf and not self._hold_expired
 
     def succeeded(self, count: int, call: int) -> None:
+        if self.refusing:
+            self._calls_before_mended = self.calls
         self.last_successful_call = max(self.last_successful_call, call)
         self.blamed_since_success, self._refusals = 0, (None, 0)
         self.holding_since = self.full_since = math.inf
@@ -77,6 +80,10 @@ class SinkHistory:
             self.holding_since = now
         self._hold_expired = now >= self.hold_ends(limits, kept)
         return not self._hold_expired
+
+    def is_outdated(self, failure: Failure, call: int) -> bool:
+        """Whether it is a refusal of a call that began before a destination that refused all was mended."""
+        return failure.is_refusal and call <= self._calls_before_mended
 
     def hold_ends(self, limits: Retry, kept: bool) -> float:
         """A stream of bad items must not block for ever, unless its source keeps them."""

@@ -280,5 +280,5 @@ class State:
 
 
 def resolve_receipts(batch: PendingBatch, outcome: str, details: Sequence[Any] | None = None) -> None:
-    if batch.tags:
+    if batch.may_have_receipts():
         resolve_all(batch.each_tag(), outcome, details or repeat(None))
