@@ -1,8 +1,11 @@
+import pytest
+
 from tests.servers.nats import NATSCluster
 from tests.sources.brokers import InNATS
 from tests.sources.faults import survive
 
 
+@pytest.mark.slow
 def test_exactly_once_as_a_worker_the_streams_leader_and_the_database_die(tmp_path):
     with NATSCluster(3) as cluster:
         stream = InNATS(cluster, num_replicas=3)

@@ -3,12 +3,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def spill(folder, count):
     script = Path(__file__).with_name("spill.py")
     return json.loads(subprocess.check_output([sys.executable, script, folder, str(count)]))
 
 
+@pytest.mark.slow
 def test_a_million_spilled_items_keep_their_order_in_flat_memory_and_give_the_space_back(tmp_path):
     small, large = spill(tmp_path / "small", 100_000), spill(tmp_path / "large", 1_000_000)
     assert (large["written"], large["out_of_order"], large["on_disk"]) == (1_000_000, 0, 999_000)
