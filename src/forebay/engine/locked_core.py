@@ -50,7 +50,8 @@ class LockedCore:
         )
         self.results = ResultRecorder(state, self.scheduler, self.replay)
         self.closing = Closing(state, self.scheduler, self.results)
-        self._deferred: deque[Callable[[], object]] = deque()
+        self.deferred: deque[Callable[[], object]] = deque()
+        """What `run_soon` has left for the lock's holder. One that bypasses `run` must then `catch_up`."""
 
     def is_here(self) -> bool:
         """False in a forked child, where all this is the parent's and the lock may be held for ever."""
@@ -59,9 +60,14 @@ class LockedCore:
     def run(self, operation: Callable[..., R], *args: Any) -> R:
         """Call `operation` under the lock."""
         result = self.lock.run(operation, *args)
-        while self.state.nested or self._deferred:
-            self.lock.run(self._catch_up)
+        if self.state.nested or self.deferred:
+            self.catch_up()
         return result
+
+    def catch_up(self) -> None:
+        """Do what signal handlers and destructors asked for while this thread held the lock."""
+        while self.state.nested or self.deferred:
+            self.lock.run(self._catch_up)
 
     def run_now(self, operation: Callable[..., R], *args: Any) -> R:
         """As `run`, with the time as the last argument. It is read under the lock, so it never goes back."""
@@ -70,7 +76,7 @@ class LockedCore:
     def run_soon(self, operation: Callable[..., object], *args: Any) -> None:
         """As `run`, from a signal handler or destructor that may have interrupted the lock's holder."""
         if self.lock.held_here():
-            self._deferred.append(partial(operation, *args))
+            self.deferred.append(partial(operation, *args))
         else:
             self.run(operation, *args)
 
@@ -92,8 +98,8 @@ class LockedCore:
 
     def _catch_up(self) -> None:
         self.state.gather()
-        while self._deferred:
-            self._deferred.popleft()()
+        while self.deferred:
+            self.deferred.popleft()()
 
     def _repair(self) -> None:
         self.state.repair()

@@ -93,7 +93,7 @@ class Delivery:
         """An item of this batch or of its key got in."""
         self.budget.renew()
         self.partly_written, self.failure = True, None
-        self.reply_lost &= bool(self.parts) and self.parts[0].attempt > 0
+        self.reply_lost = self.reply_lost and bool(self.parts) and self.parts[0].attempt > 0
         self.reject_refused(outcome)
 
     def reject_refused(self, outcome: Outcome) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from forebay.engine.core.backlog import StreamBacklog
@@ -21,7 +22,8 @@ class FindPartitions(NamedTuple):
     batch: PendingBatch
 
 
-class Send(NamedTuple):
+@dataclass(slots=True)
+class Send:
     call: Call
     floor: float
     """No item of the batch's stream that is in memory has a lower number."""

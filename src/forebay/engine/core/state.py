@@ -22,7 +22,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 from forebay.engine.core.accumulator import Accumulator
 from forebay.engine.core.backlog import Backlog
@@ -66,7 +66,8 @@ class NestedPut:
     accepted_before: float = math.inf
 
 
-class Unmeasured(NamedTuple):
+@dataclass(slots=True)
+class Unmeasured:
     """The last items of the last window, which were counted at `estimate` each."""
 
     items: Sequence[Any]

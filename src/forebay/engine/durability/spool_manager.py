@@ -260,12 +260,13 @@ class SpoolManager:
 class _SpooledSlots:
     """What producers store into while a `SpooledWindow` is open."""
 
-    __slots__ = ("_encode", "_held_here", "_run", "_store")
+    __slots__ = ("_core", "_encode", "_lock", "_store")
 
     def __init__(self, core: LockedCore, encode: Callable[[Any], bytes], window: SpooledWindow) -> None:
-        self._held_here, self._run = core.lock.held_here, core.run
-        self._encode, self._store = encode, window.store
+        self._core, self._lock, self._encode, self._store = core, core.lock, encode, window.store
 
     def __setitem__(self, ticket: SupportsIndex, item: Any) -> None:
-        if self._held_here() or not self._run(self._store, item, self._encode(item)):
-            raise IndexError
+        if self._lock.held_here() or not self._lock.run(self._store, item, self._encode(item)):
+            raise IndexError  # and the locked path catches up
+        if self._core.deferred:
+            self._core.catch_up()
