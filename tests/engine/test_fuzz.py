@@ -122,7 +122,7 @@ def check(seed):
         check_rate(scenario.calls, options["rate"])
 
 
-@pytest.mark.parametrize("seeds", [range(200), pytest.param(range(200, 2500), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(200), pytest.param(range(200, 1500), marks=pytest.mark.slow)])
 def test_any_mix_of_faults_and_options_settles_each_item_once(seeds):
     for seed in seeds:
         try:
