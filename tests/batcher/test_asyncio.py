@@ -9,7 +9,9 @@ from itertools import pairwise
 import pytest
 
 from forebay import AsyncBatcher, Batcher, Full, Unwritten
+from forebay.engine.durability import allocator
 from forebay.storage.spool import Spool
+from forebay.waiting import wake_all
 from tests.batcher.support import NEVER, PATIENCE, AsyncSink, Sink, VirtualBatcher, until, virtually
 
 
@@ -85,6 +87,29 @@ async def test_a_producer_that_never_waits_starves_nobody(overflow, many):
     assert max(later - earlier for earlier, later in pairwise([0, *ticks, 20_000])) <= 2 * 500
     assert len(written) > 18_000
     assert (await batcher.close()).dropped == 0
+
+
+def test_gathered_puts_keep_their_order_if_a_segment_is_ready_before_its_waiters_are_woken(
+    tmp_path, monkeypatch
+):
+    sink, allocations = Sink(), []
+
+    async def put(batcher, item):
+        if item == 30:
+            allocations.pop()()
+        await batcher.put(item)
+
+    async def main():
+        async with AsyncBatcher(sink, dir=tmp_path / "spool") as batcher:
+            loop = asyncio.get_running_loop()
+            monkeypatch.setattr(allocator, "start_thread", lambda run, name: allocations.append(run) or run)
+            monkeypatch.setattr(
+                allocator, "wake_all", lambda waiters: loop.call_later(0.01, wake_all, waiters)
+            )
+            await asyncio.gather(*(put(batcher, item) for item in range(60)))
+
+    asyncio.run(main())
+    assert sink.items == list(range(60))
 
 
 @pytest.mark.parametrize("with_dir", [False, True])

@@ -180,6 +180,8 @@ class Producer:
                 core.run_soon(self._admission.stop_waiting, waiter, core.clock() - began, False)
             raise
         finally:
+            if (allocator := self._spool.allocator) is not None:
+                allocator.leave_queue(waiter)
             self._after_offer()
         if decision is NO_ROOM and queues:
             core.run(self._admission.count_timed_out)
@@ -217,6 +219,8 @@ class Producer:
             elif decision is not NO_ROOM or in_queue is None:
                 return decision
             elif (left := began + seconds - core.clock()) > 0:
+                if allocator is not None:
+                    allocator.leave_queue(waiter)  # its place in the queue for room now keeps its order
                 await in_queue.wait(min(left, DISK_POLL) if admission.disk_error else left)
             else:
                 core.run(admission.stop_waiting, in_queue, core.clock() - began, False)

@@ -2,6 +2,8 @@
 
 A thread with time to spare makes the segment itself. For a task, or a put with a short timeout, a helper
 thread makes it, so that a slow disk holds up neither the event loop nor the put beyond its timeout.
+
+Tasks of one event loop keep their order meanwhile: while one waits for a segment, later ones queue behind it.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ from collections.abc import Callable
 
 from forebay.engine.locked_core import LockedCore
 from forebay.storage.spool import Spool, SpoolFull
-from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, start_thread, wake_all
+from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, WaitQueue, start_thread, wake_all
 
 TIME_TO_SPARE = 10.0
 GRACE_WAITS, GRACE_STEP = 10, 0.01
@@ -23,17 +25,19 @@ SLOW_DISK = "the disk is slow to make room in the spool"
 
 
 class Allocator:
-    """Owns the allocation that is under way on a helper thread, if any. Call it without the lock."""
+    """Owns the allocation under way on a helper thread, and the tasks that wait. Call it without the lock."""
 
     def __init__(self, core: LockedCore, spool: Spool) -> None:
         self._core = core
         self._spool = spool
         self._use_threads = False
         self._latest: _Allocation | None = None
+        self._queues: dict[asyncio.AbstractEventLoop, WaitQueue] = {}
+        """Each is used only on its own loop, and is removed when it is empty."""
 
     @property
     def has_waiters(self) -> bool:
-        return self._latest is not None and bool(self._latest.waiters)
+        return bool(self._queues)
 
     def allow_threads(self) -> None:
         self._use_threads = True
@@ -44,6 +48,8 @@ class Allocator:
         Args:
             seconds: The put's whole timeout, which is 0 for one that does not wait for room.
         """
+        if isinstance(waiter, TaskWaiter):
+            self._queues.setdefault(waiter.loop, WaitQueue()).join(waiter)
         if asyncio._get_running_loop() is None:
             may_block = not seconds or seconds >= TIME_TO_SPARE
         else:
@@ -59,14 +65,20 @@ class Allocator:
             self._core.run(self._core.admission.note_no_segment, error)
 
     async def wait_behind_others(self, waiter: TaskWaiter, deadline: float) -> None:
-        """Keep a task's item from passing those of tasks that wait for a segment."""
-        if (allocation := self._latest) is None or not allocation.waiters:
+        """Wait until no earlier task needs a segment. After this or `allocate`, a task must `leave_queue`."""
+        if (queue := self._queues.get(waiter.loop)) is None:
             return
-        if allocation.done:
-            for _ in range(2):  # One turn of the loop wakes them, and they run in the next.
-                await asyncio.sleep(0)
-        else:
-            await allocation.wait(waiter, deadline)
+        queue.join(waiter)
+        deadline = max(deadline, self._core.clock() + GRACE_WAITS * GRACE_STEP)
+        while next(iter(queue.waiters)) is not waiter and (left := deadline - self._core.clock()) > 0:
+            await waiter.wait(left)
+
+    def leave_queue(self, waiter: Waiter | None) -> None:
+        if isinstance(waiter, TaskWaiter) and (queue := self._queues.get(waiter.loop)) is not None:
+            queue.leave(waiter)
+            queue.wake_first()
+            if not queue:
+                self._queues.pop(waiter.loop, None)
 
     def _allocate(self) -> str | None:
         try:
