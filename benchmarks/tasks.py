@@ -142,6 +142,9 @@ def comparisons() -> Iterator[Comparison | Figures]:
             **as_shipped,
             "a bare future, no batching": partial(timed, bare_future, CALLERS, 50_000),
         },
-        [Target("forebay", list(tuned), 5), Target("forebay", list(as_shipped), 5)],
+        [
+            Target("forebay", list(tuned), 1),
+            Target("forebay", list(as_shipped), 5),
+        ],
     )
     yield Figures("await write, a lone caller, max_wait=0.1", lone_caller)

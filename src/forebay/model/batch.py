@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 from uuid import uuid4
 
@@ -34,6 +36,14 @@ class Span(NamedTuple):
     last: int
 
 
+@dataclass(frozen=True, slots=True)
+class Numbers:
+    """Identities in one stream. With keys they make many short spans, so those are made only if asked for."""
+
+    stream: str
+    numbers: Sequence[int]
+
+
 class Batch(list[T]):
     """The items of one sink call. The list is the sink's own, to change or keep.
 
@@ -47,7 +57,7 @@ class Batch(list[T]):
         floors: For some streams, the number below which no item will ever be sent again.
     """
 
-    __slots__ = ("attempt", "floors", "id", "key", "spans", "trigger")
+    __slots__ = ("_spans", "attempt", "floors", "id", "key", "trigger")
 
     def __init__(
         self,
@@ -57,7 +67,7 @@ class Batch(list[T]):
         key: Any = None,
         attempt: int = 1,
         trigger: Trigger = "flush",
-        spans: Sequence[Span] = (),
+        spans: Sequence[Span] | Numbers = (),
         floors: Mapping[str, int] | None = None,
     ) -> None:
         super().__init__(items)
@@ -65,8 +75,18 @@ class Batch(list[T]):
         self.key = key
         self.attempt = attempt
         self.trigger = trigger
-        self.spans = spans
+        self._spans = spans
         self.floors = floors or {}
+
+    @property
+    def spans(self) -> Sequence[Span]:
+        if isinstance(self._spans, Numbers):
+            self._spans = spans_of(zip(repeat(self._spans.stream), self._spans.numbers))
+        return self._spans
+
+    @spans.setter
+    def spans(self, spans: Sequence[Span]) -> None:
+        self._spans = spans
 
     def identities(self) -> list[tuple[str, int]] | None:
         """Each item's stream and number, or None if the list no longer matches `spans`."""

@@ -9,7 +9,7 @@ from itertools import chain, groupby, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
-from forebay.model.batch import Batch, Span, Trigger, spans_of
+from forebay.model.batch import Batch, Numbers, Span, Trigger, spans_of
 from forebay.model.dead_letter import Cause, DeadLetter
 from forebay.model.parcel import Parcel, Unreadable
 from forebay.waiting.receipt import Receipt
@@ -153,9 +153,13 @@ class PendingBatch:
         """Ask only once the batch has stopped growing."""
         return bool(self.tags) and sum(len(positions) for _, positions in self.parcels()) < len(self)
 
-    def spans(self) -> list[Span]:
-        if type(self.numbers) is range and not self.parcels():
-            return [Span(self.stream, self.numbers[0], self.numbers[-1])]
+    def spans(self) -> list[Span] | Numbers:
+        if not self.parcels():
+            return (
+                Numbers(self.stream, self.numbers)
+                if type(self.numbers) is list
+                else [Span(self.stream, self.numbers[0], self.numbers[-1])]
+            )
         runs: list[tuple[str, Sequence[int]]] = [
             (parcel.stream, positions) for parcel, positions in self.parcels() if parcel.stream
         ] or [(self.stream, self.numbers)]
