@@ -68,7 +68,15 @@ class Web(Server):
 
 
 def gunicorn(app, *options, **environment):
-    return Web(needs.program("gunicorn"), "--bind", "127.0.0.1:{port}", *options, app, **environment)
+    return Web(
+        needs.program("gunicorn"),
+        "--bind",
+        "127.0.0.1:{port}",
+        "--no-control-socket",
+        *options,
+        app,
+        **environment,
+    )
 
 
 def uvicorn(app, *options, **environment):

@@ -16,7 +16,7 @@ from forebay.engine.core.failure import Failure
 from forebay.engine.core.pending_batch import FailedItems, is_kept
 from forebay.engine.log import RateLimitedLog
 from forebay.errors import StorageError
-from forebay.model.options import Options, name_of
+from forebay.model.options import Options
 from forebay.storage.destination import Destination
 from forebay.storage.letter_store import LetterStore, home
 from forebay.storage.renaming import adopt_former_letters
@@ -46,8 +46,8 @@ class DeadLetterWriter:
 
     @property
     def where(self) -> str:
-        if (function := self._options.dead_letters) is not None:
-            return f"they went to {name_of(function) or 'the dead_letters function'}"
+        if self._options.dead_letters is not None:
+            return "they went to the dead_letters function"
         return f"list them with: forebay dead list {shlex.quote(str(self.folder))}"
 
     def adopt_former(self, log: RateLimitedLog) -> None:
