@@ -18,6 +18,7 @@ import click
 from forebay import AsyncBatcher, Batcher, Sink
 from forebay.cli.flags import as_flags, flag_for
 from forebay.cli.output import Failure, keep_stdout_for_json, safe
+from forebay.model.callables import takes_one_argument
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -112,17 +113,6 @@ def import_object(name: str) -> Any:
         if ".py:" in name:
             cause += f"; write {name.replace('.py:', ':')}"
         raise click.UsageError(f"cannot load {name} from this folder or the Python path: {cause}") from None
-
-
-def takes_one_argument(function: Any) -> bool:
-    """Otherwise each call would raise a `TypeError`, and the rows would get the blame."""
-    try:
-        inspect.signature(function, follow_wrapped=False).bind(None)
-    except TypeError:
-        return False
-    except ValueError:
-        pass  # some built-in functions have no signature
-    return True
 
 
 def _takes(url: str, option: str) -> bool:

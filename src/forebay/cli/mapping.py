@@ -10,7 +10,8 @@ import click
 from jiter import to_json
 
 from forebay import Unreadable
-from forebay.cli.destination import import_object, takes_one_argument
+from forebay.cli.destination import import_object
+from forebay.model.callables import takes_one_argument
 from forebay.redaction import full_text
 from forebay.rows import snapshot
 

@@ -32,15 +32,23 @@ def check_callables(sink: object, options: Options) -> None:
         )
 
 
+def takes_one_argument(function: object) -> bool:
+    return callable(function) and _why_not_one_argument(function) is None
+
+
 def _check_takes_one_argument(name: str, function: Callable[..., object]) -> None:
+    if (why := _why_not_one_argument(function)) is not None:
+        raise ValueError(f"{name} cannot be called with one argument ({why}); give a function that can")
+
+
+def _why_not_one_argument(function: Callable[..., object]) -> str | None:
     try:
         # A decorator may supply arguments that the function it wraps asks for.
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):
-        return  # many built-in functions have none
+        return None  # many built-in functions have none
     try:
         signature.bind(None)
     except TypeError as error:
-        raise ValueError(
-            f"{name} cannot be called with one argument ({error}); give a function that can"
-        ) from None
+        return str(error)
+    return None

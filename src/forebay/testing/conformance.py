@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import signal
 import time
@@ -18,6 +17,7 @@ from uuid import uuid4
 
 from forebay import Batch, Batcher, DeadLetter, Parcel, Retry
 from forebay.errors import StillPending, Unavailable, Unwritten
+from forebay.model.callables import is_async
 
 Row: TypeAlias = dict[str, Any]
 
@@ -152,8 +152,7 @@ class _Checks:
 
     def lost_reply(self) -> None:
         sink, rows = self.make(), self._new_rows(30)
-        is_async = inspect.iscoroutinefunction(sink) or inspect.iscoroutinefunction(type(sink).__call__)
-        with self._batcher((_AsyncLostReplies if is_async else _LostReplies)(sink)) as batcher:
+        with self._batcher((_AsyncLostReplies if is_async(sink) else _LostReplies)(sink)) as batcher:
             batcher.put_many(rows)
         self._expect(rows)
 
