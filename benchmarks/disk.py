@@ -25,7 +25,7 @@ from forebay import AsyncBatcher, Batcher
 
 PRODUCERS = 100
 SLOW_SYNC = 0.001
-SPILL = Path(__file__).parents[1] / "tests" / "storage" / "spill.py"
+SPILL = [sys.executable, "-m", "tests.storage.spill"]
 
 
 def rows(count: int) -> list[dict[str, object]]:
@@ -133,7 +133,7 @@ def spill() -> dict[str, float]:
     figures = {}
     for count in (100_000, 1_000_000):
         with tempfile.TemporaryDirectory() as folder:
-            seen = json.loads(subprocess.check_output([sys.executable, SPILL, folder, str(count)]))
+            seen = json.loads(subprocess.check_output([*SPILL, folder, str(count)]))
         figures[f"{count:,}: microseconds per item"] = 1e6 * seen["seconds"] / seen["written"]
         figures[f"{count:,}: peak memory, MB"] = seen["megabytes"]
     return figures

@@ -4,6 +4,7 @@ import dataclasses
 import subprocess
 import sys
 from collections import namedtuple
+from subprocess import PIPE
 
 import pytest
 
@@ -12,6 +13,7 @@ from forebay.engine import memory
 from forebay.engine.memory import memory_of
 from forebay.testing.manual import ManualBatcher
 from tests.batcher.support import Sink
+from tests.peak_memory import peak_mib
 
 MB = 2**20
 BLOB = bytes(10 * MB)
@@ -137,7 +139,7 @@ def test_small_items_do_not_count_as_the_large_one_before_them(options, monkeypa
 
 def test_with_items_of_10_mb_and_the_sink_down_the_process_stays_under_600_mb():
     code = """
-import os, resource
+import os, sys
 from forebay import Batcher, PutTimeout, Unavailable
 
 def down(batch):
@@ -149,7 +151,10 @@ try:
     for number in range(10_000):
         batcher.put({"number": number, "body": b"x" * 10**7})
 except PutTimeout:
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000, flush=True)
+    print("pushed back", flush=True)
+    sys.stdin.read()
 os._exit(0)
 """
-    assert 250 < int(subprocess.run([sys.executable, "-c", code], capture_output=True).stdout) < 600
+    with subprocess.Popen([sys.executable, "-c", code], stdin=PIPE, stdout=PIPE, text=True) as process:
+        assert process.stdout.readline() == "pushed back\n"
+        assert 250e6 < peak_mib(process.pid) * MB < 600e6

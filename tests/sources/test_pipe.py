@@ -1,18 +1,16 @@
 """`forebay pipe` with a broker as its SOURCE."""
 
 import json
-import re
 import threading
 import time
 from base64 import b64encode
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
 
 from forebay import Batcher
 from forebay.cli.broker import open_broker
-from tests import needs
+from tests.peak_memory import peak_mib
 from tests.servers.postgres import PostgresServer
 from tests.servers.process import wait_until
 from tests.servers.redis import RedisServer
@@ -75,22 +73,16 @@ def test_memory_stays_flat_while_the_database_is_down(stream, postgres_that_is_d
         stream = InKafka(stream.server, partitions=24)  # the mock keeps 5 MiB of each
     log, tenth = tmp_path / "log", numbered(range(2000), pad="x" * 4000)
 
-    def peak_mib():
-        status = Path(f"/proc/{process.pid}/status")
-        if not status.exists():
-            needs.missing("/proc")
-        return int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) / 1024
-
     stream.publish(tenth)
     arguments = stream.url, postgres_that_is_down.url, "--table", "events", "--group", "workers"
     with piping(*arguments, "--capacity", 1000, log=log) as process:
         wait_until(log.read_text, "the worker to say that the database is down")
         time.sleep(1)  # only time shows that nothing happens
-        before = peak_mib()
+        before = peak_mib(process.pid)
         stream.publish(9 * tenth)
         time.sleep(1)
         assert process.poll() is None
-        assert peak_mib() - before < 12  # of the 69 MiB that were added
+        assert peak_mib(process.pid) - before < 12  # of the 69 MiB that were added
 
 
 def test_a_transform_can_skip_rows_and_tombstones_are_remarked_on(kafka_server):

@@ -1,20 +1,14 @@
-"""`spill.py DIR COUNT`: spills that many items of 200 bytes during an outage, then lets the sink catch up."""
+"""Given DIR and COUNT, spills that many items of 200 bytes during an outage, then lets the sink catch up."""
 
 import json
-import resource
+import os
 import sys
 import threading
 import time
 from pathlib import Path
 
 from forebay import Batcher
-
-
-def peak_megabytes():
-    status = Path("/proc/self/status")
-    if status.exists():  # on Linux, getrusage carries the parent's peak over an exec
-        return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+from tests.peak_memory import peak_mib
 
 
 def spill(folder, count):
@@ -39,7 +33,7 @@ def spill(folder, count):
         stats = batcher.flush(timeout=None)
         seconds = time.perf_counter() - started
         after = {"disk_bytes_after": disk_bytes(), "high_watermark": stats.high_watermark}
-    return {**seen, **spilled, **after, "seconds": seconds, "megabytes": peak_megabytes()}
+    return {**seen, **spilled, **after, "seconds": seconds, "megabytes": peak_mib(os.getpid())}
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ import pytest
 
 
 def spill(folder, count):
-    script = Path(__file__).with_name("spill.py")
-    return json.loads(subprocess.check_output([sys.executable, script, folder, str(count)]))
+    command = [sys.executable, "-m", "tests.storage.spill", folder, str(count)]
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
 
 
 @pytest.mark.slow
