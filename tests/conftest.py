@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,10 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# A forked child must not collect a gRPC or Kafka client that an earlier test has left: its destructor waits
+# for threads that the child does not have.
+os.register_at_fork(before=gc.disable, after_in_parent=gc.enable)
 
 
 @pytest.fixture(autouse=True)

@@ -232,6 +232,30 @@ def test_a_faulty_sink_fails(kind, options, fault):
         check(kind, **options)
 
 
+def test_the_fork_check_does_not_collect_the_parents_garbage(tmp_path):
+    """The destructor of a gRPC or Kafka client waits for threads that a child does not have."""
+    code = """
+import gc, json, os, pathlib
+from forebay.sinks import JSONLines
+from forebay.testing import check_sink
+
+class Garbage:
+    def __init__(self):
+        self.cycle, self.pid = self, os.getpid()
+
+    def __del__(self):
+        if os.getpid() != self.pid:
+            os._exit(1)
+
+gc.set_threshold(0)
+os.register_at_fork(before=Garbage, after_in_child=lambda: gc.set_threshold(1))
+(path := pathlib.Path("rows.jsonl")).touch()
+check_sink(lambda: JSONLines(path), lambda: map(json.loads, path.read_bytes().splitlines()))
+assert gc.isenabled()
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
 def test_a_destination_that_is_not_empty_is_refused():
     with pytest.raises(ValueError, match="empty"):
         check_sink(lambda: print, lambda: [{"id": 1, "text": ""}])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import time
@@ -184,9 +185,7 @@ class _Checks:
         with self._batcher(sink) as batcher:
             batcher.put_many(rows[:10])
             self._flush(batcher)
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                child = os.fork()  # beside a live worker thread, which is the case under test
-            if child == 0:
+            if (child := _fork()) == 0:  # beside a live worker thread, which is the case under test
                 self._write_in_child(sink, rows[10:20])
             self._wait_for_child(child)
             batcher.put_many(rows[20:])
@@ -277,6 +276,23 @@ class _Checks:
     def _expect_no_secret(self, where: str, text: str) -> None:
         if any(secret in text for secret in self.secrets):
             raise _CheckFailed(f"a secret shows in {where}")
+
+
+def _fork() -> int:
+    """Fork a child that collects no garbage.
+
+    Earlier tests may have left a gRPC or Kafka client to be collected. Its destructor waits for threads that
+    the child does not have, and the sink would get the blame.
+    """
+    collecting, child = gc.isenabled(), None
+    gc.disable()
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            child = os.fork()
+        return child
+    finally:
+        if collecting and child != 0:
+            gc.enable()
 
 
 class _LostReplies:
