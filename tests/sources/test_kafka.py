@@ -3,8 +3,10 @@
 Tests that inject faults always use the mock cluster.
 """
 
+import gc
 import json
 import threading
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -13,6 +15,7 @@ from forebay import Batcher, Broken, Unavailable
 from forebay.sources import consume
 from forebay.sources.brokers import consumer_loop, kafka
 from forebay.testing import RecordingSink
+from tests import needs
 from tests.servers.kafka import HEARTBEAT, OFFSET_COMMIT
 from tests.sources.brokers import REAL_KAFKA, InKafka, MockKafka, numbered
 from tests.sources.workers import Worker, outlast
@@ -55,6 +58,21 @@ def test_no_offset_is_committed_past_an_unwritten_record(kafka_server):
         worker.wait_for(lambda: stream.committed()[1] == 20, written=39)
         worker.abandon()
     assert stream.committed() == [7, 20]
+
+
+def test_a_worker_that_has_stopped_leaves_no_client_running(mock):
+    """One that was left to the garbage collector would keep its threads, and crash a forked child."""
+    admin_class, stream = needs.module("confluent_kafka.admin").AdminClient, InKafka(mock)
+    stream.publish(numbered(range(3)))
+
+    def clients():
+        return {weakref.ref(each) for each in gc.get_objects() if type(each) is admin_class}
+
+    others = clients()
+    with Worker(stream.source(), RecordingSink()) as worker:
+        worker.wait_for(written=3)
+        (client,) = clients() - others
+    assert client() is None
 
 
 def test_a_rebalance_hands_over_without_a_repeat_even_to_a_plain_sink(kafka_server):

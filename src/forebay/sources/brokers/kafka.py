@@ -139,6 +139,7 @@ class _Reader(Reader):
         if self._consumer is not None:
             with suppress(self._kafka.KafkaException):
                 self._consumer.close()
+            self._partitions.close()
         self._consumer = None
 
     def _poll(self, count: int, wait: float) -> None:
@@ -229,6 +230,7 @@ class _Reader(Reader):
             settings["heartbeat.interval.ms"] = int(min(source.lease * 100, 3000))
         ours = {"group.id": source.group, "enable.auto.commit": False, "error_cb": self._on_client_error}
         self._consumer = self._kafka.Consumer(settings | source._settings | ours)
+        self._partitions = Partitions(self._consumer, source._settings, source._topic, source.group)
         try:
             if error := self._consumer.list_topics(source._topic, TIMEOUT).topics[source._topic].error:
                 raise self._kafka.KafkaException(error)
@@ -238,7 +240,6 @@ class _Reader(Reader):
             finally:
                 self.close()
             raise
-        self._partitions = Partitions(self._consumer, source._settings, source._topic, source.group)
         self._leaving = False
         self._polling.done()
         self._consumer.subscribe([source._topic], self._on_assign, self._on_revoke, self._on_lost)

@@ -100,6 +100,10 @@ class Partitions:
             partition.committed = offset
         return True
 
+    def close(self) -> None:
+        """End the admin client's threads and connections. It has no `close`, but does so when dropped."""
+        self._admin = None
+
     def _identify(self, number: int, first: Any) -> Partition | None:
         self.owned[number] = None
         if self._admin is None:
