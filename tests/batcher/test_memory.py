@@ -4,6 +4,8 @@ import dataclasses
 import subprocess
 import sys
 from collections import namedtuple
+from functools import reduce
+from random import Random
 from subprocess import PIPE
 
 import pytest
@@ -49,6 +51,8 @@ def fill(batcher, items):
         lambda: list(range(220_000)),
         lambda: Plain({"inner": Slotted(BLOB)}),
         lambda: namedtuple("Row", "body")(BLOB),
+        lambda: {"parts": [{"n": n} for n in range(99)] + [{"body": BLOB}]},
+        lambda: reduce(lambda inner, _: {"a": [1], "b": {"c": 1}, "parts": inner}, range(12), BLOB),
     ],
 )
 def test_the_estimate_finds_the_bulk_of_an_item(make):
@@ -60,9 +64,24 @@ def test_the_estimate_ends_on_cycles_and_survives_a_broken_item():
         def __sizeof__(self):
             raise RuntimeError
 
-    wide = []
-    wide += [wide] * 5
-    assert memory_of(wide) > 0 and memory_of(Broken()) > 0
+    tree = {}
+    tree["children"] = [{"parent": tree} for _ in range(100)]
+    assert 10_000 < memory_of(tree) < 30_000 and memory_of(Broken()) > 0
+
+
+def test_the_estimate_does_not_evaluate_a_lazy_proxy():
+    class Lazy:
+        __class__ = property(lambda self: evaluated.append(self))
+
+    evaluated = []
+    assert memory_of({"user": Plain(Lazy())}) > 0 and not evaluated
+
+
+@pytest.mark.parametrize("place", [0, 1, 599])
+def test_no_place_in_a_long_item_is_always_missed(place, monkeypatch):
+    monkeypatch.setattr(memory, "_random", Random(0))
+    item = {n: BLOB if n == place else n for n in range(600)}
+    assert 7 * MB < sum(memory_of(item) for _ in range(200)) / 200 < 13 * MB
 
 
 def test_large_items_push_back_at_256_mib_and_room_comes_back():

@@ -16,6 +16,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from random import Random
 from time import perf_counter
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -33,11 +34,12 @@ BEHIND = 0.02
 _OBJECT = 48
 _SMALL = frozenset({int, float, bool, type(None)})
 _SHARED = (type, ModuleType, FunctionType, MethodType)
-_MOST_VALUES = 256
-_MOST_CONTAINERS = 64
+_COLLECTIONS = (list, tuple, set, frozenset, deque)
+_SAMPLE = 256
 _DEEPEST = 16
 _DEPTH_OF_OBJECT = 4
 """Objects are followed less far than containers, since they soon lead to what all items share."""
+_random = Random()
 
 
 @dataclass(slots=True)
@@ -107,50 +109,66 @@ def estimate_of_many(items: Sequence[Any]) -> float:
 
 
 def memory_of(item: Any) -> float:
-    """Roughly the bytes that `item` keeps alive. It looks at a bounded number of values, and never raises."""
+    """Roughly the bytes that `item` keeps alive. It looks at a bounded number of values, and never raises.
+
+    It goes down one level at a time, and counts a container only once. Of too many values or containers it
+    takes a sample, and each of those then has the `weight` of all that it stands for.
+    """
+    total: float = 0
+    seen: set[int] = set()
+    level: list[tuple[Collection[Any], float, int]] = [((item,), 1, _DEEPEST)]
     try:
-        return _memory_of_all((item,), _MOST_CONTAINERS, _DEEPEST)
-    except Exception:  # another thread is changing it, or its `__sizeof__` is broken
-        return _OBJECT
-
-
-def _memory_of_all(values: Collection[Any], containers: int, depth: int) -> float:
-    """Of many values, it measures an evenly spaced sample, and looks inside at most `containers`."""
-    count = len(values)
-    if count > _MOST_VALUES:
-        step = count // _MOST_VALUES + 1
-        sample = list(values[::step] if isinstance(values, list | tuple) else islice(values, 0, None, step))
-        return _memory_of_all(sample, containers, depth) * count / len(sample)
-    total: float = count * _OBJECT
-    others = []
-    for value in values:
-        kind = type(value)
-        if kind is str:
-            total += len(value) if value.isascii() else sys.getsizeof(value)
-        elif kind is bytes:
-            total += len(value)
-        elif kind not in _SMALL:
-            others.append(value)
-    if others and depth > 0:
-        sample = others[:: (len(others) - 1) // containers + 1]
-        each = max(containers // len(sample), 4 if depth > _DEEPEST - 4 else 1)
-        total += sum([_memory_inside(value, each, depth) for value in sample]) * len(others) / len(sample)
+        while level:
+            below, share = [], 1
+            if len(level) > _SAMPLE:
+                level, share = _sample(level)
+            for values, weight, depth in level:
+                if len(values) > _SAMPLE:
+                    values, step = _sample(values)
+                    weight *= step
+                size, weight = len(values) * _OBJECT, weight * share
+                for value in values:
+                    kind = type(value)
+                    if kind is str:
+                        size += len(value) if value.isascii() else sys.getsizeof(value)
+                    elif kind is bytes:
+                        size += len(value)
+                    elif kind not in _SMALL and depth > 0 and id(value) not in seen:
+                        own, inside, steps = _look_inside(value)
+                        size += own
+                        if inside:
+                            seen.add(id(value))
+                            below.append((inside, weight, depth - steps))
+                total += size * weight
+            level = below
+    except Exception:  # another thread is changing it, or a `__sizeof__` is broken
+        total += _OBJECT
     return total
 
 
-def _memory_inside(value: Any, containers: int, depth: int) -> float:
-    if isinstance(value, dict):
-        return len(value) * _OBJECT + _memory_of_all(value.values(), containers, depth - 1)
-    if isinstance(value, list | tuple | set | frozenset | deque):
-        return _memory_of_all(value, containers, depth - 1)
-    if isinstance(value, _SHARED):
-        return 0
+def _sample(values: Collection[Any]) -> tuple[list[Any], int]:
+    """One in every few, and that number. It starts at random, so no place in an item is always missed."""
+    step = len(values) // _SAMPLE + 1
+    start = int(_random.random() * step)
+    if isinstance(values, list | tuple):
+        return list(values[start::step]), step
+    return list(islice(values, start, None, step)), step
+
+
+def _look_inside(value: Any) -> tuple[int, Collection[Any], int]:
+    """Its own bytes, the values that it holds, and how much deeper those count as being."""
+    kind = type(value)  # `isinstance` would evaluate a lazy proxy, such as Django's `request.user`
+    if issubclass(kind, dict):
+        return len(value) * _OBJECT, value.values(), 1
+    if issubclass(kind, _COLLECTIONS):
+        return 0, value, 1
+    if issubclass(kind, _SHARED):
+        return 0, (), 0
     # An array, a tensor or a view may keep its data where `getsizeof` does not see it.
     own = sys.getsizeof(value, 0)
-    if hasattr(type(value), "nbytes"):
+    if hasattr(kind, "nbytes"):
         with suppress(Exception):
-            return max(own, int(value.nbytes))
-    if getattr(type(value), "__sizeof__") is not object.__sizeof__:  # noqa: B009 - for the type checker
-        return own  # it counts its own contents
-    inside = [each for each in gc.get_referents(value) if not isinstance(each, _SHARED)]
-    return own + _memory_of_all(inside, containers, depth - _DEPTH_OF_OBJECT)
+            return max(own, int(value.nbytes)), (), 0
+    if getattr(kind, "__sizeof__") is not object.__sizeof__:  # noqa: B009 - for the type checker
+        return own, (), 0  # it counts its own contents
+    return own, gc.get_referents(value), _DEPTH_OF_OBJECT
