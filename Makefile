@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+PROCESSES ?= 2
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PINS := pyproject.toml constraints.txt
@@ -8,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests that need no server or driver.
 CORE := tests/batcher tests/channels tests/process/core tests/storage/test_batcher_on_disk.py
 
-.PHONY: demo docs test test-slow test-core lint docs bench heavy pins
+.PHONY: demo test test-slow test-core lint docs bench heavy pins
 
 demo: $(VENV)/.base
 	rm -rf build/demo && mkdir -p build/demo
@@ -23,7 +24,7 @@ test-slow: $(VENV)/.group-test
 	$(BIN)/pytest --quiet --numprocesses 3 --dist loadfile -m slow
 
 test-core: $(VENV)/.core
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m "not slow" $(CORE)
+	$(BIN)/pytest --quiet --numprocesses $(PROCESSES) --dist loadfile -m "not slow" $(CORE)
 
 lint: $(VENV)/.group-lint
 	$(BIN)/ruff check
