@@ -1,13 +1,14 @@
 import json
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
 
-from forebay import DeadLetters
+from forebay import Batcher, DeadLetters
 from forebay.errors import Refusal
 from forebay.model.deadlines import DEADLINES
-from tests.cli.test_dead import TO_SQLITE, run
+from tests.cli.test_dead import TO_SQLITE, down, run
 from tests.storage.items import REVERSED, Tripwire, leave_behind, letter, query
 from tests.storage.spools import open_spool
 
@@ -93,6 +94,32 @@ def test_drain_refuses_a_path_that_needs_the_batchers_key():
     leave_behind("dir", ROWS)
     assert "{key}" in run("spool", "drain", "dir", "--to", "files:///out/{key}", status=2).stderr
     assert not Path("out").exists()
+
+
+def test_drain_never_gives_a_function_batches_that_mix_keys(monkeypatch):
+    Path("keyed_sink.py").write_text(
+        "batches = []\nclass Shards:\n    def save(self, batch): batches.append((batch.key, [*batch]))\n"
+        "shards = Shards()"
+    )
+    Path("keyed_app.py").write_text(
+        "import forebay\nfrom keyed_sink import shards\n"
+        "events = forebay.Batcher(shards.save, key=lambda n: n % 2, handle_sigterm=False)"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    batcher = Batcher(down, dir="dir", key=lambda n: n % 2)
+    batcher.put_many(range(4))
+    batcher.close(timeout=0)
+    assert "mix keys" in run("spool", "drain", "dir", "--to", "keyed_sink:shards.save", status=2).stderr
+    run("spool", "drain", "dir", "--to", "keyed_app:shards.save")
+    assert sorted(sys.modules["keyed_sink"].batches) == [(0, [0, 2]), (1, [1, 3])]
+
+
+def test_a_built_in_sink_needs_no_key():
+    batcher = Batcher(down, dir="dir", key=len)
+    batcher.put_many(ROWS)
+    batcher.close(timeout=0)
+    run("spool", "drain", "dir", *TO_SQLITE)
+    assert query("app.db", "SELECT n FROM events") == list(range(10))
 
 
 def test_drain_with_bad_rows_exits_3():

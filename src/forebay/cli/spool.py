@@ -126,10 +126,16 @@ def drain(
         raise Failure(
             f"{folder}/forebay.json is damaged; start the batcher itself, which mends it and drains"
         )
+    options = batcher_options(dest)
+    if survey.keyed and not options and not type(sink).__module__.startswith("forebay."):
+        raise click.UsageError(
+            f"the batcher had a key, and {dest} would get batches that mix keys; "
+            "name the batcher, or another with the same sink and key, as in --to myapp:events"
+        )
     name = None if survey.is_owned_by(name_of(sink), getattr(sink, "former_name", None)) else survey.name
     with showing_logs():
         batcher: Batcher[Any] = Batcher(
-            sink, dir=folder, name=name, codec=codec, hold_refusals=not keep_going, **batcher_options(dest)
+            sink, dir=folder, name=name, codec=codec, hold_refusals=not keep_going, **options
         )
         try:
             batcher.start()

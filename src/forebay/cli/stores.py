@@ -50,7 +50,7 @@ def batcher_options(dest: str) -> dict[str, Any]:
     found, module = import_object(dest), import_object(dest.partition(":")[0])
     for candidate in (found, *vars(module).values()):
         # Not `isinstance`, which would evaluate a lazy proxy.
-        if issubclass(type(candidate), BaseBatcher) and (candidate is found or candidate.sink is found):
+        if issubclass(type(candidate), BaseBatcher) and (candidate is found or candidate.sink == found):
             return {name: getattr(candidate.options, name) for name in _CALL_OPTIONS}
     return {}
 

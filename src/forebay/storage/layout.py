@@ -53,6 +53,7 @@ class Layout:
         self.spool = f"{folder}/spool"
         self.damaged = f"{folder}/damaged"
         self.reserve = f"{folder}/reserve"
+        self.keyed = f"{folder}/keyed"
 
     def names(self, folder: str) -> list[str]:
         try:

@@ -172,6 +172,11 @@ class Spool:
 
     # These do I/O, so the lock must not be held.
 
+    def note_keyed(self) -> None:
+        """Record that the items are batched by key, for whoever drains them without their batcher."""
+        with suppress(OSError):  # On a full disk the backlog must still drain.
+            self._layout.disk.create(self._layout.keyed, b"")
+
     def allocate(self, number: int, length: int) -> None:
         """Make a segment for a payload of `length` bytes, numbered `number` or higher, unless there is one.
 

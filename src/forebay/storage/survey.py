@@ -40,6 +40,7 @@ class Survey:
     Attributes:
         name: Its batcher's name, or None if the record of that is missing or damaged.
         kept_aside: The files that hold damage found earlier.
+        keyed: A batcher with `key` has used it.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -49,6 +50,7 @@ class Survey:
         if self.name is None and not layout.parts():
             raise StorageError(f"{layout.folder} holds no spool; give the folder that a batcher has as dir")
         self.kept_aside = [f"{layout.damaged}/{name}" for name in layout.names(layout.damaged)]
+        self.keyed = os.path.exists(layout.keyed)
 
     def is_owned_by(self, name: str | None, former_name: str | None) -> bool:
         """Whether a batcher of that name could open the folder."""

@@ -88,6 +88,8 @@ class SpoolManager:
             former_name=former_name,
         )
         try:
+            if options.key is not None:
+                spool.note_keyed()
             self.syncer = Syncer(core, spool, self._log) if options.fsync else None
             core.run(core.admission.use_spool, spool, partial(_SpooledSlots, core, self.encode))
             self.spool, self.allocator = spool, Allocator(core, spool)
