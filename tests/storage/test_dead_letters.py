@@ -10,12 +10,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from datetime import UTC, datetime
+from decimal import Decimal
+from uuid import uuid4
 
 import pytest
 
-from forebay import DeadLetters, StorageError
+from forebay import Batcher, DeadLetters, StorageError, Unavailable, Unwritten
+from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.storage import letter_pickles
 from forebay.storage.letter_store import home
+from tests.servers.process import wait_until
 from tests.storage.items import RICH, Point, Reversed, Tripwire, letter
 
 
@@ -156,6 +161,44 @@ def test_each_item_is_stored_once(tmp_path, make, codec):
     assert file_of(store).stat().st_size < 1.1 * 100 * 20_000
     assert [each.item for each in store] == items
     assert all(f"{n:020000}" in each.item for n, each in enumerate(store.previews()))
+
+
+@pytest.mark.parametrize("codec", [None, pickle])
+def test_in_a_hurry_an_object_is_stored_without_its_fields(tmp_path, codec, monkeypatch):
+    shared = ["text"]
+    item = {"point": Point(shared, shared), "rich": RICH}
+    monkeypatch.setattr(letter_pickles, "_standard", lambda *_, **__: pytest.fail("too slow"))
+    (store := DeadLetters(tmp_path, codec=codec)).add([letter(item)], hurry_at=0)
+    assert [each.item for each in store] == [item]
+    ((shown, whole),) = store.exports()
+    assert "without its fields" in shown.item and not whole
+
+
+@pytest.mark.parametrize(
+    ("codec", "item"), [(None, [datetime.now(UTC), Decimal(1), uuid4(), {"a": (1,)}]), (json, {"a": [1]})]
+)
+def test_in_a_hurry_standard_values_can_still_be_exported(tmp_path, codec, item):
+    (store := DeadLetters(tmp_path, codec=codec)).add([letter(item)], hurry_at=0)
+    store.add([letter(item)])
+    first, second = [(json.loads(each.item), whole) for each, whole in store.exports()]
+    assert first == second and first[1] and [each.item for each in store] == [item, item]
+
+
+def test_saving_at_close_hurries_once_its_share_of_the_time_is_gone(forebay_home, monkeypatch):
+    def down(batch):
+        raise Unavailable
+
+    hurry_after = DeadLetterWriter.hurry_after
+    monkeypatch.setattr(DeadLetterWriter, "hurry_after", lambda self, seconds: hurry_after(self, 0))
+    batcher = Batcher(down, name="events")
+    batcher.put(Point(1, 2))
+    with pytest.raises(Unwritten):
+        batcher.close(timeout=0)
+    store = DeadLetters(forebay_home / "events")
+    wait_until(store.count)
+    assert [(each.item, whole) for each, (_, whole) in zip(store, store.exports(), strict=True)] == [
+        (Point(1, 2), False)
+    ]
 
 
 def test_letters_added_at_shutdown_are_not_limited(tmp_path, monkeypatch):

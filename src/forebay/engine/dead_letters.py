@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import shlex
 import time
 from collections.abc import Callable, Sequence
@@ -30,6 +31,7 @@ class DeadLetterWriter:
         self._options = options
         self._sink = sink
         self._destination = Destination.of(sink, options.batch_size)
+        self._hurry_at = math.inf
 
     @cached_property
     def folder(self) -> Path:
@@ -57,6 +59,10 @@ class DeadLetterWriter:
         except StorageError as error:
             log.write(logging.ERROR, "%s; the next start tries again", error)
 
+    def hurry_after(self, seconds: float) -> None:
+        """From then on, store items in the quickest form that can be retried."""
+        self._hurry_at = time.monotonic() + seconds
+
     async def write(self, failed: Sequence[FailedItems], caller: Caller) -> tuple[int, Failure | None]:
         """Store the items in order. Gives how many are stored, and what stopped the rest."""
         function, count = self._options.dead_letters, 0
@@ -65,7 +71,9 @@ class DeadLetterWriter:
             letters = [letter for each in failed for letter in each.letters(now, with_key=with_key)]
             while count < len(letters):
                 if function is None:
-                    add = partial(self.store.add, unbounded=self._is_last_chance(failed))
+                    add = partial(
+                        self.store.add, unbounded=self._is_last_chance(failed), hurry_at=self._hurry_at
+                    )
                     count += await caller.call_blocking(add, letters[count:])
                 else:
                     await caller.call_blocking(function, letters[count])

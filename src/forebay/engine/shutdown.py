@@ -162,6 +162,9 @@ class Shutdown:
     async def _save(self, failed: list[FailedItems]) -> None:
         core = self._core
         caller = Caller(lambda: loop if (loop := self._pool.loop) and loop.is_running() else None)
+        self._dead_letters.hurry_after(
+            (DEADLINES.saving if core.state.terminating else DEADLINES.one_call) / 3
+        )
         marker = current_job.begin(core)
         try:
             for chunk in _in_chunks(failed):

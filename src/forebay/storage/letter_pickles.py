@@ -6,6 +6,9 @@ letter names only the standard classes below, and is read by an unpickler that r
 
 For most items, that one pickle is the item. Any other item follows a pickle of its fields. The two share one
 memo, so the second refers to the text and bytes in the first instead of repeating them.
+
+Finding the fields can take many times as long as pickling, as with an array or a data frame. When a process
+is about to end and time is short, the name of the item's class stands in for them.
 """
 
 from __future__ import annotations
@@ -33,6 +36,33 @@ class _StandardUnpickler(pickle.Unpickler):
         if (module, name) not in _CLASSES_BY_NAME:
             raise pickle.UnpicklingError("the first pickle of a letter may name only standard classes")
         return _CLASSES_BY_NAME[module, name]
+
+
+class _NotingPickler(pickle.Pickler):
+    """Python asks it only about values that are not of the built-in types."""
+
+    all_standard = True
+
+    def reducer_override(self, value: Any) -> Any:
+        self.all_standard &= (value if type(value) is type else type(value)) in _CLASSES
+        return NotImplemented
+
+
+def dump_in_a_hurry(item: Any) -> tuple[bytes, bool]:
+    """As `dump`, at the cost of pickling alone."""
+    pickler = _NotingPickler(buffer := BytesIO(), PICKLE_PROTOCOL)
+    pickler.dump(item)
+    if pickler.all_standard:
+        return buffer.getvalue(), False
+    # Pickles that are read together share a memo, to which this first one adds nothing.
+    first = pickle.Pickler(start := BytesIO(), PICKLE_PROTOCOL)
+    first.fast = True
+    first.dump(class_only(item))
+    return start.getvalue() + buffer.getvalue(), True
+
+
+def class_only(item: object) -> str:
+    return f"<{type(item).__name__}, saved without its fields for lack of time>"
 
 
 def dump(item: Any) -> tuple[bytes, bool]:

@@ -50,7 +50,7 @@ class Row(NamedTuple):
     """The pickles of its batch's key, if that had one."""
 
     @classmethod
-    def of(cls, letter: DeadLetter, codec: Codec | None) -> Row:
+    def of(cls, letter: DeadLetter, codec: Codec | None, hurry: bool = False) -> Row:
         # Keyword arguments would take twice as long, and this runs for each item that is saved at shutdown.
         return cls(
             None,
@@ -64,7 +64,7 @@ class Row(NamedTuple):
             letter.number,
             letter.numbered,
             letter.maybe_written and letter.stream is not None and letter.number is not None,
-            *_content(letter, codec),
+            *_content(letter, codec, hurry),
             None if letter.key is None else _pickled_key(letter.key),
         )
 
@@ -149,13 +149,13 @@ def storable_error(error: str) -> str:
     return storable(error[:_LONGEST_ERROR])
 
 
-def _content(letter: DeadLetter, codec: Codec | None) -> _Content:
+def _content(letter: DeadLetter, codec: Codec | None, hurry: bool) -> _Content:
     item = letter.item
     if letter.replayable:
         try:
             if codec is not None:
-                return _with_codec(item, codec)
-            data, has_repr = letter_pickles.dump(item)
+                return _with_codec(item, codec, hurry)
+            data, has_repr = (letter_pickles.dump_in_a_hurry if hurry else letter_pickles.dump)(item)
             return "pickles", "pickle", data, None, has_repr
         except Exception:
             text, whole = _item_as_json(item)
@@ -175,13 +175,13 @@ def _pickled_key(key: Any) -> bytes:
         return letter_pickles.dump(standard_fields(key)[0])[0]
 
 
-def _with_codec(item: Any, codec: Codec) -> _Content:
+def _with_codec(item: Any, codec: Codec, hurry: bool) -> _Content:
     """Only the codec can read its own bytes, so JSON is kept beside them, unless they are JSON."""
     data = encode(codec, item)
-    text, whole = _item_as_json(item)
+    text, whole = (json.dumps(letter_pickles.class_only(item)), False) if hurry else _item_as_json(item)
     with suppress(ValueError, RecursionError):
-        if json.loads(data.decode()) == json.loads(text):
-            return "item", codec_name(codec), data, None, not whole
+        if json.loads(data.decode()) == json.loads(text) or hurry:
+            return "item", codec_name(codec), data, None, not (whole or hurry)
     return "item", codec_name(codec), data, text, not whole
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import math
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypedDict, Unpack, get_args
@@ -128,19 +130,23 @@ class LetterStore:
         """Delete the letters of a source that is about to be read again, and say how many there were."""
         return self.table.change("DELETE FROM letters WHERE stream = ?", [(stream,)])
 
-    def add(self, letters: Sequence[DeadLetter], *, unbounded: bool = False) -> int:
+    def add(
+        self, letters: Sequence[DeadLetter], *, unbounded: bool = False, hurry_at: float = math.inf
+    ) -> int:
         """Store durably as many leading letters as fit, and say how many.
 
         One whose stream and number are already there is counted, and not stored twice.
 
         Args:
             unbounded: Ignore `max_bytes`. This is for shutdown, when what is not stored is lost.
+            hurry_at: From this `time.monotonic()` on, an object is stored so that it can be retried, but
+                without the fields that an export needs.
 
         Raises:
             StorageError, OSError: None could be stored.
         """
         table, total, destination = self.table, 0, self._destination_here()
-        for rows in self._encoded(letters):
+        for rows in self._encoded(letters, hurry_at):
             try:
                 stored = table.insert(rows, None if unbounded else self.max_bytes, destination)
             except (StorageError, OSError):
@@ -187,12 +193,12 @@ class LetterStore:
         folder = os.path.realpath(self.table.file.parent)
         return self._destination and self._destination._replace(folder=folder)
 
-    def _encoded(self, letters: Sequence[DeadLetter]) -> Iterator[list[Row]]:
+    def _encoded(self, letters: Sequence[DeadLetter], hurry_at: float) -> Iterator[list[Row]]:
         """The rows of `letters`, one commit at a time."""
         rows: list[Row] = []
         size = 0
         for letter in letters:
-            rows.append(row := Row.of(letter, self.codec))
+            rows.append(row := Row.of(letter, self.codec, time.monotonic() >= hurry_at))
             size += len(row.data)
             if size >= _BYTES_PER_COMMIT:
                 yield rows
