@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +13,11 @@ settings.load_profile("seeded")
 # A forked child must not collect a gRPC or Kafka client that an earlier test has left: its destructor waits
 # for threads that the child does not have.
 os.register_at_fork(before=gc.disable, after_in_parent=gc.enable)
+
+# A shell's background job ignores SIGINT, and nohup SIGHUP. The programs that tests start would inherit that.
+for number, default in [(signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, signal.SIG_DFL)]:
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, default)
 
 
 @pytest.fixture(autouse=True)
