@@ -156,6 +156,58 @@ def test_small_items_do_not_count_as_the_large_one_before_them(options, monkeypa
     assert batcher.stats().accepted == 9000 and held < 100 * MB
 
 
+@pytest.mark.parametrize("options", [{}, {"key": bool}])
+@pytest.mark.parametrize(
+    "put", [ManualBatcher.put_many, lambda to, page: to.put_parcel(Parcel(page, range(300)))]
+)
+def test_large_items_deep_in_pages_that_were_made_beforehand_are_noticed(put, options, monkeypatch):
+    batcher = ManualBatcher(Sink(lambda batch: Unavailable()), put_timeout=0, **options)
+    monkeypatch.setattr(memory, "perf_counter", lambda: batcher.now)
+    with pytest.raises(Full):
+        for _ in range(30):
+            put(batcher, [BLOB if number % 60 == 59 else number for number in range(300)])
+            batcher._time.sleep(0.03)
+    assert 20 <= batcher.stats().accepted / 60 <= 25 + 4 * 5  # the last four pages have not waited long
+
+
+def test_growth_of_the_process_gives_them_away_before_any_time_has_passed(monkeypatch):
+    def pages():
+        for _ in range(30):
+            peak[0] += 50 * MB
+            batcher._time.sleep(0.001)
+            yield from (BLOB if number % 60 == 59 else number for number in range(300))
+
+    peak = [0]
+    monkeypatch.setattr(memory, "_peak_memory", lambda: peak[0])
+    batcher = ManualBatcher(Sink())
+    monkeypatch.setattr(memory, "perf_counter", lambda: batcher.now)
+    assert 20 <= fill(batcher, pages()) / 60 <= 35
+
+
+@pytest.mark.parametrize("small", [17, 20, 70])
+def test_few_large_items_pass_unmeasured_once_much_is_held(small, monkeypatch):
+    def items():
+        yield from [BLOB] * 24 + [1] * small
+        for _ in range(100):
+            batcher._time.sleep(0.005)
+            yield BLOB
+
+    batcher = ManualBatcher(Sink())
+    monkeypatch.setattr(memory, "perf_counter", lambda: batcher.now)
+    assert fill(batcher, items()) - small <= 25 + 16
+
+
+def test_with_dir_items_count_at_their_size_in_memory_and_not_as_encoded(tmp_path, monkeypatch):
+    monkeypatch.setattr("forebay.model.options.DEFAULT_CAPACITY_BYTES", MB)
+    monkeypatch.setattr(memory, "REVIEW_EVERY", 0)
+    monkeypatch.setattr(memory, "BEHIND", 0)
+    monkeypatch.setattr(memory, "LONGEST_REVIEW", 60)
+    with Batcher(sink := Sink(stalled=True), dir=tmp_path, overflow="spill") as batcher:
+        batcher.put_many([[0.5] * 2000] * 200)  # 96 KB each, and 18 KB when pickled
+        sink.gate.set()
+    assert (len(sink.items), batcher.stats().high_watermark) == (200, 11)
+
+
 def test_with_items_of_10_mb_and_the_sink_down_the_process_stays_under_600_mb():
     code = """
 import os, sys

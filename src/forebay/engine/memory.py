@@ -1,15 +1,17 @@
 """Estimates how much memory items take, for the default bound in bytes.
 
-Measuring an item takes several times as long as a put, so items that come fast are not all measured. That is
-safe because making a large item takes time: 48 items that came within half a millisecond cannot have added
-more than a few megabytes. One of them is measured now and then, and the rest count as its like. As soon as a
-run of items is slower than that, each of them is measured.
+Measuring an item takes several times as long as a put, so items that come fast are not all measured. One is
+measured now and then, and the rest count as its like. A *review* corrects that, by measuring the pending
+batches: those that have waited long, or all of them once the process has grown or the batcher seems full.
+So a sink that keeps up costs next to no measuring. Making large items takes time, so a producer that slows
+down is stopped at its window's next checkpoint, and reviews.
 """
 
 from __future__ import annotations
 
 import gc
 import math
+import resource
 import sys
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -19,17 +21,23 @@ from itertools import islice
 from random import Random
 from time import perf_counter
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, SupportsIndex
 
 from forebay.engine.core.fast_path import CHECK_EVERY, LARGEST, TICKETS
+from forebay.engine.core.pending_batch import PendingBatch
 from forebay.engine.locked_core import LockedCore
 
 FAST = 0.0005
 LARGE = 16 * 2**10
-"""Items that were counted as this large are measured however fast they came, since most may be small."""
+"""After an item this large, the next is measured however soon it comes, since most may be small."""
 SHARE_OF_TIME = 0.005
-BEHIND = 0.02
-"""While no item has waited this long, the sink frees memory about as fast as it fills."""
+MUCH = 32 * 2**20
+"""With this much held, checkpoints are closer together. This much growth of the process starts a review."""
+BEHIND = 0.1
+"""A batch that has waited this long is reviewed, since an earlier peak of the process can hide growth."""
+REVIEW_EVERY = 0.025
+LONGEST_REVIEW = 0.005
+"""One put does no more than this. The next carries on."""
 
 _OBJECT = 48
 _SMALL = frozenset({int, float, bool, type(None)})
@@ -47,7 +55,7 @@ class _Pace:
     """What a meter shares with its checkpoints."""
 
     fast_until: float = 0
-    """If the next check comes before this, the items since the last came too fast to be large."""
+    """If the next check comes after this, there has been time to make large items."""
 
 
 @dataclass(slots=True)
@@ -66,46 +74,82 @@ class _Checkpoint:
 
 
 class MemoryMeter:
-    """Owns the last estimate and its time. All producers share one. Call it without the lock."""
+    """Owns what has been measured, and when. All producers share one. Call it without the lock."""
 
     def __init__(self, core: LockedCore) -> None:
         self._core = core
-        self._last = self._measure_at = 0.0
+        self._last = self._measure_at = self._review_at = 0.0
+        self._measured: dict[tuple[str, int], tuple[int, float]] = {}
+        """By each pending batch's first identity: how many of its items were measured, and their bytes."""
+        self._reviewed_peak = _peak_memory()
         self._pace = pace = _Pace()
-        tickets = TICKETS[:]
-        for index in range(CHECK_EVERY, LARGEST, CHECK_EVERY):
-            tickets[-1 - index] = _Checkpoint(index, pace)
-        core.admission.windows.use_checkpoints(tickets)
+        self._sparse, self._dense = _tickets(CHECK_EVERY, pace), _tickets(CHECK_EVERY // 3, pace)
+        self._in_use = self._sparse
+        core.admission.windows.use_checkpoints(self._in_use)
 
     def estimate(self, item: Any) -> float:
-        """For an item that has missed the window. It also corrects the count for those just before it."""
-        state, pace, now = self._core.state, self._pace, perf_counter()
-        if state.window is not None or state.unmeasured is not None:
-            trusted = now < pace.fast_until and self._last < LARGE
-            if trusted and now < self._measure_at:
-                pace.fast_until = now + FAST
-                return self._last
-            if not trusted and not self._core.lock.held_here():
-                self._measure_last_run()
-        began = perf_counter()
-        self._last, ended = memory_of(item), perf_counter()
-        pace.fast_until = ended + FAST
-        self._measure_at = began + (ended - began) / SHARE_OF_TIME
+        """For an item that has missed the window."""
+        core, pace, now = self._core, self._pace, perf_counter()
+        if now >= min(pace.fast_until, self._measure_at) or self._last >= LARGE:
+            self._last = memory_of(item)
+            self._measure_at = now + (perf_counter() - now) / SHARE_OF_TIME
+            self.review()
+            now = perf_counter()
+        if (tickets := self._dense if core.state.held_bytes > MUCH else self._sparse) is not self._in_use:
+            self._in_use = tickets
+            core.run_soon(core.admission.windows.use_checkpoints, tickets)
+        pace.fast_until = now + FAST
         return self._last
 
-    def _measure_last_run(self) -> None:
-        core = self._core
-        older_than = core.clock() - BEHIND if self._last < LARGE else math.inf
-        if (found := core.run(core.admission.take_unmeasured, older_than)) is not None:
-            excess = sum(map(memory_of, found.items)) - found.estimate * len(found.items)
-            if excess:
-                core.run(core.admission.add_estimate, excess)
+    def estimate_of_many(self, items: Sequence[Any]) -> float:
+        """The average of a few."""
+        self.review()
+        sample = items[:: len(items) // 8 + 1]
+        return sum(map(memory_of, sample)) / (len(sample) or 1)
+
+    def review(self) -> None:
+        """Measure what is new in the batches that are worth it, and tell the core."""
+        core, state, now, peak = self._core, self._core.state, perf_counter(), _peak_memory()
+        seems_full = state.window is not None and state.held_bytes > core.options.most_bytes - MUCH
+        everything = seems_full or peak > self._reviewed_peak + MUCH
+        if not (everything or now >= self._review_at) or core.lock.held_here():
+            return
+        self._review_at, older_than = now + REVIEW_EVERY, math.inf if everything else core.clock() - BEHIND
+        measured, changed = {}, dict[PendingBatch, tuple[int, float]]()
+        batches = core.run(core.admission.batches_before, older_than)
+        until = perf_counter() + LONGEST_REVIEW
+        for batch, first, length in batches:
+            count, size = self._measured.get(first, (0, 0))
+            if count > length:  # it has been split
+                count, size = 0, 0
+            for item in batch.items[count:length]:
+                if perf_counter() > until:
+                    self._review_at = 0
+                    break
+                changed[batch] = count, size = count + 1, size + memory_of(item)
+            measured[first] = count, size
+        self._measured = measured
+        if everything and self._review_at:
+            self._reviewed_peak = peak
+        if changed:
+            core.run(core.admission.correct_estimates, changed)
 
 
-def estimate_of_many(items: Sequence[Any]) -> float:
-    """The average of a few."""
-    sample = items[:: len(items) // 8 + 1]
-    return sum(map(memory_of, sample)) / (len(sample) or 1)
+def _tickets(check_every: int, pace: _Pace) -> list[SupportsIndex]:
+    tickets = TICKETS[:]
+    for index in range(check_every, LARGEST, check_every):
+        tickets[-1 - index] = _Checkpoint(index, pace)
+    return tickets
+
+
+def _peak_memory() -> int:
+    """Of the process, in bytes. Unlike reading /proc, this does not give up the GIL."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def memory_of_decoded(item: Any, length: int) -> int:
+    """An item can take several times the `length` of its encoding. That matters only if it is long."""
+    return length if length < 2048 else max(length, int(memory_of(item)))
 
 
 def memory_of(item: Any) -> float:

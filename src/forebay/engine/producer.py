@@ -33,7 +33,7 @@ from forebay.engine.durability.spool_manager import SpoolManager
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import RateLimitedLog
 from forebay.engine.measure import measure, measuring_slots
-from forebay.engine.memory import MemoryMeter, estimate_of_many
+from forebay.engine.memory import MemoryMeter
 from forebay.engine.worker import tell_parcels
 from forebay.errors import Closed, Full, PutTimeout
 from forebay.model.deadlines import DEADLINES
@@ -77,6 +77,8 @@ class Producer:
             )
         if self._spooled and not kept:
             payload = self._spool.encode(item)
+            if self._estimated:
+                self._memory.review()
             return item, key, size, payload, tag, len(payload)
         return item, key, size, None, tag, self._memory.estimate(item) if self._estimated else 0
 
@@ -119,7 +121,7 @@ class Producer:
         if self._measured or (self._spooled and not parcel.kept) or Unreadable in map(type, parcel.items):
             entries = [self._prepare_in(parcel, index) for index in range(parcel.accepted, len(parcel.items))]
             entries[:0] = entries[:1] * parcel.accepted  # only to keep the indexes
-        estimate = estimate_of_many(parcel.items) if self._estimated and entries is None else 0
+        estimate = self._memory.estimate_of_many(parcel.items) if self._estimated and entries is None else 0
         offer = partial(self._admission.offer_parcel, parcel, entries, estimate)
         await self._admit(parcel, offer, 0, waiter, seconds, always_wait=parcel.kept)
 

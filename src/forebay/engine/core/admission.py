@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from enum import Enum
 from itertools import chain, repeat
 from typing import Any, TypeAlias
@@ -20,7 +20,7 @@ from forebay.engine.core.accumulator import OldestItemFinder
 from forebay.engine.core.fast_path import Slots, SpoolAppender, SpooledWindow
 from forebay.engine.core.lifecycle import OPEN
 from forebay.engine.core.pending_batch import ParcelTag, PendingBatch, Tag, is_kept
-from forebay.engine.core.state import NestedPut, State, Unmeasured, resolve_receipts
+from forebay.engine.core.state import NestedPut, State, resolve_receipts
 from forebay.engine.core.window_opener import WindowOpener
 from forebay.model.parcel import Parcel
 from forebay.storage.spool import SpoolFull
@@ -155,21 +155,18 @@ class Admission:
             state.producer_blocked &= bool(state.producers.waiters)
             state.producers.wake_first()
 
-    def take_unmeasured(self, older_than: float) -> Unmeasured | None:
-        """Items that are worth measuring, because the sink is behind and memory may be piling up."""
-        state = self.state
-        state.gather()
-        unmeasured, state.unmeasured = state.unmeasured, None
-        oldest = next(state.oldest_batches(), None)
-        return unmeasured if oldest is not None and oldest.opened_at <= older_than else None
+    def batches_before(self, time: float) -> list[tuple[PendingBatch, tuple[str, int], int]]:
+        """The pending batches that were opened by then, each with its first identity and its length."""
+        old = (batch for batch in self._pending_batches() if batch.opened_at <= time and batch.items)
+        return [(batch, (batch.stream, batch.numbers[0]), len(batch)) for batch in old]
 
-    def add_estimate(self, size: float) -> None:
-        """Items have turned out larger or smaller than counted. The newest batch carries the difference."""
-        state = self.state
-        state.gather()
-        if (batch := next(chain(reversed(state.accumulator.batches), state.in_flight()), None)) is not None:
-            batch.estimate += size
-            state.grow(0, size)
+    def correct_estimates(self, measured: Mapping[PendingBatch, tuple[int, float]]) -> None:
+        """Take, for each batch, how many of its first items were measured, and their bytes."""
+        for batch in filter(measured.__contains__, self._pending_batches()):
+            (count, size), before = measured[batch], batch.estimate
+            batch.estimate = size + before * (1 - count / max(len(batch), count))
+            self.state.grow(0, batch.estimate - before)
+        self.state.producers.wake_first()
 
     def take_dropped(self) -> PendingBatch | None:
         try:
@@ -182,6 +179,10 @@ class Admission:
 
     def count_timed_out(self) -> None:
         self.state.counters.timed_out += 1
+
+    def _pending_batches(self) -> Iterator[PendingBatch]:
+        self.state.gather()
+        return chain(self.state.in_flight(), self.state.accumulator.batches)
 
     def _room(self, ahead: float) -> float:
         state = self.state

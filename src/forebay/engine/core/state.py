@@ -27,7 +27,7 @@ from typing import Any
 from forebay.engine.core.accumulator import Accumulator
 from forebay.engine.core.backlog import Backlog
 from forebay.engine.core.failure import Failure
-from forebay.engine.core.fast_path import CHECK_EVERY, Window
+from forebay.engine.core.fast_path import Window
 from forebay.engine.core.lane import Lane
 from forebay.engine.core.lifecycle import OPEN, STOPPED, TRANSITIONS, Event, SinkState
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch, Tag
@@ -66,15 +66,6 @@ class NestedPut:
     accepted_before: float = math.inf
 
 
-@dataclass(slots=True)
-class Unmeasured:
-    """The last items of the last window, which were counted at `estimate` each."""
-
-    items: Sequence[Any]
-    estimate: float
-    batch: PendingBatch
-
-
 class State:
     """Owns every pending item. Only `core/` changes it, and every method needs the lock."""
 
@@ -99,7 +90,6 @@ class State:
         """Items in memory, not yet counting those in `window` and `nested`."""
         self.held_bytes: float = 0
         """Their `size` if `capacity_bytes` is given, and otherwise their estimated memory."""
-        self.unmeasured: Unmeasured | None = None
         self.window_polled_until = -math.inf
         """Until then an idle worker will close a `MeasuredWindow` without being woken."""
         self.reserved = 0
@@ -149,9 +139,6 @@ class State:
             self.next_number = opening.first + stored.numbers_used
             self.counters.accepted = opening.accepted_before + len(items)
             self.grow(len(items), stored.bytes)
-            if opening.estimate and items:
-                newest = next(reversed(self.accumulator.batches))
-                self.unmeasured = Unmeasured(items[-CHECK_EVERY:], opening.estimate, newest)
             self.window = None
 
     def forget_window(self) -> None:
@@ -204,8 +191,6 @@ class State:
         """Free the room of a settled or dropped batch, and wake whoever waits. The caller counts it."""
         self.held -= len(batch)
         self.held_bytes = self.held_bytes - self.bytes_of(batch) if self.held else 0
-        if self.unmeasured is not None and self.unmeasured.batch.serial == batch.serial:
-            self.unmeasured = None
         self.producer_blocked = self.out_of_room = False
         resolve_receipts(batch, outcome, details)
         self.producers.wake_first()

@@ -28,6 +28,7 @@ from forebay.engine.durability.syncer import Syncer
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import RateLimitedLog
 from forebay.engine.measure import measure
+from forebay.engine.memory import memory_of_decoded
 from forebay.errors import StorageError
 from forebay.model.parcel import Unreadable
 from forebay.model.stats import Stats
@@ -131,10 +132,12 @@ class SpoolManager:
             item: Any = Unreadable(payload, "")
             try:
                 item = decode(options.codec, payload)
-                found.append(Loaded(number, item, *measure(options, item), len(payload)))
+                estimate = memory_of_decoded(item, len(payload))
+                found.append(Loaded(number, item, *measure(options, item), estimate))
             except BaseException as error:
                 found.append(Loaded(number, item, error=f"cannot be read back: {full_text(error)}"))
-            if (room := room - (found[-1].size if options.capacity_bytes else len(payload))) < 0:
+            room -= found[-1].size if options.capacity_bytes else found[-1].estimate or len(payload)
+            if room < 0:
                 break
         return found
 
