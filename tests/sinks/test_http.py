@@ -226,6 +226,14 @@ def test_a_hook_that_misreads_an_error_page_is_not_believed(server, status, kind
                 {"validation_errors": [{"row": 1}]},
                 {"partial_success": True},
                 {"dropped": 1},
+                {"offsets": [{"offset": 1, "error_code": None}, {"offset": None, "error_code": 2}]},
+                {"error_code": 400},
+                {"rejectedLogEventsInfo": {"tooOldLogEventEndIndex": 1}},
+                {"successCount": 1, "failCount": 1},
+                {"value": [{"key": "1", "status": False}]},
+                {"entry": [{"response": {"status": "400 Bad Request"}}]},
+                {"data": {"createOrders": {"userErrors": [{"message": "bad"}]}}},
+                [{"code": 200}, {"code": 400}],
             ]
         ),
     ],
@@ -249,6 +257,8 @@ LOG_LINES = [{"status": 500, "error": "boom"}, {"ok": False, "errors": ["boom"]}
         {"errors": False, "failed": 0, "error": None, "status": "ok", "partialSuccess": {}},
         {"errors": [], "error": "none", "failures": {"count": 0}, "fail_on_error": True, "status": 200},
         LOG_LINES,
+        LOG_LINES[::-1],
+        {"error_code": 200, "errcode": 0, "maxErrors": -1, "error_url": "/errors", "invalidated": 2},
         {"items": LOG_LINES},
         {"json": LOG_LINES},
         {"data": {"events": LOG_LINES}},
@@ -259,6 +269,12 @@ LOG_LINES = [{"status": 500, "error": "boom"}, {"ok": False, "errors": ["boom"]}
 def test_a_reply_of_success_or_an_echo_of_the_rows_is_written(server, said):
     server.replies.append(Reply(body=json.dumps(said).encode()))
     assert HTTP(server.url)(LOG_LINES) == [None, None]
+
+
+@pytest.mark.parametrize("said", [[{"error": {"code": -1}}, {}], [{"status": 500}, {"status": 500}]], ids=str)
+def test_a_failure_is_noticed_though_the_rows_have_the_same_key(server, said):
+    server.replies.append(Reply(body=json.dumps(said).encode()))
+    assert [type(each) for each in HTTP(server.url)(LOG_LINES)] == [BadItem] * 2
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
 """Noticing that a 2xx reply says that some rows failed, when no `results` function is there to read it.
 
-Bulk APIs say so in a few usual ways. This only tells that something failed, never which row.
+Bulk APIs use a few usual words for that, at any depth of the reply. Some also send back the rows that they
+stored, and a row may itself hold "status": 500, so what the request said just as often does not count.
+This only tells that something failed, never which row.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -15,73 +18,66 @@ import jiter
 _PARTIAL_STATUSES = {206, 207}
 
 # Keys are compared in lower case, without "_" or "-".
+_FAILED = "failed|rejected|invalid|quarantined|dropped|discarded|unprocessed"
 _FAILURE_KEY = re.compile(
-    r"(has|num|total|insert|write|parse|validation|partial(failure)?|items|rows|records|events|lines)?"
-    r"(errors?|failed|failures?|rejected|invalid|quarantined|dropped|discarded|unprocessed)"
-    r"(items?|rows?|records?|events?|entry|entries|lines?|docs|documents|messages?|ids|indexes|indices|put"
-    r"|spans|datapoints|logrecords)?(count)?"
+    rf"(num|total)?({_FAILED}).*"
+    rf"|.*(errors?|failures?|fail(?=count)|{_FAILED})"
+    r"(items?|rows?|records?|events?|entries|lines?|docs|ids|indexes|indices)?(count)?"
 )
-_SUCCESS_KEYS = {"ok", "success"}
-_ENVELOPE_KEY = re.compile(
-    r"data|body|summary|stats|details|entries|(item|result|response|record|event|row|message|document)s?"
-)
-_FAILED_STATUS = re.compile(r"error|fail|partial|rejected|[45]\d\d$")
+_SETTING_KEY = re.compile(r"max|ignore|skip|allow|last|invalidat|(fail|stop|abort|continue|retry)?on")
+_FAILED_STATUS = re.compile(r"error|fail|partial|rejected|invalid|[45]\d\d\b")
 _NOTHING = {"", "0", "false", "no", "none", "null", "ok", "success"}
 
 
-def reports_failure(status: int, body: bytes, rows: Sequence[Any]) -> bool:
-    """Whether the reply plainly says that not all of `rows` were taken."""
+def reports_failure(status: int, reply: bytes, request: bytes) -> bool:
+    """Whether the reply plainly says that not all the rows of the request were taken."""
     if status in _PARTIAL_STATUSES:
         return True
-    try:
-        return _any_failure(_parsed(body.removeprefix(b"\xef\xbb\xbf")), rows)
-    except ValueError:
-        return False
+    said = Counter(_failures(_parsed(reply)))
+    sent = Counter(_failures(_parsed(request) if said else None))
+    return any(sent[failure] != times for failure, times in said.items())
 
 
 def _parsed(body: bytes) -> Any:
-    """JSON Lines as a list, or else one JSON value, which may be cut short."""
+    """JSON Lines as a list, or else one JSON value, which may be cut short. None if it is neither."""
+    body = body.removeprefix(b"\xef\xbb\xbf")
     with suppress(ValueError):
         if len(lines := body.strip().splitlines()) > 1:
             return list(map(jiter.from_json, lines))
-    return jiter.from_json(body, partial_mode=True)
+    with suppress(ValueError):
+        return jiter.from_json(body, partial_mode=True)
+    return None
 
 
-def _any_failure(reply: Any, rows: Sequence[Any]) -> bool:
-    """Look through one JSON object, or a list of them, which may be one for each row."""
-    entries = reply if isinstance(reply, list) else [reply]
-    for place, entry in enumerate(entries):
-        if not isinstance(entry, dict):
-            continue
-        row = rows[place] if place < len(rows) else None
-        for key, value in entry.items():
-            name = key.lower().replace("_", "").replace("-", "")
-            if _ENVELOPE_KEY.fullmatch(name):
-                says_so = _any_failure(value, [row] if isinstance(reply, list) else rows)
-            else:
-                says_so = _is_failure(name, value)
-            if says_so and not _echoes(row, key, value):
-                return True
-    return False
+def _failures(value: Any) -> Iterator[tuple[str, str]]:
+    """Each key that tells of a failure, with its value if that is a plain one."""
+    if isinstance(value, list):
+        for each in value:
+            yield from _failures(each)
+    elif isinstance(value, dict):
+        for key, each in value.items():
+            name, is_nested = key.lower().replace("_", "").replace("-", ""), isinstance(each, dict | list)
+            if _is_failure(name, each):
+                yield name, "" if is_nested else str(each).lower()
+            elif is_nested:
+                yield from _failures(each)
 
 
 def _is_failure(name: str, value: Any) -> bool:
-    if name in _SUCCESS_KEYS:
-        return value is False or value == "false"
-    if name == "partialsuccess":  # in OTLP, a message with no count is only a warning
-        return _is_something(value | {"errorMessage": ""} if isinstance(value, dict) else value)
-    if name in ("status", "statuscode"):
+    if name in ("ok", "success", "status") and (value is False or value == "false"):
+        return True
+    if name in ("status", "statuscode", "httpstatus", "httpstatuscode"):
         return _FAILED_STATUS.match(str(value).lower()) is not None
-    return _FAILURE_KEY.fullmatch(name) is not None and _is_something(value)
+    if name == "code":
+        return type(value) is int and 400 <= value < 600
+    if name in ("errorcode", "errcode"):
+        return _is_something(value) and str(value) != "200"
+    if name == "partialsuccess":  # OTLP has an object here, whose counts decide
+        return not isinstance(value, dict) and _is_something(value)
+    return _is_something(value) and bool(_FAILURE_KEY.fullmatch(name)) and not _SETTING_KEY.match(name)
 
 
 def _is_something(value: Any) -> bool:
     if isinstance(value, dict):
         return any(map(_is_something, value.values()))
     return value.lower() not in _NOTHING if isinstance(value, str) else bool(value)
-
-
-def _echoes(row: Any, key: str, value: Any) -> bool:
-    """Some APIs reply with the rows that they stored, and a row may itself hold "status": 500."""
-    sent = row.get(key) if isinstance(row, Mapping) else getattr(row, key, None)
-    return sent is not None and (isinstance(value, dict | list) or str(sent) == str(value))

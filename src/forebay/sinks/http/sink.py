@@ -114,15 +114,15 @@ class HTTP:
         raise Broken(f"encode gave {type(body).__name__}; return bytes, text, a dict or a list")
 
     def _send(self, batch_id: str, packed: list[tuple[Any, Any]]) -> Sequence[Any]:
-        rows = [row for row, _ in packed]
-        answer = self._endpoint.post(self._body([part for _, part in packed]), idempotency_key=batch_id)
+        rows, body = [row for row, _ in packed], self._body([part for _, part in packed])
+        answer = self._endpoint.post(body, idempotency_key=batch_id)
         if answer.status in self._statuses:
             raise _with_body(answer.failure(self._statuses[answer.status]), answer)
         if not answer.ok:
             return self._outcomes_of_error(answer, rows)
         if self._results is not None:
             return self._outcomes_of_success(self._results, answer, rows)
-        if reports_failure(answer.status, answer.body, rows):
+        if reports_failure(answer.status, answer.body, body):
             return self._in_doubt("reported a failure; pass results= to tell which rows failed", answer, rows)
         return [None] * len(rows)
 
