@@ -3,6 +3,7 @@
 import os
 import socket
 import ssl
+from types import SimpleNamespace
 
 import pytest
 
@@ -49,6 +50,19 @@ def test_an_upload_that_is_never_read_meets_the_deadline():
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(Unavailable, match="timed out"):
             HTTP(url, timeout=0.3, encode=lambda _: bytes(30_000_000))(rows(1))
+
+
+def test_a_name_lookup_that_outlasts_the_timeout_does_not_fail_the_request(server, monkeypatch):
+    clock, look_up = SimpleNamespace(monotonic=lambda: 0), socket.getaddrinfo
+
+    def slowly(*arguments):
+        clock.monotonic = lambda: 100
+        return look_up(*arguments)
+
+    monkeypatch.setattr("forebay.sinks.http.connection.time", clock)
+    monkeypatch.setattr(socket, "getaddrinfo", slowly)
+    HTTP(server.url)(rows(1))
+    assert (server.rows, clock.monotonic()) == (rows(1), 100)
 
 
 def test_a_413_in_mid_upload_is_seen_and_the_next_request_works(server):

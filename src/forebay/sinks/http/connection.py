@@ -64,6 +64,10 @@ class Connection:
         self._http = self._new_connection(timeout / 2)
         self._http.response_class = self._new_response
         self._http.connect()
+        if time.monotonic() >= self._deadline:
+            # Only DNS can take this long, as when the first name server is down. It cannot be cut short,
+            # and failing now would fail every retry in the same way.
+            self._deadline = time.monotonic() + timeout
 
     def post(self, target: str, body: bytes, headers: Mapping[str, str]) -> Reply:
         """Send one request, after `prepare`, and read the reply. Raises what the driver raises."""
