@@ -131,3 +131,8 @@ def test_an_index_that_takes_no_writes_is_broken_until_it_is_mended(server, inde
 )
 def test_a_mistake_in_the_address_blames_no_row(server, query, index):
     assert [type(each) for each in Elasticsearch(server.url + query, index)(rows(2))] == [Broken, Broken]
+
+
+def test_a_path_that_the_server_does_not_know_blames_no_row(server):
+    with pytest.raises(Broken):
+        Elasticsearch(server.url + "/events", "events")(rows(2))

@@ -36,7 +36,9 @@ _CONFLICT = 409
 _CREATE_ONLY = "only write ops with an op_type of create"
 # These come with the status 400, though no document is at fault.
 _INDEX_FAULTS = {"index_closed_exception", "invalid_index_name_exception", "validation_exception"}
-_INDEX_FAULT_REASONS = re.compile(r"no write index is defined|pipeline with id \[.*\] does not exist")
+_INDEX_FAULT_REASONS = re.compile(
+    r"no write index is defined|pipeline with id \[.*\] does not exist|no handler found for uri"
+)
 
 
 class _Document(NamedTuple):
