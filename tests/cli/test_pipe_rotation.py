@@ -27,14 +27,14 @@ MODES = [
 
 def rotate(mode, keep=9, name="app.log"):
     """With a configuration and a state file of its own."""
-    settings = "\n".join([f"rotate {keep}", *mode.split()])
+    settings = "\n".join([f"rotate {keep}", *mode.split()]).replace("=", " ")
     write(f'"{os.path.abspath(name)}" {{\n{settings}\n}}\n', "logrotate.conf")
     os.chmod("logrotate.conf", 0o600)
     program = needs.program("logrotate")
     subprocess.run([program, "--force", "--state", "logrotate.state", "logrotate.conf"], check=True)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [*MODES, "create extension=.log", "copytruncate compress extension=.log"])
 def test_rotation_between_runs(mode):
     numbers = count(1)
 
@@ -89,6 +89,59 @@ def test_a_file_that_was_rotated_out_unread_is_a_gap(mode, first, keep):
     assert "app.log" in said
     load("app.log")
     assert ids() == [*first, *([3, 4] if keep else []), 5]
+
+
+def test_a_gap_is_reported_when_the_rotated_files_are_sources_too():
+    write(lines([1]), "app.log")
+    load("app.log*")
+    rotate("create", keep=1)
+    load("app.log*")
+    for id in (2, 3):
+        append(lines([id]), "app.log")
+        rotate("create", keep=1)
+    assert "lines may be missing" in load("app.log*", status=1)
+    assert ids() == [1, 3]
+
+
+def test_a_newer_file_with_a_counter_before_its_suffix_shows_that_a_file_is_a_log():
+    write(lines([1]))
+    os.utime("in.jsonl", (0, 0))
+    load("in.jsonl")
+    write(lines([2]), "in.1.jsonl")
+    write(lines([3]))
+    assert "lines may be missing" in load("in.jsonl", status=1)
+
+
+def test_of_rotated_files_with_the_same_time_the_highest_counter_comes_first():
+    write(lines([1]), "app.log")
+    os.utime("app.log", (0, 0))
+    load("app.log")
+    for id, name in enumerate(["app.3.log", "app.2.log", "app.1.log", "app.log"], 1):
+        write(lines([id]), name)
+        os.utime(name, (0, 1))
+    load("app.log")
+    assert ids() == [1, 2, 3, 4]
+
+
+def test_files_named_like_the_one_that_has_the_last_content_were_rotated_too():
+    write(lines([1]), "app.log")
+    load("app.log")
+    os.rename("app.log", "app-2026-03-01.log")
+    for age, (name, id) in enumerate([("app-2026-03-02.log", 2), ("app-7.log", -1), ("app.log", 3)], 1):
+        write(lines([id]), name)
+        os.utime(name, (0, os.path.getmtime("app-2026-03-01.log") + age))
+    load("app.log")
+    assert ids() == [1, 2, 3]
+
+
+def test_the_backups_of_an_edited_file_are_not_taken_for_rotated_files():
+    write(lines([1, 2]))
+    load("in.jsonl")
+    for version in (1, 2):
+        shutil.copy("in.jsonl", f"in-{version}.jsonl")
+        write(lines([1, 2 + version]))
+    assert "have changed" in load("in.jsonl", status=1)
+    assert ids() == [1, 2]
 
 
 def test_a_missing_number_among_the_rotated_files_is_a_gap():

@@ -14,7 +14,8 @@ from forebay.sources.files.content import COMPRESSIONS
 from forebay.sources.files.formats import format_of
 
 _COMPRESSED = "|".join(re.escape(each.suffix) for each in COMPRESSIONS)
-_ROTATED = re.compile(rf"(.+?)[.-](\d[\d_-]*)({_COMPRESSED})?")
+_NUMBER = rf"[.-](\d[\d_-]*)({_COMPRESSED})?"
+_ROTATED = re.compile("(.+?)" + _NUMBER)
 _LONGEST_COUNTER = 4
 """A longer number in a rotated file's name is a date."""
 
@@ -139,26 +140,38 @@ def _is_being_compressed(path: str) -> bool:
 
 
 class Sibling(NamedTuple):
-    """A file that may hold what was once at some path. `rotated` is None if its name has no number."""
+    """A file that may hold what was once at some path.
+
+    Attributes:
+        rotated: None unless its name is the path's with a number after it.
+        series: For a name with a number before its suffix, as in `app-2026-03-02.log`, what the names of the
+            same kind have in common. They may be rotated files, or the logs of other workers.
+    """
 
     path: str
     rotated: Rotated | None
     signature: Signature
+    series: str | None = None
 
 
 def siblings(paths: Iterable[str], inodes: Container[int]) -> list[Sibling]:
-    """The files beside `paths` whose names begin as theirs do, or that have one of `inodes`, oldest first."""
-    found: dict[int, Sibling] = {}
+    """The files beside `paths` that are named after them, or that have one of `inodes`, oldest first."""
+    found: dict[int, tuple[object, Sibling]] = {}
     for path in paths:
         folder, name = os.path.split(path)
+        stem, suffix = map(re.escape, os.path.splitext(name))
+        number_last = re.compile(re.escape(name) + _NUMBER)
+        number_inside = re.compile(rf"{stem}([._-]\d[\dT._:-]*){suffix}(?:{_COMPRESSED})?")
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:
-                if entry.name.startswith(name) or entry.inode() in inodes:
+                inside = number_inside.fullmatch(entry.name)
+                if inside or entry.name.startswith(name) or entry.inode() in inodes:
                     with suppress(OSError):
                         if entry.is_file() and not _is_being_compressed(entry.path):
-                            parts = _ROTATED.fullmatch(entry.name[:1] + entry.name[len(name) :])
-                            numbered = parts and len(parts[1]) == 1 and entry.name.startswith(name)
-                            rotated = Rotated(path, parts[2], parts[3]) if parts and numbered else None
-                            sibling = Sibling(entry.path, rotated, signature(entry.path))
-                            found.setdefault(sibling.signature.inode, sibling)
-    return sorted(found.values(), key=lambda each: (each.signature.modified, oldest_first(each.path)))
+                            last = number_last.fullmatch(entry.name)
+                            rotated = Rotated(path, last[1], last[2]) if last else None
+                            series = re.sub(r"\d+", "0", inside[1]) if inside else None
+                            sibling = Sibling(entry.path, rotated, signature(entry.path), series)
+                            order = oldest_first(path + inside[1] if inside else entry.path)
+                            found.setdefault(sibling.signature.inode, (order, sibling))
+    return [each for _, each in sorted(found.values(), key=lambda x: (x[1].signature.modified, x[0]))]

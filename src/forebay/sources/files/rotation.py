@@ -53,6 +53,8 @@ class Search:
         self._older_inodes = {mark.inode for mark in self.marks if mark is not self.previous}
         self._siblings: Sequence[Sibling] = ()
         self._unseen = 0
+        self._series: str | None = None
+        """That of a file in which an earlier content has turned up, which shows how this log is rotated."""
 
     def load_earlier(self, current: Reading | None, mark: Bookmark | None) -> bool:
         """Load what is left of the earlier contents. True if that gave rows, so `mark` may be out of date.
@@ -70,7 +72,7 @@ class Search:
                 self._load(was_here, self._replaced, current, even_unknown=True)
             for sibling, file in _older_than(current, opened):
                 if is_replaced or sibling.rotated or sibling.signature.inode in self._older_inodes:
-                    unseen = sibling.rotated is not None and sibling.signature.modified > self.last.modified
+                    unseen = self._is_rotated(sibling) and sibling.signature.modified > self.last.modified
                     self._load(sibling, file, current, even_unknown=is_replaced and unseen)
         return self._loader.rows_offered > rows
 
@@ -78,7 +80,11 @@ class Search:
         """The streams that were not found, and may have had lines that were never loaded."""
         # A file that is written whole, such as an export, is replaced without anything being missed.
         named_log = re.search(r"\.log\b", os.path.basename(self._name))
-        is_log = follow or self.visit.grew or named_log or any(each.rotated for each in self._siblings)
+        has_copies = any(
+            each.rotated or (each.series == ".0" and each.signature.modified > self.last.modified)  # a.1.csv
+            for each in self._siblings
+        )
+        is_log = follow or self.visit.grew or named_log or has_copies
         return [
             mark.stream
             for mark in self.marks
@@ -88,7 +94,7 @@ class Search:
 
     def other_gaps(self, reading: Reading, current: Bookmark, *, follow: bool) -> Iterator[str]:
         """The signs of lines that were lost without ever being seen."""
-        name, rotated = self._name, [each for each in self._siblings if each.rotated]
+        name, rotated = self._name, list(filter(self._is_rotated, self._siblings))
         yield from self.unreadable
         # An empty file cannot be recognised, but while an older one is kept, no newer one has been deleted.
         older_is_kept = any(each.signature.modified <= self.last.modified for each in rotated)
@@ -128,9 +134,12 @@ class Search:
         with kept:
             yield opened
 
+    def _is_rotated(self, sibling: Sibling) -> bool:
+        return sibling.rotated is not None or (self._series is not None and sibling.series == self._series)
+
     def _load(self, sibling: Sibling, file: FileIO, current: Reading | None, *, even_unknown: bool) -> None:
         name = os.path.join(os.path.dirname(self._name), os.path.basename(sibling.path))
-        is_ours = sibling.rotated is not None or file is self._replaced
+        is_ours = self._is_rotated(sibling) or file is self._replaced
         try:
             reading = self._loader.open(file, name, os.path.abspath(self._name))
             was_here = sibling.signature.inode == self.last.inode
@@ -140,6 +149,8 @@ class Search:
             if original and original.put.offset >= original.seen:
                 mark = original  # it was copied before its last lines, which have been put
             elif mark in self.marks or (mark and is_ours) or (even_unknown and not original):
+                # It counts even if SOURCE names it too, so that it has been loaded just before.
+                self._unseen += bool(even_unknown and reading.sample.head and mark not in self.marks)
                 mark = self._finish(reading, mark)
             else:
                 return
@@ -147,6 +158,9 @@ class Search:
             if is_ours and (even_unknown or sibling.signature.modified >= self.last.modified):
                 self.unreadable.append(error.public)
             return
+        # If the path still starts as this does, it has been edited, and this is a backup.
+        if mark in self.marks and not (current and current.first_record == mark.first_record):
+            self._series = sibling.series or self._series
         if sibling.rotated:
             self.rotated[mark.stream] = sibling.rotated.counter()
         elif was_here and os.fstat(file.fileno()).st_nlink and not name.endswith("~"):  # an editor's backup
@@ -157,7 +171,6 @@ class Search:
     def _finish(self, reading: Reading, known: Bookmark | None) -> Bookmark:
         if known is None and reading.sample.head:
             log.warning("%s was rotated before it could be read, so it comes first", reading.name)
-            self._unseen += 1
         mark = self._loader.adopt(reading, known)
         self._loader.load(reading, to_end=True, may_grow=False)
         if mark.seen and mark.stream not in (each.stream for each in self.marks):
