@@ -196,8 +196,15 @@ AWKWARD = {
         },
     ),
     "in.tsv": (
-        'a\tb\n1\t"Al" Y\n2\t"x\ty"\n3\t5" disk\n',
-        {2: {"a": 1, "b": '"Al" Y'}, 3: {"a": 2, "b": "x\ty"}, 4: {"a": 3, "b": '5" disk'}},
+        'a\tb\n1\t"Al" Y\n2\t"x\ty"\n3\t5" disk\n4\t"Go\n5\ton"\n6\t"x\n\ty"\n',
+        {
+            2: {"a": 1, "b": '"Al" Y'},
+            3: {"a": 2, "b": "x\ty"},
+            4: {"a": 3, "b": '5" disk'},
+            5: {"a": 4, "b": '"Go'},
+            6: {"a": 5, "b": 'on"'},
+            7: {"a": 6, "b": "x\n\ty"},
+        },
     ),
 }
 

@@ -66,6 +66,14 @@ def test_a_new_column_is_numeric_only_if_that_loses_nothing(cells, values):
     assert repr(column(cells)[0]) == repr(values)
 
 
+def test_the_letter_for_a_bad_cell_has_the_other_cells_as_they_were_understood():
+    query("CREATE TABLE events (id INTEGER, price REAL, day DATE)")
+    write("id;price;day\nx;1.234;01/02/2026\n", "in.csv")
+    load("in.csv", "--decimal-comma", "--day-first", status=3)
+    [letter] = DeadLetters("state")
+    assert json.loads(letter.item) == {"id": "x", "price": 1234, "day": "2026-02-01"}
+
+
 def test_a_new_column_suits_the_last_row_of_the_last_file():
     write("id,zip\n" + "1,12345\n" * 3000, "a.csv")
     write("ID,Zip\n" + "2,12345\n" * 3000 + "3,007\n", "b.csv")
@@ -159,7 +167,7 @@ def test_a_bad_row_is_a_dead_letter_with_its_line():
         ("in.csv:4", "2"),
         ("in.csv:5", "3,x,5,6"),
         ("in.csv:6", b"4,\xff,5"),
-        ("in.csv:8", '{"id":"Total","name":null,"n":"10"}'),
+        ("in.csv:8", '{"id":"Total","name":null,"n":10}'),
     ]
 
 

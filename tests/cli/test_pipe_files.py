@@ -91,6 +91,14 @@ def test_a_json_file_may_hold_objects_but_not_an_array_inside_an_object(indent):
     assert ids() == [1, 2, 4, 5, 6]
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_objects_need_nothing_between_them_and_may_hold_arrays_of_objects(indent):
+    write("".join(json.dumps({"id": id, "items": [{"n": 1}]}, indent=indent) for id in (1, 2)), "export")
+    assert "pass --format json" in load("export", status=1)
+    load("export", "--format", "json")
+    assert ids() == [1, 2]
+
+
 def test_a_folder_is_loaded_in_order_without_what_the_run_writes():
     os.makedirs("in/deeper")
     for id, name in enumerate(["2.jsonl", "10.jsonl", "a.log.10", "a.log.9", "a.log", "deeper/x.NDJSON"]):

@@ -79,7 +79,7 @@ def iso_date(cell: str, order: DateOrder | None) -> str:
     found = next(filter(None, (pattern.fullmatch(cell) for pattern in _DATES)), None)
     if found is None:
         if _DAY_OR_MONTH_FIRST.match(cell) or re.fullmatch(r"\d{5}(?:[.,]\d+)?|\d+-[A-Za-z]+-\d\d", cell):
-            raise ValueError("is not a date with a four-digit year; save it as YYYY-MM-DD")
+            raise ValueError("has a short year, or is no usual spelling of a date; save it as YYYY-MM-DD")
         return cell
     parts = found.groupdict()
     if "first" in parts:

@@ -177,8 +177,15 @@ class Splitter:
                 return None
             if delimiter != "\t":
                 return unreadable(line, _BAD_QUOTES), 1
-            cells, count = line.decode(errors="replace").rstrip("\r\n").split("\t"), 1  # TSV need not quote
+            cells, count = _unquoted(line), 1
+        # A TSV need not quote, so a quote that starts a cell may pair up by chance with one in a later row.
+        if count > 1 and delimiter == "\t" and all(map(self._is_unquoted_row, lines[at : at + count])):
+            cells, count = _unquoted(line), 1
         return self._fitted(cells, b"".join(lines[at : at + count])), count
+
+    def _is_unquoted_row(self, line: bytes) -> bool:
+        """Whether the line is a full row by itself. One that starts with a tab may be indented text."""
+        return line.count(b"\t") == self._width - 1 and not line.startswith(b"\t")
 
     def _fitted(self, cells: list[str], text: bytes) -> list[str] | Unreadable | None:
         """The cells if they fit the header. None for an empty row, and for the header of a joined file."""
@@ -197,3 +204,7 @@ class Splitter:
     def _reader(self, lines: Iterator[str]) -> csv.Reader:  # type: ignore[name-defined]
         layout = self._layout
         return csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=layout.spaced, strict=True)
+
+
+def _unquoted(line: bytes) -> list[str]:
+    return line.decode(errors="replace").rstrip("\r\n").split("\t")

@@ -148,8 +148,12 @@ class CSVParser(Parser):
             if self._totals_line == records.numbers[-1]:
                 errors[len(rows) - 1] = "the last row looks like totals, not data; if it is data, pipe it in"
             for index, error in errors.items():
-                # As JSON, the row can be exported, mended and piped in without its header.
-                row = {name: cells[index] or None for name, cells in zip(names, columns, strict=True)}
+                # As JSON, the row can be exported, mended and piped in. Its other cells stay converted, since
+                # the file's decimal mark and date order are not known then.
+                row = {
+                    name: (cells[index].strip() or None) if value is None else value
+                    for (name, value), cells in zip(rows[index].items(), columns, strict=True)
+                }
                 rows[index] = Unreadable(to_json(row).decode(), error)
         numbers = records.numbers
         if records.faults:

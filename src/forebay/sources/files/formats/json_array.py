@@ -1,4 +1,4 @@
-"""A JSON array of objects, several such arrays in a row, or indented objects with no array around them.
+"""A JSON array of objects, several such arrays in a row, or objects one after another with no array.
 
 The parser finds where each element ends by counting brackets outside strings, and has each one parsed alone.
 So memory stays flat, a bad element costs only itself, and reading can resume after any element.
@@ -17,7 +17,12 @@ from jiter import from_json
 
 from forebay.sources.files.decode import MAX_LINE, decode_lines, parsed_size
 from forebay.sources.files.formats.base import Parser, ReadOptions
-from forebay.sources.files.formats.json_lines import FIRST_RECORD_BYTES, LineParser, has_rows
+from forebay.sources.files.formats.json_lines import (
+    FIRST_RECORD_BYTES,
+    LineParser,
+    has_rows,
+    has_several_values,
+)
 from forebay.sources.files.records import Chunk, InputError, Place, Sample
 
 # No string can hold a line end, so one that lacks its closing quote is taken to end there.
@@ -46,7 +51,7 @@ def array_or_lines(sample: Sample, options: ReadOptions) -> Parser:
         raise InputError(f"{sample.name} has a line of other text before its JSON array; remove that line")
     if not text.startswith(b"{") or (rest and has_rows(text, sample.whole)):
         return LineParser(sample, options)
-    return (_IndentedObjects if rest or first == b"{" else _OneLine)(sample, options)
+    return (_BareObjects if rest or first == b"{" or has_several_values(text) else _OneLine)(sample, options)
 
 
 def _refuse_wrapper(sample: Sample, as_one_row: str) -> None:
@@ -206,11 +211,12 @@ class ArrayParser(Parser):
             at += 1
 
 
-class _IndentedObjects(ArrayParser):
+class _BareObjects(ArrayParser):
     has_brackets = False
 
     def check(self) -> None:
-        _refuse_wrapper(self.sample, "through jq -c .")
+        if not has_several_values(self.sample.head.removeprefix(BOM_UTF8)):
+            _refuse_wrapper(self.sample, "through jq -c .")
 
 
 def _end(pattern: re.Pattern[bytes], text: bytes, at: int) -> int:

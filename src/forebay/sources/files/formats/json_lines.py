@@ -102,6 +102,8 @@ def _other_format(text: bytes, whole: bool) -> str | None:
         )
     if len(lines) > 1 and text.startswith(b"{") and _is_document(text, whole):
         return "is JSON spread over several lines, not JSON Lines; pass --format json"
+    if b"}{" in text and has_several_values(text):
+        return "has JSON objects with no line end between them; pass --format json"
     if any(line.lstrip().startswith(b"{") for line in lines):
         return None
     if sum(is_object(line[line.find(b"{") :]) for line in complete[:100]) * 2 > len(complete[:100]):
@@ -123,6 +125,10 @@ def has_rows(text: bytes, whole: bool) -> bool:
     if first.rstrip() in (b"[", b"{") and rest[:1] in (b" ", b"\t") and _is_document(text, whole):
         return False
     return any(map(is_object, rest.split(b"\n"))) and _fault(text) not in ("", None if whole else "EOF")
+
+
+def has_several_values(text: bytes) -> bool:
+    return _fault(text) == "trailing characters"
 
 
 def is_object(line: bytes) -> bool:
