@@ -53,7 +53,7 @@ VALUES = {
     "Int128": ([(-(2**127), str(-(2**127)))], [2**127, "1e999999999", float("nan")]),
     "Nullable(UInt8)": ([(None, None)], ["", 256]),
     "SimpleAggregateFunction(max, UInt8)": ([(3, "3")], [300]),
-    "Float32": ([(0.1, "0.1"), (float("-inf"), "-inf")], [1e300, 1e-50, 2**24 + 1]),
+    "Float32": ([(0.1, "0.1"), (float("-inf"), "-inf")], [1e300, 1e-50, 2**24 + 1, "16777217"]),
     "BFloat16": ([(0.5, "0.5")], [257]),
     "Float64": (
         [(float("nan"), "nan"), (Decimal("0.1"), "0.1")],

@@ -51,7 +51,7 @@ KEPT = [
 REFUSED = [
     ("INT", 1.6),
     ("INT", Decimal("NaN")),
-    ("INT", True),
+    ("INTERVAL", True),
     ("INT", "secret"),
     ("INT[]", [1.6]),
     ("TEXT", b"ab"),

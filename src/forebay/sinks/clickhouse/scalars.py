@@ -26,8 +26,8 @@ def _meaning(kind: Kind, value: Any) -> Any:
 
 
 def _exact(value: Any) -> Decimal:
-    number = value if type(value) in (int, bool, float, Decimal) else _meaning("decimal", value)
-    return Decimal(repr(number) if type(number) is float else number)  # UInt8 often stands for a boolean
+    number = value if type(value) in (int, float, Decimal) else _meaning("decimal", value)
+    return Decimal(repr(number) if type(number) is float else number)
 
 
 def integer(allowed: range, value: Any) -> int:
@@ -48,7 +48,7 @@ def floating(kind: str, value: Any) -> float:
         (stored,) = struct.unpack(">f", packed if kind == "Float32" else packed[:2] + bytes(2))
     if exact.is_finite() and (math.isinf(stored) or (exact and not stored)):
         raise ValueError("out of range")
-    if isinstance(value, int) and stored != value:
+    if type(value) is not float and exact.as_tuple().exponent == 0 and stored != exact:
         raise ValueError("too many digits")
     return stored
 

@@ -10,7 +10,7 @@ from typing import Any
 from pymysql.converters import escape_string
 
 from forebay.sinks.sql.table import DEFAULT, Column, unfit
-from forebay.sinks.sql.values import convert, each, simplified
+from forebay.sinks.sql.values import convert, each
 
 _MOST_DIGITS = 65
 _YEARS = range(1901, 2156)
@@ -24,17 +24,9 @@ def text_literal(text: str) -> str:
 
 def literals(values: list[Any], column: Column, zone: tzinfo) -> list[str]:
     """`zone` is the session's, a fixed offset, in which no hour repeats."""
-    if column.kind in ("integer", "decimal", "float") and not set(map(type, values)) <= {int, float}:
-        values = each(_numeric, values, column)
+    if column.type == "bit":  # which is read as bytes
+        values = [int.from_bytes(v) if isinstance(v, bytes | bytearray | memoryview) else v for v in values]
     return each(partial(_literal, zone), convert(values, column)[0], column)
-
-
-def _numeric(value: Any, column: Column) -> Any:
-    """MySQL has no boolean type, so any integer column may stand for one. A BIT column is read as bytes."""
-    value = value if value is DEFAULT else simplified(value)
-    if type(value) is bytes and column.type == "bit":
-        return int.from_bytes(value)
-    return +value if type(value) is bool else value
 
 
 def _literal(zone: tzinfo, value: Any, column: Column) -> str:

@@ -18,7 +18,7 @@ from uuid import UUID
 
 from forebay.rows import each_to_json
 from forebay.sinks.sql.table import Column, Kind, unfit
-from forebay.sinks.sql.values import convert, each, simplified
+from forebay.sinks.sql.values import as_number, convert, each, simplified
 
 SINGLE = 24
 """The bits of precision in a single-precision float."""
@@ -57,8 +57,6 @@ def converted(values: list[Any], name: str, declared: Declared, vendor: str) -> 
         column = column._replace(type="float")
     untouched = set(filter(_is_left_to_orm, set(map(type, values))))
     ours = [value for value in values if type(value) not in untouched]
-    if kind in ("integer", "decimal", "float"):
-        ours = [+value if type(value) is bool else value for value in ours]
     if kind == "json":
         [ours] = each(_json, [ours], column)
     elif kind not in (None, "array", "interval"):
@@ -138,10 +136,8 @@ def _not_text(declared: Declared, vendor: str, value: Any, column: Column) -> An
 
 def _interval(declared: Declared, vendor: str, value: Any, column: Column) -> timedelta:
     """A number is seconds, which is how `forebay dead export` writes a duration."""
-    if type(value := simplified(value)) is timedelta:
-        return value
-    [seconds], _ = convert([value], column._replace(kind="decimal"))
-    return timedelta(seconds=float(seconds))
+    value = simplified(value)
+    return value if type(value) is timedelta else timedelta(seconds=float(as_number(value, column)))
 
 
 def _uuid(declared: Declared, vendor: str, value: UUID | str, column: Column) -> UUID:

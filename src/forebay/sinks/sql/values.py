@@ -150,7 +150,10 @@ def _a(value: Any) -> str:
     return f"a value of type {type(value).__name__}"
 
 
-def _number(value: Any, column: Column) -> int | float | Decimal:
+def as_number(value: Any, column: Column) -> int | float | Decimal:
+    """A simplified value as a number. A boolean is 1 or 0, since SQLite and MySQL have no other spelling."""
+    if type(value) is bool and column.kind != "interval":
+        return +value
     if type(value) is str:
         if not (NUMERAL.fullmatch(value) or _NOT_FINITE.fullmatch(value)):
             raise unfit("text that is not a number", column)
@@ -164,14 +167,14 @@ def _number(value: Any, column: Column) -> int | float | Decimal:
 
 
 def _integer(value: Any, column: Column) -> int:
-    number = _number(value, column)
+    number = as_number(value, column)
     if not Decimal(number).is_finite() or not -(2**64) < number < 2**64 or number != int(number):
         raise unfit("a fraction, or a number out of range", column)
     return int(number)
 
 
 def _float(value: Any, column: Column) -> float:
-    number = _number(value, column)
+    number = as_number(value, column)
     nearest = float(number)
     # A fraction is rounded to the precision that the column declares. An integer may be an id.
     is_integer = type(number) is int or (type(number) is Decimal and number.as_tuple().exponent == 0)
@@ -189,8 +192,7 @@ def _float(value: Any, column: Column) -> float:
 def _boolean(value: Any, column: Column) -> bool | int:
     if type(value) is str and value.strip().lower() in _TRUTH:
         return _TRUTH[value.strip().lower()]
-    number = value if type(value) is bool else _integer(value, column)
-    if number in (0, 1):
+    if (number := _integer(value, column)) in (0, 1):
         return bool(number)
     if column.type != "tinyint":  # MySQL's BOOL is a small integer
         raise unfit("a number other than 0 or 1", column)
@@ -273,7 +275,7 @@ def _time(value: Any, column: Column) -> time | str:
 
 
 def _interval(value: Any, column: Column) -> timedelta | str:
-    return value if type(value) in (timedelta, str) else f"{Decimal(str(_number(value, column))):f} seconds"
+    return value if type(value) in (timedelta, str) else f"{Decimal(str(as_number(value, column))):f} seconds"
 
 
 def _other(value: Any, column: Column) -> str:
@@ -286,7 +288,7 @@ def _other(value: Any, column: Column) -> str:
 
 _CONVERTERS: dict[Kind, Callable[[Any, Column], Any]] = {
     "integer": _integer,
-    "decimal": _number,
+    "decimal": as_number,
     "float": _float,
     "boolean": _boolean,
     "text": _text,
