@@ -67,6 +67,34 @@ def test_a_column_is_widened_rather_than_a_value_altered(remote, values, stored,
     )
 
 
+def test_widening_to_text_spells_the_old_values_as_it_will_the_new(remote):
+    moment = datetime(2026, 3, 2, 9, 14, tzinfo=UTC)
+    row = {"k": moment.replace(tzinfo=None), "yes": True, "no": False, "t": time(9), "at": moment}
+    sink = remote.sink(create=True, key="k", on_conflict="update", add="n")
+    for each in row, dict.fromkeys(row, "x"), {"k": row["k"]}:
+        sink([each | {"n": 1}])
+    (*texts, at, n), _ = remote.rows()
+    assert (texts, n) == (["2026-03-02T09:14:00", "true", "false", "09:00:00"], 2)
+    assert datetime.fromisoformat(at) == moment
+
+
+def test_a_user_who_may_not_lock_tables_can_widen(mariadb):
+    mariadb.add_user("pw")
+    mariadb.grant("CREATE, ALTER, SELECT, INSERT, UPDATE", "test.*")
+    sink = mariadb.sink(url=mariadb.server.url_for("app:pw"), create=True)
+    for value in True, "x":
+        sink([{"v": value}])
+    assert mariadb.rows() == [("true",), ("x",)]
+
+
+def test_a_value_that_text_would_refuse_widens_nothing(remote):
+    sink = remote.sink(create=True)
+    sink([{"v": 7}])
+    with pytest.raises(BadItem, match='column "v"'):
+        sink([{"v": b"7"}])
+    assert remote.rows() == [(7,)]
+
+
 def test_a_tiny_float_survives_widening(remote):
     sink = remote.sink(create=True)
     for id, value in enumerate([1.25e-40, 2**60 + 1]):

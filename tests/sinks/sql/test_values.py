@@ -204,6 +204,12 @@ def test_a_value_is_read_back_equal_or_refused(db, seed, on_conflict):
     assert wrong == []
 
 
+def test_a_boolean_is_one_or_zero_in_any_numeric_column(db):
+    db.create("n INT, d DECIMAL(5, 2), x DOUBLE PRECISION")
+    db.sink()([dict.fromkeys("ndx", False), dict.fromkeys("ndx", True)])
+    assert db.rows() == [(0, 0, 0), (1, 1, 1)]
+
+
 def test_values_of_numpy_and_pandas(db):
     numpy, pandas = needs.module("numpy"), needs.module("pandas")
     db.create("id INT, x DOUBLE PRECISION, note TEXT, day DATE")
@@ -259,6 +265,18 @@ def test_a_type_that_changes_under_a_running_writer_gives_what_a_fresh_one_would
             remote.sql(f"ALTER TABLE events {change}")
         sink(Batch([{"id": id, "at": instant, "n": 7}], spans=[Span("s", id, id)]))
     assert remote.rows(f"id, {seconds}, n")[5:] == [(5, instant.timestamp(), 7)]
+
+
+def test_a_running_writer_notices_changes_that_mariadb_does_not_list_with_the_columns(mariadb):
+    mariadb.create("id INT PRIMARY KEY AUTO_INCREMENT, a INT, b INT, v LONGTEXT COLLATE utf8mb4_bin, KEY (a)")
+    sink = mariadb.sink(key="id", on_conflict="update", json_text=False)
+    sink([{"id": 1, "a": 1, "b": 1}])
+    mariadb.sql("ALTER TABLE events MODIFY v JSON")
+    sink([{"id": 1, "v": "42"}])
+    mariadb.sql("ALTER TABLE events ADD UNIQUE (a, b)")
+    with pytest.raises(BadItem, match="belongs to another row"):
+        sink([{"id": 2, "a": 1, "b": 1, "v": "other"}])
+    assert mariadb.rows() == [(1, 1, 1, '"42"')]
 
 
 @pytest.mark.parametrize(

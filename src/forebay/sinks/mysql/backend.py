@@ -33,10 +33,11 @@ from forebay.sinks.sql.target import Target
 
 _STATEMENT_BYTES = 2**20
 _LONGEST_NAME = 64
-_ONLY_COLUMN_GRANTS = 1142
+_DATABASE_DENIED, _TABLE_DENIED = 1044, 1142
 _LONGEST_KEY = 768  # characters of utf8mb4 in one InnoDB index
 # The whole mode is set, since some of a server's would alter values or change how text is escaped.
 _MODE = "STRICT_ALL_TABLES,NO_ZERO_DATE,NO_ZERO_IN_DATE,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION"
+_NEXT_ID = re.compile(r" AUTO_\w+=\d+")
 _SERVERS_OFFSET = (
     "TIMESTAMPDIFF(MINUTE, UTC_TIMESTAMP(), CONVERT_TZ(UTC_TIMESTAMP(), '+00:00', @@global.time_zone))"
 )
@@ -95,8 +96,9 @@ class MySQLBackend(ServerBackend):
         if not found:
             return Table(name, self._schema, sql, {}, str.lower, None, bool(ledgers))
 
+        # Read first, so that a change in between makes the description look older than it is, not newer.
+        definition = self._definition(sql)
         rows = self.execute(f"SHOW FULL COLUMNS FROM {sql}")
-        definition = self._definition(sql) if self._mariadb else ""
         columns = [catalog.column_from(row, definition, self.target.json_text) for row in rows]
         self._columns = {column.name: column for column in columns}
         unique: dict[str, set[str]] = {}
@@ -105,7 +107,7 @@ class MySQLBackend(ServerBackend):
         indexes = tuple(map(frozenset, unique.values()))
         # Repeats are never merged, because a user without the TRIGGER privilege cannot see triggers.
         described = Table(
-            found[0][0], self._schema, sql, self._columns, str.lower, rows, bool(ledgers), indexes
+            found[0][0], self._schema, sql, self._columns, str.lower, definition, bool(ledgers), indexes
         )
         # An upsert here names no key. It fires on any unique index, or with none, never.
         if (
@@ -119,7 +121,7 @@ class MySQLBackend(ServerBackend):
         return described
 
     def version(self, table: Table) -> object:
-        return self.execute(f"SHOW FULL COLUMNS FROM {table.sql}")
+        return self._definition(table.sql)
 
     def begin(self, *, wait: bool = True) -> None:
         if wait != self._waits:
@@ -187,20 +189,27 @@ class MySQLBackend(ServerBackend):
 
     def alter(self, table: Table, changes: list[Change]) -> None:
         quote, key = self.dialect.quote, creating.key_among(changes, table, self.target)
-        parts = []
+        parts, respellings = [], []
         for name, kind, was in changes:
             verb = "MODIFY " if was else "ADD " if table.columns else ""
             declared = self._declared(kind, is_key=name in key)
             parts.append(f"{verb}{quote(name)} {declared} COMMENT '{creating.COMMENT}{kind}'")
+            if kind == "text" and was in catalog.AS_TEXT:
+                respellings.append(f"{quote(name)} = {catalog.AS_TEXT[was].format(quote(name))}")
+        if respellings:
+            # No row may arrive between the ALTER and the UPDATE. If either fails, BEGIN ends this lock.
+            try:
+                self.execute(f"LOCK TABLES {table.sql} WRITE")
+            except pymysql.Error as error:
+                if error.args[0] not in (_DATABASE_DENIED, _TABLE_DENIED):
+                    raise
         if table.columns:
             self.execute(f"ALTER TABLE {table.sql} {', '.join(parts)}")
         else:
             parts += [f"PRIMARY KEY ({', '.join(map(quote, key))})"] if key else []
             self.execute(f"CREATE TABLE {table.sql} ({', '.join(parts)}) ENGINE=InnoDB CHARSET=utf8mb4")
-        for column in (quote(name) for name, kind, was in changes if (was, kind) == ("decimal", "text")):
-            trimmed = f"TRIM(TRAILING '.' FROM TRIM(TRAILING '0' FROM {column}))"
-            padded = f"{column} RLIKE '^-?[0-9]+[.][0-9]{{30}}$'"  # the conversion kept DECIMAL's 30 places
-            self.execute(f"UPDATE {table.sql} SET {column} = {trimmed} WHERE {padded}")
+        if respellings:
+            self.execute(f"UPDATE {table.sql} SET {', '.join(respellings)}", "UNLOCK TABLES")
 
     def is_column_name(self, name: str) -> bool:
         allowed = re.fullmatch(r"[ -\ud7ff\ue000-\uffff]+", name) is not None
@@ -223,13 +232,13 @@ class MySQLBackend(ServerBackend):
         return self.execute(query.format(schema=text_literal(self._schema), table=text_literal(table)))
 
     def _definition(self, sql: str) -> str:
-        """information_schema would hide the table's checks from a user who may only write to it."""
+        """Text that changes with the table's columns, indexes, checks and engine, and not with its rows."""
         try:
-            return str(self.execute(f"SHOW CREATE TABLE {sql}")[0][1])
+            return _NEXT_ID.sub("", str(self.execute(f"SHOW CREATE TABLE {sql}")[0][1]))
         except pymysql.Error as error:
-            if error.args[0] != _ONLY_COLUMN_GRANTS:
+            if error.args[0] != _TABLE_DENIED:  # as for a user who has grants on columns only
                 raise
-            return ""
+            return str(self.execute(f"SHOW FULL COLUMNS FROM {sql}"))
 
     def _declared(self, kind: str, *, is_key: bool) -> str:
         length = _LONGEST_KEY // max(len(self.target.key), 1)

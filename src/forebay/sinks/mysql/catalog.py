@@ -36,6 +36,18 @@ TYPES = {
 }
 """What `create=True` declares for each kind."""
 
+AS_TEXT = {
+    "boolean": "CASE BINARY {0} WHEN '1' THEN 'true' WHEN '0' THEN 'false' ELSE {0} END",
+    "decimal": "IF({0} RLIKE '^-?[0-9]+[.][0-9]{{30}}$', REGEXP_REPLACE({0}, '[.]?0*$', ''), {0})",
+    "time": "IF({0} LIKE '__:__:__.000000', LEFT({0}, 8), {0})",
+    **{
+        kind: "IF({0} LIKE '____-__-__ __:__:__.______', "
+        f"CONCAT(REPLACE(REPLACE({{0}}, ' ', 'T'), '.000000', ''), '{offset}'), {{0}})"
+        for kind, offset in [("timestamp", ""), ("timestamptz", "+00:00")]
+    },
+}
+"""For a column that was widened to text: the server's spelling of each value, changed to the sink's."""
+
 _GROUPS: dict[Kind, str] = {
     "integer": "tinyint smallint mediumint int bigint year bit",
     "decimal": "decimal",
@@ -55,7 +67,7 @@ _TEXT_SIZES = {"tinytext": 255, "text": 65_535}
 
 
 def column_from(row: Any, definition: str, json_text: bool) -> Column:
-    """A row of SHOW FULL COLUMNS. `definition` is what SHOW CREATE TABLE gives, in MariaDB."""
+    """A row of SHOW FULL COLUMNS. `definition` is what SHOW CREATE TABLE gives."""
     name, declared, _, nullable, _, default, extra, _, comment = (
         field.decode() if isinstance(field, bytes) else field for field in row
     )

@@ -120,6 +120,7 @@ def plan(
         elif set(map(type, values)) <= {_ALWAYS_HELD.get(was)} or (was == "integer" and _are_bigints(values)):
             continue
         else:
+            values = [value for value in values if type(value) is not bytes]  # text would refuse them too
             kind = first_to_hold([was, "decimal"] if was in ("integer", "float") else [was], values)
         # Text can be neither added to nor compared, so there a stray value is refused.
         if kind != was and not (kind == "text" and named(column.name, *target.add, target.newer)):
