@@ -9,7 +9,7 @@ from datetime import UTC, date, datetime
 import pytest
 
 from forebay import AsyncBatcher, Batcher, Closed, Full, PutTimeout
-from forebay.testing import ManualBatcher, RecordingSink
+from forebay.testing import InlineBatchers, ManualBatcher, RecordingSink
 from tests import needs
 from tests.orm.support import DJANGO, numbered, on
 from tests.servers.process import wait_until
@@ -161,6 +161,43 @@ def test_custom_fields_expressions_files_and_hidden_rows(orm):
     ]
     with pytest.raises(ValueError, match="not in storage yet"):
         orm.sink("Note").snapshot(Note(file=ContentFile(b"", "b.txt")))
+
+
+@on(*DJANGO)
+def test_an_address_is_checked_on_every_database(orm):
+    attributes = {"__module__": __name__, "Meta": type("Meta", (), {"app_label": f"on_{orm.database}"})}
+    attributes |= {"id": models.AutoField(primary_key=True), "ip": models.GenericIPAddressField(null=True)}
+    orm.Visit = type("Visit", (models.Model,), attributes)
+    with connections["default"].schema_editor() as editor:
+        editor.create_model(orm.Visit)
+    [letter] = orm.send([{"ip": ip} for ip in ("0::01", "10.0.0.1, 10.0.0.2", "")], "Visit")
+    assert 'column "ip"' in letter.error
+    assert list(orm.Visit.objects.order_by("id").values_list("ip", flat=True)) == ["::1", None]
+
+
+@sqlite
+def test_a_routed_model_has_a_ledger_though_the_default_database_is_empty(orm, monkeypatch):
+    router = types.SimpleNamespace(db_for_write=lambda model: "shop")
+    monkeypatch.setitem(connections.settings, "shop", connections.settings["default"])
+    monkeypatch.setitem(connections.settings, "default", connections.configure_settings({})["default"])
+    connections.close_all()
+    del connections["default"]
+    with override_settings(DATABASE_ROUTERS=[router]):
+        sink = orm.sink()
+        for _ in range(2):
+            sink(numbered([{"n": 1}]))
+    del connections["shop"]
+    assert orm.db.rows("n") == [(1,)]
+
+
+@on("django-mariadb")
+def test_an_inline_write_does_not_commit_the_block_that_it_is_in(orm):
+    with InlineBatchers(), suppress(KeyError), transaction.atomic():
+        orm.Owner.objects.create()
+        Batcher(orm.sink()).put({"n": 1})
+        assert orm.column("n") == [1]
+        raise KeyError
+    assert orm.Owner.objects.count() == 0
 
 
 @sqlite

@@ -154,6 +154,40 @@ def test_instances_from_a_session(orm):
 
 
 @sqlite
+def test_an_upsert_of_a_loaded_instance_stores_what_a_flush_would(orm):
+    with orm_api.Session(orm.engine) as session:
+        owners = [orm.Owner(id=1), orm.Owner(id=2)]
+        session.add_all([*owners, *(orm.Event(id=id, owner=owners[0]) for id in range(1, 6))])
+        session.commit()
+        query = session.query(orm.Event).options(orm_api.joinedload(orm.Event.owner))
+        events = query.order_by(orm.Event.id).all()
+    events[0].owner_id = 2
+    events[1].owner = None
+    events[2].at = None
+    items = [*events[:3], {"id": 4, "owner": None}, orm.Event(id=5, owner=None, owner_id=2)]
+    assert orm.send(items, key="id", on_conflict="update") == []
+    assert orm.column("owner_id") == [2, None, 1, None, 2]
+    assert [at is None for at in orm.column("at")] == [False, False, True, False, False]
+    with pytest.raises(TypeError, match=r'"owner" takes an instance of Owner; .* owner_id'):
+        orm.sink().snapshot({"owner": 1})
+
+
+@sqlite
+def test_a_uuid_that_is_kept_as_text_is_checked_and_matched(orm):
+    table_with(orm, sa.Uuid(as_uuid=False), unique=True)
+    text = "6ba7b810-9dad-11d1-80b4-00c04fd430c8"
+    [letter] = orm.send([{"v": v} for v in (text, text.upper(), "abc")], "One", key="v", on_conflict="ignore")
+    assert 'column "v"' in letter.error
+    assert orm.db.rows("v", "one") == [(text.replace("-", ""),)]
+
+
+@on("sync-postgres")
+def test_a_missing_value_of_pandas_leaves_the_primary_key_to_the_database(orm):
+    assert orm.send([{"id": needs.module("pandas").NA}]) == []
+    assert orm.column("id") == [1]
+
+
+@sqlite
 def test_subclasses_in_one_table_keep_their_kind(orm):
     class Base(orm_api.DeclarativeBase):
         pass
@@ -171,7 +205,13 @@ def test_subclasses_in_one_table_keep_their_kind(orm):
     Base.metadata.create_all(orm.engine)
     SQLAlchemy(orm.engine, Animal)([{}, Dog(tricks=2)])
     SQLAlchemy(orm.engine, Dog)([{}])
-    assert orm.db.rows(table="animals") == [(1, "animal", None), (2, "dog", 2), (3, "dog", None)]
+    SQLAlchemy(orm.engine, Animal, key="id", on_conflict="update")([{"id": 3, "tricks": 1}, {"id": 4}])
+    assert orm.db.rows(table="animals") == [
+        (1, "animal", None),
+        (2, "dog", 2),
+        (3, "dog", 1),
+        (4, "animal", None),
+    ]
 
 
 @sqlite

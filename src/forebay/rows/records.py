@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
@@ -33,7 +34,8 @@ def fields_of(item: Any) -> dict[Any, Any]:
     """
     if hasattr(getattr(type(item), "_meta", None), "concrete_fields"):
         return as_mapping(_read(item, _django_fields))
-    if hasattr(type(item), "_sa_class_manager"):
+    sqlalchemy = sys.modules.get("sqlalchemy")
+    if sqlalchemy and hasattr(sqlalchemy.inspect(type(item), raiseerr=False), "column_attrs"):
         return as_mapping(_read(item, _sqlalchemy_fields))
     return as_mapping(item)
 
@@ -114,5 +116,5 @@ def _django_fields(instance: Any) -> dict[str, Any]:
 def _sqlalchemy_fields(instance: Any) -> dict[str, Any]:
     """Only the columns that are set or loaded, so no query runs."""
     loaded = vars(instance)
-    columns = instance._sa_class_manager.mapper.column_attrs
+    columns = sys.modules["sqlalchemy"].inspect(instance).mapper.column_attrs
     return {column.key: loaded[column.key] for column in columns if column.key in loaded}

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
+from operator import attrgetter
 from typing import Any
 from unittest import mock
 
 from django.db import connections, transaction
 
-from forebay.integrations.django import commit
+from forebay.integrations.django import commit, session
 
 
 class DjangoTransaction:
@@ -29,6 +30,7 @@ class DjangoTransaction:
         """While this lasts, `put_on_commit` takes the end of the outermost `atomic` block for the commit."""
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(commit, "schedule", self._schedule))
+            stack.enter_context(mock.patch.object(session, "in_test", attrgetter("in_atomic_block")))
             for connection in self._connections:
                 stack.enter_context(connection.execute_wrapper(self._around_statement))
             yield
@@ -58,12 +60,11 @@ class DjangoTransaction:
         return result
 
     def _put_what_is_due(self, connection: Any) -> None:
-        only_the_tests_are_open = all(block._from_testcase for block in connection.atomic_blocks)
-        if connection.atomic_blocks and only_the_tests_are_open and not self._putting:
+        if connection.run_on_commit and not self._putting and session.in_test_case(connection):
             self._putting = True  # a put runs statements of its own
             try:
                 for _, callback, *_ in connection.run_on_commit:
-                    if isinstance(callback, _PutOnce) and not connection.needs_rollback:
+                    if isinstance(callback, _PutOnce) and not transaction.get_rollback(connection.alias):
                         callback()
             finally:
                 self._putting = False

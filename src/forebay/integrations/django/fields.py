@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from datetime import datetime
 from functools import partial
+from ipaddress import ip_interface
 from typing import Any
 
 from django.conf import settings
@@ -15,7 +16,7 @@ from django.utils.functional import Promise
 from forebay.rows.scalars import STANDARD_SCALARS
 from forebay.sinks.orm.columns import ModelColumns, fields_of_row
 from forebay.sinks.orm.values import Declared
-from forebay.sinks.sql.table import Column, Row, shown
+from forebay.sinks.sql.table import Column, Row, shown, unfit
 
 _PLAIN_FIELDS: list[tuple[Any, Declared]] = [
     (models.BooleanField, Declared("boolean")),
@@ -23,7 +24,7 @@ _PLAIN_FIELDS: list[tuple[Any, Declared]] = [
     (models.SmallIntegerField, Declared("integer", 16)),
     (models.IntegerField, Declared("integer", 32)),
     (models.FloatField, Declared("float")),
-    (models.TextField | models.GenericIPAddressField, Declared("text")),
+    (models.TextField, Declared("text")),
     (models.BinaryField, Declared("bytes")),
     (models.TimeField, Declared("time")),
     (models.DurationField, Declared("interval")),
@@ -127,9 +128,21 @@ def _declared(field: Any) -> Declared:
         return Declared("decimal", field.max_digits, field.decimal_places)
     if isinstance(field, models.CharField | models.FileField):
         return Declared("text", field.max_length)
+    if isinstance(field, models.GenericIPAddressField):
+        return Declared("text", finish=partial(_address, field))
     if isinstance(field, models.JSONField):
         return Declared(None if field.encoder else "json")
     return next((kind for family, kind in _PLAIN_FIELDS if isinstance(field, family)), Declared(None))
+
+
+def _address(field: Any, text: str, column: Column) -> Any:
+    """Only PostgreSQL would refuse other text, such as a whole X-Forwarded-For header."""
+    try:
+        if text:
+            ip_interface(text)
+    except ValueError:
+        raise unfit("text that is not an IP address", column) from None
+    return field.get_prep_value(text) or None
 
 
 def _in_djangos_zone(field: Any, moment: datetime, column: Column) -> Any:

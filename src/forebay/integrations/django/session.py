@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -33,13 +32,25 @@ def _without_auto_now(field: Any) -> Any:
     return field
 
 
+def in_test_case(connection: Any) -> bool:
+    """Whether the innermost open `atomic` block is a `TestCase`'s. No other lets a durable block begin."""
+    if connection.in_atomic_block:
+        with suppress(RuntimeError), transaction.atomic(connection.alias, savepoint=False, durable=True):
+            return True
+    return False
+
+
+in_test: Callable[[Any], bool] = in_test_case
+"""`forebay.testing` replaces this, since it also writes inside the application's own blocks."""
+
+
 class DjangoSession(OrmSession):
     """Writes with `bulk_create`, from instances of its own, so no key is ever stamped on an item."""
 
     def __init__(self, connection: Any, fields: Fields, target: Target) -> None:
         super().__init__(fields, target)
         self.vendor = connection.vendor
-        self.in_test = any(block._from_testcase for block in connection.atomic_blocks)
+        self.in_test = in_test(connection)
         self._connection = connection
         self._fields = fields
         self._objects = _Rows(fields.model, using=connection.alias)
@@ -71,20 +82,14 @@ class DjangoSession(OrmSession):
         self._objects.bulk_create([self._fields.model(**stamps | row) for row in rows])
 
     def update(self, changes: Sequence[tuple[Row, Row]]) -> None:
-        fields, features = self._fields, self._connection.features
-        alike = defaultdict(list)
-        for current, changed in changes:
-            changed = {name: value for name, value in changed.items() if name not in fields.primary_key}
-            if changed:
-                alike[frozenset(changed)].append(fields.model(**self._insertable(current) | changed))
+        names_key = self._connection.features.supports_update_conflicts_with_target
         # The rows exist and are locked, so this upsert always updates. `bulk_update` is ten times as slow.
-        for names, instances in alike.items():
-            self._objects.bulk_create(
-                instances,
-                update_conflicts=True,
-                update_fields=list(names),
-                unique_fields=fields.primary_key if features.supports_update_conflicts_with_target else None,
-            )
+        self._objects.bulk_create(
+            [self._fields.model(**self._insertable(current) | changed) for current, changed in changes],
+            update_conflicts=True,
+            update_fields=list(changes[0][1]),
+            unique_fields=self.primary_key if names_key else None,
+        )
 
     def _insertable(self, current: Row) -> Row:
         """Django reads JSON's null as None, but writes None as NULL."""

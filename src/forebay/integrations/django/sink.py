@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-from django.db import DEFAULT_DB_ALIAS, Error, connections, models, router
+from django.db import Error, connections, models, router
 
 from forebay.integrations.django.fields import Fields, now_for
 from forebay.integrations.django.session import DjangoSession
@@ -53,7 +53,9 @@ class DjangoModel(OrmSink):
             raise ValueError(f"using is {using!r}; choose from DATABASES: {', '.join(connections)}")
         self._fields = fields = Fields(model)
         target = check_target(model._meta.db_table, key, on_conflict, add, newer)
-        has_ledger = ledger and connections[using or DEFAULT_DB_ALIAS].vendor in DIALECTS
+        # The routers are asked only at the first write, and "default" may be left empty.
+        aliases = [using] if using else connections
+        has_ledger = ledger and any(connections[alias].vendor in DIALECTS for alias in aliases)
         name = f"django:{fields.label}{f'@{using}' if using else ''}"
         super().__init__(name, fields, target, has_ledger)
         self._connections = Connections(partial(_new_connection, model, using), reusable=lambda *_: True)

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from forebay.errors import Refusal
-from forebay.rows import as_mapping, deep_copy, snapshot
+from forebay.rows import as_mapping, deep_copy, native, snapshot
 from forebay.sinks.orm.values import Declared, converted
 from forebay.sinks.sql.table import Row, keys_of, shown
 
@@ -29,6 +29,7 @@ class ModelColumns(ABC):
     label: str
     by_name: dict[str, Any]
     names: dict[str, str]
+    primary_key: tuple[str, ...]
     unique_keys: list[tuple[str, ...]]
     filled_if_none: Collection[str]
     defaults: dict[str, Callable[[], Any]]
@@ -78,7 +79,7 @@ class ModelColumns(ABC):
             name = self.names.get(key) or self._by_lower_case.get(str(key).lower(), key)
             if name in row:
                 raise ValueError(f"two keys of the item name the column {shown(name)}; leave one out")
-            if value is not None or name not in self.filled_if_none:
+            if name not in self.filled_if_none or native(value) is not None:
                 row[name] = value
         return row | {name: default() for name, default in self.defaults.items() if name not in row}
 

@@ -40,6 +40,7 @@ class Table(ABC):
         unique_keys: The names of the columns of each unique index that the model describes.
     """
 
+    primary_key: tuple[str, ...]
     unique_keys: Sequence[tuple[str, ...]]
 
     @abstractmethod
@@ -55,7 +56,7 @@ class Table(ABC):
 
     @abstractmethod
     def update(self, changes: Sequence[tuple[Row, Row]]) -> None:
-        """Apply pairs of a row that `find` gave and its new values. A primary key is never changed."""
+        """Apply pairs of a row that `find` gave and its new values. They all set the same columns."""
 
 
 def write(table: Table, rows: Sequence[Row], target: Target, may_be_stale: bool) -> int:
@@ -107,7 +108,12 @@ def _upsert(table: Table, rows: Sequence[Row], target: Target, may_be_stale: boo
             new[key] = row
     for name in target.add:
         table.check(name, [changed[name] for changed in changes.values() if name in changed])
-    table.update([(existing[key], changed) for key, changed in changes.items() if changed])
+    alike = defaultdict(list)
+    for key, changed in changes.items():
+        if changed := {name: value for name, value in changed.items() if name not in table.primary_key}:
+            alike[frozenset(changed)].append((existing[key], changed))
+    for pairs in alike.values():
+        table.update(pairs)
     table.insert([new[key] for key in _in_lock_order(new)] + keyless)
     return repeats
 

@@ -46,7 +46,7 @@ class OrmSession(conflicts.Table):
 
     def __init__(self, columns: ModelColumns, target: Target) -> None:
         self.target = target
-        self.unique_keys = columns.unique_keys
+        self.primary_key, self.unique_keys = columns.primary_key, columns.unique_keys
         self._model = columns
 
     @abstractmethod

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 from uuid import UUID
 
@@ -38,7 +39,7 @@ class Columns(ModelColumns):
     """Rows use a mapped class's attribute names, or a table's column keys.
 
     Attributes:
-        zoned: The columns that hold an instant: PostgreSQL's timestamptz and MySQL's TIMESTAMP.
+        subclass: The discriminator that a new row gets, if several classes share the table.
     """
 
     def __init__(self, table: Any, dialect: Any) -> None:
@@ -53,40 +54,65 @@ class Columns(ModelColumns):
         self.names = {column.name: name for name, column in self.by_name.items()}
         self.names |= {name: name for name in self.by_name}
         self.unique_keys = list(dict.fromkeys(self._declared_unique()))
-        self.filled_if_none = {name for name, column in self.by_name.items() if column.primary_key}
+        self.primary_key = tuple(name for name, column in self.by_name.items() if column.primary_key)
+        self.filled_if_none = set(self.primary_key)
         self.defaults = {}
-        self.zoned = [name for name in self.by_name if self.declared(name).kind == "timestamptz"]
+        self.subclass: Row = {}
+        if self._mapper is not None and (name := self._name_of.get(self._mapper.polymorphic_on)):
+            self.subclass[name] = self._mapper.polymorphic_identity
+
+    @cached_property
+    def zoned(self) -> list[str]:
+        """The columns that hold an instant: PostgreSQL's timestamptz and MySQL's TIMESTAMP."""
+        return [name for name in self.by_name if self.declared(name).kind == "timestamptz"]
 
     def given(self, item: Any) -> Mapping[str, Any]:
         if type(item) is not dict and (state := sa.inspect(item, raiseerr=False)) is not None:
-            mapper, given = state.mapper, self._values_of(state)
-        elif (mapper := self._mapper) is None:
-            return fields_of_row(item)
-        else:
-            given = dict(fields_of_row(item))
-        for key in [key for key in given if key not in self.names and key in mapper.relationships]:
-            given |= self._foreign_key(mapper.relationships[key], given.pop(key))
-        if (name := self._name_of.get(mapper.polymorphic_on)) and name not in map(self.names.get, given):
-            given[name] = mapper.polymorphic_identity
+            return self._values_of(state)
+        given = fields_of_row(item)
+        if self._mapper is not None:
+            for key in [key for key in given if key not in self.names and key in self._mapper.relationships]:
+                rest = {name: value for name, value in given.items() if name != key}
+                foreign_key = self._foreign_key(self._mapper.relationships[key], given[key])
+                given = foreign_key | rest if given[key] is None else rest | foreign_key
         return given
 
     def declared(self, name: str) -> Declared:
+        """Only once connected. Until then a dialect may not know its server, and it keeps what it answers."""
         return _declared(self.by_name[name].type, self._dialect)
 
+    def default_of(self, name: str) -> Callable[[], Any] | None:
+        """What gives the column's default, unless that takes the database or the statement's context."""
+        default = self.by_name[name].default
+        if name in self.subclass:
+            return lambda: self.subclass[name]
+        if default is not None and default.is_scalar:
+            return lambda: default.arg
+        if default is not None and default.is_callable:
+            # SQLAlchemy wraps a function that takes no context in one of its own, which ignores the context.
+            home = getattr(default.arg, "__globals__", {}).get("__name__", "")
+            return partial(default.arg, None) if home.startswith("sqlalchemy.") else None
+        return None
+
     def _values_of(self, state: Any) -> Row:
-        kind = state.class_.__name__
+        """What a flush would leave in the instance's row."""
+        kind, loaded, is_new = state.class_.__name__, state.dict, not state.has_identity
         if state.mapper.persist_selectable is not self.table:
             raise TypeError(f"a {kind} is not a row of {self.label}")
         if state.expired_attributes:
             raise ValueError(f"this {kind} has expired, as after a commit; refresh it, or put a dict")
-        values = {name: value for name, value in state.dict.items() if name in state.mapper.relationships}
-        for attribute, column in state.mapper.columns.items():
-            if attribute in state.dict and (name := self._name_of.get(column)) in self.by_name:
-                value = state.dict[attribute]
-                # As in a flush, an attribute that is None leaves its column to the default.
-                has_default = column.default is not None or column.server_default is not None
-                if value is not None or not has_default or column.type.should_evaluate_none:
-                    values[name] = value
+        values = {
+            name: loaded[attribute]
+            for attribute, column in state.mapper.columns.items()
+            if attribute in loaded and (name := self._name_of.get(column)) in self.by_name
+        }
+        # A relationship that was only loaded may be older than its foreign key.
+        for key, relationship in state.mapper.relationships.items():
+            if key in loaded and not relationship.viewonly and (added := state.attrs[key].history.added):
+                foreign_key = self._foreign_key(relationship, added[0])
+                values = foreign_key | values if added[0] is None and is_new else values | foreign_key
+        if is_new:
+            return {name: v for name, v in values.items() if v is not None or _keeps_none(self.by_name[name])}
         return values
 
     def _foreign_key(self, relationship: Any, related: Any) -> Row:
@@ -94,15 +120,19 @@ class Columns(ModelColumns):
             if related:
                 raise ValueError(f"{shown(relationship.key)} holds rows of another table; put those apart")
             return {}
+        remotes = {self._name_of[local]: remote for local, remote in relationship.local_remote_pairs}
         if related is None:
-            return {}
+            return dict.fromkeys(remotes)
+        if not isinstance(related, kind := relationship.mapper.class_):
+            remedy = f"give a key as {', '.join(remotes)}"
+            raise TypeError(f"{shown(relationship.key)} takes an instance of {kind.__name__}; {remedy}")
         state = sa.inspect(related)
         # A commit expires an object's attributes, but not its identity.
         known = dict(zip(state.mapper.primary_key, state.identity or (), strict=False))
         key = {}
-        for local, remote in relationship.local_remote_pairs:
+        for name, remote in remotes.items():
             attribute = state.mapper.get_property_by_column(remote).key
-            key[self._name_of[local]] = known[remote] if remote in known else getattr(related, attribute)
+            key[name] = known[remote] if remote in known else getattr(related, attribute)
         if None in key.values():
             raise ValueError(f"{shown(relationship.key)} refers to an object with no key yet; flush it first")
         return key
@@ -118,16 +148,9 @@ class Columns(ModelColumns):
         return [key for key in keys if key and set(key) <= self.by_name.keys()]
 
 
-def python_default(column: sa.Column[Any]) -> Callable[[], Any] | None:
-    """What gives the column's default, unless that takes the database or the statement's context."""
-    default: Any = column.default
-    if default is not None and default.is_scalar:
-        return lambda: default.arg
-    if default is not None and default.is_callable:
-        # SQLAlchemy wraps a function that takes no context in one of its own, which ignores the context.
-        home = getattr(default.arg, "__globals__", {}).get("__name__", "")
-        return partial(default.arg, None) if home.startswith("sqlalchemy.") else None
-    return None
+def _keeps_none(column: sa.Column[Any]) -> bool:
+    """Otherwise a new instance's None leaves the column to its default."""
+    return (column.default is None and column.server_default is None) or column.type.should_evaluate_none
 
 
 def _mapper_of(table: Any) -> Any:
@@ -149,37 +172,37 @@ def _is_generated(column: sa.Column[Any]) -> bool:
 
 
 def _declared(given: Any, dialect: Any) -> Declared:
-    kind = given._variant_mapping.get(dialect.name, given)  # `dialect_impl` would lose the type's class
+    kind, in_sql, is_mysql = given.dialect_impl(dialect), "", dialect.name in _MYSQL
+    with suppress(sa.exc.CompileError):  # a driver's class does not tell REAL from FLOAT, but the SQL does
+        in_sql = re.split(r"\W", given.compile(dialect))[0]
+    if isinstance(kind, sa.Interval):
+        return Declared("interval")
+    if isinstance(kind, sa.TypeDecorator) or in_sql == "SET":  # each converts by itself
+        return Declared(None)
     if isinstance(kind, sa.Enum):
         return Declared(None, finish=partial(_member, kind))
     if isinstance(kind, sa.ARRAY):
         return Declared("array", element=_declared(kind.item_type, dialect))
     if isinstance(kind, sa.JSON):
         return Declared(None if getattr(dialect, "_json_serializer", None) else "json")
-    if getattr(kind, "__visit_name__", "").endswith("RANGE") and "MULTI" not in kind.__visit_name__:
+    if isinstance(kind, sa.Uuid):
+        return Declared("uuid", finish=None if kind.as_uuid else lambda value, _: str(value))
+    if in_sql.endswith("RANGE") and "MULTI" not in in_sql:
         return Declared("other")  # the server would read the tuple (1, 5) as the text that leaves out 1
     meaning = None
-    if isinstance(kind, sa.Interval) or not isinstance(kind, sa.TypeDecorator):  # which converts by itself
-        with suppress(NotImplementedError):
-            meaning = _KINDS.get(kind.python_type)
+    with suppress(NotImplementedError):
+        meaning = _KINDS.get(kind.python_type)
     if meaning == "integer":
-        bits = 64 if isinstance(kind, sa.BigInteger) else 16 if isinstance(kind, sa.SmallInteger) else 32
-        return Declared(meaning, bits)
-    if meaning == "float" and isinstance(kind, sa.Float) and not isinstance(kind, sa.Double):
+        return Declared(meaning, {"BIGINT": 64, "SMALLINT": 16}.get(in_sql, 32))
+    if meaning == "float" and in_sql in ("FLOAT", "REAL"):
         # PostgreSQL's REAL has single precision, and so has MySQL's FLOAT, unless it asks for more bits.
-        is_single = isinstance(kind, sa.REAL) != (dialect.name in _MYSQL)
-        return Declared(meaning, kind.precision or (SINGLE if is_single else None))
+        return Declared(meaning, kind.precision or (SINGLE if (in_sql == "REAL") != is_mysql else None))
     if meaning == "decimal":
         return Declared(meaning, getattr(kind, "precision", None), getattr(kind, "scale", None))
-    if meaning == "text":
-        # SET is a list of members. The length of a TEXT only chooses among MySQL's types.
-        is_set, is_limited = hasattr(kind, "retrieve_as_bitwise"), not isinstance(kind, sa.Text)
-        return Declared(None if is_set else meaning, getattr(kind, "length", None) if is_limited else None)
-    if dialect.name in _MYSQL:
-        has_zone = isinstance(kind, sa.TIMESTAMP)
-    else:
-        has_zone = getattr(kind, "timezone", False) and dialect.name != "sqlite"
-    if has_zone and meaning in ("time", "timestamp"):
+    if meaning == "text" and "CHAR" in in_sql:  # the length of a TEXT only chooses among MySQL's types
+        return Declared(meaning, getattr(kind, "length", None))
+    has_zone = in_sql == "TIMESTAMP" if is_mysql else getattr(kind, "timezone", False)
+    if has_zone and meaning in ("time", "timestamp") and dialect.name != "sqlite":
         return Declared("timetz" if meaning == "time" else "timestamptz")
     return Declared(meaning)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import datetime
@@ -84,6 +83,7 @@ class SQLAlchemySession(OrmSession):
 
     def insert(self, rows: Sequence[Row]) -> None:
         # A statement takes its columns from its first row, and would drop the other rows' extra keys.
+        rows = [self._columns.subclass | row for row in rows] if self._columns.subclass else rows
         for _, alike in groupby(rows, dict.keys):
             self._connection.execute(self._columns.table.insert(), list(map(self._parameters, alike)))
 
@@ -91,14 +91,8 @@ class SQLAlchemySession(OrmSession):
         by_name = self._columns.by_name
         key = {f"forebay_key_{place}": name for place, name in enumerate(self.target.key)}
         statement = self._columns.table.update().where(*(by_name[key[at]] == sa.bindparam(at) for at in key))
-        alike = defaultdict(list)
-        for current, changed in changes:
-            changed = {name: value for name, value in changed.items() if not by_name[name].primary_key}
-            if changed:
-                where = {parameter: current[name] for parameter, name in key.items()}
-                alike[frozenset(changed)].append(self._parameters(changed) | where)
-        for parameters in alike.values():
-            self._connection.execute(statement, parameters)
+        parameters = [self._parameters(new) | {at: old[key[at]] for at in key} for old, new in changes]
+        self._connection.execute(statement, parameters)
 
     def _parameters(self, row: Row) -> Row:
         by_name = self._columns.by_name

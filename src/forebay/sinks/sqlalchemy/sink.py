@@ -56,7 +56,7 @@ class SQLAlchemy(OrmSink):
         ledger: bool = True,
     ) -> None:
         sa = driver("sqlalchemy", "sqlalchemy")
-        from forebay.sinks.sqlalchemy.columns import Columns, python_default
+        from forebay.sinks.sqlalchemy.columns import Columns
 
         sync_engine = getattr(engine, "sync_engine", engine)
         if not isinstance(sync_engine, sa.Engine) or hasattr(engine, "sync_connection"):
@@ -77,9 +77,9 @@ class SQLAlchemy(OrmSink):
         # An update sets what its item gives, so only the columns that find and order rows get defaults.
         columns.defaults = {
             name: default
-            for name, column in columns.by_name.items()
+            for name in columns.by_name
             if (not target.updates or name in (*target.key, target.newer))
-            and (default := python_default(column)) is not None
+            and (default := columns.default_of(name)) is not None
         }
         _pool_owners.setdefault(sync_engine, os.getpid())
 
