@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import namedtuple
 from functools import reduce
+from itertools import count
 from random import Random
 from subprocess import PIPE
 
@@ -199,13 +200,24 @@ def test_few_large_items_pass_unmeasured_once_much_is_held(small, monkeypatch):
 
 def test_with_dir_items_count_at_their_size_in_memory_and_not_as_encoded(tmp_path, monkeypatch):
     monkeypatch.setattr("forebay.model.options.DEFAULT_CAPACITY_BYTES", MB)
-    monkeypatch.setattr(memory, "REVIEW_EVERY", 0)
-    monkeypatch.setattr(memory, "BEHIND", 0)
-    monkeypatch.setattr(memory, "LONGEST_REVIEW", 60)
+    monkeypatch.setattr(memory, "_peak_memory", count(step=100 * MB).__next__)
+    monkeypatch.setattr(memory, "perf_counter", count(step=0.001).__next__)
     with Batcher(sink := Sink(stalled=True), dir=tmp_path, overflow="spill") as batcher:
         batcher.put_many([[0.5] * 2000] * 200)  # 96 KB each, and 18 KB when pickled
         sink.gate.set()
     assert (len(sink.items), batcher.stats().high_watermark) == (200, 11)
+
+
+def test_with_thousands_of_keys_reviews_are_far_apart(monkeypatch):
+    monkeypatch.setattr(memory, "_peak_memory", lambda: 0)
+    batcher, reviews = ManualBatcher(Sink(), key=int), []
+    monkeypatch.setattr(memory, "perf_counter", lambda: batcher.now)
+    monkeypatch.setattr(memory.MemoryMeter, "_measure", lambda _, batches: reviews.append(batches) or True)
+    batcher.put_many(range(5000))
+    for number in range(500):
+        batcher._time.sleep(0.01)
+        batcher.put(number)
+    assert 3 <= len(reviews) <= 6
 
 
 def test_with_items_of_10_mb_and_the_sink_down_the_process_stays_under_600_mb():

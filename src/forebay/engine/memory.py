@@ -36,6 +36,8 @@ MUCH = 32 * 2**20
 BEHIND = 0.1
 """A batch that has waited this long is reviewed, since an earlier peak of the process can hide growth."""
 REVIEW_EVERY = 0.025
+REST_PER_BATCH = 0.0002
+"""With thousands of keys, listing the batches is most of a review's cost, so reviews are further apart."""
 LONGEST_REVIEW = 0.005
 """One put does no more than this. The next carries on."""
 
@@ -78,7 +80,7 @@ class MemoryMeter:
 
     def __init__(self, core: LockedCore) -> None:
         self._core = core
-        self._last = self._measure_at = self._review_at = 0.0
+        self._last = self._measure_at = self._look_at = self._rest_until = 0.0
         self._measured: dict[tuple[str, int], tuple[int, float]] = {}
         """By each pending batch's first identity: how many of its items were measured, and their bytes."""
         self._reviewed_peak = _peak_memory()
@@ -108,31 +110,41 @@ class MemoryMeter:
         return sum(map(memory_of, sample)) / (len(sample) or 1)
 
     def review(self) -> None:
-        """Measure what is new in the batches that are worth it, and tell the core."""
-        core, state, now, peak = self._core, self._core.state, perf_counter(), _peak_memory()
-        seems_full = state.window is not None and state.held_bytes > core.options.most_bytes - MUCH
-        everything = seems_full or peak > self._reviewed_peak + MUCH
-        if not (everything or now >= self._review_at) or core.lock.held_here():
+        """Measure the batches that are worth it, if a review is due."""
+        core, state, now = self._core, self._core.state, perf_counter()
+        if now < self._look_at or core.lock.held_here():
             return
-        self._review_at, older_than = now + REVIEW_EVERY, math.inf if everything else core.clock() - BEHIND
-        measured, changed = {}, dict[PendingBatch, tuple[int, float]]()
-        batches = core.run(core.admission.batches_before, older_than)
-        until = perf_counter() + LONGEST_REVIEW
+        self._look_at, peak = now + FAST, _peak_memory()
+        grown = peak > self._reviewed_peak + MUCH
+        seems_full = state.window is not None and state.held_bytes > core.options.most_bytes - MUCH
+        if not (grown or now >= self._rest_until + (0 if seems_full else REVIEW_EVERY)):
+            return
+        batches = core.run(
+            core.admission.batches_before, math.inf if grown or seems_full else core.clock() - BEHIND
+        )
+        self._rest_until = now + len(state.accumulator.batches) * REST_PER_BATCH
+        if not self._measure(batches):
+            self._rest_until = -math.inf
+        elif grown:
+            self._reviewed_peak = peak
+
+    def _measure(self, batches: list[tuple[PendingBatch, tuple[str, int], int]]) -> bool:
+        """Measure what is new in them, and tell the core. False if there was no time for it all."""
+        measured, changed, spent = {}, dict[PendingBatch, tuple[int, float]](), 0.0
         for batch, first, length in batches:
             count, size = self._measured.get(first, (0, 0))
             if count > length:  # it has been split
                 count, size = 0, 0
-            for item in batch.items[count:length]:
-                if perf_counter() > until:
-                    self._review_at = 0
-                    break
+            for item in batch.items[count:length] if spent < LONGEST_REVIEW else ():
+                began = perf_counter()
                 changed[batch] = count, size = count + 1, size + memory_of(item)
+                if (spent := spent + perf_counter() - began) >= LONGEST_REVIEW:
+                    break
             measured[first] = count, size
         self._measured = measured
-        if everything and self._review_at:
-            self._reviewed_peak = peak
         if changed:
-            core.run(core.admission.correct_estimates, changed)
+            self._core.run(self._core.admission.correct_estimates, changed)
+        return spent < LONGEST_REVIEW
 
 
 def _tickets(check_every: int, pace: _Pace) -> list[SupportsIndex]:
