@@ -131,6 +131,22 @@ def test_the_key_is_unique_exact_and_required(db):
     assert sorted(db.rows("name, n")) == [("A", 2), ("a", 2), ("a ", 2)]
 
 
+@pytest.mark.parametrize(
+    "times",
+    [
+        ["2026-01-01", "2026-01-01T10:00:00Z", "2026-01-01 11:00"],
+        ["02/Mar/2026:09:14:07 +0530", "02/Mar/2026:09:00:00 +0000", "01/Apr/2026:00:00:00 +0000"],
+    ],
+)
+@pytest.mark.parametrize("together", [False, True])
+def test_the_column_for_newer_orders_times_however_they_are_spelt(db, times, together):
+    sink = db.sink(create=True, key="id", on_conflict="update", newer="at")
+    rows = [{"id": 1, "at": times[place], "place": place} for place in (0, 2, 1)]
+    for batch in [rows] if together else ([row] for row in rows):
+        sink(batch)
+    assert db.rows("place") == [(2,)]
+
+
 def test_a_misspelt_add_is_refused(db):
     with pytest.raises(BadItem, match="add= names"):
         db.sink(create=True, key="id", on_conflict="update", add="cuont")([{"id": 1, "count": 1}])

@@ -220,3 +220,10 @@ def test_counters_are_exact_through_kills(db, tmp_path):
     # A run may have been killed after a put and before its dot.
     for count, (_, n, twice) in zip(acknowledged, db.rows(), strict=True):
         assert (n - count, twice) in ((0, 2 * n), (1, 2 * n))
+
+
+def test_none_for_a_numbered_column_draws_a_number_and_never_renumbers_a_row(db):
+    db.create(f"id {db.serial}, k INT UNIQUE, n INT")
+    db.sink()([{"id": None, "k": 1, "n": 1}])
+    db.sink(key="k", on_conflict="update")([{"id": None, "k": 1, "n": 2}, {"id": 9, "k": 2, "n": 3}])
+    assert db.rows() == [(1, 1, 2), (9, 2, 3)]

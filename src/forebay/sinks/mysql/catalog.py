@@ -94,5 +94,6 @@ def column_from(row: Any, definition: str, json_text: bool) -> Column:
         generated="VIRTUAL GENERATED" in extra or "STORED GENERATED" in extra,
         size=int(arguments) if base in ("char", "varchar") else _TEXT_SIZES.get(base),
         choices=tuple(member.replace("''", "'").replace("\\\\", "\\") for member in members),
+        numbered=draws_a_number,
         made_as=made_as,
     )

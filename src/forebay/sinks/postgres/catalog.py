@@ -40,7 +40,9 @@ COLUMNS = """
         bool_or(typcategory IN ('S', 'E')), max(modifier),
         NOT (attnotnull OR bool_or(typnotnull AND depth = 0)),
         atthasdef OR attidentity <> '' OR bool_or(typdefault IS NOT NULL AND depth = 0),
-        attgenerated <> '' OR attidentity = 'a', col_description(attrelid, attnum)
+        attgenerated <> '' OR attidentity = 'a', col_description(attrelid, attnum),
+        attnotnull AND (attidentity <> '' OR EXISTS (SELECT FROM pg_attrdef
+            WHERE (adrelid, adnum) = (attrelid, attnum) AND pg_get_expr(adbin, adrelid) ~ '^nextval'))
     FROM pg_attribute JOIN layers USING (attnum) JOIN pg_type ON pg_type.oid = type
     WHERE attrelid = to_regclass({name})
     GROUP BY attrelid, attnum, attname, attnotnull, atthasdef, attidentity, attgenerated ORDER BY attnum"""
@@ -91,7 +93,7 @@ _LENGTH_HEADER = 4  # which a varchar's modifier includes
 
 def column_from(row: Any, *, ordinary: bool) -> Column:
     """A row of `COLUMNS`. What is behind a view may have a default that the view does not show."""
-    name, [*arrays, base], is_text, modifier, nullable, has_default, generated, comment = row
+    name, [*arrays, base], is_text, modifier, nullable, has_default, generated, comment, numbered = row
     limited = base in ("varchar", "bpchar") and modifier >= 0
     size = modifier - _LENGTH_HEADER if limited else _FIXED_SIZES.get(base)
     column = Column(name, _KINDS.get(base, "text" if is_text else "other"), base, size=size)
@@ -101,5 +103,6 @@ def column_from(row: Any, *, ordinary: bool) -> Column:
         nullable=nullable,
         has_default=has_default or not ordinary,
         generated=generated,
+        numbered=numbered,
         made_as=creating.made_as(comment, column.type if modifier < 0 else "", TYPES),
     )

@@ -19,6 +19,7 @@ from uuid import UUID
 from forebay.errors import Refusal
 from forebay.sinks.sql.table import Column, Row, Table
 from forebay.sinks.sql.target import Target
+from forebay.sinks.sql.times import parse_datetime
 from forebay.sinks.sql.values import NUMERAL, addend, each, simplified
 
 COMMENT = "made by forebay: "
@@ -90,8 +91,7 @@ def plan(
         elif not _KINDS.keys() >= set(map(type, values)):
             values = each(lambda value, _: simplified(value), values, column)
             values = [value for value in values if value is not None]
-        # As text, times and numbers would not compare as they should.
-        return list(map(_parsed, values)) if named(name, target.newer) else values
+        return _as_compared(values) if named(name, target.newer) else values
 
     def first_to_hold(kinds: Sequence[str], values: list[Any]) -> str:
         held = (kind for kind in kinds if all(_holds(kind, v) and can_hold(kind, v) for v in values))
@@ -101,7 +101,8 @@ def plan(
         if named(name, target.extra_column):
             return "json"
         if examples.get(name) is not None:
-            values = [_parsed(examples[name]) if named(name, target.newer) else examples[name], *values]
+            values = [examples[name], *values]
+            values = _as_compared(values) if named(name, target.newer) else values
         present = set(map(_kind_of, values))
         if present & {"integer", "float"}:
             present.add("decimal")
@@ -119,6 +120,8 @@ def plan(
             kind = new_kind(column.name, values)
         elif set(map(type, values)) <= {_ALWAYS_HELD.get(was)} or (was == "integer" and _are_bigints(values)):
             continue
+        elif was == "date" and named(column.name, target.newer) and datetime in map(type, values):
+            kind = "timestamp"
         else:
             values = [value for value in values if type(value) is not bytes]  # text would refuse them too
             kind = first_to_hold([was, "decimal"] if was in ("integer", "float") else [was], values)
@@ -177,6 +180,16 @@ def _holds(kind: str, value: Any) -> bool:
 
 def _is_small_whole(value: float) -> bool:
     return value.is_integer() and abs(value) <= 2**53
+
+
+def _as_compared(values: list[Any]) -> list[Any]:
+    """What chooses the type of the column for `newer`. As text, times and numbers would be out of order."""
+    values = list(map(_parsed, values))
+    times = [value for value in values if isinstance(value, date)]
+    for text in (value for value in values if type(value) is str):
+        with suppress(ValueError):
+            times.append(parse_datetime(text))
+    return [datetime.min] if len(set(map(_kind_of, times))) > 1 else times or values
 
 
 def _parsed(value: Any) -> Any:

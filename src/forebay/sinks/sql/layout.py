@@ -67,14 +67,19 @@ def lay_out(
     if unknown and target.extra == "error" and not target.extra_column:
         raise _no_column(unknown, table)
     columns = {column.name: column for column in found.values() if column}
-    for column in columns.values():
-        if column.generated:
-            message = f"the database generates column {shown(column.name)}; leave that key out of the row"
-            raise Refusal(message, code="column")
     if list(columns) != list(keys):
         rows = [_respelt(row, found, target.extra_column) for row in rows]
         if unknown and target.extra_column:
             columns[target.extra_column] = table.columns[target.extra_column]
+    for name, column in list(columns.items()):
+        # An upsert would give the existing row a new number, and PostgreSQL would refuse the NULL.
+        if column.numbered and (target.updates or not column.nullable):
+            rows = _without_none(rows, name)
+            if not any(name in row for row in rows):
+                del columns[name]
+        if column.generated and name in columns:
+            message = f"the database generates column {shown(name)}; leave that key out of the row"
+            raise Refusal(message, code="column")
 
     if target.add and table.columns.keys().isdisjoint(target.add):
         raise Refusal("neither the row nor the table has a column that add= names", code="column")
@@ -101,6 +106,12 @@ def check_given(rows: Sequence[Row], keys: Sequence[Any], table: Table, target: 
 def _count_given(rows: Sequence[Row], key: str) -> int:
     values = native(list(map(dict.get, rows, repeat(key))))  # pandas has its own spellings of None
     return sum(map(is_not, values, repeat(None)))
+
+
+def _without_none(rows: Sequence[Row], name: str) -> Sequence[Row]:
+    if set(map(type, map(dict.get, rows, repeat(name), repeat(0)))) <= {int, str}:
+        return rows
+    return [{key: v for key, v in row.items() if key != name or native(v) is not None} for row in rows]
 
 
 def _respelt(row: Row, found: dict[Any, Column | None], extra_column: str | None) -> Row:

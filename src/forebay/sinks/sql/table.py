@@ -52,6 +52,7 @@ class Column(NamedTuple):
         size: The most characters that it holds, if it has a limit.
         choices: The members of a MySQL ENUM or SET.
         element: What an array holds.
+        numbered: The database numbers the rows in it, so None there means that a row gives no value.
         made_as: The kind that `create=True` made it for, if it did. Only such a column is ever widened.
     """
 
@@ -64,6 +65,7 @@ class Column(NamedTuple):
     size: int | None = None
     choices: tuple[str, ...] = ()
     element: Column | None = None
+    numbered: bool = False
     made_as: str = ""
 
     @property

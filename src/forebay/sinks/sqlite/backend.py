@@ -84,7 +84,13 @@ class SQLiteBackend(Backend):
             kind, affinity = kind_and_affinity(declared, self._target.json_text)
             is_rowid = primary == {column} and declared.upper() == "INTEGER"
             columns[column] = Column(
-                column, kind, affinity, not not_null, default is not None or is_rowid, generated=hidden > 1
+                column,
+                kind,
+                affinity,
+                nullable=is_rowid or not not_null,
+                has_default=default is not None or is_rowid,
+                generated=hidden > 1,
+                numbered=is_rowid,
             )
         has_ledger = bool(self.execute(f"SELECT 1 FROM sqlite_master WHERE name = '{NAME}'"))
         unique: dict[str, set[str]] = {}

@@ -41,7 +41,7 @@ def _total(stored: Any, given: Any) -> Any:
     if stored is None or given is None:
         return given if stored is None else stored
     if type(stored) is int and type(given) is int:
-        raise OverflowError
+        raise ValueError("past 64 bits")  # sqlite3 would report an OverflowError as a string too long
     return str(Context(prec=MAX_PREC).add(Decimal(str(stored)), Decimal(str(given))))
 
 
