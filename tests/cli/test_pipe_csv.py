@@ -200,3 +200,20 @@ def test_unusual_headers(name, text, expected):
     write("\n\n", "blank.csv")
     load(name, "blank.csv")
     assert rows() == expected
+
+
+def test_a_stray_note_does_not_make_its_row_the_header():
+    write("name,city,,,\nAnn,Rome,,,\nBob,Oslo,,,call him\nCy,Bern,,,\n", "in.csv")
+    load("in.csv")
+    assert query("SELECT name, column_5 FROM events") == [("Ann", None), ("Bob", "call him"), ("Cy", None)]
+
+
+@pytest.mark.parametrize(
+    "text", ["name,city,,\nAnn,Rome,a,b\nBob,Oslo,c,d\nCy,Bern,e,f\n", "name,\nAnn,\nBob,call him\nCy,\n"]
+)
+def test_what_may_be_a_title_or_a_header_with_unnamed_columns_is_refused_until_told(text):
+    write(text, "in.csv")
+    said = load("in.csv", status=1)
+    assert "leaves columns unnamed" in said and "--header-line" in said
+    load("in.csv", "--header-line", 1)
+    assert query("SELECT name FROM events") == [("Ann",), ("Bob",), ("Cy",)]

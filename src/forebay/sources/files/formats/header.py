@@ -77,7 +77,7 @@ def find_layout(lines: Sequence[str], delimiters: str, header_line: int | None) 
         spaced=0 < first_line.count(delimiter) == first_line.count(delimiter + " "),
         titles=index,
         first_row=rows[0].cells if rows else (),
-        fault=None if header_line else _doubt(header, rows),
+        fault=None if header_line else _doubt(records, index),
     )
 
 
@@ -114,12 +114,13 @@ def _header_index(records: Sequence[_Record]) -> int:
     if width == 1 or (len(records[0].cells) == 1 and not _is_table_under_title(records, wide)):
         return 0  # one column, with perhaps a stray delimiter here and there
     extent = max(records[index].extent() for index in wide)
+    most_filled = max(records[index].filled() for index in wide)  # a stray note may stand far to the right
     for index, record in enumerate(records):
         is_comment = record.cells[0].startswith("#") and len(record.cells) != width
         names = record.filled() + (not record.cells[0])  # a column of row labels often has no name
         if (
             not is_comment
-            and names > extent / 2
+            and names > most_filled / 2
             and (names >= extent or not _is_title(records[index:], extent))
         ):
             return index
@@ -134,12 +135,14 @@ def _is_table_under_title(records: Sequence[_Record], wide: Sequence[int]) -> bo
 
 
 def _is_title(records: Sequence[_Record], extent: int) -> bool:
-    """Whether the first record, such as `Exported,2026-01-31`, lies above a better header.
+    """Whether the first record, such as `Exported,2026-01-31`, lies above a full one that is a header."""
+    place = next((place for place, record in enumerate(records) if record.filled() >= extent), 0)
+    return place > 0 and _is_plainly_a_header(records, place)
 
-    That is the first full record, if it has no numbers, and either follows an empty row or has numbers below.
-    """
-    place = next((place for place, record in enumerate(records) if record.filled() >= extent), None)
-    if not place or records[place].has_numbers():
+
+def _is_plainly_a_header(records: Sequence[_Record], place: int) -> bool:
+    """Whether a later record has no numbers, and either follows an empty row or has numbers below."""
+    if records[place].has_numbers():
         return False
     after_empty_row = records[place].first_line > records[place - 1].last_line + 1
     below = records[place + 1 :]
@@ -163,7 +166,8 @@ def _names(header: _Record, rows: Sequence[_Record]) -> list[str]:
     return names
 
 
-def _doubt(header: _Record, rows: Sequence[_Record]) -> str | None:
+def _doubt(records: Sequence[_Record], index: int) -> str | None:
+    header, rows = records[index], records[index + 1 :]
     names = [cell.strip() for cell in header.cells if cell.strip()]
     numbers = [name for name in names if _NUMBER.fullmatch(name)]
     years = len(numbers) > 1 and all(re.fullmatch(r"(?:19|20)\d\d", name) for name in numbers)
@@ -172,4 +176,12 @@ def _doubt(header: _Record, rows: Sequence[_Record]) -> str | None:
         return "has values where the names of the columns should be; add a header"
     if len(rows) > 1 and min(row.extent() for row in rows) > len(header.cells):
         return "has fewer names than the rows have cells; name each column"
+    above = [
+        each.filled()
+        for each in records[:index]
+        if len(each.cells) == len(header.cells) and not each.has_numbers()
+    ]
+    is_one_column = len(above) > 1 and all(row.filled() == 1 for row in rows[:3])
+    if (max(above, default=0) > 1 or is_one_column) and not _is_plainly_a_header(records, index):
+        return "may be the header, or a row under a header that leaves columns unnamed; name each column"
     return None
