@@ -101,6 +101,13 @@ def test_output_into_a_closed_pipe_ends_quietly(command):
         assert process.stderr.read() == b""
 
 
+def test_an_export_with_no_stdout_fails_in_one_line():
+    DeadLetters("dir").add([letter("x")])
+    command = ["sh", "-c", '"$0" -m forebay dead export dir >&-', sys.executable]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1) and "stdout is closed" in result.stderr
+
+
 def test_retry_alone_uses_the_table_and_key_of_the_pipe_from_any_folder(tmp_path, monkeypatch):
     query("app.db", TABLE), query("app.db", REFUSE)
     upsert = ["sqlite:///app.db", "--table", "events", "--key", "id", "--on-conflict", "update"]

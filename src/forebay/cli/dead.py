@@ -101,6 +101,8 @@ def export(chosen: Chosen, as_json: bool) -> None:
       forebay dead export ./spool > repair.jsonl
     """
     _say_if_none(chosen)
+    if sys.stdout is None:
+        raise Failure("stdout is closed, so nothing was exported; send it to a file")
     stdout, left_out = sys.stdout.buffer, []
     for letter, whole in chosen.store.exports(**chosen.filter):
         if not whole:
