@@ -36,6 +36,21 @@ async def test_a_server_with_a_limit_sends_no_429_and_is_kept_busy(tokens, laten
     assert sum(items) / (1000 * (arrivals[-1][0] + 1)) >= 0.9
 
 
+@virtually
+async def test_a_client_that_must_first_connect_draws_no_429():
+    loop, arrivals = asyncio.get_running_loop(), []
+
+    async def server(batch):
+        await asyncio.sleep(0.001 if arrivals and loop.time() < arrivals[-1][0] + 5 else 0.2)
+        arrivals.append((loop.time(), 1))
+
+    async with VirtualBatcher(server, rate=Rate(calls=10), batch_size=1) as batcher:
+        for _ in range(2):
+            await batcher.put_many(range(30))
+            await asyncio.sleep(60)
+    assert (len(arrivals), most_in_a_window(arrivals)) == (60, 10)
+
+
 def test_retries_count_and_keep_their_batch_whole():
     random, calls = Random(2), []
     sink = Sink(

@@ -11,13 +11,18 @@ from forebay.model.limits import Rate
 LATEST_ARRIVAL = 0.05
 """A server counts a call when it arrives, some time between its start and its end. So a call is counted here
 from its end, or from this share of `per` after its start if that is sooner."""
+LONGEST_CONNECTING = 0.25
+"""A cold call must connect first. It gets as much more as it outlasts the fastest, up to this share."""
 
 
 @dataclass(slots=True)
 class Usage:
-    expires: float
+    began: float
     items: int
     size: int
+    cold: bool
+    """It is among the first calls, or the first after a pause."""
+    seconds: float = math.inf
 
 
 class RateWindow:
@@ -28,10 +33,11 @@ class RateWindow:
         self._limits = (rate.calls or math.inf, rate.items or math.inf, rate.size or math.inf)
         self._recent: deque[Usage] = deque()
         self._items = self._size = 0
+        self._last_ended, self._fastest = -math.inf, math.inf
 
     def room(self, now: float) -> tuple[float, float]:
         """How many items, of what total size, a call may carry now."""
-        while self._recent and self._recent[0].expires <= now:
+        while self._recent and self._expires(self._recent[0]) <= now:
             usage = self._recent.popleft()
             self._items, self._size = self._items - usage.items, self._size - usage.size
         return self._limits[1] - self._items, self._limits[2] - self._size
@@ -44,14 +50,21 @@ class RateWindow:
             if calls <= most_calls and items <= most_items and size <= most_size:
                 break
             calls, items, size = calls - 1, items - usage.items, size - usage.size
-            moment = max(moment, usage.expires)
+            moment = max(moment, self._expires(usage))
         return moment
 
     def begin(self, items: int, size: int, now: float) -> Usage:
         self.room(now)
-        self._recent.append(Usage(now + self._per * (1 + LATEST_ARRIVAL), items, size))
+        self._recent.append(Usage(now, items, size, cold=now > self._last_ended + 2 * self._per))
         self._items, self._size = self._items + items, self._size + size
         return self._recent[-1]
 
     def end(self, usage: Usage, now: float) -> None:
-        usage.expires = min(usage.expires, now + self._per)
+        usage.seconds, self._last_ended = now - usage.began, now
+        self._fastest = min(self._fastest, usage.seconds)
+
+    def _expires(self, usage: Usage) -> float:
+        latest = self._per * LATEST_ARRIVAL
+        if usage.cold and usage.seconds < math.inf:
+            latest += min(usage.seconds - self._fastest, self._per * LONGEST_CONNECTING)
+        return usage.began + min(usage.seconds, latest) + self._per
