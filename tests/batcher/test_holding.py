@@ -226,6 +226,26 @@ def test_under_a_tight_retry_limit_a_value_error_still_costs_only_its_item(retry
     assert (dead(batcher), len(sink.items)) == ([7, 60], 98)
 
 
+@virtually
+async def test_call_timeout_cancels_an_open_that_hangs_and_no_item_may_have_been_written():
+    class NeverOpens:
+        async def open(self):
+            await asyncio.sleep(10_000)
+
+        async def __call__(self, batch):
+            raise AssertionError
+
+    async def keep(letter):
+        letters.append((letter.cause, "call_timeout" in letter.error, letter.maybe_written))
+
+    letters = []
+    async with VirtualBatcher(
+        NeverOpens(), call_timeout=1, retry=Retry(attempts=2), dead_letters=keep
+    ) as batcher:
+        await batcher.put(1)
+    assert letters == [("gave_up", True, False)]
+
+
 def test_a_5xx_from_open_makes_no_suspect():
     def open_sink():
         if batcher.now < 2000:

@@ -40,15 +40,10 @@ _TYPICAL_OF_BAD_ITEM = (ValueError, TypeError, LookupError, ArithmeticError)
 def classify(error: BaseException, classifiers: Classifiers = ()) -> Failure:
     """Classify `error` by the first of `classifiers` to answer, or else by recognition."""
     # An error of a built-in sink's that is not final can be overruled. Any other of forebay's classes stands.
-    own = error if isinstance(error, SinkError) else None
-    verdict = own
-    if own is None or isinstance(own, Refusal):
-        recognized = own or recognize(error)
-        verdict = next(
-            (found for rule in classifiers if (found := _ask(rule, error)) is not None), recognized
-        )
-    else:
-        recognized = own
+    stands = isinstance(error, SinkError) and not isinstance(error, Refusal)
+    recognized = recognize(error)
+    answers = () if stands else (_ask(rule, error) for rule in classifiers)
+    verdict = next((each for each in answers if each is not None), recognized)
     kind: Kind = next(
         (name for family, name in _KINDS.items() if isinstance(verdict, family)), "unrecognised"
     )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,7 +27,8 @@ from forebay.engine.log import SINK, RateLimitedLog
 from forebay.engine.measure import partition_values
 from forebay.engine.stall_watch import StallWatch
 from forebay.errors import Unavailable
-from forebay.model.batch import Batch, Sink
+from forebay.model.batch import Sink
+from forebay.model.callables import is_async
 from forebay.model.options import Options
 from forebay.redaction import public_text
 
@@ -70,8 +71,7 @@ class JobRunner:
         self._dead_letters = dead_letters
         self._log = log
         self._stalls = stalls
-        timeout = core.options.call_timeout
-        self._call_sink = sink if timeout is None else partial(_call_with_timeout, sink, timeout)
+        self._call_sink = self._with_timeout(sink)
         self._classifiers = (core.options.classify, getattr(sink, "classify", None))
 
     async def run_next(self, caller: Caller) -> float | None:
@@ -146,6 +146,12 @@ class JobRunner:
             finally:
                 self._core.run(self._core.results.parcels_notified, batches)
 
+    def _with_timeout(self, function: Callable[..., object]) -> Callable[..., object]:
+        seconds = self._core.options.call_timeout
+        if seconds is None or not is_async(function):
+            return function
+        return partial(_call_with_timeout, function, seconds)
+
     async def _forget(self, streams: list[str], caller: Caller) -> None:
         if streams := [stream for stream in streams if stream not in self._core.replay.pins]:
             await self._call_hook("forget", caller, streams)
@@ -165,14 +171,15 @@ class JobRunner:
         core, failure = self._core, None
         self._stalls.begin_call(caller)
         try:
-            await caller.call(self._sink.open)  # type: ignore[attr-defined]
+            await caller.call(self._with_timeout(self._sink.open))  # type: ignore[attr-defined]
         except BaseException as error:
             if caller.must_stop(error):
                 raise
             failure = classify(error, self._classifiers)
             if failure.kind != "unavailable":
                 failure = replace(failure, kind="broken")  # no item has been sent, so none is at fault
-            failure = replace(failure, server_error=False)  # nor can one have drawn a 5xx
+            # Nor can one have drawn a 5xx, or have been written.
+            failure = replace(failure, server_error=False, maybe_written=False)
             self._log.failing(SINK, failure, core.state.held)
         core.run_now(core.results.opened, failure)
 
@@ -228,10 +235,10 @@ class JobRunner:
             self._log.failing("the dead-letter store", failure, core.state.held)
 
 
-async def _call_with_timeout(sink: Any, seconds: float, batch: Batch[Any]) -> object:
+async def _call_with_timeout(function: Any, seconds: float, *args: object) -> object:
     try:
         async with asyncio.timeout(seconds) as timeout:
-            return await sink(batch)
+            return await function(*args)
     except Exception:  # a client may turn the cancellation into an error of its own
         if not timeout.expired():
             raise
