@@ -249,6 +249,68 @@ def test_a_bad_item_does_not_stall_the_only_partition_once_it_is_full():
     assert (run.run(5).dead, len(run.written), run.is_in_order()) == ([50], 1999, True)
 
 
+@pytest.mark.parametrize("waits", ["flush", "producer", "nobody"])
+@pytest.mark.parametrize("values", [1, 3, 20])
+def test_bad_items_that_cover_every_partition_do_not_stall_the_rest(values, waits):
+    options = {"partition_by": lambda item: item % values, "retry": Retry(give_up_after=None)}
+    run = Simulation(bad(range(100, 140)), seconds=0.005, capacity=500, **options)
+    run.put(count := 1000 if waits == "producer" else 400)
+    if waits == "flush":
+        run.flush()
+    run.run(1000 if waits == "nobody" else 60)
+    assert (sorted(run.dead), len(run.written)) == (list(range(100, 140)), count - 40)
+    assert run.is_in_order(options["partition_by"])
+
+
+@pytest.mark.parametrize("error", [Mystery, KeyError])
+def test_a_clean_outage_never_has_a_probe_pass_its_own_partition(error):
+    run = Simulation(lambda items, now: error, seconds=0.005, partition_by=key_of, capacity=500)
+    run.put(1000)
+    assert (run.run(800).dead, run.stats.suspects) == ([], 3)
+
+
+@pytest.mark.parametrize("error", [Mystery, ValueError])
+@pytest.mark.parametrize("waits", ["flush", "producer"])
+@pytest.mark.parametrize("options", [{"key": bool}, {"partition_by": bool}, {"partition_by": key_of}])
+def test_an_outage_that_begins_while_a_bad_item_is_a_suspect_costs_no_good_item(options, waits, error):
+    def fault(items, now):
+        if items == [50] and not began:
+            began.append(now)
+        return Mystery if began and now < began[0] + 10 else error if 50 in items else None
+
+    began = []
+    run = Simulation(fault, seconds=0.005, capacity=500, **options)
+    run.put(400 if waits == "flush" else 1000)
+    if waits == "flush":
+        run.flush()
+    assert (run.run(60).dead, run.stats.pending, run.is_in_order(*options.values())) == ([50], 0, True)
+
+
+def test_with_a_key_a_flaky_sink_does_not_take_the_item_after_a_bad_one():
+    random, items = Random(0), range(500, 2000, 50)
+    is_bad = bad(items)
+    run = Simulation(
+        lambda batch, now: Mystery if random.random() < 0.3 else is_bad(batch, now),
+        seconds=0.005,
+        key=bool,
+        batch_size=20,
+    )
+    run.put(2000)
+    assert run.run().dead == list(items)
+
+
+def test_bad_items_that_alternate_with_good_ones_are_blamed():
+    run = Simulation(bad(range(1, 200, 2)), seconds=0.005)
+    run.put(201)
+    assert len(run.run(30).dead) >= 99 and run.written == list(range(0, 201, 2))
+
+
+def test_a_last_item_with_no_verdict_does_not_delay_the_verdicts_on_others():
+    run = Simulation(bad([*range(10, 30), 33], ValueError), seconds=0.005)
+    run.put(34)
+    assert sorted(run.run(30).dead) == list(range(10, 30))
+
+
 def test_with_no_retry_limit_a_bad_item_is_settled_though_the_other_keys_have_fallen_idle():
     run = Simulation(bad([5]), seconds=0.005, key=int, retry=Retry(give_up_after=None))
     run.put(500)

@@ -11,7 +11,8 @@ before the new try began, since an outage may end while a call runs.
     a success of another key                  it has no retry limit, and has failed for 15 minutes
 
 Without the second row, a run of bad items would need twice as many good ones behind it. With nothing left to
-probe with, a few suspects may be blamed on weaker grounds (`for_waiter`), or one given up (`must_make_room`).
+probe with, a few suspects may be blamed on weaker grounds (`for_waiter`), or overtaken (`must_be_passed`),
+or one given up (`must_make_room`).
 """
 
 from __future__ import annotations
@@ -33,9 +34,9 @@ class Situation(NamedTuple):
 
     has_more: bool
     """The key has another item to send."""
-    someone_waits: bool
+    someone_waits: bool = False
     """A caller waits in `flush` or `close`."""
-    is_full: bool
+    is_full: bool = False
     """No other item can come until a suspect makes room."""
 
 
@@ -117,18 +118,36 @@ class Blame:
         suspect = suspects.first()
         if suspect.failure is None or suspect.failure.is_refusal:
             return None
-        sink_worked = (
-            suspect.batch_partly_written
-            or suspect.sink_worked
-            or history.last_successful_call > suspect.calls_before_last_failure
-        )
-        if sink_worked and suspects.by_partition and situation.is_full:
-            return suspect  # the items behind it have filled the capacity, so producers wait
         # A mistake in the sink's own code fails every item in the same way. It may cost only a few.
         few = history.blamed_since_success + len(suspects) <= MOST_BLAMED_FOR_WAITER
-        if not (sink_worked or (suspect.failure.typical_of_bad_item and few)):
+        if not (self._sink_worked(suspect) or (suspect.failure.typical_of_bad_item and few)):
             return None
-        return suspect if situation.someone_waits or suspects.is_awaited() else None
+        return suspect if self._someone_waits(situation) else None
+
+    def must_be_passed(self, suspect: Suspect, failure: Failure, situation: Situation, now: float) -> bool:
+        """With `partition_by`, whether the items that wait behind suspects must serve as probes after all.
+
+        That needs a sign that this suspect is bad, which a clean outage does not give.
+        """
+        return (
+            self._suspects.by_partition
+            and not (situation.has_more or failure.is_refusal or self._suspects.proven)
+            and (self._sink_worked(suspect) or type(failure.error) is self._history.last_fatal_error)
+            and self.has_failed_enough(suspect)
+            and not self.is_proven(suspect)
+            and (situation.is_full or self._someone_waits(situation) or suspect.budget.is_overdue(now))
+            and self._suspects.hold_up_others()
+        )
+
+    def _sink_worked(self, suspect: Suspect) -> bool:
+        return (
+            suspect.batch_partly_written
+            or suspect.sink_worked
+            or self._history.last_successful_call > suspect.calls_before_last_failure
+        )
+
+    def _someone_waits(self, situation: Situation) -> bool:
+        return situation.someone_waits or self._suspects.is_awaited()
 
     def must_make_room(self, suspect: Suspect, situation: Situation, now: float) -> bool:
         """With no retry limit, suspects that fill the capacity give way to a probe, one every 15 minutes."""

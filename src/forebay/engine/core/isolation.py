@@ -14,13 +14,15 @@ the retry limit.
 
 A recognised outage says nothing of any item, and only pauses all this. Items that are held because the
 destination refuses everything start at *probing*. Where the user asked for order, a suspect that is overtaken
-is a dead letter (`key`), or nothing may overtake it (`partition_by`).
+is a dead letter (`key`), or the items with its value wait behind it (`partition_by`). If only such items are
+left, and `blame` finds that they cannot wait, the search goes on as with `key`.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from forebay.engine.core.blame import Blame, Situation
@@ -29,7 +31,7 @@ from forebay.engine.core.failure import Failure
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch
 from forebay.engine.core.probing import PROBE_SHARE, PROBE_SHARE_WITH_KEY, SHORTEST_CALL, Probing
 from forebay.engine.core.retry import Backoff
-from forebay.engine.core.sink_history import SinkHistory
+from forebay.engine.core.sink_history import FAILURES_TO_BLAME, SinkHistory
 from forebay.engine.core.suspects import Suspect, Suspects
 from forebay.model.dead_letter import Cause
 from forebay.model.options import Options
@@ -47,7 +49,7 @@ class Isolation:
     """Owns the search for bad items among one key's suspects. It needs the lock."""
 
     def __init__(self, options: Options, history: SinkHistory, backoff: Backoff) -> None:
-        by_partition = options.partition_by is not None and options.key is None
+        self._by_partition = by_partition = options.partition_by is not None and options.key is None
         self.suspects = Suspects(by_partition=by_partition)
         self.called: Suspect | None = None
         """The one that is with the sink now."""
@@ -55,7 +57,7 @@ class Isolation:
         self._history = history
         self._backoff = backoff
         self._blame = Blame(self.suspects, history, partitions_have_lanes=by_partition and options.keyed)
-        self._has_key = options.key is not None
+        self._overtaking_is_final = options.key is not None
 
         self._probing: Probing | None = None
         self._rechecking = False
@@ -95,9 +97,11 @@ class Isolation:
     # What to send next.
 
     def plan(self, situation: Situation) -> Step:
-        new = self.suspects.new
+        new, unproven, proven = self.suspects.new, self.suspects.unproven, self.suspects.proven
         if self._maybe_ahead is not None:
             step = Step(AT_ONCE, self._maybe_ahead)
+        elif self._rechecking and unproven and self._blame.next_failure_is_evidence(unproven[0]):
+            step = Step(AT_ONCE, unproven[0])  # or else, if good and bad items alternate, none is ever blamed
         elif new and (self._rechecking or new[0].failure is None):
             step = Step(AT_ONCE, new[0])
         elif not self._outages and (suspect := self._blame.for_waiter(situation)) is not None:
@@ -108,11 +112,13 @@ class Isolation:
             step = self._quick_retry(new[0])
         else:
             step = self._plan_probing(self._probing, situation)
+        if proven and not self.in_round and self._quick_retry(proven[0]).at <= step.at:
+            step = self._quick_retry(proven[0])
         return Step(max(step.at, self._resume_at), step.suspect)
 
     def is_making_progress(self, situation: Situation) -> bool:
         """False once all that is left is to wait for the sink to come back."""
-        retries_left = self._probing is None if self.suspects.new else bool(self.suspects.proven)
+        retries_left = bool(self.suspects.proven or (self.suspects.new and self._probing is None))
         return not self._outages and (
             retries_left or situation.has_more or self._blame.for_waiter(situation) is not None
         )
@@ -123,7 +129,12 @@ class Isolation:
     def _plan_probing(self, probing: Probing, situation: Situation) -> Step:
         new, earned_at = self.suspects.new, probing.earned_at(self._call_seconds)
         untested = new[-1] if new[-1].failure is None else None  # it met an outage. No later item may pass it
+        may_be_chance = self._history.is_flaky and new[-1].budget.failures < FAILURES_TO_BLAME
+        if self._overtaking_is_final and len(new) == 2 and may_be_chance:
+            untested = new[-1]  # the first probe is tried again before it is passed
         has_probe = untested is not None or situation.has_more
+        if probing.in_round and (second := self._second_in_round()) is not None:
+            return Step(AT_ONCE, second)
         if probing.in_round and earned_at <= self._last_ended:
             if has_probe:
                 return Step(AT_ONCE, untested)
@@ -133,16 +144,24 @@ class Isolation:
         probe_at = max(earned_at, probing.next_round_at) if has_probe else math.inf
         return Step(min(self._retry_at, probe_at), new[0])
 
+    def _second_in_round(self) -> Suspect | None:
+        """If the oldest suspect looks bad, it cannot show that an outage has ended. The next one can."""
+        if not self._overtaking_is_final or len(self.suspects.new) < 2:
+            return None
+        oldest, second = islice(self.suspects.new, 2)
+        if oldest.failure is None or second.failure is None:
+            return None
+        alike = type(oldest.failure.error) is type(second.failure.error)
+        is_due = second.key_calls_before_last_failure < oldest.key_calls_before_last_failure
+        return second if is_due and (oldest.batch_partly_written or not alike) else None
+
     def _plan_confirming(self, situation: Situation) -> Step:
-        unproven, proven = self.suspects.unproven, self.suspects.proven
+        unproven = self.suspects.unproven
         if unproven and self._blame.next_failure_is_evidence(unproven[0]):
             return Step(AT_ONCE, unproven[0])
-        steps = [self._quick_retry(proven[0])] if proven else []
-        if situation.has_more:
-            steps.append(Step(self._last_ended, None))
-        if unproven:
-            steps.append(Step(max(self._retry_at, self._last_ended), unproven[0]))
-        return min(steps, key=lambda step: step.at)
+        if situation.has_more or not unproven:
+            return Step(self._last_ended if situation.has_more else math.inf, None)
+        return Step(max(self._retry_at, self._last_ended), unproven[0])
 
     # What came of a call.
 
@@ -154,11 +173,14 @@ class Isolation:
         suspects, history = self.suspects, self._history
         if suspect.failure is not None and not suspect.failure.is_refusal:
             history.note_flaky()
-        if not suspects.by_partition and suspect.successes_before < self._successes:
+        keeps_order = self._by_partition or self._overtaking_is_final
+        if not keeps_order and suspect.successes_before < self._successes:
             history.out_of_order += self._successes - max(suspect.successes_before, self._counted_as_early)
             self._counted_as_early = self._successes
-        while self._has_key and (oldest := suspects.first()) is not suspect:
-            self._mark_dead(oldest, "overtaken", oldest.failure or suspect.failure, outcome)
+        while self._overtaking_is_final and (oldest := suspects.first()) is not suspect:
+            is_bad = self._by_partition and self._blame.has_failed_enough(oldest)
+            cause: Cause = "bad_item" if is_bad else "overtaken"
+            self._mark_dead(oldest, cause, oldest.failure or suspect.failure, outcome)
         was_oldest = suspects.is_oldest_new(suspect)
         suspects.remove(suspect)
         if was_oldest:
@@ -179,13 +201,13 @@ class Isolation:
     ) -> None:
         suspect.batch.maybe_written |= failure.maybe_written
         is_probe = not (suspect.rechecked or self.suspects.is_oldest_new(suspect))
-        if is_probe and self._probing is not None:
+        if is_probe and self._probing is not None and suspect is not self._second_in_round():
             # It is charged from the end of the call before, since an outage could end at any time after.
             self._probing.pay(now - self._last_ended, now, self._backoff.max_delay)
         self._call_seconds, self._last_ended = max(now - began, SHORTEST_CALL), now
         first = self.suspects.first().failure
         if failure.is_outage and not (failure.server_error and first is not None and first.server_error):
-            if is_probe and self._has_key and failure.maybe_written:
+            if is_probe and self._overtaking_is_final and failure.maybe_written:
                 self._maybe_ahead = suspect
             self._pause(suspect, failure, now, outcome)
             return
@@ -213,6 +235,9 @@ class Isolation:
         suspect.failure, suspect.failed_at = failure, now
         self._blame.note_failure(suspect)
         outcome.retry_cause = self.last_failure = failure
+        if not self._rechecking and self._blame.must_be_passed(suspect, failure, situation, now):
+            self.suspects.release_all_but(suspect)
+            self._overtaking_is_final, self._probing, situation = True, None, Situation(has_more=True)
         if failure.is_refusal:
             suspect.budget.renew()
             self._rechecking = False
@@ -238,7 +263,7 @@ class Isolation:
                 self._schedule_retry(suspects.unproven[0], now)
         elif suspects.is_oldest_new(suspect) and (failed_enough or self._probing or len(suspects) > 1):
             if self._probing is None:
-                share = PROBE_SHARE_WITH_KEY if self._has_key else PROBE_SHARE
+                share = PROBE_SHARE_WITH_KEY if self._overtaking_is_final else PROBE_SHARE
                 sink_worked = suspect.batch_partly_written or self._successes > 0
                 self._probing = Probing(self._history, share, now, first_is_free=sink_worked)
             self._probing.begin_round()
@@ -271,6 +296,7 @@ class Isolation:
     def _mark_dead(self, suspect: Suspect, cause: Cause, failure: Failure | None, outcome: Outcome) -> None:
         text, error = (failure.text, failure.error) if failure else ("a later item was written first", None)
         outcome.failed.append(FailedItems(suspect.batch, cause, text, error))
+        self._history.last_fatal_error = type(error)
         if self.suspects.is_oldest_new(suspect):
             self._retry_at = AT_ONCE
             self._end_round()

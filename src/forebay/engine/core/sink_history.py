@@ -26,6 +26,8 @@ class SinkHistory:
         self.last_successful_call = self.last_failed_call = 0
         """Calls are numbered as they begin."""
         self.blamed_since_success = 0
+        self.last_fatal_error: type | None = None
+        """The class of the error of the last suspect that became a dead letter."""
         self.probes_paid_until = -math.inf
         """The time before this has been spent on earning probes, by any key."""
         self.full_since = math.inf
@@ -40,8 +42,12 @@ class SinkHistory:
         self._fitted = 0
 
     @property
+    def is_flaky(self) -> bool:
+        return self.calls < self._flaky_until
+
+    @property
     def failures_to_blame(self) -> int:
-        return FAILURES_TO_BLAME_IF_FLAKY if self.calls < self._flaky_until else FAILURES_TO_BLAME
+        return FAILURES_TO_BLAME_IF_FLAKY if self.is_flaky else FAILURES_TO_BLAME
 
     @property
     def refusing(self) -> bool:

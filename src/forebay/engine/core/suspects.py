@@ -83,6 +83,17 @@ class Suspects:
         """Whether a suspect has the same partition value as the first item of `batch`."""
         return self.by_partition and batch.partition_value() in self._behind
 
+    def hold_up_others(self) -> bool:
+        return any(self._behind.values())
+
+    def release_all_but(self, kept: Suspect) -> None:
+        """Release every other item, and from now on hold none back for its partition value."""
+        self.released = [batch for batch in self.batches() if batch is not kept.batch]
+        for queue in (self.new, self.unproven, self.proven):
+            queue.clear()
+        (self.unproven if kept.rechecked else self.new).append(kept)
+        self.by_partition, self._behind = False, {}
+
     def add(self, suspect: Suspect) -> bool:
         """False if its batch must instead wait behind a suspect. That may hold many items, of one value."""
         self._has_tags |= bool(suspect.batch.tags)
