@@ -226,6 +226,13 @@ def test_under_a_tight_retry_limit_a_value_error_still_costs_only_its_item(retry
     assert (dead(batcher), len(sink.items)) == ([7, 60], 98)
 
 
+def test_an_item_that_always_draws_a_409_costs_only_itself():
+    batcher = ManualBatcher(sink := Sink(lambda batch: http_error(409) if 7 in batch else None))
+    batcher.put_many(range(100))
+    batcher.advance(1000)
+    assert (dead(batcher), len(sink.items)) == ([7], 99)
+
+
 @virtually
 async def test_call_timeout_cancels_an_open_that_hangs_and_no_item_may_have_been_written():
     class NeverOpens:

@@ -9,8 +9,8 @@ from forebay.recognition.http_status import failure_for
 KINDS = {
     Refusal: [400, 422],
     TooLarge: [413],
-    Unavailable: [408, 409, 425, 429],
-    ServerError: [500, 502, 503, 504, 507, 524],
+    Unavailable: [408, 425, 429],
+    ServerError: [409, 500, 502, 503, 504, 507, 524],
     Broken: [301, 303, 307, 401, 402, 403, 404, 405, 407, 410, 411, 414, 415, 418, 431, 501, 505],
 }
 

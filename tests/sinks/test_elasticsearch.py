@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from forebay.cli import main
-from forebay.errors import BadItem, Broken, Refusal, TooLarge, Unavailable
+from forebay.errors import BadItem, Broken, Refusal, ServerError, TooLarge, Unavailable
 from forebay.model.batch import DEAD, REDELIVERABLE, SHARED
 from forebay.sinks import Elasticsearch, elasticsearch, from_url
 from forebay.testing import check_sink
@@ -162,7 +162,7 @@ def test_the_last_row_with_an_id_wins_at_any_concurrency(server):
 def test_a_conflict_is_success_only_for_create(server):
     server.fault = lambda action, source: error(409, "version_conflict_engine_exception")
     created, indexed = Elasticsearch(server.url, "events")(numbered([{}, {"_id": "a"}]))
-    assert (created, type(indexed)) == ("run:0", Unavailable)
+    assert (created, type(indexed)) == ("run:0", ServerError)
 
 
 def test_a_data_stream_is_noticed_once(server):

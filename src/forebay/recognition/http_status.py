@@ -14,8 +14,9 @@ LONGEST_RETRY_AFTER = 3600.0
 _REFUSED = {400, 422}
 _TOO_LARGE = 413
 _NOT_HANDLED = {408, 423, 425, 429, 503}
-_FIRST_ATTEMPT_STILL_RUNNING = 409  # Its meaning in reply to an Idempotency-Key.
-_SERVER_FAULTS = set(range(500, 600)) - {501, 505, 511}  # These three do not pass with time.
+# 501, 505 and 511 do not pass with time. 409 does if it means that an attempt with the same Idempotency-Key
+# is still running. If it lasts, one item is the likely cause, as with a 500.
+_SERVER_FAULTS = {409, *range(500, 600)} - {501, 505, 511}
 
 
 def failure_for(
@@ -35,7 +36,7 @@ def failure_for(
         return Refusal(message, code=code, detail=detail)
     if status == _TOO_LARGE:
         return TooLarge(message, code=code, detail=detail)
-    if status in _SERVER_FAULTS | _NOT_HANDLED or status == _FIRST_ATTEMPT_STILL_RUNNING:
+    if status in _SERVER_FAULTS | _NOT_HANDLED:
         kind = ServerError if status in _SERVER_FAULTS else Unavailable
         return kind(message, _seconds(retry_after), status not in _NOT_HANDLED, code=code, detail=detail)
     return Broken(message, code=code, detail=detail)
