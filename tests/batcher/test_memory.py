@@ -118,6 +118,33 @@ def test_drop_oldest_keeps_the_newest_that_fit():
     assert [number for number, _ in sink.items] == list(range(75, 100))
 
 
+@pytest.mark.parametrize("options", [{"batch_size": 5000}, {"key": lambda item: item % 4}])
+def test_drop_oldest_does_not_have_every_put_measure_the_oldest_batches_again(options, monkeypatch):
+    def measure(item):
+        batcher._time.sleep(0.000_02)
+        measured.append(item)
+        return 100
+
+    monkeypatch.setattr(memory, "_peak_memory", lambda: 0)
+    batcher, measured = ManualBatcher(Sink(), overflow="drop_oldest", **options), []
+    monkeypatch.setattr(memory, "perf_counter", lambda: batcher.now)
+    monkeypatch.setattr(memory, "memory_of", measure)
+    batcher.put_many(range(10_000))
+    batcher._time.sleep(1)
+    batcher.put_many(range(10_000, 11_000))
+    assert 9999 in measured and len(measured) < 20_000
+
+
+def test_dropping_small_items_makes_little_room_for_large_ones(monkeypatch):
+    with ManualBatcher(sink := Sink(), overflow="drop_oldest", batch_size=5000) as batcher:
+        monkeypatch.setattr(memory, "perf_counter", lambda: batcher.now)
+        batcher.put_many(range(2000))
+        for _ in range(60):
+            batcher._time.sleep(0.2)
+            batcher.put(BLOB)
+    assert 20 <= sink.items.count(BLOB) <= 40
+
+
 def test_spilled_items_come_back_within_the_bound(tmp_path, monkeypatch):
     monkeypatch.setattr("forebay.model.options.DEFAULT_CAPACITY_BYTES", MB)
     with Batcher(sink := Sink(stalled=True), dir=tmp_path, overflow="spill") as batcher:

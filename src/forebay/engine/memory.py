@@ -13,6 +13,7 @@ import gc
 import math
 import resource
 import sys
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -81,8 +82,8 @@ class MemoryMeter:
     def __init__(self, core: LockedCore) -> None:
         self._core = core
         self._last = self._measure_at = self._look_at = self._rest_until = 0.0
-        self._measured: dict[tuple[str, int], tuple[int, float]] = {}
-        """By each pending batch's first identity: how many of its items were measured, and their bytes."""
+        self._measured: dict[tuple[int, int], tuple[int, int, float]] = {}
+        """By each pending batch's serial and id: the last number measured, how many were, and their bytes."""
         self._reviewed_peak = _peak_memory()
         self._pace = pace = _Pace()
         self._sparse, self._dense = _tickets(CHECK_EVERY, pace), _tickets(CHECK_EVERY // 3, pace)
@@ -128,22 +129,25 @@ class MemoryMeter:
         elif grown:
             self._reviewed_peak = peak
 
-    def _measure(self, batches: list[tuple[PendingBatch, tuple[str, int], int]]) -> bool:
+    def _measure(self, batches: list[tuple[PendingBatch, Sequence[int]]]) -> bool:
         """Measure what is new in them, and tell the core. False if there was no time for it all."""
         measured, changed, spent = {}, dict[PendingBatch, tuple[int, float]](), 0.0
-        for batch, first, length in batches:
-            count, size = self._measured.get(first, (0, 0))
-            if count > length:  # it has been split
-                count, size = 0, 0
-            for item in batch.items[count:length] if spent < LONGEST_REVIEW else ():
+        for batch, numbers in batches:
+            last, count, size = self._measured.get(key := (batch.serial, id(batch)), (-1, 0, 0))
+            at = bisect_right(numbers, last)
+            # Items that left its front took an average share. To start again for each would never end.
+            if count - at > len(numbers) / 2:
+                last, count, size, at = -1, 0, 0, 0
+            for item in batch.items[at : len(numbers)] if spent < LONGEST_REVIEW else ():
                 began = perf_counter()
-                changed[batch] = count, size = count + 1, size + memory_of(item)
+                last, count, size, at = numbers[at], count + 1, size + memory_of(item), at + 1
+                changed[batch] = at, size / count
                 if (spent := spent + perf_counter() - began) >= LONGEST_REVIEW:
                     break
-            measured[first] = count, size
-        self._measured = measured
+            measured[key] = last, count, size
         if changed:
             self._core.run(self._core.admission.correct_estimates, changed)
+        self._measured = measured
         return spent < LONGEST_REVIEW
 
 

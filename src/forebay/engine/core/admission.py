@@ -155,16 +155,15 @@ class Admission:
             state.producer_blocked &= bool(state.producers.waiters)
             state.producers.wake_first()
 
-    def batches_before(self, time: float) -> list[tuple[PendingBatch, tuple[str, int], int]]:
-        """The pending batches that were opened by then, each with its first identity and its length."""
-        old = (batch for batch in self._pending_batches() if batch.opened_at <= time and batch.items)
-        return [(batch, (batch.stream, batch.numbers[0]), len(batch)) for batch in old]
+    def batches_before(self, time: float) -> list[tuple[PendingBatch, Sequence[int]]]:
+        """The pending batches that were opened by then, each with a copy of its numbers."""
+        return [(batch, batch.numbers[:]) for batch in self._pending_batches() if batch.opened_at <= time]
 
     def correct_estimates(self, measured: Mapping[PendingBatch, tuple[int, float]]) -> None:
-        """Take, for each batch, how many of its first items were measured, and their bytes."""
+        """Take, for each batch, how many of its first items were measured, and their average bytes."""
         for batch in filter(measured.__contains__, self._pending_batches()):
-            (count, size), before = measured[batch], batch.estimate
-            batch.estimate = size + before * (1 - count / max(len(batch), count))
+            (count, each), before = measured[batch], batch.estimate
+            batch.estimate = each * min(count, len(batch)) + before * (1 - count / max(len(batch), count))
             self.state.grow(0, batch.estimate - before)
         self.state.producers.wake_first()
 
