@@ -8,7 +8,7 @@ from forebay.testing import check_sink
 from tests import needs
 from tests.servers.process import wait_until
 from tests.servers.relay import Relay
-from tests.sinks.trials import PASSWORD, QUICK, broken_until, down, rows, write
+from tests.sinks.trials import PASSWORD, QUICK, broken_until, down, one_batch_of, rows, write
 
 needs.module("clickhouse_connect")
 
@@ -131,7 +131,7 @@ def test_a_change_in_the_middle_of_a_call_gives_what_a_fresh_writer_would(
 @pytest.mark.slow
 def test_a_renamed_column_holds_the_rows_until_it_is_back(server):
     sink, letters = table(server, "number UInt32"), []
-    with Batcher(sink, retry=QUICK, dead_letters=letters.append) as batcher:
+    with Batcher(sink, retry=QUICK, dead_letters=letters.append, **one_batch_of(110)) as batcher:
         batcher.put_many(rows(110))
         held = wait_until(lambda: (now := batcher.stats()).refusing and now, "the rows to be held")
         server.sql("ALTER TABLE t RENAME COLUMN number TO id")

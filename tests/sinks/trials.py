@@ -29,6 +29,11 @@ def down(server):
         server.start()
 
 
+def one_batch_of(count):
+    """Options with which so many items leave together, however long their producer is held up."""
+    return {"batch_size": count, "max_wait": 3600}
+
+
 def write(sink, items, **options):
     """Write through a batcher, and give its final stats and its dead letters."""
     letters = []
@@ -46,7 +51,7 @@ def broken_until(mend, sink, items):
     handler.emit = records.append
     logging.root.addHandler(handler)
     try:
-        with Batcher(sink, retry=QUICK, dead_letters=letters.append) as batcher:
+        with Batcher(sink, retry=QUICK, dead_letters=letters.append, **one_batch_of(len(items))) as batcher:
             batcher.put_many(items)
             broken = wait_until(lambda: (now := batcher.stats()).health == "broken" and now, "broken", 30)
             mend()
