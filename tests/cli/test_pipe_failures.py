@@ -29,6 +29,15 @@ pytestmark = pytest.mark.usefixtures("in_tmp_path")
 DOWN = Stats(accepted=1, pending=1, in_flight=1, health="retrying", last_error="refused")
 
 
+@pytest.fixture
+def a_second_per_retry(monkeypatch):
+    """The clock for --max-outage, so that it cannot run out before the first call has failed."""
+    failure = TimeLimits.failure
+    monkeypatch.setattr(
+        TimeLimits, "failure", lambda self, stats, now, **rest: failure(self, stats, stats.retries, **rest)
+    )
+
+
 def test_a_broken_destination_leaves_the_lines_in_the_file(forebay_home):
     write(lines(range(30_000)))
     write("this is not a database, and never was" * 50, "events.db")
@@ -81,7 +90,7 @@ def test_a_followed_file_waits_until_a_refusing_destination_is_mended():
     assert (status, figures["dead"]) == (0, 0)
 
 
-def test_only_the_last_line_quotes_what_the_destination_said():
+def test_only_the_last_line_quotes_what_the_destination_said(a_second_per_retry):
     write(lines([1]))
     result = pipe("in.jsonl", function("raise ConnectionError('hunter2')"), "--max-outage", 0.3)
     *logged, last = result.stderr.splitlines()
@@ -113,7 +122,7 @@ def test_a_short_outage_is_waited_out():
 
 
 @pytest.mark.parametrize("body", ["raise ConnectionError('down')", "down"])
-def test_a_long_outage_fails_the_run_without_dead_letters(body):
+def test_a_long_outage_fails_the_run_without_dead_letters(body, a_second_per_retry):
     write(lines(range(3)))
     result = pipe("in.jsonl", function(body), "--max-outage", 0.3, "--json")
     assert (result.exit_code, json.loads(result.stdout)["dead"]) == (1, 0)
