@@ -22,11 +22,11 @@ from forebay.model.options import Classifier, name_of
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Stats
 from forebay.recognition import recognize
-from forebay.storage import letter_retries
-from forebay.storage.letter_rows import Row
-from forebay.storage.letter_store import LetterStore, matching
-from forebay.storage.letter_streams import RetriedStreams, RetryStream
-from forebay.storage.letter_table import LetterTable
+from forebay.storage.letters import retries
+from forebay.storage.letters.rows import Row
+from forebay.storage.letters.store import LetterStore, matching
+from forebay.storage.letters.streams import RetriedStreams, RetryStream
+from forebay.storage.letters.table import LetterTable
 
 _PARCEL_SIZE = 500
 
@@ -91,8 +91,8 @@ class DeadLetters(LetterStore):
             sink = for_retry(overwrite=overwrite)
         where, values = matching(ids=ids, cause=cause, error=error, since=since)
         options["classify"] = _refused_again(self.table, options.get("classify"), sink)
-        with letter_retries.only_retry(self.table):
-            keyed = letter_retries.has_keys(self.table, where, values)
+        with retries.only_retry(self.table):
+            keyed = retries.has_keys(self.table, where, values)
             run = _RetryRun(self.table, RetriedStreams(self.table, where, values), sink, options, keyed)
             try:
                 for parcel in run.parcels(self._decoded(where, values, decode_records=True)):
@@ -112,7 +112,7 @@ def _refused_again(table: LetterTable, given: Classifier | None, sink: Sink[Any]
 
     Otherwise the batcher would look for proof that the sink works, and among letters there may be none.
     """
-    classes = letter_retries.error_classes(table)
+    classes = retries.error_classes(table)
 
     def classify(error: BaseException) -> SinkError | type[SinkError] | None:
         for classifier in filter(None, (given, getattr(sink, "classify", None))):
@@ -225,11 +225,11 @@ class _RetryRun:
 
     def _remove_written(self) -> bool:
         ids, self._written = self._written, []
-        return self._record(letter_retries.remove_written, ids)
+        return self._record(retries.remove_written, ids)
 
     def _note_failed(self) -> None:
         failed, self._failed = self._failed, {}
-        self._record(letter_retries.record_failures, failed)
+        self._record(retries.record_failures, failed)
 
     def _record(self, change: Callable[[LetterTable, Any], None], letters: Sized) -> bool:
         """False if there were no `letters`, or the store failed. That ends the retry, but not this worker."""

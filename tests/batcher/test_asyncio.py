@@ -10,7 +10,7 @@ import pytest
 
 from forebay import AsyncBatcher, Batcher, Full, Unwritten
 from forebay.engine.durability import allocator
-from forebay.storage.spool import Spool
+from forebay.storage.spool.spool import Spool
 from forebay.waiting import wake_all
 from tests.batcher.support import NEVER, PATIENCE, AsyncSink, Sink, VirtualBatcher, until, virtually
 

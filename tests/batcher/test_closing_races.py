@@ -8,8 +8,8 @@ import pytest
 
 from forebay import BadItem, Batcher, Closed, DeadLetters, Parcel, Unavailable, Unwritten
 from forebay.model.deadlines import DEADLINES
-from forebay.storage.letter_store import LetterStore
-from forebay.storage.spool import Spool
+from forebay.storage.letters.store import LetterStore
+from forebay.storage.spool.spool import Spool
 from forebay.testing.manual import ManualBatcher
 from forebay.waiting import ThreadWaiter
 from tests.batcher.support import NEVER, PATIENCE, Sink, until

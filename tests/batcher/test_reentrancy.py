@@ -10,7 +10,7 @@ from itertools import count
 import pytest
 
 from forebay import BadItem, Batcher, Closed, Full, StillPending
-from forebay.storage.spool import Spool
+from forebay.storage.spool.spool import Spool
 from forebay.testing.manual import ManualBatcher
 from tests.batcher.support import NEVER, PATIENCE, Sink, assert_balanced, until
 from tests.bytecodes import SOME_THEN_ALL, ctrl_c_at, interrupt_at

@@ -17,8 +17,8 @@ from forebay import BadItem, Batcher, DeadLetters
 from forebay.cli import main
 from forebay.errors import Refusal
 from forebay.sinks import SQLite
-from forebay.storage.destination import Destination, without_password
-from forebay.storage.letter_store import LetterStore, home
+from forebay.storage.letters.destination import Destination, without_password
+from forebay.storage.letters.store import LetterStore, home
 from tests import needs
 from tests.cli.test_dead import run
 from tests.storage.items import leave_behind, letter, query

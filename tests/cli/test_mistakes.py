@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from forebay import DeadLetters
 from forebay.cli import main
-from forebay.storage.survey import Survey
+from forebay.storage.spool.survey import Survey
 from tests.cli.piping import finish, function, lines, noted, pipe, piping, send, until, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")

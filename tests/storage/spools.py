@@ -3,7 +3,7 @@
 import threading
 import uuid
 
-from forebay.storage.spool import Spool
+from forebay.storage.spool.spool import Spool
 
 
 class SettlingSpool(Spool):

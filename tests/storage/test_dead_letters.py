@@ -18,8 +18,8 @@ import pytest
 
 from forebay import Batcher, DeadLetters, StorageError, Unavailable, Unwritten
 from forebay.engine.dead_letters import DeadLetterWriter
-from forebay.storage import letter_pickles
-from forebay.storage.letter_store import home
+from forebay.storage.letters import pickles
+from forebay.storage.letters.store import home
 from tests.servers.process import wait_until
 from tests.storage.items import RICH, Point, Reversed, Tripwire, letter
 
@@ -78,7 +78,7 @@ def test_an_item_whose_class_is_gone_comes_as_bytes(store, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr("tests.storage.items.Point")
         gone, fine = store
-    assert (letter_pickles.load_item(gone.item), gone.replayable) == (RICH, False)
+    assert (pickles.load_item(gone.item), gone.replayable) == (RICH, False)
     assert (fine.item, fine.replayable) == (1, True)
 
 
@@ -167,7 +167,7 @@ def test_each_item_is_stored_once(tmp_path, make, codec):
 def test_in_a_hurry_an_object_is_stored_without_its_fields(tmp_path, codec, monkeypatch):
     shared = ["text"]
     item = {"point": Point(shared, shared), "rich": RICH}
-    monkeypatch.setattr(letter_pickles, "_standard", lambda *_, **__: pytest.fail("too slow"))
+    monkeypatch.setattr(pickles, "_standard", lambda *_, **__: pytest.fail("too slow"))
     (store := DeadLetters(tmp_path, codec=codec)).add([letter(item)], hurry_at=0)
     assert [each.item for each in store] == [item]
     ((shown, whole),) = store.exports()
@@ -202,7 +202,7 @@ def test_saving_at_close_hurries_once_its_share_of_the_time_is_gone(forebay_home
 
 
 def test_letters_added_at_shutdown_are_not_limited(tmp_path, monkeypatch):
-    monkeypatch.setattr("forebay.storage.letter_store._BYTES_PER_COMMIT", 100_000)
+    monkeypatch.setattr("forebay.storage.letters.store._BYTES_PER_COMMIT", 100_000)
     store = DeadLetters(tmp_path, max_bytes=50_000)
     letters = [letter("x" * 1000, stream="s", number=n, attempts=n % 3) for n in range(500)]
     assert store.add(letters, unbounded=True) == 500

@@ -7,7 +7,7 @@ import pytest
 from forebay import BadItem, Batcher, DeadLetters, Parcel
 from forebay.sinks import SQLite
 from forebay.sinks.sql import ledger
-from forebay.storage.letter_streams import STREAMS_REMEMBERED
+from forebay.storage.letters.streams import STREAMS_REMEMBERED
 from tests.storage.items import leave_behind, letter, query
 
 

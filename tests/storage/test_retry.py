@@ -23,7 +23,7 @@ from forebay import (
 )
 from forebay.model.deadlines import DEADLINES
 from forebay.sinks import SQLite
-from forebay.storage.letter_table import LetterTable
+from forebay.storage.letters.table import LetterTable
 from tests.storage.items import RICH, Tripwire, leave_behind, letter, query
 
 

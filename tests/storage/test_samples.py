@@ -10,8 +10,8 @@ import pytest
 from forebay import Batcher, DeadLetters, StorageError
 from forebay.integrations.logging import BatchingHandler
 from forebay.sinks import HTTP
-from forebay.storage.letter_store import home
-from forebay.storage.survey import Survey
+from forebay.storage.letters.store import home
+from forebay.storage.spool.survey import Survey
 from tests.cli.test_dead import run
 from tests.servers.process import wait_until
 from tests.storage.items import RICH, letter, query

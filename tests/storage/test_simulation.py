@@ -8,8 +8,8 @@ from random import Random
 
 import pytest
 
-from forebay.storage import part_locks
-from forebay.storage.spool import SpoolFull
+from forebay.storage.spool import part_locks
+from forebay.storage.spool.spool import SpoolFull
 from tests.storage.fake_disk import FakeDisk
 from tests.storage.spools import open_spool, read_all, replay
 

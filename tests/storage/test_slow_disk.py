@@ -14,8 +14,8 @@ import pytest
 from forebay import AsyncBatcher, BadItem, Batcher, DeadLetters, Full, PutTimeout, Results, StillPending
 from forebay.engine.durability import spool_manager
 from forebay.storage.disk import Disk
-from forebay.storage.part import Part
-from forebay.storage.survey import Survey
+from forebay.storage.spool.part import Part
+from forebay.storage.spool.survey import Survey
 from tests.bytecodes import ctrl_c_at
 from tests.servers.process import wait_until
 from tests.storage.items import leave_behind

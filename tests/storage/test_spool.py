@@ -16,7 +16,7 @@ from forebay.errors import StorageError
 from forebay.model.ranges import Ranges, runs
 from forebay.storage.codec import codec_name
 from forebay.storage.manifest import check_of
-from forebay.storage.spool import SpoolFull
+from forebay.storage.spool.spool import SpoolFull
 from tests.bytecodes import ctrl_c_at
 from tests.storage.spools import fill, numbers, open_spool, payload, read_all, replay, replayed_numbers
 

@@ -20,7 +20,7 @@ from forebay.cli.stores import batcher_options, destination_options, import_from
 from forebay.dead_letters import DeadLetters, Retried
 from forebay.model.dead_letter import DeadLetter
 from forebay.model.options import Codec, Options
-from forebay.storage.letter_groups import Group
+from forebay.storage.letters.groups import Group
 
 _GROUPS_SHOWN = 10
 _LETTERS_PER_GROUP = 3

@@ -22,9 +22,9 @@ from forebay.sources.files.formats.base import ReadOptions
 from forebay.sources.files.records import Stopped
 from forebay.sources.files.stream import StreamSource
 from forebay.storage.codec import encode
-from forebay.storage.destination import Destination
-from forebay.storage.letter_store import LetterStore, home
-from forebay.storage.spool import Spool, SpoolFull
+from forebay.storage.letters.destination import Destination
+from forebay.storage.letters.store import LetterStore, home
+from forebay.storage.spool.spool import Spool, SpoolFull
 
 
 @dataclass

@@ -18,8 +18,8 @@ from forebay.cli.output import Failure, command_line, json_option, safe, say
 from forebay.cli.stores import file_errors
 from forebay.dead_letters import DeadLetters
 from forebay.model.dead_letter import Cause, DeadLetter
-from forebay.storage.letter_store import Filter, home
-from forebay.storage.letter_table import FILE_NAME
+from forebay.storage.letters.store import Filter, home
+from forebay.storage.letters.table import FILE_NAME
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 

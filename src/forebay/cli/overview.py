@@ -13,8 +13,8 @@ from forebay.cli.output import command_line, count
 from forebay.dead_letters import DeadLetters
 from forebay.model.stats import Stats
 from forebay.storage import status
+from forebay.storage.spool.survey import Survey
 from forebay.storage.status import Status
-from forebay.storage.survey import Survey
 
 RATE_SECONDS = 5
 """How far back rates reach."""

@@ -13,8 +13,8 @@ from forebay.cli.output import say
 from forebay.errors import StorageError
 from forebay.model.batch import Sink
 from forebay.model.options import name_of
-from forebay.storage.destination import Destination, without_password
-from forebay.storage.letter_store import Filter, LetterStore
+from forebay.storage.letters.destination import Destination, without_password
+from forebay.storage.letters.store import Filter, LetterStore
 
 # A flag that is given replaces these too, since the sinks would refuse the mixture.
 _REPLACES = {

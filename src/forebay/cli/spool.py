@@ -34,7 +34,7 @@ from forebay.dead_letters import DeadLetters
 from forebay.errors import StorageError
 from forebay.model.options import Codec, name_of
 from forebay.storage.codec import find_codec
-from forebay.storage.survey import PartSurvey, Survey
+from forebay.storage.spool.survey import PartSurvey, Survey
 
 _folder = click.argument(
     "folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)

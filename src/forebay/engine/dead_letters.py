@@ -18,9 +18,9 @@ from forebay.engine.core.pending_batch import FailedItems, is_kept
 from forebay.engine.log import RateLimitedLog
 from forebay.errors import StorageError
 from forebay.model.options import Options
-from forebay.storage.destination import Destination
-from forebay.storage.letter_store import LetterStore, home
-from forebay.storage.renaming import adopt_former_letters
+from forebay.storage.letters.destination import Destination
+from forebay.storage.letters.renaming import adopt_former_letters
+from forebay.storage.letters.store import LetterStore, home
 
 
 class DeadLetterWriter:

@@ -31,7 +31,7 @@ from forebay.model.batch import Sink
 from forebay.model.callables import is_async
 from forebay.model.options import Options
 from forebay.model.stats import Histograms, Stats
-from forebay.storage.renaming import former_name_of
+from forebay.storage.letters.renaming import former_name_of
 from forebay.waiting import InterruptSafeLock, ThreadWaiter, Waiter, run_blocking, seconds_allowed
 
 _serials = itertools.count()

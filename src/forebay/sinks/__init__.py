@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from forebay.sinks.http import HTTP as HTTP
     from forebay.sinks.jsonlines import JSONLines as JSONLines
     from forebay.sinks.kafka import Kafka as Kafka
-    from forebay.sinks.mysql import MySQL as MySQL
     from forebay.sinks.nats import NATS as NATS
-    from forebay.sinks.postgres import Postgres as Postgres
     from forebay.sinks.redis_stream import RedisStream as RedisStream
-    from forebay.sinks.sqlalchemy import SQLAlchemy as SQLAlchemy
-    from forebay.sinks.sqlite import SQLite as SQLite
+    from forebay.sinks.sql.mysql import MySQL as MySQL
+    from forebay.sinks.sql.postgres import Postgres as Postgres
+    from forebay.sinks.sql.sqlalchemy import SQLAlchemy as SQLAlchemy
+    from forebay.sinks.sql.sqlite import SQLite as SQLite
 else:  # hidden from type checkers, which would let any misspelt name pass
     __all__ = [*BY_NAME, "from_url"]
 

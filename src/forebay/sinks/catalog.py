@@ -30,10 +30,10 @@ class SinkKind(NamedTuple):
 
 
 SINKS = (
-    SinkKind("SQLite", "sqlite", ("sqlite",), "table", takes_path=True),
-    SinkKind("Postgres", "postgres", ("postgresql", "postgres"), "table"),
-    SinkKind("MySQL", "mysql", ("mysql", "mariadb"), "table"),
-    SinkKind("SQLAlchemy", "sqlalchemy"),
+    SinkKind("SQLite", "sql.sqlite", ("sqlite",), "table", takes_path=True),
+    SinkKind("Postgres", "sql.postgres", ("postgresql", "postgres"), "table"),
+    SinkKind("MySQL", "sql.mysql", ("mysql", "mariadb"), "table"),
+    SinkKind("SQLAlchemy", "sql.sqlalchemy"),
     SinkKind("ClickHouse", "clickhouse", ("clickhouse", "clickhouses", "clickhousedb"), "table"),
     SinkKind("HTTP", "http", ("http", "https")),
     SinkKind("Elasticsearch", "elasticsearch", ("elasticsearch", "opensearch"), "index"),

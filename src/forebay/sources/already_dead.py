@@ -10,7 +10,7 @@ import logging
 
 from forebay.errors import StorageError
 from forebay.model.options import Options
-from forebay.storage.letter_store import LetterStore, home
+from forebay.storage.letters.store import LetterStore, home
 
 log = logging.getLogger("forebay")
 

@@ -13,7 +13,7 @@ from forebay.async_batcher import AsyncBatcher
 from forebay.batcher import Batcher
 from forebay.model.batch import Batch, Sink
 from forebay.model.dead_letter import DeadLetter
-from forebay.sinks.sqlalchemy import SQLAlchemy
+from forebay.sinks.sql.sqlalchemy import SQLAlchemy
 from forebay.testing.inline import inline
 
 _LETTERS_SHOWN = 5

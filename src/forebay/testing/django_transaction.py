@@ -14,7 +14,8 @@ from unittest import mock
 
 from django.db import connections, transaction
 
-from forebay.integrations.django import commit, session
+from forebay.integrations.django import commit
+from forebay.sinks.sql.django import session
 
 
 class DjangoTransaction:

@@ -72,7 +72,7 @@ def test_a_writer_that_has_been_alone_still_looks_at_later_pages(db, small_pages
 def test_a_writer_that_has_been_alone_notices_a_page_added_while_it_waited(
     postgres, small_pages, monkeypatch
 ):
-    from forebay.sinks.postgres.backend import PostgresBackend
+    from forebay.sinks.sql.postgres.backend import PostgresBackend
 
     postgres.create("id INT")
     sink = postgres.sink()

@@ -137,7 +137,7 @@ def test_a_key_matches_a_column_that_was_made_without_quotes(postgres):
 @pytest.fixture
 def messages(postgres, monkeypatch):
     """Each message that a sink sends to the server."""
-    from forebay.sinks.postgres.connection import Connection
+    from forebay.sinks.sql.postgres.connection import Connection
 
     run, sent = Connection.run, []
 

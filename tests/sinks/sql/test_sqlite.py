@@ -9,7 +9,7 @@ import pytest
 
 from forebay import BadItem, Batcher, Broken, Unavailable
 from forebay.sinks import SQLite
-from forebay.sinks.sqlite import sink as sqlite_module
+from forebay.sinks.sql.sqlite import sink as sqlite_module
 from tests.sinks.sql.databases import numbered
 
 

@@ -23,7 +23,7 @@ from forebay.engine.core.pending_batch import ParcelTag, PendingBatch, Tag, is_k
 from forebay.engine.core.state import NestedPut, State, resolve_receipts
 from forebay.engine.core.window_opener import WindowOpener
 from forebay.model.parcel import Parcel
-from forebay.storage.spool import SpoolFull
+from forebay.storage.spool.spool import SpoolFull
 from forebay.waiting import Waiter
 
 AT_MAX_DISK = str(SpoolFull())

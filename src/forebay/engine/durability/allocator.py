@@ -12,7 +12,7 @@ import asyncio
 from collections.abc import Callable
 
 from forebay.engine.locked_core import LockedCore
-from forebay.storage.spool import Spool, SpoolFull
+from forebay.storage.spool.spool import Spool, SpoolFull
 from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, WaitQueue, start_thread, wake_all
 
 TIME_TO_SPARE = 10.0

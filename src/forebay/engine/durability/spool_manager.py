@@ -35,7 +35,7 @@ from forebay.model.stats import Stats
 from forebay.redaction import full_text
 from forebay.storage import status
 from forebay.storage.codec import decode, encode
-from forebay.storage.spool import Spool
+from forebay.storage.spool.spool import Spool
 from forebay.waiting import SingleThread, ThreadWaiter, Waiter
 
 POLL = 1.0

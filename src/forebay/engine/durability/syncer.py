@@ -8,7 +8,7 @@ from forebay.engine.classify import classify
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import RateLimitedLog
 from forebay.errors import StillPending
-from forebay.storage.spool import Spool
+from forebay.storage.spool.spool import Spool
 from forebay.waiting import FOREVER, SingleThread, ThreadWaiter, Waiter, wake_all
 
 LAST_SYNC_SECONDS = 1.0

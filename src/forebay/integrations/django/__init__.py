@@ -2,6 +2,6 @@
 
 from forebay.integrations.django.commit import put_on_commit
 from forebay.integrations.django.middleware import Backpressure
-from forebay.integrations.django.sink import DjangoModel
+from forebay.sinks.sql.django.sink import DjangoModel
 
 __all__ = ["Backpressure", "DjangoModel", "put_on_commit"]

@@ -12,8 +12,8 @@ from forebay.async_batcher import AsyncBatcher
 from forebay.batcher import Batcher
 from forebay.errors import Closed, Full
 from forebay.integrations.backpressure import AFTER_COMMIT
-from forebay.integrations.django.sink import DjangoModel
 from forebay.rows import deep_copy
+from forebay.sinks.sql.django.sink import DjangoModel
 
 schedule: Callable[[Callable[[], None], str | None], None] = transaction.on_commit
 """`forebay.testing` replaces this, since a test's transaction never commits."""

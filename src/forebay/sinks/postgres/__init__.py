@@ -1,5 +1,0 @@
-"""The PostgreSQL sink."""
-
-from forebay.sinks.postgres.sink import Postgres
-
-__all__ = ["Postgres"]

@@ -1,0 +1,5 @@
+"""The sink for a SQLAlchemy engine."""
+
+from forebay.sinks.sql.sqlalchemy.sink import SQLAlchemy
+
+__all__ = ["SQLAlchemy"]

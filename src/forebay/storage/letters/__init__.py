@@ -1,0 +1,1 @@
+"""The dead-letter store, which is one SQLite file. Start at `store`."""

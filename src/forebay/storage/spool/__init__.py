@@ -1,0 +1,1 @@
+"""The spool: items on disk until they are settled. Start at `spool`."""
