@@ -89,6 +89,7 @@ class Batcher(BaseBatcher[T]):
             Rejected: The item became a dead letter or was dropped.
             StillPending: Time ran out, and the item may yet be written.
             Full, Closed: As for `put`. The item was not accepted.
+            ForebayError: The item was written, but the sink gave too many or too few results.
         """
         engine = self._started_engine()
         return run_blocking(self._write(engine, item, self._copy(item), engine.new_waiter(), timeout))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from forebay.engine.core.failure import Answer, Failure, Kind
 from forebay.errors import (
@@ -19,7 +21,7 @@ from forebay.errors import (
     TooLarge,
     Unavailable,
 )
-from forebay.model.batch import Results
+from forebay.model.batch import Results, WrongLength
 from forebay.model.options import Classifier
 from forebay.recognition import recognize
 from forebay.redaction import full_text, public_text
@@ -78,11 +80,13 @@ def read_error(error: BaseException, sink: object, count: int, classifiers: Clas
 
 
 def read_return_value(returned: object, count: int, classifiers: Classifiers) -> Answer:
-    if not (isinstance(returned, Results) or (type(returned) is list and len(returned) == count)):
-        return _ALL_WRITTEN
-    results = list(returned)
+    results = _entries_of(returned)
+    if len(results) != count and not isinstance(returned, Results):
+        if not results or isinstance(returned, tuple):  # a tuple is often a summary, such as (sent, errors)
+            return _ALL_WRITTEN
+        return Answer(results=[WrongLength(len(results), count)] * count)
     if len(results) != count:
-        # It does not say which items were written, so none can safely be sent again.
+        # These `Results` do not say which items were written, so no item can safely be sent again.
         error = BadItem(f"the sink gave {len(results)} results for {count} items; it must give one each")
         failure = replace(classify(error), maybe_written=True)
         return Answer(results=[None] * count, failures=dict.fromkeys(range(count), failure))
@@ -94,6 +98,16 @@ def read_return_value(returned: object, count: int, classifiers: Classifiers) ->
             failure = classify(result, classifiers)
             failures[index] = failure if failure.is_outage else replace(failure, kind="bad_item")
     return Answer(results=results, failures=failures)
+
+
+def _entries_of(returned: Any) -> list[Any]:
+    """The entries of a list, tuple or array. A named tuple is one record, and a data frame yields columns."""
+    if isinstance(returned, list | tuple | array):
+        return [] if hasattr(returned, "_fields") else list(returned)
+    if hasattr(type(returned), "__array__") and not hasattr(type(returned), "columns"):
+        with suppress(Exception):  # an array with no dimensions has no entries, and the batch is written
+            return list(returned)
+    return []
 
 
 def _ask(rule: Classifier | None, error: BaseException) -> SinkError | None:

@@ -98,11 +98,18 @@ class Results(list[Any]):
     """One outcome per item, returned by a sink that can succeed in part.
 
     An exception that means `Unavailable` or `Broken` has that item sent again, any other exception makes it
-    a dead letter, and anything else is the result of its receipt. A plain list as long as the batch means the
-    same.
+    a dead letter, and anything else is the result of its receipt. A plain list, tuple or array as long as the
+    batch means the same.
     """
 
     __slots__ = ()
+
+
+class WrongLength(NamedTuple):
+    """Stands for each item's result when a sink wrote a batch, and gave too many or too few results."""
+
+    results: int
+    items: int
 
 
 Sink: TypeAlias = Callable[[Batch[T]], object]

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, TypeVar
 
-from forebay.errors import Rejected, StillPending
+from forebay.errors import ForebayError, Rejected, StillPending
+from forebay.model.batch import WrongLength
 from forebay.model.options import DEFAULT_TIMEOUT
 from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter, run_blocking, seconds_allowed, wake_all
 
@@ -45,6 +46,7 @@ class Receipt(Generic[T]):
         Raises:
             Rejected: The item became a dead letter or was dropped.
             StillPending: Time ran out, or the batcher closed and left the item in its spool.
+            ForebayError: The item was written, but the sink gave too many or too few results.
         """
         return run_blocking(self._wait(self._blocking_waiter(), self._clock() + seconds_allowed(timeout)))
 
@@ -68,6 +70,11 @@ class Receipt(Generic[T]):
         outcome, detail = self._outcome
         if outcome == "written":
             return detail
+        if outcome == "no result":
+            raise ForebayError(
+                f"the item was written, but the sink gave {detail.results} results for {detail.items} items; "
+                "return one for each item, or None"
+            )
         if outcome == "left":
             raise StillPending("the batcher closed before the item was written, and it is still held", self)
         raise Rejected(f"the item {outcome}", self.item) from detail
@@ -78,6 +85,6 @@ def resolve_all(tags: Iterable[object], outcome: str, details: Iterable[Any]) ->
     waiters: list[Waiter] = []
     for tag, detail in zip(tags, details, strict=False):
         if type(tag) is Receipt:
-            tag._outcome = (outcome, detail)
+            tag._outcome = ("no result" if type(detail) is WrongLength else outcome, detail)
             waiters += tag._waiters
     wake_all(waiters)
