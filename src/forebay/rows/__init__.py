@@ -6,7 +6,7 @@ recognised by what their classes look like. None of them is imported.
 
 from forebay.rows.copying import deep_copy, snapshot
 from forebay.rows.json_text import LONE_SURROGATE, each_to_json, plain, to_json
-from forebay.rows.records import as_mapping, fields_of
+from forebay.rows.records import as_mapping, fields_of, shown
 from forebay.rows.scalars import native
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "fields_of",
     "native",
     "plain",
+    "shown",
     "snapshot",
     "to_json",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
@@ -118,3 +119,8 @@ def _sqlalchemy_fields(instance: Any) -> dict[str, Any]:
     loaded = vars(instance)
     columns = sys.modules["sqlalchemy"].inspect(instance).mapper.column_attrs
     return {column.key: loaded[column.key] for column in columns if column.key in loaded}
+
+
+def shown(name: str) -> str:
+    """A name from a row, made fit for a message."""
+    return json.dumps(name if len(name) <= 80 else name[:80] + "...", ensure_ascii=not name.isprintable())

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from forebay.errors import Refusal, SinkError, Unavailable
-from forebay.rows import LONE_SURROGATE
+from forebay.rows import LONE_SURROGATE, shown
 from forebay.sinks.sql.dialects import DIALECTS, Dialect
 from forebay.sinks.sql.ledger import Ledger
 from forebay.sinks.sql.statements import Statements
-from forebay.sinks.sql.table import Block, Column, Row, Table, shown
+from forebay.sinks.sql.table import Block, Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
 
 
@@ -40,12 +40,12 @@ class Backend(ABC):
         return DIALECTS[self.database]
 
     @abstractmethod
-    def describe(self) -> Table:
+    def describe(self) -> TableDefinition:
         """Read the table's definition, or raise `Broken` if it cannot take rows."""
 
     @abstractmethod
-    def version(self, table: Table) -> object:
-        """What `Table.version` would be now. It is much cheaper than `describe`."""
+    def version(self, table: TableDefinition) -> object:
+        """What `TableDefinition.version` would be now. It is much cheaper than `describe`."""
 
     @abstractmethod
     def begin(self, *, wait: bool = True) -> None:
@@ -56,8 +56,8 @@ class Backend(ABC):
 
     @abstractmethod
     def extend(
-        self, table: Table, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
-    ) -> Table:
+        self, table: TableDefinition, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
+    ) -> TableDefinition:
         """Make or alter the table so that it holds `rows`, and describe it. Called first in a transaction.
 
         Args:
@@ -112,7 +112,7 @@ class Backend(ABC):
         """Asked after a commit has failed."""
         return False
 
-    def commit_if(self, table: Table, update: str | None) -> bool:
+    def commit_if(self, table: TableDefinition, update: str | None) -> bool:
         """Run `update`, if any, and commit if it changes a row. If not, the transaction stays open.
 
         Raises:
@@ -132,15 +132,15 @@ class Backend(ABC):
             self.commit()
         return True
 
-    def check_version(self, table: Table) -> None:
+    def check_version(self, table: TableDefinition) -> None:
         """Called after the rows are in, when the transaction's locks keep the table from being altered."""
         if self.version(table) != table.version:
             raise Outdated
 
-    def statements(self, table: Table, target: Target) -> Statements:
+    def statements(self, table: TableDefinition, target: Target) -> Statements:
         return Statements(self.dialect, table, target)
 
-    def ledger(self, table: Table) -> Ledger:
+    def ledger(self, table: TableDefinition) -> Ledger:
         return Ledger.of(self.database, table.name, table.schema)
 
     @contextmanager

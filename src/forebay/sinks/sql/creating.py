@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from forebay.errors import Refusal
-from forebay.sinks.sql.table import Column, Row, Table
+from forebay.sinks.sql.table import Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
 from forebay.sinks.sql.times import parse_datetime
 from forebay.sinks.sql.values import NUMERAL, addend, each, simplified
@@ -51,7 +51,7 @@ class Change(NamedTuple):
     was: str | None = None
 
 
-def wanted_keys(keys: Sequence[Any], table: Table, target: Target) -> dict[str, list[str]]:
+def wanted_keys(keys: Sequence[Any], table: TableDefinition, target: Target) -> dict[str, list[str]]:
     """The columns to add, each with the keys that name it."""
     names = [key for key in keys if isinstance(key, str)]
     if table.columns and (target.extra == "ignore" or target.extra_column):
@@ -67,7 +67,7 @@ def wanted_keys(keys: Sequence[Any], table: Table, target: Target) -> dict[str, 
 
 
 def plan(
-    table: Table,
+    table: TableDefinition,
     target: Target,
     rows: Sequence[Row],
     keys: Sequence[Any],
@@ -131,7 +131,7 @@ def plan(
     return changes
 
 
-def key_among(changes: Sequence[Change], table: Table, target: Target) -> list[str]:
+def key_among(changes: Sequence[Change], table: TableDefinition, target: Target) -> list[str]:
     """The names of those `changes` that are to the key's columns, in the key's order."""
     names = {table.fold(change.name): change.name for change in changes}
     return [names[table.fold(name)] for name in target.key if table.fold(name) in names]
@@ -143,7 +143,7 @@ def made_as(comment: str | None, declared: str, types: Mapping[str, str]) -> str
     return kind if kind != comment and types.get(kind, "").lower() == declared.lower() else ""
 
 
-def _widenable(keys: Sequence[Any], table: Table) -> Iterator[tuple[Column, list[str]]]:
+def _widenable(keys: Sequence[Any], table: TableDefinition) -> Iterator[tuple[Column, list[str]]]:
     spellings: dict[str, list[str]] = {}
     for key in keys:
         if (column := table.find(key)) and column.made_as not in ("", "text", "json", "bytes"):

@@ -9,8 +9,8 @@ from operator import is_not
 from typing import Any
 
 from forebay.errors import Broken, Refusal
-from forebay.rows import native
-from forebay.sinks.sql.table import Column, Row, Table, shown
+from forebay.rows import native, shown
+from forebay.sinks.sql.table import Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
 from forebay.sinks.sql.values import addend
 
@@ -18,7 +18,7 @@ _MOST_NAMES_SHOWN = 50
 _SUMMABLE = ("integer", "decimal", "float", "interval")
 
 
-def resolve(target: Target, table: Table, *, typed: bool) -> Target:
+def resolve(target: Target, table: TableDefinition, *, typed: bool) -> Target:
     """`target`, with its columns spelt as `table` spells them.
 
     Args:
@@ -51,7 +51,7 @@ def resolve(target: Target, table: Table, *, typed: bool) -> Target:
 
 
 def lay_out(
-    rows: Sequence[Row], keys: Sequence[Any], table: Table, target: Target
+    rows: Sequence[Row], keys: Sequence[Any], table: TableDefinition, target: Target
 ) -> tuple[Sequence[Row], list[Column]]:
     """The rows with columns' exact names for keys, and the columns that they give. No row is changed.
 
@@ -89,7 +89,7 @@ def lay_out(
     return rows, list(columns.values())
 
 
-def check_given(rows: Sequence[Row], keys: Sequence[Any], table: Table, target: Target) -> None:
+def check_given(rows: Sequence[Row], keys: Sequence[Any], table: TableDefinition, target: Target) -> None:
     """Refuse a row that has no value for `newer`, or for a key that `create` makes required.
 
     NULLs never conflict, so a misspelt key would otherwise let every repeat in.
@@ -133,7 +133,7 @@ def _respelt(row: Row, found: dict[Any, Column | None], extra_column: str | None
     return respelt
 
 
-def _no_column(keys: list[Any], table: Table) -> Refusal:
+def _no_column(keys: list[Any], table: TableDefinition) -> Refusal:
     for key in keys:
         if not isinstance(key, str):
             message = f"a row has a key of type {type(key).__name__}; use text, to name a column"

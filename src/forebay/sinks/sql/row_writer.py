@@ -18,7 +18,7 @@ from forebay.errors import Refusal, SinkError
 from forebay.sinks.sql import upserts
 from forebay.sinks.sql.backend import Backend
 from forebay.sinks.sql.statements import Statements
-from forebay.sinks.sql.table import Block, Column, Row, Table
+from forebay.sinks.sql.table import Block, Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target, stale_letter
 
 _OWN_CODES = ("value", "column", "row")
@@ -37,7 +37,7 @@ class RowWriter:
         """That has worked, so this table refuses valid upserts for reasons that cannot be foreseen."""
 
     def write(
-        self, table: Table, target: Target, rows: Sequence[Row], columns: list[Column], stale: bool
+        self, table: TableDefinition, target: Target, rows: Sequence[Row], columns: list[Column], stale: bool
     ) -> int:
         """Gives the number of rows that `on_conflict="ignore"` skipped.
 

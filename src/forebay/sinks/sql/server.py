@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, Unavailable
 from forebay.redaction import full_text
+from forebay.rows import shown
 from forebay.sinks.credentials import hide, scrub
 from forebay.sinks.sql import creating
 from forebay.sinks.sql.backend import Backend
 from forebay.sinks.sql.creating import Change
-from forebay.sinks.sql.table import Block, Column, Row, Table, shown
+from forebay.sinks.sql.table import Block, Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
 
 Password: TypeAlias = str | Callable[[], str] | None
@@ -70,17 +71,17 @@ class ServerBackend(Backend):
         """A column's values as SQL."""
 
     @abstractmethod
-    def lock_definition(self, table: Table) -> None:
+    def lock_definition(self, table: TableDefinition) -> None:
         """Wait until no other forebay writer is altering the table, and keep them out."""
 
     @abstractmethod
-    def alter(self, table: Table, changes: list[Change]) -> None:
+    def alter(self, table: TableDefinition, changes: list[Change]) -> None:
         """Make the table, or add and widen its columns."""
 
     @abstractmethod
     def is_column_name(self, name: str) -> bool: ...
 
-    def unlock_definition(self, table: Table) -> None:
+    def unlock_definition(self, table: TableDefinition) -> None:
         """Let other writers alter the table, unless the end of the transaction will."""
 
     def can_hold(self, kind: str, value: Any) -> bool:
@@ -103,9 +104,9 @@ class ServerBackend(Backend):
         return [statement(dict(zip(names, row, strict=True))) for row in self.literal_rows(block)]
 
     def extend(
-        self, table: Table, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
-    ) -> Table:
-        def plan(table: Table) -> list[Change]:
+        self, table: TableDefinition, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
+    ) -> TableDefinition:
+        def plan(table: TableDefinition) -> list[Change]:
             return creating.plan(table, self.target, rows, keys, examples, self.can_hold)
 
         if not plan(table) and not table.unindexed(self.target.key):
@@ -125,7 +126,7 @@ class ServerBackend(Backend):
             self.unlock_definition(table)
         return table
 
-    def _checked(self, table: Table, change: Change) -> Change:
+    def _checked(self, table: TableDefinition, change: Change) -> Change:
         if change.was is None and not self.is_column_name(change.name):
             message = f"this database allows no column named {shown(change.name)}; rename that key"
             raise Refusal(message, code="column")
@@ -134,7 +135,7 @@ class ServerBackend(Backend):
             return change._replace(kind="text")
         return change
 
-    def _index(self, table: Table, key: list[str]) -> None:
+    def _index(self, table: TableDefinition, key: list[str]) -> None:
         names = ", ".join(map(self.dialect.quote, key))
         try:
             with self.translating():

@@ -22,7 +22,7 @@ from forebay.sinks.sql.backend import Backend, Outdated
 from forebay.sinks.sql.layout import check_given, lay_out, resolve
 from forebay.sinks.sql.ledger import NAME, Claim, Page
 from forebay.sinks.sql.row_writer import RowWriter
-from forebay.sinks.sql.table import Table, keys_of
+from forebay.sinks.sql.table import TableDefinition, keys_of
 from forebay.sinks.sql.target import Target
 
 log = logging.getLogger("forebay")
@@ -41,7 +41,7 @@ class Session:
         self.usable = True
         self._target = target
         self._writer = RowWriter(backend)
-        self._table: Table | None = None
+        self._table: TableDefinition | None = None
         self._replaying = False
         """The last batch had been written before, so the next may have been too."""
         self._page: Page | None = None
@@ -52,7 +52,7 @@ class Session:
     def close(self) -> None:
         self.backend.close()
 
-    def table(self, *, afresh: bool = False) -> Table:
+    def table(self, *, afresh: bool = False) -> TableDefinition:
         """The table's definition. Raises `Broken` if it does not suit the sink's options."""
         if self._table is None or afresh:
             self._table = None
@@ -112,10 +112,10 @@ class Session:
                 self.backend.execute(self.backend.ledger(self.table()).forget(streams))
                 self.backend.commit()
 
-    def _resolved(self, table: Table) -> Target:
+    def _resolved(self, table: TableDefinition) -> Target:
         return resolve(self._target, table, typed=self.backend.is_server)
 
-    def _was_altered(self, table: Table) -> bool:
+    def _was_altered(self, table: TableDefinition) -> bool:
         if not table.columns:
             return True  # another writer may have made it
         try:
@@ -168,7 +168,7 @@ class Session:
         self._table = table
         return ignored
 
-    def _commit_as_only_writer(self, table: Table, claim: Claim) -> bool:
+    def _commit_as_only_writer(self, table: TableDefinition, claim: Claim) -> bool:
         """Lock, check and record in one statement, which works if no one else has touched the stream."""
         if self._page is None or self._batches_until_sole_writer > 0:
             return False
@@ -185,7 +185,7 @@ class Session:
         self._page, self._batches_until_sole_writer = swap[1], 0
         return True
 
-    def _record_and_commit(self, table: Table, claim: Claim, skip: frozenset[int]) -> None:
+    def _record_and_commit(self, table: TableDefinition, claim: Claim, skip: frozenset[int]) -> None:
         backend, ledger = self.backend, self.backend.ledger(table)
         backend.flush()
         backend.check_version(table)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from forebay.sinks.sql.dialects import Dialect
-from forebay.sinks.sql.table import Table
+from forebay.sinks.sql.table import TableDefinition
 from forebay.sinks.sql.target import Target
 
 
@@ -20,7 +20,7 @@ class Statements:
     """
 
     dialect: Dialect
-    table: Table
+    table: TableDefinition
     target: Target
     total: str = "COALESCE({stored} + {given}, {stored}, {given})"
     not_older: str = "({stored} IS NULL OR {given} >= {stored})"

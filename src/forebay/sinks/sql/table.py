@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +10,7 @@ from operator import itemgetter
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from forebay.errors import Refusal
+from forebay.rows import shown
 
 Row: TypeAlias = dict[Any, Any]
 
@@ -75,7 +75,7 @@ class Column(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class TableDefinition:
     """One reading of a table's definition. A table that `create=True` has yet to make has no columns.
 
     Attributes:
@@ -169,11 +169,6 @@ def keys_of(rows: Sequence[Row]) -> list[Any]:
     for row in rows:
         merged |= row
     return list(merged)
-
-
-def shown(name: str) -> str:
-    """A name from a row, made fit for a message."""
-    return json.dumps(name if len(name) <= 80 else name[:80] + "...", ensure_ascii=not name.isprintable())
 
 
 def unfit(what: str, column: Column, remedy: str = "convert it before the put") -> Refusal:

@@ -30,9 +30,9 @@ from typing import Any
 from uuid import UUID
 
 from forebay.errors import Refusal
-from forebay.rows import native, plain, to_json
+from forebay.rows import native, plain, shown, to_json
 from forebay.rows.scalars import STANDARD_SCALARS
-from forebay.sinks.sql.table import Column, Default, Kind, shown, unfit
+from forebay.sinks.sql.table import Column, Default, Kind, unfit
 from forebay.sinks.sql.times import parse_datetime, parse_time
 
 ABSENT = frozenset({NoneType, Default})

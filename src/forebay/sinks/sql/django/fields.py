@@ -13,10 +13,11 @@ from django.db import models
 from django.utils import timezone
 from django.utils.functional import Promise
 
+from forebay.rows import shown
 from forebay.rows.scalars import STANDARD_SCALARS
 from forebay.sinks.sql.orm.columns import ModelColumns, fields_of_row
 from forebay.sinks.sql.orm.values import Declared
-from forebay.sinks.sql.table import Column, Row, shown, unfit
+from forebay.sinks.sql.table import Column, Row, unfit
 
 _PLAIN_FIELDS: list[tuple[Any, Declared]] = [
     (models.BooleanField, Declared("boolean")),

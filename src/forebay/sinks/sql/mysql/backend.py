@@ -28,7 +28,7 @@ from forebay.sinks.sql.mysql.tls import tls_settings
 from forebay.sinks.sql.mysql.values import literals, text_literal
 from forebay.sinks.sql.server import GRACE, Login, ServerBackend
 from forebay.sinks.sql.statements import Statements, assignments
-from forebay.sinks.sql.table import Block, Column, Table
+from forebay.sinks.sql.table import Block, Column, TableDefinition
 from forebay.sinks.sql.target import Target
 
 _STATEMENT_BYTES = 2**20
@@ -80,7 +80,7 @@ class MySQLBackend(ServerBackend):
             self._db.close()
             raise
 
-    def describe(self) -> Table:
+    def describe(self) -> TableDefinition:
         name, sql = self.target.table, self.dialect.quote(self._schema, self.target.table)
         found, ledgers = self._about(catalog.ENGINE, name), self._about(catalog.ENGINE, NAME)
         if not found and not self.target.create:
@@ -94,7 +94,7 @@ class MySQLBackend(ServerBackend):
                     "write to a table with ENGINE=InnoDB"
                 )
         if not found:
-            return Table(name, self._schema, sql, {}, str.lower, None, bool(ledgers))
+            return TableDefinition(name, self._schema, sql, {}, str.lower, None, bool(ledgers))
 
         # Read first, so that a change in between makes the description look older than it is, not newer.
         definition = self._definition(sql)
@@ -106,7 +106,7 @@ class MySQLBackend(ServerBackend):
             unique.setdefault(index, set()).add(column)
         indexes = tuple(map(frozenset, unique.values()))
         # Repeats are never merged, because a user without the TRIGGER privilege cannot see triggers.
-        described = Table(
+        described = TableDefinition(
             found[0][0], self._schema, sql, self._columns, str.lower, definition, bool(ledgers), indexes
         )
         # An upsert here names no key. It fires on any unique index, or with none, never.
@@ -120,7 +120,7 @@ class MySQLBackend(ServerBackend):
             )
         return described
 
-    def version(self, table: Table) -> object:
+    def version(self, table: TableDefinition) -> object:
         return self._definition(table.sql)
 
     def begin(self, *, wait: bool = True) -> None:
@@ -177,17 +177,17 @@ class MySQLBackend(ServerBackend):
     def literals(self, values: list[Any], column: Column) -> list[str]:
         return literals(values, column, self._offset)
 
-    def lock_definition(self, table: Table) -> None:
+    def lock_definition(self, table: TableDefinition) -> None:
         self._db.rollback()  # it has done nothing yet, and any ALTER would commit it
         if self.execute(f"SELECT GET_LOCK({_lock_name(table)}, {self._seconds})") != [(1,)]:
             raise Unavailable(f"another writer is altering {table.sql}")
 
-    def unlock_definition(self, table: Table) -> None:
+    def unlock_definition(self, table: TableDefinition) -> None:
         with suppress(pymysql.Error):  # if the connection is lost, so is the lock, and the next use fails
             self.execute(f"DO RELEASE_LOCK({_lock_name(table)})")
         self.begin()
 
-    def alter(self, table: Table, changes: list[Change]) -> None:
+    def alter(self, table: TableDefinition, changes: list[Change]) -> None:
         quote, key = self.dialect.quote, creating.key_among(changes, table, self.target)
         parts, respellings = [], []
         for name, kind, was in changes:
@@ -301,5 +301,5 @@ class MySQLBackend(ServerBackend):
         return f" ON DUPLICATE KEY UPDATE {', '.join(filter(None, [first, assignments(changes)]))}"
 
 
-def _lock_name(table: Table) -> str:
+def _lock_name(table: TableDefinition) -> str:
     return f"'forebay {hashlib.sha256(table.sql.encode()).hexdigest()[:32]}'"

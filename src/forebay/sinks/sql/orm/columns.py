@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from forebay.errors import Refusal
-from forebay.rows import as_mapping, deep_copy, native, snapshot
+from forebay.rows import as_mapping, deep_copy, native, shown, snapshot
 from forebay.sinks.sql.orm.values import Declared, converted
-from forebay.sinks.sql.table import Row, keys_of, shown
+from forebay.sinks.sql.table import Row, keys_of
 
 
 class ModelColumns(ABC):

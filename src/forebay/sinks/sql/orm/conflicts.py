@@ -17,7 +17,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from forebay.errors import Refusal
-from forebay.sinks.sql.table import Row, shown
+from forebay.rows import shown
+from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.target import Target, stale_letter
 
 Key: TypeAlias = tuple[Any, ...]

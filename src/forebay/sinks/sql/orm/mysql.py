@@ -13,8 +13,9 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from forebay.errors import Broken
+from forebay.rows import shown
 from forebay.sinks.sql.dialects import MYSQL
-from forebay.sinks.sql.table import Column, Row, shown, unfit
+from forebay.sinks.sql.table import Column, Row, unfit
 
 _SETTINGS = (
     "SELECT @@sql_mode, @@time_zone, TIMESTAMPDIFF(MINUTE, UTC_TIMESTAMP(), NOW()), @@max_allowed_packet, "

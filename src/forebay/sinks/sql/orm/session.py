@@ -17,13 +17,14 @@ from forebay.model.batch import Batch
 from forebay.recognition import mysql_numbers, recognize, sqlstate
 from forebay.recognition.databases import column_of
 from forebay.redaction import full_text
+from forebay.rows import shown
 from forebay.sinks.sql.dialects import DIALECTS, MYSQL
 from forebay.sinks.sql.ledger import NAME, Claim, Ledger
 from forebay.sinks.sql.orm import conflicts
 from forebay.sinks.sql.orm.columns import ModelColumns
 from forebay.sinks.sql.orm.mysql import MySQLSettings
 from forebay.sinks.sql.orm.values import converted
-from forebay.sinks.sql.table import Row, shown
+from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.target import Target
 
 _TRIES_PER_KEY_RACE = 3

@@ -9,9 +9,10 @@ from operator import methodcaller
 from typing import Any, TypeAlias
 
 from forebay.errors import SinkError
+from forebay.rows import shown
 from forebay.sinks.sql.orm.columns import ModelColumns
 from forebay.sinks.sql.orm.session import OrmSession
-from forebay.sinks.sql.table import Row, shown
+from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.table_sink import TableSink
 from forebay.sinks.sql.target import Target
 

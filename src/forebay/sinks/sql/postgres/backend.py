@@ -24,7 +24,7 @@ from forebay.sinks.sql.postgres.connection import Connection
 from forebay.sinks.sql.postgres.values import arrays, copy_data, literals
 from forebay.sinks.sql.server import GRACE, Login, ServerBackend
 from forebay.sinks.sql.statements import Statements
-from forebay.sinks.sql.table import Block, Column, Default, Table
+from forebay.sinks.sql.table import Block, Column, Default, TableDefinition
 from forebay.sinks.sql.target import Target
 
 _BRIEF_TIMEOUT = 1.0
@@ -58,7 +58,7 @@ class PostgresBackend(ServerBackend):
         except psycopg.Error as error:
             raise errors.failure_to_connect(login.scrubbed(error, password)) from None
 
-    def describe(self) -> Table:
+    def describe(self) -> TableDefinition:
         # The version is read first, so that a change in between makes the description look older, not newer.
         queries = catalog.VERSION, catalog.TABLE, catalog.COLUMNS, catalog.UNIQUE
         results = self._db.run([query.format(name=self._name_literal) for query in queries])
@@ -66,7 +66,7 @@ class PostgresBackend(ServerBackend):
         if not found:
             return self._describe_missing()
         [(name, schema, ordinary, has_triggers, has_ledger)] = found
-        return Table(
+        return TableDefinition(
             name,
             schema,
             self.dialect.quote(schema, name),
@@ -79,7 +79,7 @@ class PostgresBackend(ServerBackend):
             copies=ordinary,
         )
 
-    def version(self, table: Table) -> object:
+    def version(self, table: TableDefinition) -> object:
         found = self.execute(catalog.VERSION.format(name=self._name_literal))
         return found[0][0] if found else None
 
@@ -122,7 +122,7 @@ class PostgresBackend(ServerBackend):
             (statement, data), self._pending_copy = self._pending_copy, None
             self._db.run([statement], data)
 
-    def commit_if(self, table: Table, update: str | None) -> bool:
+    def commit_if(self, table: TableDefinition, update: str | None) -> bool:
         version = catalog.VERSION.format(name=self._name_literal)
         unaltered = f"({version}) = {postgres_literal(str(table.version))}"
         if update is None:
@@ -171,7 +171,7 @@ class PostgresBackend(ServerBackend):
     def literals(self, values: list[Any], column: Column) -> list[str]:
         return literals(values, column)
 
-    def lock_definition(self, table: Table) -> None:
+    def lock_definition(self, table: TableDefinition) -> None:
         """The lock, and the longer timeout, last until the transaction ends."""
         self._db.timeout = max(self._timeout, _ALTER_TIMEOUT) + GRACE
         name = postgres_literal(table.sql)
@@ -180,7 +180,7 @@ class PostgresBackend(ServerBackend):
             f"SELECT 1 FROM pg_advisory_xact_lock(hashtext('forebay'), hashtext({name}))",
         )
 
-    def alter(self, table: Table, changes: list[Change]) -> None:
+    def alter(self, table: TableDefinition, changes: list[Change]) -> None:
         # This is part of the rows' transaction, so a bad row leaves no column behind.
         quote, parts, comments = self.dialect.quote, [], []
         for name, kind, was in changes:
@@ -213,7 +213,7 @@ class PostgresBackend(ServerBackend):
         length = len(name.encode(errors="replace"))
         return 0 < length <= _LONGEST_NAME and "\0" not in name and name not in _SYSTEM_COLUMNS
 
-    def _describe_missing(self) -> Table:
+    def _describe_missing(self) -> TableDefinition:
         if not self.target.create:
             remedy = "create it, check its schema and its case, or pass create=True"
             raise Broken(f"there is no table {self._given_name}; {remedy}")
@@ -222,7 +222,9 @@ class PostgresBackend(ServerBackend):
         if not found:
             raise Broken(f"there is no schema in which to make {self._given_name}; create one")
         [(schema, has_ledger)], name = found, self.target.table
-        return Table(name, schema, self.dialect.quote(schema, name), {}, ascii_lower, None, has_ledger)
+        return TableDefinition(
+            name, schema, self.dialect.quote(schema, name), {}, ascii_lower, None, has_ledger
+        )
 
     def _can_copy(self, sql: Statements, block: Block) -> bool:
         if sql.target.on_conflict != "error" or not sql.table.copies or not block.columns:

@@ -9,8 +9,8 @@ import psycopg
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, Unavailable
 from forebay.recognition import sqlstate
+from forebay.rows import shown
 from forebay.sinks.sql.backend import about_column, unexplained
-from forebay.sinks.sql.table import shown
 
 # A failure to connect has no SQLSTATE, only the server's or libpq's words.
 _REFUSED_ENTRY = re.compile(

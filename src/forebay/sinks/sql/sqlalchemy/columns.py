@@ -15,9 +15,10 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.orm import MANYTOONE, Mapper
 
+from forebay.rows import shown
 from forebay.sinks.sql.orm.columns import ModelColumns, fields_of_row
 from forebay.sinks.sql.orm.values import SINGLE, Declared
-from forebay.sinks.sql.table import Column, Kind, Row, shown, unfit
+from forebay.sinks.sql.table import Column, Kind, Row, unfit
 
 _MYSQL = ("mysql", "mariadb")
 _KINDS: dict[type, Kind] = {

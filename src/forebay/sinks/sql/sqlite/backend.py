@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 from forebay.errors import Broken, Refusal, SinkError, Unavailable
 from forebay.recognition import sqlite_codes
+from forebay.rows import shown
 from forebay.sinks.sql.backend import Backend, about_column, unexplained
 from forebay.sinks.sql.creating import wanted_keys
 from forebay.sinks.sql.dialects import ascii_lower
@@ -22,7 +23,7 @@ from forebay.sinks.sql.ledger import NAME
 from forebay.sinks.sql.sqlite import functions
 from forebay.sinks.sql.sqlite.values import bindable, kind_and_affinity
 from forebay.sinks.sql.statements import Statements
-from forebay.sinks.sql.table import Block, Column, Row, Table, blocks_alike, row_after_row, shown
+from forebay.sinks.sql.table import Block, Column, Row, TableDefinition, blocks_alike, row_after_row
 from forebay.sinks.sql.target import Target
 
 _BUSY_TIMEOUT = 0.25
@@ -68,7 +69,7 @@ class SQLiteBackend(Backend):
             self._db.close()
             raise
 
-    def describe(self) -> Table:
+    def describe(self) -> TableDefinition:
         self._check_file()
         name, literal = self._target.table, self.dialect.name_literal(self._target.table)
         # Read first, so that a change in between makes the description look older than it is, not newer.
@@ -100,9 +101,11 @@ class SQLiteBackend(Backend):
         ):
             unique.setdefault(index, set()).add(column)
         indexes = (primary, *map(frozenset, unique.values()))
-        return Table(name, None, self.dialect.quote(name), columns, ascii_lower, version, has_ledger, indexes)
+        return TableDefinition(
+            name, None, self.dialect.quote(name), columns, ascii_lower, version, has_ledger, indexes
+        )
 
-    def version(self, table: Table) -> object:
+    def version(self, table: TableDefinition) -> object:
         return self.execute("PRAGMA schema_version")
 
     def begin(self, *, wait: bool = True) -> None:
@@ -110,8 +113,8 @@ class SQLiteBackend(Backend):
         self._db.executescript("BEGIN IMMEDIATE")  # gives up the GIL less often than execute
 
     def extend(
-        self, table: Table, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
-    ) -> Table:
+        self, table: TableDefinition, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
+    ) -> TableDefinition:
         # This is part of the rows' transaction, so a bad row leaves no column behind.
         if not wanted_keys(keys, table, self._target) and not table.unindexed(self._target.key):
             return table
@@ -145,7 +148,7 @@ class SQLiteBackend(Backend):
         rows = zip(*map(bindable, block.values, block.columns), strict=True)
         return [answer for row in rows for answer in self._bind(text, row, block)]
 
-    def statements(self, table: Table, target: Target) -> Statements:
+    def statements(self, table: TableDefinition, target: Target) -> Statements:
         return Statements(self.dialect, table, target, functions.TOTAL, functions.NOT_OLDER)
 
     def execute(self, *statements: str) -> list[Any]:
@@ -189,7 +192,9 @@ class SQLiteBackend(Backend):
                 bindable(column_values, column, thorough=True)
             raise Refusal("a value is over 2 GB, or a key holds a lone surrogate", code="value") from None
 
-    def _alterations(self, table: Table, names: list[str], examples: Mapping[str, Any]) -> list[str]:
+    def _alterations(
+        self, table: TableDefinition, names: list[str], examples: Mapping[str, Any]
+    ) -> list[str]:
         if len(table.columns) + len(names) > (most := self._db.getlimit(sqlite3.SQLITE_LIMIT_COLUMN)):
             message = f"a row's keys would take the table past {most} columns; nest them under one key"
             raise Refusal(message, code="column")
@@ -207,7 +212,7 @@ class SQLiteBackend(Backend):
         forget = [self.ledger(table).forget()] if table.has_ledger else []  # a dropped table's rows are gone
         return [f"CREATE TABLE {table.sql} ({', '.join(definitions)})", *forget]
 
-    def _index(self, table: Table, key: list[str]) -> None:
+    def _index(self, table: TableDefinition, key: list[str]) -> None:
         names = ", ".join(map(self.dialect.quote, key))
         # A table that is renamed takes its index along, so the table's name alone would not be unique.
         [(version,)] = self.execute("PRAGMA schema_version")
