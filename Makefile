@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests that need no server or driver.
 CORE := tests/batcher tests/channels tests/process/core tests/storage/test_batcher_on_disk.py
 
-.PHONY: demo test test-slow test-core lint docs bench heavy pins
+.PHONY: demo test test-slow test-core test-mysql lint docs bench heavy pins
 
 demo: $(VENV)/.base
 	rm -rf build/demo && mkdir -p build/demo
@@ -25,6 +25,10 @@ test-slow: $(VENV)/.group-test
 
 test-core: $(VENV)/.core
 	$(BIN)/pytest --quiet --numprocesses $(PROCESSES) --dist loadfile -m "not slow" $(CORE)
+
+# MariaDB's tests again, on Oracle's MySQL.
+test-mysql: $(VENV)/.group-test .tools/mysql
+	$(BIN)/pytest --quiet --mysql -m "not slow"
 
 lint: $(VENV)/.group-lint
 	$(BIN)/ruff check
@@ -45,6 +49,16 @@ pins:
 	rm -rf build/pins && $(PYTHON) -m venv build/pins && build/pins/bin/pip install --quiet 'pip>=25.1'
 	build/pins/bin/pip install --quiet -e '.[all]' $(addprefix --group ,test heavy-test lint bench)
 	build/pins/bin/pip freeze --exclude-editable > constraints.txt
+
+# conda-forge builds it only for x86-64. The sysroot holds the C library for an emulator.
+.tools/mysql:
+	CONDA_OVERRIDE_GLIBC=2.28 micromamba create -qy -p $(CURDIR)/$@ -c conda-forge --platform linux-64 \
+		mysql-server=8.4 sysroot_linux-64=2.28
+
+# By its URL, which leaves out its dependency on another Java. Debian's runs it.
+.tools/opensearch:
+	micromamba create -qy -p $(CURDIR)/$@ "$$(micromamba search -c conda-forge opensearch=2.19.1 --json | \
+		$(PYTHON) -c 'import json, sys; print(json.load(sys.stdin)["result"]["pkgs"][0]["url"])')"
 
 $(VENV)/.base: $(PINS)
 	$(PYTHON) -m venv $(VENV)

@@ -12,13 +12,34 @@ import pytest
 
 SERVER_FOLDERS = ["/usr/sbin", *sorted(glob("/usr/lib/postgresql/*/bin"), reverse=True)]
 
+HOW_TO_GET = {
+    "chdb": "make heavy",
+    "initdb": "apt install postgresql",
+    "java": "apt install openjdk-17-jre-headless",
+    "logrotate": "apt install logrotate",
+    "mariadb-install-db": "apt install mariadb-server",
+    "MySQL": "make .tools/mysql, which needs micromamba",
+    "nats-server": "apt install nats-server",
+    "OpenSearch": "make .tools/opensearch, which needs micromamba",
+    "openssl": "apt install openssl",
+    "pgbouncer": "apt install pgbouncer",
+    "prometheus": "apt install prometheus",
+    "promtool": "apt install prometheus",
+    "qemu-x86_64-static": "apt install qemu-user-static",
+    "redis-server": "apt install redis-server",
+    "unshare": "apt install util-linux",
+    "uwsgi": "make heavy",
+}
+"""For what `make test` does not install itself."""
+
 _ports = iter(range(20_000, 32_768))
 
 
 def missing(what):
+    reason = f"{what} is not installed" + (f": {HOW_TO_GET[what]}" if what in HOW_TO_GET else "")
     if os.environ.get("CI"):
-        pytest.fail(f"{what} is not installed", pytrace=False)
-    pytest.skip(f"{what} is not installed", allow_module_level=True)
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason, allow_module_level=True)
 
 
 def program(name):

@@ -3,7 +3,6 @@ from contextlib import closing
 import pytest
 
 from tests import needs
-from tests.servers.mysql import MariaDBServer
 from tests.servers.postgres import PostgresServer
 from tests.sinks.sql.databases import MariaDBDatabase, PostgresDatabase, SQLiteDatabase
 
@@ -17,8 +16,8 @@ def postgres_server():
 
 
 @pytest.fixture(scope="package")
-def mariadb_server():
-    with MariaDBServer("--max-allowed-packet=1M", zone="America/New_York") as server:
+def mariadb_server(mysql_family):
+    with mysql_family("--max-allowed-packet=1M", zone="America/New_York") as server:
         yield server
 
 

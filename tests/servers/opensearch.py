@@ -1,4 +1,4 @@
-"""OpenSearch, from the repository's .tools/opensearch, where .ci/run installs it."""
+"""OpenSearch, from the repository's .tools/opensearch, where `make .tools/opensearch` installs it."""
 
 import json
 import shutil

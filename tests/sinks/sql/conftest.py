@@ -16,13 +16,10 @@ def postgres_server():
 
 
 @pytest.fixture(scope="package")
-def mariadb_server():
+def mariadb_server(mysql_family):
     # The worst that a server may be set to: the sink must not rely on any of it.
-    with MariaDBServer(
-        "--sql-mode=NO_BACKSLASH_ESCAPES,EMPTY_STRING_IS_NULL",
-        "--max-allowed-packet=2M",
-        zone=ZONE,
-    ) as server:
+    modes = "NO_BACKSLASH_ESCAPES" + (",EMPTY_STRING_IS_NULL" if mysql_family is MariaDBServer else "")
+    with mysql_family(f"--sql-mode={modes}", "--max-allowed-packet=2M", zone=ZONE) as server:
         yield server
 
 

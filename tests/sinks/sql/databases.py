@@ -5,6 +5,7 @@ from contextlib import closing
 
 from forebay import Batch, Span
 from forebay.sinks import MySQL, Postgres, SQLite
+from tests.servers.mysql import MySQLServer
 from tests.servers.relay import MYSQL_COMMIT, POSTGRES_COMMIT
 
 
@@ -80,6 +81,8 @@ class PostgresDatabase(ServerDatabase):
 
 
 class MariaDBDatabase(ServerDatabase):
+    """MariaDB or, with `--mysql`, Oracle's MySQL."""
+
     kind = MySQL
     serial = "INT AUTO_INCREMENT PRIMARY KEY"
     mark = "`"
@@ -87,10 +90,14 @@ class MariaDBDatabase(ServerDatabase):
 
     def __init__(self, server):
         super().__init__(server)
-        self.sql("CREATE OR REPLACE DATABASE test")
+        self.is_oracles = isinstance(server, MySQLServer)
+        with server.connect() as connection, connection.cursor() as cursor:
+            cursor.execute("DROP DATABASE test")
+            cursor.execute("CREATE DATABASE test")
 
     def add_user(self, password):
-        self.sql(f"CREATE OR REPLACE USER app@'127.0.0.1' IDENTIFIED BY '{password}'")
+        self.sql("DROP USER IF EXISTS app@'127.0.0.1'")
+        self.sql(f"CREATE USER app@'127.0.0.1' IDENTIFIED BY '{password}'")
 
     def set_password(self, password):
         self.sql(f"ALTER USER app@'127.0.0.1' IDENTIFIED BY '{password}'")

@@ -42,6 +42,7 @@ def test_tls_is_required_and_verified_once_it_is_asked_for(mariadb, tmp_path):
         server.restart()
 
 
+@pytest.mark.mariadb_only
 def test_an_ed25519_login_works_or_names_its_package(mariadb, monkeypatch):
     needs.module("nacl")
     mariadb.create("id INT")
