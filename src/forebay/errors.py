@@ -106,19 +106,27 @@ class SinkError(ForebayError):
         code: The destination's code for the failure, such as a SQLSTATE or an HTTP status. Logs show it.
         detail: The destination's own words. They may quote an item, so they are kept out of the message and
             out of logs, and go only to the dead letter and `Stats.last_error`.
+        column: The column at fault, if the message names one.
     """
 
     maybe_written: bool = False
     """The write may have gone through. A dead letter that comes of it says so."""
     code: str | None = None
     detail: str = ""
+    column: str | None = None
+    denied: bool = False
+    """The database refused for lack of a privilege, so a grant would mend it."""
 
-    def __init__(self, *args: object, code: str | None = None, detail: str = "") -> None:
+    def __init__(
+        self, *args: object, code: str | None = None, detail: str = "", column: str | None = None
+    ) -> None:
         super().__init__(*args)
         if code is not None:  # a subclass may have set its own
             self.code = code
         if detail:
             self.detail = detail
+        if column is not None:
+            self.column = column
 
 
 class Unavailable(SinkError):

@@ -107,8 +107,9 @@ def test_the_flags_of_a_table(flags, second, row):
 
 def test_advice_for_a_program_is_given_as_flags():
     write(lines([1]))
-    advice = 'pass ledger=False, or pass create=True, extra="ignore" or extra_column='
-    result = pipe("in.jsonl", function(f"raise forebay.Broken({advice!r})"))
+    options = "ledger=False", "create=True", 'extra="ignore"', "extra_column="
+    advice = f"'pass {{}}, or pass {{}}, {{}} or {{}}'.format(*map(forebay.model.spelling.spell, {options}))"
+    result = pipe("in.jsonl", function(f"raise forebay.Broken({advice})"))
     assert result.stderr.endswith("pass --no-ledger, or pass --create, --extra ignore or --extra-column\n")
 
 

@@ -13,8 +13,8 @@ import click
 
 from forebay.cli.file_input import FileInput
 from forebay.cli.inputs import BrokerInput, Input, StreamInput
+from forebay.cli.inquiry import TableInquiry
 from forebay.cli.output import safe
-from forebay.cli.table import Table
 from forebay.sources.files.cells.columns import Columns
 from forebay.sources.files.formats import FORMATS
 from forebay.sources.files.formats.base import ReadOptions
@@ -66,7 +66,7 @@ def text_flags(command: F) -> F:
 
 
 def read_options(
-    table: Table, *, mapped: bool, decimal_comma: bool | None, day_first: bool | None, **flags: Any
+    table: TableInquiry, *, mapped: bool, decimal_comma: bool | None, day_first: bool | None, **flags: Any
 ) -> ReadOptions:
     """The options for `TEXT_FLAGS`. If the rows are `mapped`, headers need not be the table's columns."""
     columns = Columns(

@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from forebay.cli.letter_selection import Chosen, choosing_letters
-from forebay.cli.output import Exit, Failure, command_line, count, out, print_json, safe, say, with_flags
+from forebay.cli.output import Exit, Failure, command_line, count, out, print_json, safe, say
 from forebay.cli.remembered import open_retry_target
 from forebay.cli.stores import batcher_options, destination_options, import_from_here, local_time
 from forebay.dead_letters import DeadLetters, Retried
@@ -74,7 +74,7 @@ def show(chosen: Chosen, as_json: bool) -> None:
         _line(f"#{letter.id}", "bold")
         details = {
             "cause": letter.cause,
-            "error": with_flags(letter.error),
+            "error": letter.error,
             "origin": letter.origin,
             "time": local_time(letter.time),
             "attempts": letter.attempts,
@@ -172,7 +172,7 @@ def _report_retry(chosen: Chosen, done: Retried, as_json: bool) -> None:
     kept = {"failed again": done.failed, "not replayable": done.unreplayable, "not sent": done.left}
     say(", ".join([f"{done.written:,} written", *(f"{n:,} {what}" for what, n in kept.items() if n)]) + ".")
     if done.error:
-        say(f"Last error: {with_flags(done.error)}", "red")
+        say(f"Last error: {done.error}", "red")
     if done.unreplayable:
         say(f"To repair what is not replayable: {command_line('dead', 'export', chosen.folder)}")
     sys.exit(Exit.FAILED if done.left else Exit.DEAD_LETTERS if any(kept.values()) else Exit.OK)
@@ -206,7 +206,7 @@ def _line(text: str, style: str | None = None) -> None:
 
 
 def _print_group(group: Group, first_letters: Iterable[DeadLetter]) -> None:
-    _line(f"{group.letters:,} {group.cause}: {safe(with_flags(group.error), 300)}", "bold")
+    _line(f"{group.letters:,} {group.cause}: {safe(group.error, 300)}", "bold")
     for letter in first_letters:
         columns = (f"#{letter.id}", local_time(letter.time), letter.origin, safe(_text(letter), 60))
         _line("  " + "  ".join(filter(None, columns)))

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import click
 
 from forebay import AsyncBatcher, Batcher, Sink
-from forebay.cli.flags import as_flags, flag_for
+from forebay.cli.flags import flag_for, flags_in_messages
 from forebay.cli.output import Failure, keep_stdout_for_json, safe
 from forebay.model.callables import takes_one_argument
 
@@ -61,7 +61,8 @@ DESTINATION_FLAGS: dict[str, dict[str, Any]] = {
 
 
 def destination_flags(command: F) -> F:
-    """Add the flags that `open_sink` takes as keyword arguments."""
+    """Add the flags that `open_sink` takes as keyword arguments, and have messages name flags."""
+    command = flags_in_messages(command)
     for name, settings in reversed(DESTINATION_FLAGS.items()):
         command = click.option(flag_for(name), name, **settings)(command)
     return command
@@ -155,6 +156,6 @@ def _construct(make: Callable[..., Sink[Any]], *arguments: Any, **options: Any) 
     try:
         return make(*arguments, **options)
     except (ValueError, TypeError) as error:
-        raise click.UsageError(as_flags(error)) from None
+        raise click.UsageError(safe(error)) from None
     except ImportError as error:
         raise Failure(str(error)) from None

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, TypeVar, get_args
+from functools import partial, wraps
+from typing import Any, TypeVar, cast, get_args
 
 import click
 
-from forebay.cli.output import safe, with_flags
 from forebay.model.limits import Rate
 from forebay.model.options import Options, Overflow
+from forebay.model.spelling import spelled_by
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,9 +56,6 @@ _HELP = {
 }
 
 _DECLARED = [option for option in fields(Options) if option.metadata["flag"]]
-_NAME = "|".join([*(option.name for option in _DECLARED), "key", "on_conflict", "table", "create", "ledger"])
-# A name is taken for an option if it starts the message, has an underscore or comes before an equals sign.
-_OPTION = re.compile(rf'(?:^|(?<![\w-])(?=\w+[_=]))({_NAME}|extra_column|extra|add|newer)\b(="|=|)')
 
 
 def batcher_flags(command: F) -> F:
@@ -90,8 +87,26 @@ def flag_for(option: str) -> str:
     return "--no-ledger" if option == "ledger" else f"--{option.replace('_', '-')}"
 
 
-def as_flags(error: Exception) -> str:
-    """Respell an error about options: `max_wait` and `key="id"` become `--max-wait` and `--key "id"`."""
-    return safe(
-        _OPTION.sub(lambda name: flag_for(name[1]) + ' "' * (name[2] == '="'), with_flags(str(error)))
-    )
+def flags_in_messages(command: F) -> F:
+    """While `command` runs, the library's messages name its flags in place of the options behind them."""
+
+    @wraps(command)
+    def run(*arguments: Any, **flags: Any) -> Any:
+        declared = click.get_current_context().command.params
+        by_name = {each.name: each for each in declared if isinstance(each, click.Option)}
+        with spelled_by(partial(_as_flag, by_name)):
+            return command(*arguments, **flags)
+
+    return cast(F, run)
+
+
+def _as_flag(flags: dict[str, click.Option], argument: str) -> str:
+    """`create=True` is `--create`, `key="id"` is `--key "id"`, and an option with no flag stays as it is."""
+    name, _, value = argument.partition("=")
+    if (flag := flags.get(name)) is None:
+        return argument
+    if flag.is_flag or not value:
+        return flag.opts[0]
+    if isinstance(flag.type, click.Choice):
+        value = value.strip('"')
+    return f"{flag.opts[0]} {value}"

@@ -14,8 +14,8 @@ from uuid import uuid4
 import click
 
 from forebay import Batcher, DeadLetter, Sink, Stats, StorageError
+from forebay.cli.inquiry import TableInquiry
 from forebay.cli.output import command_line, count
-from forebay.cli.table import Table
 from forebay.model.options import Options
 from forebay.sources.files.feed import Feed, Transform
 from forebay.sources.files.formats.base import ReadOptions
@@ -33,7 +33,7 @@ class Run:
 
     sink: Sink[Any]
     batcher: Batcher[Any]
-    table: Table
+    table: TableInquiry
     options: ReadOptions
     transform: Transform | None
     stop: threading.Event

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import os
-import re
 import shlex
 import sys
 from collections.abc import Collection, Iterator
@@ -28,14 +27,6 @@ class _StderrConsole(Console):
 
 out = Console(markup=False, emoji=False, highlight=False)
 err = _StderrConsole(markup=False, emoji=False, highlight=False, stderr=True)
-
-_ADVICE = {
-    "ledger=False": "--no-ledger",
-    r"(create|overwrite)=True": r"--\1",
-    r"extra_column=\B": "--extra-column",
-    r'extra="(\w+)"': r"--extra \1",
-    "name=": "--name ",
-}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON on stdout.")
 
@@ -60,7 +51,7 @@ class Failure(click.ClickException):
     exit_code = Exit.FAILED
 
     def format_message(self) -> str:
-        return safe(with_flags(self.message))
+        return safe(self.message)
 
 
 def safe(text: object, limit: int | None = None) -> str:
@@ -69,13 +60,6 @@ def safe(text: object, limit: int | None = None) -> str:
     if limit is not None and len(shown) > limit:
         shown = shown[: limit - 1] + "…"
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in shown)
-
-
-def with_flags(message: str) -> str:
-    """`message` with a sink's advice, such as "pass create=True", in the command's own terms."""
-    for argument, flag in _ADVICE.items():
-        message = re.sub(rf"(?:(?<=pass )|(?<=or )|(?<=with )|(?<=, )){argument}", flag, message)
-    return message
 
 
 def say(text: object, style: str | None = None) -> None:
@@ -146,7 +130,7 @@ def closing_line(stats: Stats, seconds: float, *, skipped: int = 0, ignored: int
 
 class _PlainHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(with_flags(record.getMessage()), "red" if record.levelno >= logging.ERROR else "yellow")
+        say(record.getMessage(), "red" if record.levelno >= logging.ERROR else "yellow")
 
 
 @contextmanager

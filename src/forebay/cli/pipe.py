@@ -15,13 +15,13 @@ from forebay import Batcher, DeadLetters, ForebayError, Retry, Sink, Stats, Unre
 from forebay.cli import output
 from forebay.cli.arguments import TEXT_FLAGS, choose_input, read_options, text_flags
 from forebay.cli.destination import DESTINATION_FLAGS, destination_flags, open_sink
-from forebay.cli.flags import as_flags, batcher_flags
+from forebay.cli.flags import batcher_flags
 from forebay.cli.inputs import BrokerInput, Input, Run, letter_folder
+from forebay.cli.inquiry import TableInquiry
 from forebay.cli.mapping import RowMapper
 from forebay.cli.output import Exit, Failure, say
 from forebay.cli.progress import progress_bar
 from forebay.cli.supervisor import Supervisor, TimeLimits
-from forebay.cli.table import Table
 from forebay.model.options import Options
 
 # Giving up is the supervisor's decision, and ends the run instead of making dead letters of good rows.
@@ -86,7 +86,7 @@ def pipe(
     _fit_to_source(options, text_options, reader)
     limits = TimeLimits(max_outage, reader.endless, options.get("put_timeout"))
     supervisor = Supervisor(limits)
-    table = Table(sink, supervisor.stop, limits.outage_limit(never_worked=True))
+    table = TableInquiry(sink, supervisor.stop, limits.outage_limit(never_worked=True))
     with ExitStack() as cleanup:
         cleanup.enter_context(supervisor.handling_signals())
         cleanup.enter_context(output.showing_logs(without=_topics_of_closing_line(reader)))
@@ -110,7 +110,7 @@ def pipe(
         if as_json:
             output.print_json(output.figures(stats, read=stats.accepted + counts.get("skipped", 0), **counts))
         for error in errors:
-            say(f"Error: {output.with_flags(error)}", "red")
+            say(f"Error: {error}", "red")
     context.exit(Exit.after(stats, failed=bool(errors) or not reader.complete()))
 
 
@@ -152,7 +152,7 @@ def _batcher(sink: Sink[Any], options: dict[str, Any], reader: Input) -> Batcher
     try:
         return Batcher(sink, retry=_RETRY, handle_sigterm=False, **options)
     except ValueError as error:
-        raise click.UsageError(as_flags(error)) from None
+        raise click.UsageError(output.safe(error)) from None
 
 
 def _size(item: Any) -> int:

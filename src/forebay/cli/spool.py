@@ -26,7 +26,6 @@ from forebay.cli.output import (
     safe,
     say,
     showing_logs,
-    with_flags,
 )
 from forebay.cli.remembered import open_drain_target
 from forebay.cli.stores import batcher_options, destination_options, file_errors, import_from_here, local_time
@@ -148,7 +147,7 @@ def drain(
         print_json(figures(stats))
     say(closing_line(stats, time.monotonic() - started) if stats.recovered else "Nothing was recovered.")
     if stats.pending:
-        cause = f" Last error: {with_flags(stats.last_error)}" if stats.last_error else ""
+        cause = f" Last error: {stats.last_error}" if stats.last_error else ""
         say(f"The rest stay in the spool.{cause}", "red")
         if stats.last_error and not keep_going:
             say("If the rows themselves are at fault, --keep-going makes dead letters of those refused.")

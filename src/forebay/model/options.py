@@ -14,6 +14,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, get_ar
 from forebay.model.checks import check_choice, check_count, check_function, check_seconds
 from forebay.model.dead_letter import DeadLetter
 from forebay.model.limits import Rate, Retry
+from forebay.model.spelling import spell
 
 V = TypeVar("V")
 
@@ -56,7 +57,7 @@ def _check_rate(name: str, value: object) -> None:
 
 def _check_text(name: str, value: object) -> None:
     if not isinstance(value, str) or not value:
-        raise ValueError(f"{name} is {value!r}; give some text")
+        raise ValueError(f"{spell(name)} is {value!r}; give some text")
 
 
 def _check_codec(name: str, value: object) -> None:
@@ -66,7 +67,7 @@ def _check_codec(name: str, value: object) -> None:
 
 def _check_folder(name: str, value: object) -> None:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise ValueError(f"{name} is {value!r}; give the path of a folder")
+        raise ValueError(f"{spell(name)} is {value!r}; give the path of a folder")
 
 
 def _option(
@@ -189,14 +190,21 @@ class Options:
             if getattr(self, name) is not None and self.size is None:
                 raise ValueError(f"{name} needs a way to measure items; pass size=, such as size=len")
         if self.batch_size > self.capacity:
-            raise ValueError(f"batch_size {self.batch_size} is over capacity {self.capacity}; lower it")
+            raise ValueError(
+                f"{spell('batch_size')} {self.batch_size} is over {spell('capacity')} {self.capacity}; "
+                "lower it"
+            )
         if (self.batch_bytes or 0) > (self.capacity_bytes or math.inf):
-            raise ValueError(f"batch_bytes {self.batch_bytes} is over capacity_bytes; lower it")
+            raise ValueError(
+                f"{spell('batch_bytes')} {self.batch_bytes} is over {spell('capacity_bytes')}; lower it"
+            )
         if self.dir is None:
             if self.overflow == "spill":
-                raise ValueError("overflow 'spill' needs somewhere to spill to; pass dir=")
+                raise ValueError(
+                    f"{spell('overflow')} 'spill' needs somewhere to spill to; pass {spell('dir=')}"
+                )
             if self.fsync:
-                raise ValueError("fsync has nothing to sync; pass dir=")
+                raise ValueError(f"{spell('fsync')} has nothing to sync; pass {spell('dir=')}")
 
 
 class OptionArguments(TypedDict, total=False):
@@ -247,7 +255,10 @@ def resolve(sink: object, given: OptionArguments) -> Options:
     if values.get("name") is None:
         values["name"] = name_of(sink) or "batcher"
         if on_disk and name_of(sink) is None:
-            raise ValueError("dir must know whose items it holds, and this sink has no name; pass name=")
+            raise ValueError(
+                f"{spell('dir')} must know whose items it holds, and this sink has no name; "
+                f"pass {spell('name=')}"
+            )
     if on_disk:
         if isinstance(retry := values.get("retry", Retry()), Retry):
             values["retry"] = retry.for_stored_items()

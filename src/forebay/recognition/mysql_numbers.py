@@ -7,6 +7,7 @@ from forebay.errors import BadItem, Broken, Refusal, SinkError, Unavailable
 OVER_LIMIT = frozenset({1037, 1041, 1153, 1197, 1969, 3024})
 """The server ran out of memory, room or time. If it keeps doing so, the batch is too large."""
 
+_DENIED = {1044, 1142, 1143}
 _REPLY_LOST = frozenset({1152, 1158, 1159, 1160, 1161, 1180, 1927, 2006, 2013, 2014, 2055})
 _MARIADB_CHECK = 4025  # MySQL uses the number for a tablespace setting, which no write can meet
 
@@ -27,7 +28,7 @@ _GROUPS: list[tuple[type[SinkError], str, set[int] | frozenset[int]]] = [
     (Refusal, "a row is past one of the database's limits", {1117, 1118, 3157}),
     (Refusal, "a trigger raised an exception", {1644}),
     (Broken, "the database refused the login; check the user and password", {1045, 1130, 1698}),
-    (Broken, "permission denied", {1044, 1142, 1143}),
+    (Broken, "permission denied", _DENIED),
     (Broken, "the database does not exist", {1049}),
     (Broken, "a table does not exist", {1146}),
     (Broken, "a column does not exist", {1054}),
@@ -42,5 +43,6 @@ def meaning(number: int, detail: str = "") -> SinkError | None:
         return None
     kind, words = _MEANINGS[number]
     error = kind(f"{words} (error {number})", code=str(number), detail=detail)
+    error.denied = number in _DENIED
     error.maybe_written = number in _REPLY_LOST
     return error

@@ -62,4 +62,6 @@ def meaning(code: int, detail: str = "") -> SinkError | None:
     if known is None:
         return None
     kind, name, words = known
-    return kind(f"{words} ({name})", code=name, detail=detail)
+    error = kind(f"{words} ({name})", code=name, detail=detail)
+    error.denied = name in ("SQLITE_PERM", "SQLITE_AUTH")
+    return error

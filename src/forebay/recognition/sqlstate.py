@@ -59,5 +59,6 @@ def meaning(state: str, detail: str = "") -> SinkError | None:
         return None
     kind, words = known
     error = kind(f"{words} (SQLSTATE {state})", code=state, detail=detail)
+    error.denied = state == "42501"
     error.maybe_written = state in _REPLY_LOST
     return error

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from forebay.errors import Broken, SinkError, TooLarge, Unavailable
 from forebay.model.batch import Results
+from forebay.model.spelling import spell
 from forebay.rows import snapshot
 from forebay.sinks import messages
 from forebay.sinks.connections import Connections, driver
@@ -23,10 +24,6 @@ _Entry: TypeAlias = tuple[bytes, tuple[str, int]]
 _LEAST_LIMIT = 2**20  # that a server can be given for one value or one call
 _ITEMS_PER_BITMAP = 4096
 _BUSY = ("BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "NOREPLICAS", "OOM", "READONLY", "TRYAGAIN")
-_REMEDIES = {
-    "NOSTREAM": "; the stream does not exist: create it, or pass create=True",
-    "WRONGTYPE": "; the key is not a stream",
-}
 _CLUSTER_SLOTS = 16384
 
 # KEYS are the stream and, if items are remembered, an index of deadlines and then the bitmaps. None has a
@@ -141,7 +138,11 @@ def failure_for(error: Exception, name: str, url: str, sent: bool = False) -> Si
     # The driver strips the codes that it has a class for.
     word = re.match(r"[A-Z]{3,12}\b", detail) if isinstance(error, errors.ResponseError) else None
     code = word[0] if word else type(error).__name__
-    message = f"{name}: {code}{_REMEDIES.get(code, '')}"
+    remedies = {
+        "NOSTREAM": f"; the stream does not exist: create it, or pass {spell('create=True')}",
+        "WRONGTYPE": "; the key is not a stream",
+    }
+    message = f"{name}: {code}{remedies.get(code, '')}"
     if isinstance(error, errors.AuthenticationError):  # which is also a ConnectionError
         return Broken(f"{message}; check the user and password in the URL", code=code, detail=detail)
     if "CERTIFICATE_VERIFY_FAILED" in detail:

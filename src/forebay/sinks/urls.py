@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from forebay.model.batch import Sink
+from forebay.model.spelling import spell
 from forebay.sinks.catalog import BY_SCHEME
 
 
@@ -32,13 +33,15 @@ def from_url(url: str, table: str | None = None, **options: Any) -> Sink[Any]:
     kind = BY_SCHEME[scheme]
     if kind.table and not table:
         article = "an" if kind.table[0] in "aeiou" else "a"
-        raise ValueError(f"a {scheme}:// URL needs the name of {article} {kind.table}; pass table=")
+        raise ValueError(
+            f"a {scheme}:// URL needs the name of {article} {kind.table}; pass {spell('table=')}"
+        )
     if table and not kind.table:
         raise ValueError(f"a {scheme}:// URL has no table; leave it out")
 
     sink_class = kind.load()
     if unknown := options.keys() - inspect.signature(sink_class).parameters.keys():
-        raise ValueError(f"{min(unknown)} does not apply to a {scheme}:// URL; leave it out")
+        raise ValueError(f"{spell(min(unknown))} does not apply to a {scheme}:// URL; leave it out")
     place = local_path(scheme, rest) if kind.takes_path else url
     sink: Sink[Any] = sink_class(place, table, **options) if kind.table else sink_class(place, **options)
     return sink

@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from forebay.errors import StorageError
+from forebay.model.spelling import spell
 from forebay.redaction import public_url
 from forebay.storage import status
 from forebay.storage.layout import NEW, VERSION, Layout, log
@@ -92,7 +93,8 @@ def claim(layout: Layout, name: str, former_name: str | None = None) -> Owner:
         return owner._replace(version=VERSION)
     raise StorageError(
         f"{layout.folder} belongs to the batcher named {owner.name!r}, not {name!r}; give each batcher a "
-        f"dir of its own or, if the destination is the same or has moved, pass name={owner.name!r}"
+        f"dir of its own or, if the destination is the same or has moved, pass "
+        f"{spell(f'name={owner.name!r}')}"
     )
 
 

@@ -167,9 +167,9 @@ class Backend(ABC):
 
 
 def about_column(error: SinkError, name: str | None) -> SinkError:
-    """`error`, with the name of the column at fault, if that is known, before its message."""
-    if name is not None:
-        error.args = (f"column {shown(name)}: {error}",)
+    """`error`, with the name of the column at fault, if that is news, before its message."""
+    if name is not None and error.column is None:
+        error.args, error.column = (f"column {shown(name)}: {error}",), name
     return error
 
 

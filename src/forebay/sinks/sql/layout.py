@@ -9,6 +9,7 @@ from operator import is_not
 from typing import Any
 
 from forebay.errors import Broken, Refusal
+from forebay.model.spelling import spell
 from forebay.rows import native, shown
 from forebay.sinks.sql.table import Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
@@ -31,7 +32,7 @@ def resolve(target: Target, table: TableDefinition, *, typed: bool) -> Target:
     def spelt(option: str, name: str) -> str:
         if column := table.find(name):
             if option == "add" and typed and column.kind not in _SUMMABLE:
-                raise Broken(f"add= names column {shown(name)}, which does not hold numbers")
+                raise Broken(f"{spell('add=')} names column {shown(name)}, which does not hold numbers")
             return column.name
         # A key is never added to a table that exists: no row there would match, so all would be doubled.
         if target.create and (option != "key" or not table.columns):
@@ -82,7 +83,7 @@ def lay_out(
             raise Refusal(message, code="column")
 
     if target.add and table.columns.keys().isdisjoint(target.add):
-        raise Refusal("neither the row nor the table has a column that add= names", code="column")
+        raise Refusal(f"neither the row nor the table has a column that {spell('add=')} names", code="column")
     for name in target.add:
         if name in columns and any(type(row.get(name, 0)) is not int for row in rows):
             rows = [row | {name: addend(row[name], columns[name])} if name in row else row for row in rows]
@@ -100,7 +101,9 @@ def check_given(rows: Sequence[Row], keys: Sequence[Any], table: TableDefinition
             continue
         spellings = [key for key in keys if isinstance(key, str) and table.fold(key) == table.fold(name)]
         if len(rows) > sum(_count_given(rows, key) for key in spellings):
-            raise Refusal(f"a row has no value for {shown(name)}, which {option}= names", code="column")
+            raise Refusal(
+                f"a row has no value for {shown(name)}, which {spell(option + '=')} names", code="column"
+            )
 
 
 def _count_given(rows: Sequence[Row], key: str) -> int:
@@ -142,7 +145,9 @@ def _no_column(keys: list[Any], table: TableDefinition) -> Refusal:
     if len(keys) > _MOST_NAMES_SHOWN:
         names += f" and {len(keys) - _MOST_NAMES_SHOWN:,} more"
     what = f"column {names}; add it" if len(keys) == 1 else f"columns {names}; add them"
+    ignore = spell('extra="ignore"')
     return Refusal(
-        f'table {shown(table.name)} has no {what}, or pass create=True, extra="ignore" or extra_column=',
+        f"table {shown(table.name)} has no {what}, or pass {spell('create=True')}, {ignore} "
+        f"or {spell('extra_column=')}",
         code="column",
     )

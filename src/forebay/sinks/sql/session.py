@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from forebay.errors import BadItem, Broken, SinkError, Unavailable
+from forebay.model.spelling import spell
 from forebay.rows import as_mapping
 from forebay.sinks.sql.backend import Backend, Outdated
 from forebay.sinks.sql.layout import check_given, lay_out, resolve
@@ -28,7 +29,6 @@ from forebay.sinks.sql.target import Target
 log = logging.getLogger("forebay")
 
 _GRANT = "grant SELECT, INSERT, UPDATE and DELETE on it"
-_DO_WITHOUT = "pass ledger=False to do without exactly-once writes"
 _MOST_ATTEMPTS = 100
 _BATCHES_AFTER_ANOTHER_WRITER = 100
 
@@ -215,7 +215,7 @@ class Session:
         except SinkError as error:
             # Even with IF NOT EXISTS, the loser of a race to create it can get an error.
             if not self.table().has_ledger:
-                remedy = f"{_DO_WITHOUT}, or {_GRANT} once an owner has run: {statement}"
+                remedy = f"{_do_without()}, or {_GRANT} once an owner has run: {statement}"
                 raise Broken(f"cannot create {NAME}: {error}; {remedy}", code=error.code) from None
 
     @contextmanager
@@ -227,7 +227,7 @@ class Session:
         except Unavailable:
             raise
         except SinkError as error:
-            remedy = f"; {_GRANT}, or {_DO_WITHOUT}" if "denied" in str(error) else ""
+            remedy = f"; {_GRANT}, or {_do_without()}" if error.denied else ""
             raise Broken(
                 f"cannot use {NAME}: {error}{remedy}", code=error.code, detail=error.detail
             ) from None
@@ -248,3 +248,7 @@ class Session:
                 if isinstance(error, Outdated):
                     raise Unavailable("the connection to the database failed") from None
             raise
+
+
+def _do_without() -> str:
+    return f"pass {spell('ledger=False')} to do without exactly-once writes"

@@ -173,4 +173,6 @@ def keys_of(rows: Sequence[Row]) -> list[Any]:
 
 def unfit(what: str, column: Column, remedy: str = "convert it before the put") -> Refusal:
     """The error for a value that `column` would not store as it was meant. `what` must not quote it."""
-    return Refusal(f"column {shown(column.name)} cannot hold {what}; {remedy}", code="value")
+    return Refusal(
+        f"column {shown(column.name)} cannot hold {what}; {remedy}", code="value", column=column.name
+    )

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias, get_args
 from forebay.errors import BadItem
 from forebay.model.batch import RETRY_PREFIXES, Batch
 from forebay.model.checks import check_choice
+from forebay.model.spelling import spell
 from forebay.sinks.sql import ledger
 
 OnConflict: TypeAlias = Literal["error", "ignore", "update"]
@@ -75,7 +76,7 @@ def check_target(
         ValueError: One is invalid, or they contradict one another.
     """
     if not _is_name(table):
-        raise ValueError(f"table is {table!r}; give the name of a table")
+        raise ValueError(f"{spell('table')} is {table!r}; give the name of a table")
     if table.rpartition(".")[2].lower() == ledger.NAME:
         raise ValueError(f"{ledger.NAME} is forebay's own table; choose another name")
     check_choice("on_conflict", on_conflict, get_args(OnConflict))
@@ -84,23 +85,30 @@ def check_target(
     single = {"newer": newer, "extra_column": extra_column}
     for option, name in single.items():
         if name is not None and not _is_name(name):
-            raise ValueError(f"{option} is {name!r}; give a column's name")
+            raise ValueError(f"{spell(option)} is {name!r}; give a column's name")
     named = [name.lower() for name in (*key, *add, *single.values()) if name is not None]
     if len(set(named)) < len(named):
-        raise ValueError("key=, add=, newer= and extra_column= must each name different columns")
+        options = ", ".join(map(spell, ("key=", "add=", "newer=")))
+        raise ValueError(f"{options} and {spell('extra_column=')} must each name different columns")
     if on_conflict == "update" and not key:
-        raise ValueError('on_conflict "update" must know which row to update; pass key=, such as key="id"')
+        example = spell('key="id"')
+        raise ValueError(
+            f'{spell("on_conflict")} "update" must know which row to update; '
+            f"pass {spell('key=')}, such as {example}"
+        )
     if on_conflict != "update" and (add or newer):
-        raise ValueError(f'{"add" if add else "newer"}= applies to updates; pass on_conflict="update"')
+        update = spell('on_conflict="update"')
+        raise ValueError(f"{spell('add=' if add else 'newer=')} applies to updates; pass {update}")
     if extra == "ignore" and extra_column:
-        raise ValueError('extra="ignore" drops the keys that extra_column= would keep; pass only one')
+        ignore = spell('extra="ignore"')
+        raise ValueError(f"{ignore} drops the keys that {spell('extra_column=')} would keep; pass only one")
     return Target(table, key, on_conflict, add, newer, create, extra, extra_column, json_text)
 
 
 def _names(option: str, given: Names) -> tuple[str, ...]:
     names = () if given is None else tuple(given) if isinstance(given, tuple | list) else (given,)
     if not all(map(_is_name, names)):
-        raise ValueError(f"{option} is {given!r}; give a column's name, or a tuple of them")
+        raise ValueError(f"{spell(option)} is {given!r}; give a column's name, or a tuple of them")
     return tuple(map(str, names))
 
 

@@ -71,8 +71,8 @@ def each(change: Callable[[Any, Column], Any], values: list[Any], column: Column
     try:
         return [change(value, column) for value in values]
     except Refusal as error:
-        if not str(error).startswith("column "):
-            error.args = (f"column {shown(column.name)}: {error}",)
+        if error.column is None:
+            error.args, error.column = (f"column {shown(column.name)}: {error}",), column.name
         raise
     except UnicodeError:
         raise unfit("text with a lone surrogate", column, "remove it, or put bytes") from None

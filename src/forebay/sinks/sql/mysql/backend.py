@@ -19,6 +19,7 @@ from typing import Any
 import pymysql
 
 from forebay.errors import Broken, Refusal, SinkError, Unavailable
+from forebay.model.spelling import spell
 from forebay.recognition import mysql_numbers
 from forebay.sinks.sql import creating
 from forebay.sinks.sql.creating import Change
@@ -84,7 +85,7 @@ class MySQLBackend(ServerBackend):
         name, sql = self.target.table, self.dialect.quote(self._schema, self.target.table)
         found, ledgers = self._about(catalog.ENGINE, name), self._about(catalog.ENGINE, NAME)
         if not found and not self.target.create:
-            remedy = "create it, grant INSERT on it, or pass create=True"
+            remedy = f"create it, grant INSERT on it, or pass {spell('create=True')}"
             raise Broken(f"there is no table {sql} that this user can see; {remedy}")
         for table, engine, transactions in found + ledgers:
             if transactions != "YES":
@@ -116,7 +117,8 @@ class MySQLBackend(ServerBackend):
             and described.unindexed(self.target.key)
         ):
             raise Broken(
-                f"no unique index of {sql} matches key={self.target.key}; add one, or pass create=True"
+                f"no unique index of {sql} matches key={self.target.key}; add one, "
+                f"or pass {spell('create=True')}"
             )
         return described
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
 from forebay.model.batch import Batch
+from forebay.model.spelling import spell
 from forebay.recognition import mysql_numbers, recognize, sqlstate
 from forebay.recognition.databases import column_of
 from forebay.redaction import full_text
@@ -129,8 +130,9 @@ class OrmSession(conflicts.Table):
                 return [row for statement in statements for row in self.execute(statement)]
         except (BadItem, Broken) as error:
             raise _LedgerUnusable(
-                f"cannot use {NAME}: {error}; pass ledger=False to do without exactly-once writes, or grant "
-                f"SELECT, INSERT, UPDATE and DELETE on it once an owner has run: {self._ledger().create()}",
+                f"cannot use {NAME}: {error}; pass {spell('ledger=False')} to do without exactly-once "
+                "writes, or grant SELECT, INSERT, UPDATE and DELETE on it once an owner has run: "
+                f"{self._ledger().create()}",
                 code=error.code,
                 detail=error.detail,
             ) from None
@@ -152,7 +154,7 @@ def translating() -> Iterator[None]:
             raise
         meaning.detail = full_text(_original(error))
         if column := column_of(error.__cause__ or error):
-            meaning.args = (f"{meaning}: {shown(column)}",)
+            meaning.args, meaning.column = (f"{meaning}: {shown(column)}",), column
         raise meaning from None
 
 

@@ -9,6 +9,7 @@ from operator import methodcaller
 from typing import Any, TypeAlias
 
 from forebay.errors import SinkError
+from forebay.model.spelling import spell
 from forebay.rows import shown
 from forebay.sinks.sql.orm.columns import ModelColumns
 from forebay.sinks.sql.orm.session import OrmSession
@@ -63,14 +64,16 @@ def _with_names(target: Target, columns: ModelColumns) -> Target:
 
     def spelt(option: str, name: str) -> str:
         if name not in names:
-            raise ValueError(f"{option}= names {shown(name)}; choose from {', '.join(sorted(names))}")
+            raise ValueError(
+                f"{spell(option + '=')} names {shown(name)}; choose from {', '.join(sorted(names))}"
+            )
         return names[name]
 
     key = tuple(spelt("key", name) for name in target.key)
     if key and set(key) not in map(set, columns.unique_keys):
         raise ValueError(
-            f"{shown(target.table)} declares no unique constraint on key={key}, so rows would never conflict "
-            "on it; add one"
+            f"{shown(target.table)} declares no unique constraint on {spell(f'key={key}')}, "
+            "so rows would never conflict on it; add one"
         )
     add = tuple(spelt("add", name) for name in target.add)
     return replace(target, key=key, add=add, newer=target.newer and spelt("newer", target.newer))

@@ -14,6 +14,7 @@ from typing import Any
 import psycopg
 
 from forebay.errors import Broken, Refusal, SinkError, Unavailable
+from forebay.model.spelling import spell
 from forebay.recognition import sqlstate
 from forebay.sinks.sql import creating
 from forebay.sinks.sql.backend import Outdated, about_column
@@ -215,7 +216,7 @@ class PostgresBackend(ServerBackend):
 
     def _describe_missing(self) -> TableDefinition:
         if not self.target.create:
-            remedy = "create it, check its schema and its case, or pass create=True"
+            remedy = f"create it, check its schema and its case, or pass {spell('create=True')}"
             raise Broken(f"there is no table {self._given_name}; {remedy}")
         schema = postgres_literal(self._schema) if self._schema else "current_schema()"
         found = self.execute(catalog.SCHEMA.format(name=schema))
@@ -241,7 +242,7 @@ class PostgresBackend(ServerBackend):
         except Refusal as error:
             _, block = pending[0]
             is_constraint = (error.code or "").startswith("23")
-            if len(pending) == block.size == 1 and not is_constraint and not str(error).startswith("column "):
+            if len(pending) == block.size == 1 and not is_constraint and error.column is None:
                 about_column(error, self._column_at_fault(block, error.code))
             raise
         return sum(result.command_tuples or 0 for result in results)

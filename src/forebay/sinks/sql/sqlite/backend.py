@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import quote
 
 from forebay.errors import Broken, Refusal, SinkError, Unavailable
+from forebay.model.spelling import spell
 from forebay.recognition import sqlite_codes
 from forebay.rows import shown
 from forebay.sinks.sql.backend import Backend, about_column, unexplained
@@ -55,7 +56,11 @@ class SQLiteBackend(Backend):
                 cached_statements=16,
             )
         except sqlite3.Error as error:
-            remedy = "that its folder exists and is writable" if target.create else "it, or pass create=True"
+            remedy = (
+                "that its folder exists and is writable"
+                if target.create
+                else f"it, or pass {spell('create=True')}"
+            )
             raise Broken(f"cannot open {path}; check {remedy}", detail=str(error)) from None
         try:
             self._file = self._identify_file()
@@ -78,7 +83,9 @@ class SQLiteBackend(Backend):
             f'SELECT name, type, "notnull", dflt_value, hidden, pk FROM pragma_table_xinfo({literal})'
         )
         if not found and not self._target.create:
-            raise Broken(f"{self._path} has no table {shown(name)}; create it, or pass create=True")
+            raise Broken(
+                f"{self._path} has no table {shown(name)}; create it, or pass {spell('create=True')}"
+            )
         primary = frozenset(column for column, *_, pk in found if pk)
         columns = {}
         for column, declared, not_null, default, hidden, _ in found:

@@ -20,7 +20,7 @@ log = logging.getLogger("forebay")
 _RETRY_SECONDS = 0.5
 
 
-class Table:
+class TableInquiry:
     """Calls the methods that only some sinks have, on the reader's thread, and waits out an outage.
 
     Args:
