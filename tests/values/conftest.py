@@ -4,7 +4,6 @@ import pytest
 
 from tests import needs
 from tests.servers.clickhouse import ClickHouseServer
-from tests.servers.mysql import MariaDBServer
 from tests.servers.postgres import PostgresServer
 from tests.sinks.sql.databases import MariaDBDatabase, PostgresDatabase, SQLiteDatabase
 from tests.values import destinations
@@ -18,8 +17,8 @@ def postgres_server():
 
 
 @pytest.fixture(scope="package")
-def mariadb_server():
-    with MariaDBServer(zone=ZONE) as server:
+def mariadb_server(mysql_family):
+    with mysql_family(zone=ZONE) as server:
         yield server
 
 
