@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from forebay.model.limits import Rate, Retry
     from forebay.model.parcel import Parcel, Unreadable
     from forebay.model.stats import Stats
+    from forebay.model.traits import SinkTraits
     from forebay.waiting.receipt import Receipt
 
 __all__ = [
@@ -55,6 +56,7 @@ __all__ = [
     "Results",
     "Retry",
     "Sink",
+    "SinkTraits",
     "Span",
     "Stats",
     "StillPending",
@@ -73,6 +75,7 @@ _MODULES = (
     "model.limits",
     "model.parcel",
     "model.stats",
+    "model.traits",
     "async_batcher",
     "batcher",
     "channels.executor",

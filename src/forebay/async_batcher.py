@@ -13,6 +13,7 @@ from forebay.errors import StillPending
 from forebay.model.options import DEFAULT_TIMEOUT
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Stats
+from forebay.model.traits import counts_accepted
 from forebay.waiting import TaskWaiter, seconds_allowed
 from forebay.waiting.receipt import Receipt
 
@@ -71,6 +72,7 @@ class AsyncBatcher(BaseBatcher[T]):
         """As `Batcher.put_nowait`. With `fsync`, on an event loop, it does not wait for the sync."""
         self._put_nowait(item)
 
+    @counts_accepted
     async def put_many(
         self, items: Iterable[T] | AsyncIterable[T], *, timeout: float | None = DEFAULT
     ) -> None:

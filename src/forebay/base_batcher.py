@@ -22,6 +22,7 @@ from forebay.model.callables import check_callables
 from forebay.model.options import OptionArguments, Options, resolve
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Histograms, Stats
+from forebay.model.traits import SinkTraits
 from forebay.process.host import ProcessHost
 from forebay.waiting import Waiter, run_blocking, seconds_allowed
 from forebay.waiting.receipt import Receipt
@@ -82,7 +83,8 @@ class BaseBatcher(Generic[T]):
     _engine: Engine
 
     def __init__(self, sink: Sink[T], **options: Unpack[OptionArguments]) -> None:
-        self.options = resolve(sink, options)
+        self._traits = SinkTraits.of(sink)
+        self.options = resolve(self._traits, options)
         check_callables(sink, self.options)
         self.name = self.options.name
         self.sink = sink
@@ -122,7 +124,7 @@ class BaseBatcher(Generic[T]):
 
     def _make_engine(self, parent: Engine | None) -> Engine:
         return Engine(
-            self.sink, self.options, ProcessHost(), time.monotonic, Random(), self._listeners, parent
+            self._traits, self.options, ProcessHost(), time.monotonic, Random(), self._listeners, parent
         )
 
     def _new_engine(self, parent: Engine | None = None) -> Engine:

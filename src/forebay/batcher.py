@@ -9,6 +9,7 @@ from forebay.base_batcher import DEFAULT, BaseBatcher
 from forebay.model.options import DEFAULT_TIMEOUT
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Stats
+from forebay.model.traits import counts_accepted
 from forebay.waiting import run_blocking, seconds_allowed
 from forebay.waiting.receipt import Receipt
 
@@ -64,6 +65,7 @@ class Batcher(BaseBatcher[T]):
         """As `put`, but it raises `Full` rather than wait for room."""
         self._put_nowait(item)
 
+    @counts_accepted
     def put_many(self, items: Iterable[T], *, timeout: float | None = DEFAULT) -> None:
         """`put` each item, taking them one at a time. An error's `accepted` says how many were taken."""
         run_blocking(self._put_many(items, self._started_engine().new_waiter(), timeout))

@@ -18,9 +18,10 @@ from forebay.batcher import Batcher
 from forebay.errors import BadItem, PutTimeout, SinkError, StorageError
 from forebay.model.batch import Sink
 from forebay.model.dead_letter import Cause, DeadLetter
-from forebay.model.options import Classifier, name_of
+from forebay.model.options import Classifier
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Stats
+from forebay.model.traits import SinkTraits
 from forebay.recognition import recognize
 from forebay.storage.letters import retries
 from forebay.storage.letters.rows import Row
@@ -87,13 +88,12 @@ class DeadLetters(LetterStore):
         total = self.count(ids=ids, cause=cause, error=error, since=since)
         if not total:
             return Retried()
-        if callable(for_retry := getattr(sink, "for_retry", None)):
-            sink = for_retry(overwrite=overwrite)
+        target = SinkTraits.of(SinkTraits.of(sink).retrying(overwrite))
         where, values = matching(ids=ids, cause=cause, error=error, since=since)
-        options["classify"] = _refused_again(self.table, options.get("classify"), sink)
+        options["classify"] = _refused_again(self.table, options.get("classify"), target)
         with retries.only_retry(self.table):
             keyed = retries.has_keys(self.table, where, values)
-            run = _RetryRun(self.table, RetriedStreams(self.table, where, values), sink, options, keyed)
+            run = _RetryRun(self.table, RetriedStreams(self.table, where, values), target, options, keyed)
             try:
                 for parcel in run.parcels(self._decoded(where, values, decode_records=True)):
                     if not _put(run.batcher, parcel):
@@ -107,7 +107,7 @@ class DeadLetters(LetterStore):
         return Retried(stats.written, stats.dead, run.unreplayable, left, last_error)
 
 
-def _refused_again(table: LetterTable, given: Classifier | None, sink: Sink[Any]) -> Classifier:
+def _refused_again(table: LetterTable, given: Classifier | None, sink: SinkTraits) -> Classifier:
     """Take an unrecognised error for a bad item if its class has made a letter before.
 
     Otherwise the batcher would look for proof that the sink works, and among letters there may be none.
@@ -115,7 +115,7 @@ def _refused_again(table: LetterTable, given: Classifier | None, sink: Sink[Any]
     classes = retries.error_classes(table)
 
     def classify(error: BaseException) -> SinkError | type[SinkError] | None:
-        for classifier in filter(None, (given, getattr(sink, "classify", None))):
+        for classifier in filter(None, (given, sink.classify)):
             if (kind := classifier(error)) is not None:
                 return cast("SinkError | type[SinkError]", kind)
         unrecognised = not isinstance(error, SinkError) and recognize(error) is None
@@ -142,7 +142,7 @@ class _RetryRun:
         self,
         table: LetterTable,
         streams: RetriedStreams,
-        sink: Sink[Any],
+        sink: SinkTraits,
         options: dict[str, Any],
         keyed: bool,
     ) -> None:
@@ -152,8 +152,8 @@ class _RetryRun:
             options["key"] = lambda item: self._keys[id(item)]
         options.setdefault("hold_refusals", False)  # Every one of these letters may be refused again.
         # Under the sink's own name, starting would move the letters of its former name, perhaps these.
-        options.setdefault("name", f"retry into {name_of(sink) or 'a function'}")
-        self.batcher: Batcher[Any] = Batcher(sink, dead_letters=self._keep_in_store, **options)
+        options.setdefault("name", f"retry into {sink.name or 'a function'}")
+        self.batcher: Batcher[Any] = Batcher(sink.sink, dead_letters=self._keep_in_store, **options)
         self.unreplayable = 0
         self.error: str | None = None
         self.store_error: Exception | None = None
@@ -244,6 +244,6 @@ class _RetryRun:
 
     def _forget(self, streams: list[str]) -> None:
         """Called on a worker just after a write, so the sink is open and within reach."""
-        forget = getattr(self._sink, "forget", None)
-        if callable(forget) and not inspect.iscoroutinefunction(forget):
+        forget = self._sink.forget
+        if forget is not None and not inspect.iscoroutinefunction(forget):
             forget(streams)

@@ -9,6 +9,7 @@ from random import Random
 
 from forebay import AsyncBatcher, Batcher
 from forebay.engine.engine import Engine
+from forebay.model.traits import SinkTraits
 from forebay.process.host import ProcessHost
 
 PATIENCE = 20
@@ -135,7 +136,7 @@ class VirtualBatcher(AsyncBatcher):
 
     def _make_engine(self, parent):
         loop = asyncio.get_running_loop()
-        engine = Engine(self.sink, self.options, ProcessHost(), loop.time, Random(0), [])
+        engine = Engine(SinkTraits.of(self.sink), self.options, ProcessHost(), loop.time, Random(0), [])
         engine.pool.expect_loop(loop)
         return engine
 

@@ -16,6 +16,7 @@ from click.testing import CliRunner
 from forebay import BadItem, Batcher, DeadLetters
 from forebay.cli import main
 from forebay.errors import Refusal
+from forebay.model.traits import SinkTraits
 from forebay.sinks import SQLite
 from forebay.storage.letters.destination import Destination, without_password
 from forebay.storage.letters.store import LetterStore, home
@@ -224,7 +225,9 @@ def test_retry_alone_does_not_use_the_destination_of_an_earlier_sink():
             raise BadItem("no")
 
     query("app.db", TABLE)
-    LetterStore("dir", destination=Destination.of(SQLite("app.db", "events"), 5)).add([letter({"id": 1})])
+    LetterStore("dir", destination=Destination.of(SinkTraits.of(SQLite("app.db", "events")), 5)).add(
+        [letter({"id": 1})]
+    )
     with Batcher(Altered("app.db", "events"), dir="dir") as batcher:
         batcher.put({"id": 2})
     assert "--to" in run("dead", "retry", "dir", status=2).stderr

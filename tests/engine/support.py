@@ -9,6 +9,7 @@ from forebay.engine.core.jobs import Send, StoreDeadLetters
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.measure import measuring_slots
 from forebay.model.options import Options
+from forebay.model.traits import SinkTraits
 from forebay.waiting import Waiter
 
 
@@ -29,9 +30,7 @@ class Core:
     """The parts of the core. Each method is told the time."""
 
     def __init__(self, seed=0, **options):
-        parts = LockedCore(
-            Options(**options), clock=None, random=Random(seed), sink_opens=False, has_ledger=False
-        )
+        parts = LockedCore(Options(**options), clock=None, random=Random(seed), sink=SinkTraits(print))
         self.options, self.state, self.admission = parts.options, parts.state, parts.admission
         self.scheduler, self.results, self.closing = parts.scheduler, parts.results, parts.closing
         self.admission.windows.use_measuring_slots(measuring_slots(self.options))

@@ -72,8 +72,8 @@ def read_options(
     columns = Columns(
         table=dict if mapped else table.column_types,
         declare=table.expect_columns if table.makes_columns and not mapped else None,
-        mixed_types=table.is_sqlite,
-        exact=not (table.is_sqlite or table.is_function),
+        mixed_types=table.untyped_columns,
+        exact=not (table.untyped_columns or table.is_function),
         mark=None if decimal_comma is None else "," if decimal_comma else ".",
         order=None if day_first is None else "day" if day_first else "month",
     )

@@ -19,6 +19,7 @@ from forebay import AsyncBatcher, Batcher, Sink
 from forebay.cli.flags import flag_for, flags_in_messages
 from forebay.cli.output import Failure, keep_stdout_for_json, safe
 from forebay.model.callables import takes_one_argument
+from forebay.model.traits import set_destination
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -90,8 +91,7 @@ def open_sink(dest: str, table: str | None = None, *, json_text: bool = True, **
             "DEST is neither a URL nor module:function; "
             "give one such as sqlite:///events.db, jsonl:///out.jsonl or myapp:save"
         )
-    with suppress(AttributeError):  # a built-in function or a bound method takes no attribute
-        sink.destination = {"dest": dest, "table": table, **options}  # type: ignore[attr-defined]
+    set_destination(sink, {"dest": dest, "table": table, **options})
     return sink
 
 

@@ -29,13 +29,11 @@ class FileInput(Input):
 
     def open(self, run: Run, cleanup: ExitStack) -> None:
         super().open(run, cleanup)
-        name = run.batcher.name
-        local_folder = name.removeprefix("files:///").partition("{")[0] if name.startswith("files:") else None
-        own_files = filter(None, [run.batcher.options.dir, getattr(run.sink, "path", local_folder)])
+        own_files = filter(None, [run.batcher.options.dir, run.sink.path])
         self._listing = Listing(
             self._sources, any_name=bool(run.options.format), excluded=map(str, own_files)
         )
-        self._loader = Loader(run.feed(), run.options, has_ledger=run.table.has_ledger)
+        self._loader = Loader(run.feed(), run.options, has_ledger=run.sink.has_ledger)
         cleanup.enter_context(closing(self._loader.bookmarks))
         self._files = FileSource(
             self._listing, self._loader, run.stop, follow=self.endless, from_start=self._from_start

@@ -13,10 +13,11 @@ from uuid import uuid4
 
 import click
 
-from forebay import Batcher, DeadLetter, Sink, Stats, StorageError
+from forebay import Batcher, DeadLetter, Stats, StorageError
 from forebay.cli.inquiry import TableInquiry
 from forebay.cli.output import command_line, count
 from forebay.model.options import Options
+from forebay.model.traits import SinkTraits
 from forebay.sources.files.feed import Feed, Transform
 from forebay.sources.files.formats.base import ReadOptions
 from forebay.sources.files.records import Stopped
@@ -31,7 +32,7 @@ from forebay.storage.spool.spool import Spool, SpoolFull
 class Run:
     """The parts of one run that its input works with. `stop` is set when reading should end."""
 
-    sink: Sink[Any]
+    sink: SinkTraits
     batcher: Batcher[Any]
     table: TableInquiry
     options: ReadOptions

@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from forebay import Broken, Sink, Unavailable
+from forebay import Broken, Unavailable
 from forebay.errors import SinkError
+from forebay.model.traits import SinkTraits
 from forebay.redaction import public_text
 from forebay.sources.files.bookmarks import Bookmark
 from forebay.sources.files.cells.columns import ColumnTypes
@@ -27,26 +28,23 @@ class TableInquiry:
         max_outage: How long to wait, in seconds.
     """
 
-    def __init__(self, sink: Sink[Any], stop: threading.Event, max_outage: float) -> None:
+    def __init__(self, sink: SinkTraits, stop: threading.Event, max_outage: float) -> None:
         self._sink, self._stop, self._max_outage = sink, stop, max_outage
-        destination = getattr(sink, "destination", None) or {}
-        self.is_sqlite = type(sink).__name__ == "SQLite"
-        self.is_function = "://" not in destination.get("dest", "") and not hasattr(sink, "column_types")
-        self.makes_columns = bool(destination.get("create")) and hasattr(sink, "expect_columns")
-        self.has_ledger = bool(getattr(sink, "has_ledger", False))
+        self.untyped_columns, self.makes_columns = sink.untyped_columns, sink.makes_columns
+        self.is_function = "://" not in (sink.destination or {}).get("dest", "") and not sink.column_types
 
     def column_types(self) -> ColumnTypes:
-        return self._ask("column_types") or {}
+        return self._ask(self._sink.column_types) or {}
 
     def expect_columns(self, examples: dict[str, object]) -> None:
-        self._ask("expect_columns", examples)
+        self._ask(self._sink.expect_columns, examples)
 
     def keeps_every_digit(self) -> bool:
         """Whether to send a `Decimal` for a number such as 0.10000000000000001, which a float would shorten.
 
         A function expects floats, and a SQLite column with no type would keep the `Decimal` as text.
         """
-        if not self.is_sqlite:
+        if not self.untyped_columns:
             return not self.is_function
         try:
             kinds = {kind for kind, _ in self.column_types().values()}
@@ -57,19 +55,19 @@ class TableInquiry:
     def has_lost(self, marks: Sequence[Bookmark]) -> bool:
         """Whether the rows that earlier runs wrote are gone, along with their table or their ledger."""
         written = [mark for mark in marks if mark.written]
-        if written and self._ask("column_types") == {}:
+        if written and self._ask(self._sink.column_types) == {}:
             return True
         recorded = [mark.stream for mark in written if mark.in_ledger]
-        return bool(recorded) and self._ask("recorded_streams", recorded) == set()
+        return bool(recorded) and self._ask(self._sink.recorded_streams, recorded) == set()
 
-    def _ask(self, method: str, *arguments: object) -> Any:
-        if not hasattr(self._sink, method):
+    def _ask(self, method: Callable[..., object] | None, *arguments: object) -> Any:
+        if method is None:
             return None
         deadline = time.monotonic() + self._max_outage
         warned = False
         while True:
             try:
-                return getattr(self._sink, method)(*arguments)
+                return method(*arguments)
             except Unavailable as error:
                 if time.monotonic() >= deadline:
                     raise SinkError(

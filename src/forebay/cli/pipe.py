@@ -11,7 +11,7 @@ from typing import Any
 import click
 from jiter import to_json
 
-from forebay import Batcher, DeadLetters, ForebayError, Retry, Sink, Stats, Unreadable
+from forebay import Batcher, DeadLetters, ForebayError, Retry, Stats, Unreadable
 from forebay.cli import output
 from forebay.cli.arguments import TEXT_FLAGS, choose_input, read_options, text_flags
 from forebay.cli.destination import DESTINATION_FLAGS, destination_flags, open_sink
@@ -23,6 +23,7 @@ from forebay.cli.output import Exit, Failure, say
 from forebay.cli.progress import progress_bar
 from forebay.cli.supervisor import Supervisor, TimeLimits
 from forebay.model.options import Options
+from forebay.model.traits import SinkTraits
 
 # Giving up is the supervisor's decision, and ends the run instead of making dead letters of good rows.
 _RETRY = Retry(max_delay=5, give_up_after=None)
@@ -78,7 +79,8 @@ def pipe(
       forebay pipe app.log myapp:save --dir state --follow
     """
     reader = choose_input(sources, follow=follow, from_start=from_start, group=group)
-    sink = open_sink(dest, json_text=False, **{name: flags.pop(name) for name in DESTINATION_FLAGS})
+    sink_flags = {name: flags.pop(name) for name in DESTINATION_FLAGS}
+    sink = SinkTraits.of(open_sink(dest, json_text=False, **sink_flags))
     _refuse_loop(sources, sink)
     mapper = RowMapper(map_with) if map_with else None
     text_options = {name: flags.pop(name) for name in TEXT_FLAGS}
@@ -100,7 +102,7 @@ def pipe(
         began = time.monotonic()
         stats = _run(reader, run, supervisor, cleanup)
         counts = {"skipped": mapper.skipped} if mapper else {}
-        if ignored := getattr(sink, "ignored", 0):
+        if sink.count_ignored and (ignored := sink.count_ignored()):
             counts["ignored"] = ignored
         errors = [*reader.errors(), *supervisor.errors]
         has_figures = stats.accepted or stats.recovered or any(counts.values())
@@ -120,10 +122,10 @@ def _topics_of_closing_line(reader: Input) -> list[str]:
     return ["broken", "dead"] if reader.kept else ["broken"]
 
 
-def _refuse_loop(sources: tuple[str, ...], sink: Sink[Any]) -> None:
+def _refuse_loop(sources: tuple[str, ...], sink: SinkTraits) -> None:
     for source in sources:
         with suppress(OSError, TypeError):
-            if os.path.samestat(os.stat(0 if source == "-" else source), os.stat(getattr(sink, "path", ""))):
+            if os.path.samestat(os.stat(0 if source == "-" else source), os.stat(sink.path or "")):
                 raise click.UsageError("SOURCE and DEST are the same file; write to another")
 
 
@@ -139,8 +141,8 @@ def _fit_to_source(options: dict[str, Any], text_options: dict[str, Any], reader
         say("--overflow is for stdin and FIFOs. This SOURCE keeps its lines, so it waits for room.", "yellow")
 
 
-def _batcher(sink: Sink[Any], options: dict[str, Any], reader: Input) -> Batcher[Any]:
-    batch_size = options.get("batch_size") or getattr(sink, "batch_size", None) or 0
+def _batcher(sink: SinkTraits, options: dict[str, Any], reader: Input) -> Batcher[Any]:
+    batch_size = options.get("batch_size") or sink.batch_size or 0
     # Giving `capacity` lifts the batcher's default bound in bytes, which only a broker has no other for.
     if not isinstance(reader, BrokerInput) or 2 * options.get("batch_size", 0) > Options().capacity:
         options.setdefault("capacity", max(Options().capacity, 2 * batch_size))
@@ -150,7 +152,7 @@ def _batcher(sink: Sink[Any], options: dict[str, Any], reader: Input) -> Batcher
     if options.keys() & {"batch_bytes", "capacity_bytes"} or ("rate" in options and options["rate"].size):
         options["size"] = _size
     try:
-        return Batcher(sink, retry=_RETRY, handle_sigterm=False, **options)
+        return Batcher(sink.sink, retry=_RETRY, handle_sigterm=False, **options)
     except ValueError as error:
         raise click.UsageError(output.safe(error)) from None
 

@@ -12,7 +12,7 @@ from forebay.cli.destination import open_sink
 from forebay.cli.output import say
 from forebay.errors import StorageError
 from forebay.model.batch import Sink
-from forebay.model.options import name_of
+from forebay.model.traits import SinkTraits
 from forebay.storage.letters.destination import Destination, without_password
 from forebay.storage.letters.store import Filter, LetterStore
 
@@ -94,7 +94,7 @@ def _usable(store: LetterStore, only: Filter, stored: Destination | None) -> Des
         )
     else:
         _restore_surroundings(stored)
-        if (name := name_of(open_sink(stored.dest, **stored.options))) == stored.name:
+        if (name := SinkTraits.of(open_sink(stored.dest, **stored.options)).name) == stored.name:
             return stored
         why = f"these letters were bound for {stored.name}, but {stored.dest} now leads to {name}"
     raise click.UsageError(f"{why}; name the destination with --to")

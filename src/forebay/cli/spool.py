@@ -31,7 +31,8 @@ from forebay.cli.remembered import open_drain_target
 from forebay.cli.stores import batcher_options, destination_options, file_errors, import_from_here, local_time
 from forebay.dead_letters import DeadLetters
 from forebay.errors import StorageError
-from forebay.model.options import Codec, name_of
+from forebay.model.options import Codec
+from forebay.model.traits import SinkTraits
 from forebay.storage.codec import find_codec
 from forebay.storage.spool.survey import PartSurvey, Survey
 
@@ -125,13 +126,13 @@ def drain(
         raise Failure(
             f"{folder}/forebay.json is damaged; start the batcher itself, which mends it and drains"
         )
-    options = batcher_options(dest)
-    if survey.keyed and not options and not type(sink).__module__.startswith("forebay."):
+    options, traits = batcher_options(dest), SinkTraits.of(sink)
+    if survey.keyed and not options and not traits.is_built_in:
         raise click.UsageError(
             f"the batcher had a key, and {dest} would get batches that mix keys; "
             "name the batcher, or another with the same sink and key, as in --to myapp:events"
         )
-    name = None if survey.is_owned_by(name_of(sink), getattr(sink, "former_name", None)) else survey.name
+    name = None if survey.is_owned_by(traits.name, traits.former_name) else survey.name
     with showing_logs():
         batcher: Batcher[Any] = Batcher(
             sink, dir=folder, name=name, codec=codec, hold_refusals=not keep_going, **options

@@ -23,6 +23,7 @@ from forebay.errors import (
 )
 from forebay.model.batch import Results, WrongLength
 from forebay.model.options import Classifier
+from forebay.model.traits import SinkTraits
 from forebay.recognition import recognize
 from forebay.redaction import full_text, public_text
 
@@ -69,12 +70,12 @@ def classify(error: BaseException, classifiers: Classifiers = ()) -> Failure:
     )
 
 
-def read_error(error: BaseException, sink: object, count: int, classifiers: Classifiers) -> Answer:
+def read_error(error: BaseException, sink: SinkTraits, count: int, classifiers: Classifiers) -> Answer:
     failure = classify(error, classifiers)
     if not (isinstance(error, Full | Closed) and error.accepted):
         return Answer(failure)
     # Another batcher took some items. Only if its `put_many` is the sink itself is it known which.
-    if getattr(getattr(sink, "func", sink), "__name__", "") == "put_many" and error.accepted < count:
+    if sink.counts_accepted and error.accepted < count:
         return Answer(results=[None] * count, failures=dict.fromkeys(range(error.accepted, count), failure))
     return Answer(replace(failure, maybe_written=True))
 

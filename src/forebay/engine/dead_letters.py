@@ -18,6 +18,7 @@ from forebay.engine.core.pending_batch import FailedItems, is_kept
 from forebay.engine.log import RateLimitedLog
 from forebay.errors import StorageError
 from forebay.model.options import Options
+from forebay.model.traits import SinkTraits
 from forebay.storage.letters.destination import Destination
 from forebay.storage.letters.renaming import adopt_former_letters
 from forebay.storage.letters.store import LetterStore, home
@@ -26,7 +27,7 @@ from forebay.storage.letters.store import LetterStore, home
 class DeadLetterWriter:
     """Owns the dead-letter store. Call it without the lock."""
 
-    def __init__(self, options: Options, sink: object, has_given_up: Callable[[], bool]) -> None:
+    def __init__(self, options: Options, sink: SinkTraits, has_given_up: Callable[[], bool]) -> None:
         self._has_given_up = has_given_up
         self._options = options
         self._sink = sink

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from random import Random
-from typing import Any
 
 from forebay.engine.callers import current_job
 from forebay.engine.core import figures
@@ -27,10 +26,10 @@ from forebay.engine.shutdown import Shutdown
 from forebay.engine.stall_watch import StallWatch
 from forebay.engine.worker import JobRunner
 from forebay.errors import StillPending, StorageError
-from forebay.model.batch import Sink
 from forebay.model.callables import is_async
 from forebay.model.options import Options
 from forebay.model.stats import Histograms, Stats
+from forebay.model.traits import SinkTraits
 from forebay.storage.letters.renaming import former_name_of
 from forebay.waiting import InterruptSafeLock, ThreadWaiter, Waiter, run_blocking, seconds_allowed
 
@@ -47,7 +46,7 @@ class Engine:
 
     def __init__(
         self,
-        sink: Sink[Any],
+        sink: SinkTraits,
         options: Options,
         host: Host,
         clock: Callable[[], float],
@@ -58,29 +57,22 @@ class Engine:
         self.options = options
         self.serial: int = next(_serials) if parent is None else parent.serial
         self.started = False
-        sink_opens = callable(getattr(sink, "open", None))
-        self.core = core = LockedCore(
-            options,
-            clock,
-            random,
-            sink_opens=sink_opens,
-            has_ledger=getattr(sink, "has_ledger", False) is True,
-        )
+        self.core = core = LockedCore(options, clock, random, sink)
         self.is_here = core.is_here
         self._log = log = RateLimitedLog(options.name, clock)
         self._dead_letters = dead_letters = DeadLetterWriter(options, sink, self._stopped)
         self._spool = spool = SpoolManager(core, dead_letters, log, self.stats)
         self._stalls = StallWatch(core, log)
-        self._runner = runner = JobRunner(sink, core, spool, dead_letters, log, self._stalls)
+        self._runner = runner = JobRunner(core, spool, dead_letters, log, self._stalls)
         self.producer = Producer(core, spool, log)
-        self.pool = WorkerPool(sink, core, runner, log, lambda: self._conclude(core.closing.sink_closed))
+        self.pool = WorkerPool(core, runner, log, lambda: self._conclude(core.closing.sink_closed))
         self._shutdown = Shutdown(
             core, self.pool, runner, spool, dead_letters, stats=self.stats, conclude=self._conclude
         )
-        self._sink_is_async = is_async(sink)
+        self._sink_is_async = is_async(sink.sink)
         self._loop_end = LoopEnd(self._shutdown.drain_as_loop_ends)
         # A sink may hold something from its constructor. If that ran in the parent, it is the parent's.
-        self._close_even_if_unused = hasattr(sink, "close") and not sink_opens and parent is None
+        self._close_even_if_unused = sink.close is not None and sink.open is None and parent is None
         self._former_name = former_name_of(options.name, sink)
         self._host = host
         self._listeners = listeners

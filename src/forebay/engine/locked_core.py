@@ -18,6 +18,7 @@ from forebay.engine.core.scheduler import Scheduler
 from forebay.engine.core.sink_history import SinkHistory
 from forebay.engine.core.state import State
 from forebay.model.options import Options
+from forebay.model.traits import SinkTraits
 from forebay.waiting import InterruptSafeLock, Waiter
 
 R = TypeVar("R")
@@ -34,19 +35,21 @@ class LockedCore:
         options: Options,
         clock: Callable[[], float],
         random: Random,
-        *,
-        sink_opens: bool,
-        has_ledger: bool,
+        sink: SinkTraits,
     ) -> None:
         self.options = options
+        self.sink = sink
         self.clock = clock
         self.pid = os.getpid()
         self.lock = InterruptSafeLock(self._repair)
-        self.state = state = State(options, os.urandom(16).hex(), sink_opens=sink_opens)
+        self.state = state = State(options, os.urandom(16).hex(), sink_opens=sink.open is not None)
         self.admission = Admission(state)
         self.replay = Replay(state)
         self.scheduler = Scheduler(
-            state, self.replay, SinkHistory(options, has_ledger=has_ledger), Backoff(options.retry, random)
+            state,
+            self.replay,
+            SinkHistory(options, has_ledger=sink.has_ledger),
+            Backoff(options.retry, random),
         )
         self.results = ResultRecorder(state, self.scheduler, self.replay)
         self.closing = Closing(state, self.scheduler, self.results)

@@ -45,7 +45,6 @@ class WorkerPool:
 
     def __init__(
         self,
-        sink: object,
         core: LockedCore,
         runner: JobRunner,
         log: RateLimitedLog,
@@ -62,8 +61,8 @@ class WorkerPool:
         self._runner = runner
         self._log = log
         self._closed = closed
-        self._async = is_async(sink)
-        self._sink_opens = callable(getattr(sink, "open", None))
+        self._async = is_async(core.sink.sink)
+        self._sink_opens = core.sink.open is not None
         self._wait_for_loop = False
         self._threads_allowed = True
         self._workers: set[Worker] = set()

@@ -27,7 +27,6 @@ from forebay.engine.log import SINK, RateLimitedLog
 from forebay.engine.measure import partition_values
 from forebay.engine.stall_watch import StallWatch
 from forebay.errors import Unavailable
-from forebay.model.batch import Sink
 from forebay.model.callables import is_async
 from forebay.model.options import Options
 from forebay.redaction import public_text
@@ -58,21 +57,20 @@ class JobRunner:
 
     def __init__(
         self,
-        sink: Sink[Any],
         core: LockedCore,
         spool: SpoolManager,
         dead_letters: DeadLetterWriter,
         log: RateLimitedLog,
         stalls: StallWatch,
     ) -> None:
-        self._sink = sink
+        self._sink = core.sink
         self._core = core
         self._spool = spool
         self._dead_letters = dead_letters
         self._log = log
         self._stalls = stalls
-        self._call_sink = self._with_timeout(sink)
-        self._classifiers = (core.options.classify, getattr(sink, "classify", None))
+        self._call_sink = self._with_timeout(core.sink.sink)
+        self._classifiers = (core.options.classify, core.sink.classify)
 
     async def run_next(self, caller: Caller) -> float | None:
         """Do one job and give 0, or give the seconds to sleep, or None when there is no more to do."""
@@ -123,7 +121,7 @@ class JobRunner:
             if state.sink is SinkState.OPEN:
                 if state.counters.written:
                     await self._forget([*core.replay.finished_streams, *gone], caller)
-                await self._call_hook("close", caller)
+                await self._call_hook("close", self._sink.close, caller)
         finally:
             marker.clear()
 
@@ -154,12 +152,14 @@ class JobRunner:
 
     async def _forget(self, streams: list[str], caller: Caller) -> None:
         if streams := [stream for stream in streams if stream not in self._core.replay.pins]:
-            await self._call_hook("forget", caller, streams)
+            await self._call_hook("forget", self._sink.forget, caller, streams)
 
-    async def _call_hook(self, name: str, caller: Caller, *args: object) -> None:
+    async def _call_hook(
+        self, name: str, hook: Callable[..., object] | None, caller: Caller, *args: object
+    ) -> None:
         """Call a method that the sink may have. Its failure loses nothing, and is only logged."""
         try:
-            if callable(hook := getattr(self._sink, name, None)):
+            if hook is not None:
                 await caller.call(hook, *args)
         except BaseException as error:
             if caller.must_stop(error):
@@ -169,16 +169,17 @@ class JobRunner:
 
     async def _open(self, caller: Caller) -> None:
         core, failure = self._core, None
+        assert self._sink.open is not None
         self._stalls.begin_call(caller)
         try:
-            await caller.call(self._with_timeout(self._sink.open))  # type: ignore[attr-defined]
+            await caller.call(self._with_timeout(self._sink.open))
         except BaseException as error:
             if caller.must_stop(error):
                 raise
             failure = classify(error, self._classifiers)
             if failure.kind != "unavailable":
                 failure = replace(failure, kind="broken")  # no item has been sent, so none is at fault
-            # Nor can one have drawn a 5xx, or have been written.
+            # Nor can an item have drawn a 5xx, or have been written.
             failure = replace(failure, server_error=False, maybe_written=False)
             self._log.failing(SINK, failure, core.state.held)
         core.run_now(core.results.opened, failure)

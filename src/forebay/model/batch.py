@@ -115,9 +115,7 @@ class WrongLength(NamedTuple):
 Sink: TypeAlias = Callable[[Batch[T]], object]
 """A plain or async callable. Returning means committed; raising means that sending it again is harmless.
 
-A sink object may also have `name`, `open()`, `close()`, `classify(exc)` and `forget(streams)`, which is told
-of streams that will never be sent again. Its `snapshot`, `batch_size`, `max_wait` and `partition_by` are the
-defaults of those options. `has_ledger` is true if it writes each item once, however the items are batched.
+`SinkTraits` lists what else a sink object may have.
 """
 
 

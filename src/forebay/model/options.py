@@ -15,6 +15,7 @@ from forebay.model.checks import check_choice, check_count, check_function, chec
 from forebay.model.dead_letter import DeadLetter
 from forebay.model.limits import Rate, Retry
 from forebay.model.spelling import spell
+from forebay.model.traits import SinkTraits
 
 V = TypeVar("V")
 
@@ -237,11 +238,11 @@ class OptionArguments(TypedDict, total=False):
     handle_sigterm: bool
 
 
-def resolve(sink: object, given: OptionArguments) -> Options:
+def resolve(sink: SinkTraits, given: OptionArguments) -> Options:
     """Check `given`, and take what it leaves out from the sink and from the other options."""
     values: dict[str, Any] = dict(given)
     on_disk = values.get("dir") is not None
-    preferred = _default_of(sink, "batch_size", check_count, DEFAULT_BATCH_SIZE)
+    preferred = sink.batch_size or DEFAULT_BATCH_SIZE
     # One batch of the size that the sink prefers must be able to fill while another is written.
     least = 2 * preferred if values.get("batch_size") is None else 0
     check_count("capacity", values.setdefault("capacity", _DefaultCapacity(max(DEFAULT_CAPACITY, least))))
@@ -249,12 +250,12 @@ def resolve(sink: object, given: OptionArguments) -> Options:
         values["batch_size"] = min(
             preferred, values["capacity"], max(values["capacity"] // 2, DEFAULT_BATCH_SIZE)
         )
-    values.setdefault("max_wait", _default_of(sink, "max_wait", check_seconds, DEFAULT_MAX_WAIT))
+    values.setdefault("max_wait", DEFAULT_MAX_WAIT if sink.max_wait is None else sink.max_wait)
     if values.get("partition_by") is None:
-        values["partition_by"] = _default_of(sink, "partition_by", check_function, None)
+        values["partition_by"] = sink.partition_by
     if values.get("name") is None:
-        values["name"] = name_of(sink) or "batcher"
-        if on_disk and name_of(sink) is None:
+        values["name"] = sink.name or "batcher"
+        if on_disk and sink.name is None:
             raise ValueError(
                 f"{spell('dir')} must know whose items it holds, and this sink has no name; "
                 f"pass {spell('name=')}"
@@ -264,23 +265,5 @@ def resolve(sink: object, given: OptionArguments) -> Options:
             values["retry"] = retry.for_stored_items()
         if isinstance(values["dir"], str | os.PathLike) and os.fspath(values["dir"]):
             values["dir"] = os.path.abspath(os.path.expanduser(values["dir"]))  # a later chdir cannot move it
-    values.setdefault("snapshot", getattr(sink, "snapshot", None))
+    values.setdefault("snapshot", sink.snapshot)
     return Options(**values)
-
-
-def _default_of(sink: object, name: str, check: Callable[[str, Any], None], otherwise: Any) -> Any:
-    """The default that the sink supplies. An attribute that does not fit the option is ignored."""
-    try:
-        check(name, value := getattr(sink, name, None))
-    except ValueError:
-        return otherwise
-    return value
-
-
-def name_of(sink: object) -> str | None:
-    """What a sink calls itself. Never its `repr`, which could hold credentials."""
-    sink = getattr(sink, "func", sink) if type(sink).__module__ == "functools" else sink
-    for name in (getattr(sink, "name", None), getattr(sink, "__name__", type(sink).__name__)):
-        if isinstance(name, str) and name:
-            return None if name == "<lambda>" else name
-    return None

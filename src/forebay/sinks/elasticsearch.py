@@ -19,6 +19,7 @@ from uuid import UUID
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
 from forebay.model.batch import RETRY_PREFIXES, Results
+from forebay.model.traits import built_in
 from forebay.recognition.http_status import failure_for
 from forebay.redaction import public_url
 from forebay.rows import as_mapping, snapshot
@@ -47,6 +48,7 @@ class _Document(NamedTuple):
     has_own_id: bool
 
 
+@built_in
 class Elasticsearch:
     """Indexes each row as a document. An item's result is its `_id`.
 
@@ -63,6 +65,7 @@ class Elasticsearch:
 
     snapshot = staticmethod(snapshot)
     has_ledger = True
+    updates = True
 
     def __init__(
         self,

@@ -17,6 +17,7 @@ from typing import Any
 
 from forebay.errors import Broken, Unavailable
 from forebay.model.batch import Results
+from forebay.model.traits import built_in
 from forebay.rows import snapshot
 from forebay.sinks import messages
 from forebay.storage.disk import Disk
@@ -26,6 +27,7 @@ log = logging.getLogger("forebay")
 _TEMPORARY = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
 
 
+@built_in
 class JSONLines:
     """Appends each row to `path` as one line of JSON.
 
@@ -39,6 +41,7 @@ class JSONLines:
     """
 
     snapshot = staticmethod(snapshot)
+    items_cause_server_errors = False
 
     def __init__(
         self, path: str | os.PathLike[str], *, fsync: bool = True, timeout: float = messages.TIMEOUT

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from forebay.errors import Broken, SinkError, TooLarge, Unavailable
 from forebay.model.batch import Results
 from forebay.model.spelling import spell
+from forebay.model.traits import built_in
 from forebay.rows import snapshot
 from forebay.sinks import messages
 from forebay.sinks.connections import Connections, driver
@@ -61,6 +62,7 @@ return ids
 """
 
 
+@built_in
 class RedisStream:
     """Adds each row to `stream` as an entry with one field, `data`, that holds it as JSON.
 
@@ -75,6 +77,7 @@ class RedisStream:
     """
 
     snapshot = staticmethod(snapshot)
+    items_cause_server_errors = False
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ from uuid import uuid4
 from forebay import Batch, Batcher, DeadLetter, Parcel, Retry
 from forebay.errors import StillPending, Unavailable, Unwritten
 from forebay.model.callables import is_async
+from forebay.model.traits import SinkTraits
 
 Row: TypeAlias = dict[str, Any]
 
@@ -113,9 +114,10 @@ class _Checks:
 
     def name(self) -> None:
         one, other = self.make(), self.make()
-        if getattr(one, "name", None) != getattr(other, "name", None):
+        name = SinkTraits.of(one).name
+        if name != SinkTraits.of(other).name:
             raise _CheckFailed("two sinks for one destination have different names, so cannot share a spool")
-        self._expect_no_secret("its name or repr", f"{getattr(one, 'name', '')} {one!r}")
+        self._expect_no_secret("its name or repr", f"{name} {one!r}")
 
     def rows(self) -> None:
         rows = self._new_rows(45)
@@ -136,7 +138,7 @@ class _Checks:
 
     def reused_row(self) -> None:
         sink, rows = self.make(), self._new_rows(5)
-        if getattr(sink, "snapshot", None) is None:
+        if SinkTraits.of(sink).snapshot is None:
             return
         reused: Row = {}
         with self._batcher(sink) as batcher:

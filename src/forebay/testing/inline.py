@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from random import Random
 from typing import Any, TypeAlias
 
@@ -23,6 +22,7 @@ from forebay.model.dead_letter import DeadLetter
 from forebay.model.limits import Retry
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Stats
+from forebay.model.traits import SinkTraits
 from forebay.process.host import ProcessHost
 from forebay.waiting import TaskWaiter, Waiter
 
@@ -58,18 +58,6 @@ def inline(call: SinkCall = lambda sink, batch: sink(batch)) -> Iterator[list[De
             batcher._swap_engine(engine)
 
 
-class _BorrowedSink:
-    """The batcher's sink, without its `close`."""
-
-    def __init__(self, sink: Sink[Any], call: SinkCall, is_open: bool) -> None:
-        self._call = partial(call, sink)
-        self.classify = getattr(sink, "classify", None)
-        self.open = None if is_open else getattr(sink, "open", None)
-
-    def __call__(self, batch: Batch[Any]) -> object:
-        return self._call(batch)
-
-
 class _InlineEngine(Engine):
     def __init__(
         self, batcher: BaseBatcher[Any], call: SinkCall, collect: Callable[[DeadLetter], None]
@@ -86,7 +74,12 @@ class _InlineEngine(Engine):
             fsync=False,
             handle_sigterm=False,
         )
-        sink = _BorrowedSink(batcher.sink, call, is_open=batcher._state.sink is SinkState.OPEN)
+        traits = batcher._traits
+        sink = SinkTraits(  # the batcher's sink, without its `close`
+            lambda batch: call(traits.sink, batch),
+            classify=traits.classify,
+            open=None if batcher._state.sink is SinkState.OPEN else traits.open,
+        )
         super().__init__(sink, options, ProcessHost(), time.monotonic, Random(0), [])
         self.core.run(self.core.admission.forbid_windows)
         self.producer = _InlineProducer(self.core, self._spool, self._log, self._write_pending)

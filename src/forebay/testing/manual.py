@@ -52,7 +52,9 @@ class ManualBatcher(Batcher[T]):
         self._time.now = max(end, self.now)
 
     def _make_engine(self, parent: Engine | None) -> Engine:
-        return _ManualEngine(self.sink, self.options, ProcessHost(), self._time, Random(0), self._listeners)
+        return _ManualEngine(
+            self._traits, self.options, ProcessHost(), self._time, Random(0), self._listeners
+        )
 
 
 class _Clock:

@@ -16,7 +16,7 @@ from forebay.integrations.logging.records import as_row
 from forebay.integrations.logging.recursion_filter import RecursionFilter
 from forebay.model.batch import Sink
 from forebay.model.limits import Retry
-from forebay.model.options import name_of
+from forebay.model.traits import SinkTraits
 from forebay.redaction import public_text
 from forebay.sinks import from_url
 
@@ -161,11 +161,11 @@ def _open(sink: Sink[Any] | str, table: str | None) -> Sink[Any]:
     return sink
 
 
-def _with_defaults(sink: object, given: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(sink: Sink[Any], given: dict[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {"put_timeout": WAIT_SECONDS}
     if given.get("dir") is not None:
         options["overflow"] = "spill"
-    if name := name_of(sink):
+    if name := SinkTraits.of(sink).name:
         options["name"] = f"log-{name}"
     elif given.get("dir") is None:
         options["name"] = "log"

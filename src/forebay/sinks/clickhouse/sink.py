@@ -12,6 +12,7 @@ from typing import Any
 
 from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
 from forebay.model.batch import Batch, Results
+from forebay.model.traits import built_in
 from forebay.rows import snapshot
 from forebay.sinks import messages
 from forebay.sinks.clickhouse.client import client_options, open_client
@@ -50,6 +51,7 @@ _SETTINGS = {
 _QUERY_MEMORY_LIMIT = re.compile(r"query memory limit|limit \(for query\)", re.IGNORECASE)
 
 
+@built_in
 class ClickHouse:
     """Inserts each batch into `table` as one block, under a deduplication token.
 
@@ -65,6 +67,7 @@ class ClickHouse:
     """
 
     snapshot = staticmethod(snapshot)
+    items_cause_server_errors = False
 
     def __init__(self, url: str, table: str, *, timeout: float = messages.TIMEOUT) -> None:
         driver("clickhouse_connect", "clickhouse")

@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl
 
 from forebay.errors import Broken, SinkError, Unavailable
 from forebay.model.batch import Batch, Results
+from forebay.model.traits import built_in
 from forebay.recognition import recognize
 from forebay.redaction import public_url
 from forebay.rows import snapshot
@@ -27,6 +28,7 @@ from forebay.sinks.urls import local_path
 Format = Literal["jsonl.gz", "jsonl", "parquet"]
 
 
+@built_in
 class Files:
     """Writes each batch as one object, which appears whole or not at all. A retry overwrites it.
 
@@ -44,6 +46,7 @@ class Files:
     """
 
     snapshot = staticmethod(snapshot)
+    items_cause_server_errors = False
     batch_size = 50_000
     max_wait = 60.0
 
@@ -63,6 +66,7 @@ class Files:
         if schema is not None and self._format != "parquet":
             raise ValueError('schema is for format="parquet"; leave it out')
         self.name = place.name
+        self.path = place.folder.partition("{")[0] if place.protocol == "file" else None
         self._paths = Paths(place.folder, self._format)
         self._parquet = ParquetWriter(self._paths, schema) if self._format == "parquet" else None
         options = place.options | dict(storage_options or {})

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
 from forebay.model.batch import Results
+from forebay.model.traits import built_in
 from forebay.redaction import public_url
 from forebay.rows import as_mapping, deep_copy, snapshot, to_json
 from forebay.sinks import messages
@@ -24,6 +25,7 @@ ResultsHook: TypeAlias = Callable[[bytes, list[Any]], Sequence[Any]]
 _CONTENT_TYPES = {"json": "application/json", "jsonl": "application/x-ndjson"}
 
 
+@built_in
 class HTTP:
     """Posts each batch to `url`, with its id as the `Idempotency-Key`. Redirects are never followed.
 
@@ -70,6 +72,7 @@ class HTTP:
             raise ValueError("statuses must map each status to Unavailable, BadItem, TooLarge or Broken")
         self.former_name = _format_1_name(url)
         self.name = public_url(url)
+        self.drops_repeats = id_field is not None
         self.snapshot = deep_copy if encode and id_field is None else snapshot
         self._format, self._encode, self._id_field, self._results = format, encode, id_field, results
         content_type = _CONTENT_TYPES[format]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
 from forebay.model.batch import Results
+from forebay.model.traits import built_in
 from forebay.rows import as_mapping, native, plain, snapshot, to_json
 from forebay.sinks import messages
 from forebay.sinks.connections import Connections, driver
@@ -32,6 +33,7 @@ class _Message(NamedTuple):
     label: str
 
 
+@built_in
 class Kafka:
     """Produces each row to `topic` as one JSON message, and waits for every in-sync replica to store it.
 
@@ -48,6 +50,7 @@ class Kafka:
     """
 
     snapshot = staticmethod(snapshot)
+    items_cause_server_errors = False
 
     def __init__(
         self,

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 from forebay.errors import Broken, Refusal, SinkError, Unavailable
 from forebay.model.batch import Results
+from forebay.model.traits import built_in
 from forebay.rows import snapshot
 from forebay.sinks import messages
 from forebay.sinks.connections import Connections, driver
@@ -30,6 +31,7 @@ _QUICK_REPLY = 2.0
 """The most seconds spent on a question that a healthy server answers at once."""
 
 
+@built_in
 class NATS:
     """Publishes each row to `subject` as one JSON message, and waits for a stream to acknowledge it.
 
@@ -43,6 +45,7 @@ class NATS:
     """
 
     snapshot = staticmethod(snapshot)
+    items_cause_server_errors = False
 
     def __init__(
         self,

@@ -50,6 +50,7 @@ class SQLSink(TableSink):
         ledger: bool,
     ) -> None:
         self.destination = _changed_options(target) | place | ({} if ledger else {"ledger": False})
+        self.makes_columns = target.create
         self._connect = connect
         self._examples: dict[str, Any] = {}
         super().__init__(name, target, ledger)

@@ -26,9 +26,12 @@ class TableSink:
         partition_by: For a sink that updates, a row's key, so that the last row put wins at any concurrency.
     """
 
+    items_cause_server_errors = False
+
     def __init__(self, name: str, target: Target, has_ledger: bool) -> None:
         self.name = name
         self.has_ledger = has_ledger
+        self.updates = target.updates
         self.partition_by = partial(partition_of, target.key) if target.updates else None
         self._start(target)
 
@@ -39,6 +42,9 @@ class TableSink:
     def ignored(self) -> int:
         """The number of rows that `on_conflict="ignore"` has skipped. A batcher counts them as written."""
         return sum(list(self._ignored.values()))
+
+    def count_ignored(self) -> int:
+        return self.ignored
 
     def for_retry(self, *, overwrite: bool = False) -> Self:
         """A copy for retried dead letters, which updates no row that may be newer unless `overwrite`."""

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from forebay.model.options import name_of
+from forebay.model.traits import SinkTraits
 
 _FILE_URL = re.compile(r"(sqlite|jsonl|file)(\+\w+)?:///", re.IGNORECASE)
 _HARMLESS_PARAMETER = re.compile(
@@ -50,20 +50,18 @@ class Destination(NamedTuple):
     first_id: int = 0
 
     @classmethod
-    def of(cls, sink: object, batch_size: int) -> Destination:
-        """From the sink's `destination` attribute, which holds the arguments of `open_sink`."""
-        given = getattr(sink, "destination", None)
-        if not isinstance(given, dict) or not isinstance(given.get("dest"), str):
+    def of(cls, sink: SinkTraits, batch_size: int) -> Destination:
+        """From the sink's `destination`, which holds the arguments of `open_sink`."""
+        given = sink.destination
+        if given is None or not isinstance(given.get("dest"), str):
             return cls(None, {}, batch_size)
-        if "://" in given["dest"] and not type(sink).__module__.startswith("forebay."):
-            return cls(None, {}, batch_size)  # A user's subclass may do more than its URL says.
         options = {name: value for name, value in given.items() if name not in ("dest", "password")}
         dest, cwd = without_password(given["dest"]), None
         with suppress(OSError):
             cwd = os.getcwd()
         environment = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}
         had_secret = dest != given["dest"] or bool(given.get("password"))
-        return cls(dest, options, batch_size, had_secret, cwd, environment, name=name_of(sink))
+        return cls(dest, options, batch_size, had_secret, cwd, environment, name=sink.name)
 
     @classmethod
     def loads(cls, text: str) -> Destination:

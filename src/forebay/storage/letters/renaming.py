@@ -12,18 +12,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from forebay.errors import StorageError
-from forebay.model.options import name_of
+from forebay.model.traits import SinkTraits
 from forebay.storage.letters.store import LetterStore, home
 from forebay.storage.letters.table import LetterTable
 
 
-def former_name_of(name: str, sink: object) -> str:
+def former_name_of(name: str, sink: SinkTraits) -> str:
     """What format 1 called the batcher `name`. A name may be its sink's, hold that, or have nothing of it."""
-    former, current = getattr(sink, "former_name", None), name_of(sink)
+    former, current = sink.former_name, sink.name
     return name.replace(current, former) if former and current else name
 
 
-def adopt_former_letters(folder: str | os.PathLike[str] | None, name: str, sink: object) -> None:
+def adopt_former_letters(folder: str | os.PathLike[str] | None, name: str, sink: SinkTraits) -> None:
     """Give the batcher `name` the letters of its former name, and erase the sink's former name from them.
 
     A later call finishes one that failed.
@@ -34,7 +34,7 @@ def adopt_former_letters(folder: str | os.PathLike[str] | None, name: str, sink:
     Raises:
         StorageError: The message does not hold the former name.
     """
-    former, current = getattr(sink, "former_name", None), name_of(sink)
+    former, current = sink.former_name, sink.name
     if not (former and current):
         return
     old, new = home(former_name_of(name, sink)), home(name)

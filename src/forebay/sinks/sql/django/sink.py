@@ -9,6 +9,7 @@ from typing import Any
 
 from django.db import Error, connections, models, router
 
+from forebay.model.traits import built_in
 from forebay.process.sqlite_fork import no_fork
 from forebay.sinks.connections import Connections
 from forebay.sinks.sql.dialects import DIALECTS
@@ -19,6 +20,7 @@ from forebay.sinks.sql.orm.sink import OrmSink, Work
 from forebay.sinks.sql.target import Names, OnConflict, Target, check_target
 
 
+@built_in
 class DjangoModel(OrmSink):
     """Writes instances of `model`, or dicts of its fields, each batch in one transaction, exactly once.
 

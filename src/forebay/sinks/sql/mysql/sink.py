@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote, unquote_to_bytes
 
+from forebay.model.traits import built_in
 from forebay.sinks import messages
 from forebay.sinks.connections import driver
 from forebay.sinks.credentials import split_url
@@ -27,6 +28,7 @@ _PARAMETERS: dict[str, Callable[[str], Any]] = {
 }
 
 
+@built_in
 class MySQL(SQLSink):
     """Writes mappings or records as rows, each batch in one transaction, exactly once.
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from forebay.model.traits import built_in
 from forebay.sinks import messages
 from forebay.sinks.connections import driver
 from forebay.sinks.credentials import URL_REMEDY, split_url
@@ -16,6 +17,7 @@ from forebay.sinks.sql.sink import SQLSink
 from forebay.sinks.sql.target import Extra, Names, OnConflict, check_target
 
 
+@built_in
 class Postgres(SQLSink):
     """Writes mappings or records as rows, each batch in one transaction, exactly once.
 

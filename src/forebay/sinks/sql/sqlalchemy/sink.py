@@ -12,6 +12,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from forebay.errors import SinkError, Unavailable
+from forebay.model.traits import built_in
 from forebay.process.sqlite_fork import no_fork
 from forebay.redaction import public_url
 from forebay.sinks.connections import driver
@@ -23,6 +24,7 @@ from forebay.sinks.sql.target import Names, OnConflict, check_target
 log = logging.getLogger("forebay")
 
 
+@built_in
 class SQLAlchemy(OrmSink):
     """Writes dicts, records or mapped instances as rows, each batch in one transaction.
 
@@ -118,6 +120,7 @@ class SQLAlchemy(OrmSink):
             yield
 
 
+@built_in
 class AsyncSQLAlchemy(SQLAlchemy):
     """What `SQLAlchemy` gives for an `AsyncEngine`. It runs the same steps through `run_sync`.
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 from urllib.parse import quote
 
 from forebay.errors import Broken, StorageError
+from forebay.model.traits import built_in
 from forebay.process.sqlite_fork import close_before_fork, no_fork
 from forebay.sinks.sql.session import Session
 from forebay.sinks.sql.sink import SQLSink
@@ -21,6 +22,7 @@ R = TypeVar("R")
 BUSY_SECONDS = 5.0
 
 
+@built_in
 class SQLite(SQLSink):
     """Writes mappings or records as rows, each batch in one transaction, exactly once.
 
@@ -36,6 +38,8 @@ class SQLite(SQLSink):
         json_text: A `str` for a column declared `JSON` is JSON text. If False, it is a JSON string.
         ledger: Record progress in `forebay_ledger`, so that a resent item is not written twice.
     """
+
+    untyped_columns = True
 
     def __init__(
         self,
