@@ -1,0 +1,64 @@
+"""The one rule for values: each is stored as it was meant, or its row is refused.
+
+A destination describes each column as a `ColumnType`. `fit` turns the column's values into one Python type,
+or refuses them, and the destination encodes the result. A CSV cell is a string like any other.
+
+| module | job |
+|---|---|
+| `column_type` | what a destination can say of a column |
+| `fitting` | `fit`, with one function for each kind of column |
+| `numbers`, `times` | the only parsers of numbers, booleans, dates and times |
+| `inference` | the kind of a new column, and what it is widened to |
+| `comparing` | the number or instant that a value means, whatever its spelling |
+"""
+
+from forebay.values.column_type import DEFAULT, ColumnType, Default, Kind, Spelling, integers
+from forebay.values.comparing import comparable
+from forebay.values.fitting import as_text, fit, fit_value, simplified, skipped_time
+from forebay.values.inference import narrowest, read_cell, sorts_of, widened
+from forebay.values.misfit import Misfit, in_column
+from forebay.values.numbers import BOOLEANS, MARKS, NUMERAL, DecimalMark, is_code, parse_number, plain_number
+from forebay.values.times import (
+    DateOrder,
+    date_orders,
+    duration_text,
+    nanoseconds,
+    parse_date,
+    parse_datetime,
+    parse_time,
+)
+
+__all__ = [
+    "BOOLEANS",
+    "DEFAULT",
+    "MARKS",
+    "NUMERAL",
+    "ColumnType",
+    "DateOrder",
+    "DecimalMark",
+    "Default",
+    "Kind",
+    "Misfit",
+    "Spelling",
+    "as_text",
+    "comparable",
+    "date_orders",
+    "duration_text",
+    "fit",
+    "fit_value",
+    "in_column",
+    "integers",
+    "is_code",
+    "nanoseconds",
+    "narrowest",
+    "parse_date",
+    "parse_datetime",
+    "parse_number",
+    "parse_time",
+    "plain_number",
+    "read_cell",
+    "simplified",
+    "skipped_time",
+    "sorts_of",
+    "widened",
+]

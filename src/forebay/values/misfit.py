@@ -1,0 +1,31 @@
+"""The error for a value that does not fit, and how it comes to name its column."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from forebay.errors import Refusal
+from forebay.rows import shown
+
+
+class Misfit(Refusal):
+    """A column would not store a value as it was meant. Neither argument may quote the value.
+
+    Args:
+        what: Completes "the column cannot hold ...".
+    """
+
+    def __init__(self, what: str, remedy: str = "convert it before the put") -> None:
+        super().__init__(f"cannot hold {what}; {remedy}", code="value")
+
+
+@contextmanager
+def in_column(name: str) -> Iterator[None]:
+    """Any refusal of a value in this block names the column."""
+    try:
+        yield
+    except Refusal as error:
+        joint = " " if isinstance(error, Misfit) else ": "
+        message = f"column {shown(name)}{joint}{error}"
+        raise Refusal(message, code=error.code, detail=error.detail, column=name) from None
