@@ -25,7 +25,7 @@ from forebay.redaction import public_url
 from forebay.rows import as_mapping, snapshot
 from forebay.sinks import messages
 from forebay.sinks.credentials import split_url
-from forebay.sinks.http.endpoint import Answer, Endpoint, Headers
+from forebay.sinks.http.endpoint import Endpoint, Headers, Response
 
 LARGEST_REQUEST = 16 * 2**20
 """A node answers 429, and not 413, to a request too large for its heap, so a resend would never end."""
@@ -160,22 +160,22 @@ class Elasticsearch:
             )
         if len(lines) > 1 and sum(map(len, lines)) > LARGEST_REQUEST:
             raise TooLarge(f"a request to {self.name} would be over 16 MiB")
-        answer = self._endpoint.post(b"".join(lines), target=self._target)
-        if not answer.ok:
+        response = self._endpoint.post(b"".join(lines), target=self._target)
+        if not response.ok:
             with suppress(ValueError, LookupError, TypeError):
-                if answer.status == 400:
-                    raise self._failure(answer.status, json.loads(answer.body)["error"], answer)
-            raise answer.failure()
-        if not answer.whole:
+                if response.status == 400:
+                    raise self._failure(response.status, json.loads(response.body)["error"], response)
+            raise response.failure()
+        if not response.whole:
             raise Unavailable(f"{self.name} sent no whole answer", maybe_written=True)
         with suppress(ValueError, LookupError, TypeError, AttributeError):
-            items = json.loads(answer.body)["items"]
-            return [self._outcome(*pair, answer) for pair in zip(documents, items, strict=True)]
+            items = json.loads(response.body)["items"]
+            return [self._outcome(*pair, response) for pair in zip(documents, items, strict=True)]
         raise Broken(
-            f"{self.name} did not answer as Elasticsearch does; check the URL", detail=answer.detail()
+            f"{self.name} did not answer as Elasticsearch does; check the URL", detail=response.detail()
         )
 
-    def _outcome(self, document: _Document, item: dict[str, Any], answer: Answer) -> str | SinkError:
+    def _outcome(self, document: _Document, item: dict[str, Any], response: Response) -> str | SinkError:
         ((action, report),) = item.items()
         status = report["status"]
         exists = status == _CONFLICT and action == "create"
@@ -186,9 +186,9 @@ class Elasticsearch:
             )
         if 200 <= status < 300 or exists:
             return document.id
-        return self._failure(status, report.get("error"), answer)
+        return self._failure(status, report.get("error"), response)
 
-    def _failure(self, status: int, error: Any, answer: Answer) -> SinkError:
+    def _failure(self, status: int, error: Any, response: Response) -> SinkError:
         """What the `error` object of one item, or of a whole request, means."""
         kind, reasons = "", []
         while isinstance(error, dict):
@@ -197,7 +197,7 @@ class Elasticsearch:
             error = error.get("caused_by")
         code = kind if re.fullmatch("[a-z_]{1,80}", kind) else str(status)  # only a plain word may be logged
         message = f"{self.name} answered {status} ({code})"
-        detail = answer.detail(": ".join(reasons) or str(error))
+        detail = response.detail(": ".join(reasons) or str(error))
         if kind in _INDEX_FAULTS or _INDEX_FAULT_REASONS.match(detail):
             return Broken(message, code=code, detail=detail)
         failure = failure_for(status, None, message, detail=detail)

@@ -37,7 +37,7 @@ class Reply(NamedTuple):
     """False if the body was cut short, or is longer than `LARGEST_REPLY`."""
 
 
-class Connection:
+class HTTPClient:
     """Owns one socket, which it reopens as needed. It serves one thread at a time.
 
     Args:
@@ -161,7 +161,7 @@ class _DeadlineReader(io.RawIOBase):
 
 
 def driver_errors() -> tuple[type[Exception], ...]:
-    """What `Connection` raises when the network, TLS or the server's HTTP is at fault."""
+    """What `HTTPClient` raises when the network, TLS or the server's HTTP is at fault."""
     wrong_host = driver("urllib3.util.ssl_match_hostname", "http").CertificateError
     return OSError, http.client.HTTPException, driver("urllib3.exceptions", "http").HTTPError, wrong_host
 

@@ -19,7 +19,7 @@ from forebay.redaction import full_text
 from forebay.sinks import messages
 from forebay.sinks.connections import Connections, driver
 from forebay.sinks.credentials import hide, secrets_in, split_url
-from forebay.sinks.http.connection import Connection, Reply, basic_login, driver_errors
+from forebay.sinks.http.connection import HTTPClient, Reply, basic_login, driver_errors
 
 Headers: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str]]
 
@@ -79,9 +79,9 @@ class Endpoint:
         words = re.split("[/?&=]", self.target)
         self._secrets = [*secrets_in(url), *(word for word in words if len(word) >= _SHORTEST_TOKEN)]
         self._secrets += [part for part in (parts.path.rstrip("/"), parts.query) if part]
-        self._connections = Connections(partial(Connection, parsed, tls))
+        self._connections = Connections(partial(HTTPClient, parsed, tls))
 
-    def post(self, body: bytes, *, target: str = "", idempotency_key: str = "") -> Answer:
+    def post(self, body: bytes, *, target: str = "", idempotency_key: str = "") -> Response:
         """Send one request, with no retry and no redirect. Any status is returned, not raised.
 
         Args:
@@ -101,7 +101,7 @@ class Endpoint:
             with self._connections.borrow() as connection:
                 connection.prepare(self._timeout)
                 sent = True
-                return Answer(connection.post(target or self.target, body, headers), self.name, secrets)
+                return Response(connection.post(target or self.target, body, headers), self.name, secrets)
         except driver_errors() as error:
             failure = self._no_reply(error)
             failure.maybe_written = sent
@@ -157,7 +157,7 @@ class Endpoint:
         return Unavailable(message)
 
 
-class Answer:
+class Response:
     """A server's reply to one request, along with the secrets of that request, which it may quote."""
 
     def __init__(self, reply: Reply, name: str, secrets: list[str]) -> None:

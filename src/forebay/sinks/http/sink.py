@@ -17,7 +17,7 @@ from forebay.redaction import public_url
 from forebay.rows import as_mapping, deep_copy, snapshot, to_json
 from forebay.sinks import messages
 from forebay.sinks.credentials import hide, redact, secrets_in, split_url
-from forebay.sinks.http.endpoint import Answer, Endpoint, Headers
+from forebay.sinks.http.endpoint import Endpoint, Headers, Response
 from forebay.sinks.http.partial_failure import reports_failure
 
 ResultsHook: TypeAlias = Callable[[bytes, list[Any]], Sequence[Any]]
@@ -118,23 +118,25 @@ class HTTP:
 
     def _send(self, batch_id: str, packed: list[tuple[Any, Any]]) -> Sequence[Any]:
         rows, body = [row for row, _ in packed], self._body([part for _, part in packed])
-        answer = self._endpoint.post(body, idempotency_key=batch_id)
-        if answer.status in self._statuses:
-            raise _with_body(answer.failure(self._statuses[answer.status]), answer)
-        if not answer.ok:
-            return self._outcomes_of_error(answer, rows)
+        response = self._endpoint.post(body, idempotency_key=batch_id)
+        if response.status in self._statuses:
+            raise _with_body(response.failure(self._statuses[response.status]), response)
+        if not response.ok:
+            return self._outcomes_of_error(response, rows)
         if self._results is not None:
-            return self._outcomes_of_success(self._results, answer, rows)
-        if reports_failure(answer.status, answer.body, body):
-            return self._in_doubt("reported a failure; pass results= to tell which rows failed", answer, rows)
+            return self._outcomes_of_success(self._results, response, rows)
+        if reports_failure(response.status, response.body, body):
+            return self._in_doubt(
+                "reported a failure; pass results= to tell which rows failed", response, rows
+            )
         return [None] * len(rows)
 
-    def _outcomes_of_success(self, hook: ResultsHook, answer: Answer, rows: list[Any]) -> Sequence[Any]:
-        if not answer.whole:
+    def _outcomes_of_success(self, hook: ResultsHook, response: Response, rows: list[Any]) -> Sequence[Any]:
+        if not response.whole:
             raise Unavailable(f"{self.name} sent no whole answer of at most 64 MiB", maybe_written=True)
         # The server has taken the batch. If the hook's own error escaped, it would be split and sent again.
         try:
-            outcomes = list(hook(answer.body, rows))
+            outcomes = list(hook(response.body, rows))
         except SinkError:
             raise
         except Exception as error:
@@ -143,17 +145,17 @@ class HTTP:
             if len(outcomes) == len(rows):
                 return outcomes
             problem = f"gave {len(outcomes)} outcomes for {len(rows)} rows"
-        return self._in_doubt(f"took the batch, but the results function {problem}", answer, rows)
+        return self._in_doubt(f"took the batch, but the results function {problem}", response, rows)
 
-    def _outcomes_of_error(self, answer: Answer, rows: list[Any]) -> Sequence[Any]:
+    def _outcomes_of_error(self, response: Response, rows: list[Any]) -> Sequence[Any]:
         """The hook's outcomes if the reply tells the rows apart. Otherwise raise what the status means.
 
         Given an error page that it was not written for, a hook may well call every row good, or every row
         bad. Believing that would lose the batch.
         """
-        failure = _with_body(answer.failure(), answer)
+        failure = _with_body(response.failure(), response)
         try:
-            outcomes = list(self._results(answer.body, rows)) if self._results and answer.whole else []
+            outcomes = list(self._results(response.body, rows)) if self._results and response.whole else []
         except Exception:
             outcomes = []
         fates = {(isinstance(each, Exception), isinstance(each, Unavailable | Broken)) for each in outcomes}
@@ -164,15 +166,15 @@ class HTTP:
                 outcome.retry_after = getattr(failure, "retry_after", None)
         return outcomes
 
-    def _in_doubt(self, problem: str, answer: Answer, rows: list[Any]) -> list[BadItem]:
+    def _in_doubt(self, problem: str, response: Response, rows: list[Any]) -> list[BadItem]:
         """Dead letters for all: some rows may have been kept, and a resend would double them."""
-        outcome = messages.in_doubt(f"{self.name} answered {answer.status} and {problem}")
-        outcome.code, outcome.detail = str(answer.status), answer.detail()
+        outcome = messages.in_doubt(f"{self.name} answered {response.status} and {problem}")
+        outcome.code, outcome.detail = str(response.status), response.detail()
         return [outcome] * len(rows)
 
 
-def _with_body(error: SinkError, answer: Answer) -> SinkError:
-    error.body = answer.body if answer.whole else None  # type: ignore[attr-defined]
+def _with_body(error: SinkError, response: Response) -> SinkError:
+    error.body = response.body if response.whole else None  # type: ignore[attr-defined]
     return error
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
+import random
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import unquote
@@ -17,9 +20,10 @@ _NKEYS_OPTIONS = ("user_credentials", "nkeys_seed", "nkeys_seed_str")
 _SECRET_OPTIONS = ("password", "token", "nkeys_seed_str")
 _FIRST_TO_INSIST_ON_TLS = (2, 17)
 """Earlier versions of nats-py carry on in plain text if the server does not ask for TLS."""
+_SECONDS_TO_CLOSE = 1.0
 
 
-class Endpoint:
+class NATSEndpoint:
     """The checked arguments of a sink or a source. It holds no connection.
 
     Attributes:
@@ -48,7 +52,52 @@ class Endpoint:
         if any(map(self.options.get, _NKEYS_OPTIONS)):
             driver("nkeys", "nats")
 
-    def connect_failure(self, error: Exception) -> Broken | Unavailable:
+    async def connect(self, timeout: float, on_failure: Callable[[Exception], None]) -> Any:
+        """A client of the first server that takes the login. It never reconnects: its owner makes another.
+
+        Args:
+            timeout: Seconds for each server.
+            on_failure: Gets each error of the open connection, and one when the connection closes.
+
+        Raises:
+            Broken, Unavailable: No server took the login. `Broken` if any of them refused it.
+        """
+        errors = driver("nats.errors", "nats")
+        servers, failures = list(self.servers), []
+        if not self.options.get("dont_randomize"):
+            random.shuffle(servers)  # spreads clients over the cluster, as the driver does
+        for server in servers:
+            try:
+                return await self._connect_to(server, timeout, on_failure)
+            except (errors.Error, OSError, EOFError) as error:
+                failures.append(self._connect_failure(error))
+        raise next((failure for failure in failures if isinstance(failure, Broken)), failures[-1])
+
+    async def _connect_to(self, server: str, timeout: float, on_failure: Callable[[Exception], None]) -> Any:
+        nats = driver("nats", "nats")
+        client, opened = nats.NATS(), False
+
+        async def on_error(error: Exception) -> None:
+            if not client.is_connected and not client.is_closed:
+                raise error  # or the driver would try this server again, for minutes
+            if opened:
+                on_failure(error)
+
+        async def on_close() -> None:
+            if opened:
+                on_failure(client.last_error or nats.errors.ConnectionClosedError())
+
+        ours = {"allow_reconnect": False, "error_cb": on_error, "closed_cb": on_close}
+        try:
+            async with asyncio.timeout(timeout):
+                await client.connect(server, **{"connect_timeout": timeout} | self.options | ours)
+        except Exception:
+            await disconnect(client)
+            raise
+        opened = True
+        return client
+
+    def _connect_failure(self, error: Exception) -> Broken | Unavailable:
         message, detail = f"cannot connect to {self.name}", self._detail(error)
         if isinstance(error, ssl.SSLCertVerificationError):
             return Broken(
@@ -73,6 +122,13 @@ class Endpoint:
     def _detail(self, error: Exception) -> str:
         secrets = (self.options.get(name) for name in _SECRET_OPTIONS)
         return hide(error, [secret for secret in secrets if isinstance(secret, str)])
+
+
+async def disconnect(client: Any) -> None:
+    """Close a client, whatever its state, without raising."""
+    with suppress(Exception):
+        async with asyncio.timeout(_SECONDS_TO_CLOSE):
+            await client.close()
 
 
 def _require_driver_that_insists_on_tls() -> None:

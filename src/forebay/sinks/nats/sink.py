@@ -19,7 +19,7 @@ from forebay.model.traits import built_in
 from forebay.rows import snapshot
 from forebay.sinks import messages
 from forebay.sinks.connections import Connections, driver
-from forebay.sinks.nats.endpoint import Endpoint
+from forebay.sinks.nats.endpoint import NATSEndpoint, disconnect
 from forebay.waiting import start_thread
 
 _Message: TypeAlias = tuple[bytes, str]
@@ -55,7 +55,7 @@ class NATS:
         timeout: float = messages.TIMEOUT,
         options: dict[str, Any] | None = None,
     ) -> None:
-        endpoint = Endpoint(url, subject, options)
+        endpoint = NATSEndpoint(url, subject, options)
         if not isinstance(subject, str) or not _SUBJECT.fullmatch(subject):
             raise ValueError(f"subject must be words joined by dots, with no space, * or >, not {subject!r}")
         self.name = endpoint.name
@@ -84,7 +84,7 @@ class NATS:
 
 class _Loop(asyncio.SelectorEventLoop):
     async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
-        # The usual one needs a thread, which cannot be had while the interpreter exits.
+        # The default resolver needs a thread, which cannot be had while the interpreter exits.
         return socket.getaddrinfo(host, port, **hints)
 
 
@@ -98,7 +98,7 @@ def _wait_for_other_loop() -> None:
 class _Session:
     """A connection with its own event loop, which runs only during a call and on the caller's thread."""
 
-    def __init__(self, endpoint: Endpoint, subject: str, timeout: float) -> None:
+    def __init__(self, endpoint: NATSEndpoint, subject: str, timeout: float) -> None:
         self._nats = driver("nats", "nats")
         self._endpoint, self._name = endpoint, endpoint.name
         self._subject, self._timeout = subject, timeout
@@ -113,7 +113,7 @@ class _Session:
 
     def close(self) -> None:
         if getattr(asyncio._get_running_loop(), "_thread_id", None) == threading.get_ident():
-            # A dropped sink can be collected inside a loop, which cannot end while this waits for it.
+            # A dropped sink can be collected inside a running loop, and waiting here would block that loop.
             start_thread(self.close, "forebay-close")
             return
         _wait_for_other_loop()
@@ -207,39 +207,19 @@ class _Session:
         return False
 
     async def _connect(self) -> None:
-        failures, servers = [], self._endpoint.servers
-        for server in servers:
-            try:
-                async with asyncio.timeout(self._timeout / len(servers)):
-                    return await self._connect_to(server)
-            except (self._nats.errors.Error, OSError, EOFError) as error:
-                failures.append(self._endpoint.connect_failure(error))
-                await self._disconnect()
-        raise next((failure for failure in failures if isinstance(failure, Broken)), failures[-1])
-
-    async def _connect_to(self, server: str) -> None:
-        client = self._client = self._nats.NATS()
         replies = self._replies = asyncio.Queue()
 
-        async def on_error(error: Exception) -> None:
-            if not client.is_connected and not client.is_closed:
-                raise error  # or the driver would try this server again, for minutes
+        def on_failure(error: Exception) -> None:
             replies.put_nowait(error)
-
-        async def on_close() -> None:
-            replies.put_nowait(client.last_error or self._nats.errors.ConnectionClosedError())
             if self._ping is not None:
-                self._ping.cancel()  # the driver would leave it to time out
+                self._ping.cancel()  # the driver would leave the ping to time out
 
-        ours = {"allow_reconnect": False, "error_cb": on_error, "closed_cb": on_close}
-        await client.connect(server, **{"connect_timeout": self._timeout} | self._endpoint.options | ours)
+        self._client = await self._endpoint.connect(self._timeout / len(self._endpoint.servers), on_failure)
 
     async def _disconnect(self) -> None:
         client, self._client = self._client, None
         if client is not None:
-            with suppress(Exception):
-                async with asyncio.timeout(min(self._timeout, _QUICK_REPLY)):
-                    await client.close()
+            await disconnect(client)
 
 
 class _ForeignReply:

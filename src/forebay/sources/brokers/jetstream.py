@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import json
-import random
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from forebay.errors import Broken, Unavailable
 from forebay.sinks.connections import driver
-from forebay.sinks.nats.endpoint import Endpoint
+from forebay.sinks.nats.endpoint import NATSEndpoint, disconnect
 from forebay.sources.brokers.source import TIMEOUT, stream_name
 
 NAME = re.compile(r"[^\s.*>/\\]+")
@@ -42,15 +40,15 @@ class Consumer(NamedTuple):
     """The number of its last delivery, and that message's sequence. None if it skips some by design."""
 
 
-class Connection:
+class JetStream:
     """One client, which never reconnects: its owner makes another. Errors are `Unavailable` or `Broken`.
 
     Attributes:
-        error: The last error that the server or the driver reported.
+        error: The first error that the server or the driver reported.
         wakeup: Set when there is an error.
     """
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: NATSEndpoint) -> None:
         self.client: Any = None
         self.error: Exception | None = None
         self.wakeup = asyncio.Event()
@@ -58,26 +56,11 @@ class Connection:
         self._nats = driver("nats", "nats")
 
     async def open(self) -> None:
-        servers, options = self._endpoint.servers, self._endpoint.options
-        ours = {"allow_reconnect": False, "error_cb": self._on_error, "closed_cb": self._on_close}
-        for server in random.sample(servers, len(servers)):
-            self.client = self._nats.NATS()
-            try:
-                async with asyncio.timeout(TIMEOUT):
-                    await self.client.connect(server, **{**options, **ours})
-            except (self._nats.errors.Error, OSError, EOFError) as error:
-                await self.close()
-                if isinstance(failure := self._endpoint.connect_failure(error), Broken):
-                    raise failure from None
-            else:
-                self.error = None
-                return
-        raise failure
+        self.client = await self._endpoint.connect(TIMEOUT, self._on_failure)
 
     async def close(self) -> None:
-        with suppress(Exception):
-            async with asyncio.timeout(1):
-                await self.client.close()
+        if self.client is not None:
+            await disconnect(self.client)
 
     def failure(self, error: Exception) -> Broken | Unavailable:
         return self._endpoint.failure(self.error or error)
@@ -147,12 +130,6 @@ class Connection:
             return stream, subject if names else ""
         raise Broken(f"no JetStream stream takes {self._name} or has that name; add one")
 
-    async def _on_error(self, error: Exception) -> None:
-        if not self.client.is_connected and not self.client.is_closed:
-            raise error  # or the driver would try this server again, for minutes
-        self.error = error
-        self.wakeup.set()
-
-    async def _on_close(self) -> None:
-        self.error = self.error or self.client.last_error or self._nats.errors.ConnectionClosedError()
+    def _on_failure(self, error: Exception) -> None:
+        self.error = self.error or error
         self.wakeup.set()

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from forebay.errors import Broken, SinkError, Unavailable
 from forebay.sinks.connections import driver
-from forebay.sinks.nats.endpoint import Endpoint
-from forebay.sources.brokers.jetstream import NAME, Connection, Consumer
+from forebay.sinks.nats.endpoint import NATSEndpoint
+from forebay.sources.brokers.jetstream import NAME, Consumer, JetStream
 from forebay.sources.brokers.nats_gaps import Gaps
 from forebay.sources.brokers.source import (
     FETCH_BYTES,
@@ -62,7 +62,7 @@ class NATSSource(Source):
         lease: float = LEASE,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._endpoint = Endpoint(url, subject, options)
+        self._endpoint = NATSEndpoint(url, subject, options)
         if not isinstance(subject, str) or not _SUBJECT.fullmatch(subject):
             raise ValueError(f"subject must be words or wildcards joined by dots, not {subject!r}")
         super().__init__(self._endpoint.name, group, lease)
@@ -83,7 +83,7 @@ class _Reader(Reader):
         self._source = source
         self._errors = driver("nats.errors", "nats")
         self._runner = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
-        self._connection: Connection | None = None
+        self._connection: JetStream | None = None
         self._consumer = Consumer("", "", {}, "")
         self._checking, self._renewing = Interval(1), Interval(source.lease / 3)
         self._inbox, self._pulls = "", 0
@@ -109,7 +109,7 @@ class _Reader(Reader):
         with self._runner:
             self._runner.run(self._disconnect())
 
-    async def _fetch(self, count: int, wait: float, connection: Connection) -> list[Fetched]:
+    async def _fetch(self, count: int, wait: float, connection: JetStream) -> list[Fetched]:
         if not self._arrived:  # some may have come after their pull was given up
             await self._pull(count, wait, connection)
         arrived, self._arrived = self._arrived, []
@@ -137,7 +137,7 @@ class _Reader(Reader):
         )
         return [self.hold(Fetched(self._consumer.identity, self._floor, origin, envelopes), messages)]
 
-    async def _pull(self, count: int, wait: float, connection: Connection) -> None:
+    async def _pull(self, count: int, wait: float, connection: JetStream) -> None:
         config, client = self._consumer.config, connection.client
         most_bytes = max(FETCH_BYTES, client.max_payload + _ENVELOPE)
         request = {
@@ -176,7 +176,7 @@ class _Reader(Reader):
         if self._connection and (self._pull_status or len(self._arrived) >= self._wanted):
             self._connection.wakeup.set()
 
-    async def _maintain(self, connection: Connection) -> None:
+    async def _maintain(self, connection: JetStream) -> None:
         if self._checking.due():
             await self._check(connection)
             self._checking.done()
@@ -187,7 +187,7 @@ class _Reader(Reader):
             await _reply_to_all(connection, self.handles(), b"+WPI")
             self._renewing.done()
 
-    async def _check(self, connection: Connection) -> None:
+    async def _check(self, connection: JetStream) -> None:
         info = await connection.consumer_info(self._consumer.stream, self._source.group)
         if info.get("created") != self._consumer.created:
             raise Unavailable(f"the consumer {self._source.group} of {self._source.name} has been deleted")
@@ -195,18 +195,18 @@ class _Reader(Reader):
         if self._next_floor and info["ack_floor"]["stream_seq"] >= self._next_floor[0]:
             self._floor, self._next_floor = max(self._next_floor[1], 0), None
 
-    async def _leave(self, connection: Connection) -> None:
+    async def _leave(self, connection: JetStream) -> None:
         await _reply_to_all(connection, self.due, b"")
         await _reply_to_all(
             connection, self.handles() + [message.reply for message in self._arrived], b"-NAK"
         )
 
-    def _run(self, step: Callable[[Connection], Awaitable[R]]) -> R:
+    def _run(self, step: Callable[[JetStream], Awaitable[R]]) -> R:
         return self._runner.run(self._connected(step))
 
-    async def _connected(self, step: Callable[[Connection], Awaitable[R]]) -> R:
+    async def _connected(self, step: Callable[[JetStream], Awaitable[R]]) -> R:
         fresh = self._connection is None
-        connection = self._connection = self._connection or Connection(self._source._endpoint)
+        connection = self._connection = self._connection or JetStream(self._source._endpoint)
         try:
             if fresh:
                 await self._connect(connection)
@@ -218,7 +218,7 @@ class _Reader(Reader):
             await self._disconnect()
             raise failure from None
 
-    async def _connect(self, connection: Connection) -> None:
+    async def _connect(self, connection: JetStream) -> None:
         source = self._source
         await connection.open()
         consumer = await connection.join(source._subject, source.group, source.lease)
@@ -238,11 +238,11 @@ class _Reader(Reader):
 
     async def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
-        if connection is not None and connection.client is not None:
+        if connection is not None:
             await connection.close()
 
 
-async def _reply_to_all(connection: Connection, replies: Sequence[str], word: bytes) -> None:
+async def _reply_to_all(connection: JetStream, replies: Sequence[str], word: bytes) -> None:
     for reply in replies:
         await connection.client.publish(reply, word)
     if replies:
