@@ -9,8 +9,9 @@ from urllib.error import HTTPError
 import pytest
 
 from forebay.errors import BadItem, Broken
+from forebay.model.url import URL
 from forebay.recognition.http_status import failure_for
-from forebay.redaction import full_text, public_text, public_url
+from forebay.redaction import full_text, public_text
 
 
 @pytest.mark.parametrize(
@@ -30,23 +31,23 @@ from forebay.redaction import full_text, public_text, public_url
     ],
 )
 def test_a_name_shows_no_secret(url, name):
-    assert re.sub("~[0-9a-f]{12}$", "~", public_url(url)) == name
+    assert re.sub("~[0-9a-f]{12}$", "~", URL(url, strict=False).name()) == name
 
 
 def test_two_endpoints_never_share_a_name():
     urls = [f"https://host{rest}" for rest in ("", "/a", "/b", "/a/", "/a?token=1", "/a?token=2", "?a")]
     urls += ["https://one@host/a", "https://two@host/a", "redis://host?db=1", "redis://host?db=2"]
-    assert len({public_url(url) for url in urls}) == len(urls)
+    assert len({URL(url).name() for url in urls}) == len(urls)
 
 
 @pytest.mark.parametrize("scheme", ["postgresql", "https"])
 def test_a_new_login_or_setting_does_not_rename_a_database(scheme):
     forms = ["host/db", "a:b@host/db", "c:d@host/db", "host/db?user=a&password=b&sslmode=require"]
-    assert len({public_url(f"{scheme}://{form}", database=scheme == "https") for form in forms}) == 1
+    assert len({URL(f"{scheme}://{form}").name(database=scheme == "https") for form in forms}) == 1
 
 
 def test_a_new_password_does_not_rename_an_endpoint():
-    assert public_url("https://user:old@host/a") == public_url("https://user:new@host/a")
+    assert URL("https://user:old@host/a").name() == URL("https://user:new@host/a").name()
 
 
 def caught(call, *arguments):

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from forebay import sinks
+from forebay.model.url import URL
 from forebay.sinks import from_url
 from forebay.sinks.catalog import SINKS
-from forebay.sinks.credentials import redact, scrub
 from tests import needs
 
 LOGIN = "app:hunter2@127.0.0.1"
@@ -89,14 +89,14 @@ def test_what_cannot_be_meant_is_refused(url, table, options, complaint):
 
 def test_redact_and_scrub():
     url = "redis://app:p%40ss@[::1]:6379/0?token=abc123&db=0"
-    assert redact(url) == "redis://[::1]:6379/0"
-    assert scrub(f"{url} refused\n p@ss and abc123", url) == "redis://[::1]:6379/0 refused *** and ***"
+    assert URL(url).server + URL(url).path == "redis://[::1]:6379/0"
+    assert URL(url).scrub(f"{url} refused\n p@ss and abc123") == "redis://[::1]:6379/0 refused *** and ***"
 
 
 def test_what_follows_a_password_in_the_query_may_be_part_of_it():
     url = "redis://127.0.0.1/0?db=1&password=a&b=c"
     assert (
-        scrub("db: unexpected argument 'b' with value c", url)
+        URL(url).scrub("db: unexpected argument 'b' with value c")
         == "db: unexpected argument '***' with value ***"
     )
 

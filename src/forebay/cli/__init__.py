@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from importlib import import_module
 from typing import Any
@@ -11,10 +10,9 @@ import click
 
 from forebay.cli.output import Failure, safe
 from forebay.errors import ForebayError
+from forebay.model.url import MAY_HOLD_A_SECRET
 
 COMMANDS = ("pipe", "dead", "spool", "top", "demo")
-
-_MAY_HOLD_A_SECRET = re.compile(r":.*@|:/.*\?|https?://[^/]*/.", re.DOTALL | re.IGNORECASE)
 
 
 class _Commands(click.Group):
@@ -55,7 +53,7 @@ def _without_secrets(message: str, arguments: list[str]) -> str:
     """A usage error quotes the argument at fault, which may be a mistyped or misplaced URL."""
     for argument in sorted(arguments, key=len, reverse=True):
         value = argument.partition("=")[2] if argument.startswith("--") else argument
-        if _MAY_HOLD_A_SECRET.search(value):
+        if MAY_HOLD_A_SECRET.search(value):
             for spelling in repr(value)[1:-1], safe(value), value:
                 message = message.replace(spelling, "<URL>")
     return message

@@ -20,11 +20,10 @@ from uuid import UUID
 from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
 from forebay.model.batch import RETRY_PREFIXES, Results
 from forebay.model.traits import built_in
+from forebay.model.url import URL
 from forebay.recognition.http_status import failure_for
-from forebay.redaction import public_url
 from forebay.rows import as_mapping, snapshot
 from forebay.sinks import messages
-from forebay.sinks.credentials import split_url
 from forebay.sinks.http.endpoint import Endpoint, Headers, Response
 
 LARGEST_REQUEST = 16 * 2**20
@@ -85,7 +84,7 @@ class Elasticsearch:
         api_key = key_in_url if api_key is None else api_key
         if not isinstance(api_key, str) or not re.fullmatch("[!-~]*", api_key):
             raise ValueError("api_key must be the encoded key, as text with no space or line break")
-        self.name = f"{public_url(server, database=True).rstrip('/')}/{index}"
+        self.name = f"{URL(server).name(database=True).rstrip('/')}/{index}"
         self._endpoint = Endpoint(
             server,
             self.name,
@@ -207,20 +206,23 @@ class Elasticsearch:
 
 def _read_url(url: str) -> tuple[str, dict[str, str]]:
     """The server's HTTP URL, and the parameters of the query, still percent-encoded."""
-    parts = split_url(url)
+    parts = URL(url)
     if not (scheme := _SCHEME.fullmatch(parts.scheme)):
         raise ValueError(
             "the URL must begin with https://, http://, elasticsearch+https:// or elasticsearch://"
         )
     protocol = scheme[1] or scheme[2]
-    port = "" if protocol or parts.port else ":9200"
-    pairs = (pair.partition("=") for pair in parts.query.split("&") if pair)
+    port = "" if protocol or parts.address.port else ":9200"
+    pairs = (pair.partition("=") for pair in parts.parameters)
     parameters = {name: value for name, _, value in pairs}
     if not parameters.keys() <= {"api_key", *_BULK_PARAMETERS}:
         raise ValueError(
             f"the URL has an unknown parameter; those known are api_key, {', '.join(_BULK_PARAMETERS)}"
         )
-    return f"{protocol or 'http'}://{parts.netloc}{port}{parts.path.rstrip('/')}", parameters
+    return (
+        f"{protocol or 'http'}://{parts.netloc}{port}{parts.path.rstrip('/')}",
+        parameters,
+    )
 
 
 def _id_text(value: Any) -> str:

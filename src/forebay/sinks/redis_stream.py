@@ -15,10 +15,10 @@ from forebay.errors import Broken, SinkError, TooLarge, Unavailable
 from forebay.model.batch import Results
 from forebay.model.spelling import spell
 from forebay.model.traits import built_in
+from forebay.model.url import URL
 from forebay.rows import snapshot
 from forebay.sinks import messages
 from forebay.sinks.connections import Connections, driver
-from forebay.sinks.credentials import redact, scrub, split_url
 
 _Entry: TypeAlias = tuple[bytes, tuple[str, int]]
 
@@ -89,7 +89,7 @@ class RedisStream:
         timeout: float = messages.TIMEOUT,
     ) -> None:
         redis = driver("redis", "redis")
-        parts = split_url(url)
+        parts = URL(url)
         if parts.scheme not in ("redis", "rediss"):
             raise ValueError("the URL must begin with redis:// or rediss://")
         if (database := parts.path.strip("/")) and not database.isdecimal():  # redis-py would use 0
@@ -99,7 +99,7 @@ class RedisStream:
         if deduplicate_for is not None:
             messages.check_timeout(deduplicate_for, "deduplicate_for")
         database = redis.connection.parse_url(url).get("db", 0)
-        self.name = f"{redact(url).removesuffix(parts.path)}/{database}/{stream}"
+        self.name = f"{parts.server}/{database}/{stream}"
         self._url, self._stream, self._create = url, stream, create
         self._prefix = _key_prefix(stream)
         self._seconds = math.ceil(deduplicate_for or 0)
@@ -137,7 +137,7 @@ def failure_for(error: Exception, name: str, url: str, sent: bool = False) -> Si
     """What an error of redis-py means. `sent` says that a write was under way."""
     errors = driver("redis.exceptions", "redis")
     # An unknown command is quoted back with its arguments, which are rows or a password.
-    detail = scrub(error, url).partition(", with args beginning")[0]
+    detail = URL(url).scrub(error).partition(", with args beginning")[0]
     # The driver strips the codes that it has a class for.
     word = re.match(r"[A-Z]{3,12}\b", detail) if isinstance(error, errors.ResponseError) else None
     code = word[0] if word else type(error).__name__
@@ -211,4 +211,4 @@ def open_client(url: str, timeout: float, *, decode_responses: bool = True) -> A
         )
     except TypeError as error:
         message = "the URL's query has an option that redis-py does not know; for TLS, use rediss://"
-        raise Broken(message, detail=scrub(error, url)) from None
+        raise Broken(message, detail=URL(url).scrub(error)) from None

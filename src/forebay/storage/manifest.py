@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from forebay.errors import StorageError
 from forebay.model.spelling import spell
-from forebay.redaction import public_url
+from forebay.model.url import URL
 from forebay.storage import status
 from forebay.storage.layout import NEW, VERSION, Layout, log
 from forebay.storage.moves import moved_together
@@ -125,4 +125,6 @@ def write_owner(layout: Layout, name: str, former_name: str | None, scratch: str
 
 def _without_secret(name: str) -> str:
     """The URL may follow a prefix, as in the name of a log handler's batcher."""
-    return re.sub(r"https?://.*", lambda url: public_url(url[0]), name, flags=re.IGNORECASE | re.DOTALL)
+    return re.sub(
+        r"https?://.*", lambda url: URL(url[0], strict=False).name(), name, flags=re.IGNORECASE | re.DOTALL
+    )

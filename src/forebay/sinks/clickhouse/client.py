@@ -6,8 +6,8 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from forebay.errors import Broken
+from forebay.model.url import URL
 from forebay.sinks.connections import driver
-from forebay.sinks.credentials import scrub, split_url
 
 _TLS_SCHEMES = {"clickhouses", "clickhouse+https", "clickhousedb+https", "https"}
 _TLS_OPTIONS = {"verify", "ca_cert", "client_cert", "client_cert_key", "server_host_name", "tls_mode"}
@@ -20,8 +20,8 @@ def client_options(url: str, timeout: float) -> dict[str, Any]:
     Raises:
         ValueError: The URL is malformed.
     """
-    parts = split_url(url)
-    if not parts.hostname:
+    parts = URL(url)
+    if not parts.address.hostname:
         raise ValueError("the URL names no host; write clickhouse://user:password@host:8123/database")
     query = dict(parse_qsl(parts.query))
     # The driver takes any word that it does not know, such as a path, to mean "do not verify".
@@ -31,9 +31,9 @@ def client_options(url: str, timeout: float) -> dict[str, Any]:
     secure |= "https" in (query.pop("protocol", ""), query.pop("interface", ""))
     seconds = max(1, round(timeout))
     options: dict[str, Any] = {
-        "host": parts.hostname,
-        "port": parts.port,
-        "username": unquote(parts.username or "") or None,
+        "host": parts.address.hostname,
+        "port": parts.address.port,
+        "username": unquote(parts.user) or None,
         "password": unquote(parts.password or ""),
         "database": unquote(parts.path.strip("/")) or None,
         "secure": secure or parts.scheme in _TLS_SCHEMES,
@@ -51,6 +51,6 @@ def open_client(url: str, options: dict[str, Any]) -> Any:
         client = driver("clickhouse_connect", "clickhouse").get_client(**options | ours)
     except TypeError as error:
         message = "the URL's query has an option that clickhouse-connect does not know"
-        raise Broken(message, detail=scrub(error, url)) from None
+        raise Broken(message, detail=URL(url).scrub(error)) from None
     client.http_retries = False  # nor does it then follow a redirect, which can turn the insert into a GET
     return client

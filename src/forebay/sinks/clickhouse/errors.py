@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
+from forebay.model.url import URL
 from forebay.recognition.http_status import failure_for as failure_for_status
-from forebay.sinks.credentials import scrub
 
 _BAD_ROW = {6, 25, 26, 27, 38, 41, 53, 69, 70, 72, 117, 128, 130, 131, 153, 190, 321, 349, 376, 395}
 _BAD_ROW |= {407, 441, 467, 469, 632, 675, 676, 691}
@@ -18,7 +18,7 @@ _TOO_MANY_PARTS = 252
 
 def failure_for(error: Any, name: str, url: str) -> SinkError:
     """What an error of clickhouse-connect means. Its text can quote a row, so that is only the detail."""
-    detail = scrub(error, url)
+    detail = URL(url).scrub(error)
     if error.code is None:
         return _failure_in_transit(error, name, detail)
     message, code = f"{name}: {error.name or 'error'} ({error.code})", str(error.code)

@@ -13,13 +13,13 @@ from typing import Any
 from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
 from forebay.model.batch import Batch, Results
 from forebay.model.traits import built_in
+from forebay.model.url import URL
 from forebay.rows import snapshot
 from forebay.sinks import messages
 from forebay.sinks.clickhouse.client import client_options, open_client
 from forebay.sinks.clickhouse.errors import failure_for
 from forebay.sinks.clickhouse.table import Table, deduplicates, quote
 from forebay.sinks.connections import Connections, driver
-from forebay.sinks.credentials import redact, split_url
 
 log = logging.getLogger("forebay")
 
@@ -74,8 +74,7 @@ class ClickHouse:
         options = client_options(url, messages.check_timeout(timeout))
         if not isinstance(table, str) or not all(table.split(".", 1)):
             raise ValueError("table must be a name, or database.name")
-        server = redact(url).removesuffix(split_url(url).path)
-        self.name = "/".join(filter(None, [server, options["database"], table]))
+        self.name = "/".join(filter(None, [URL(url).server, options["database"], table]))
         self._url, self._table = url, table
         self._quoted_table = ".".join(map(quote, table.split(".", 1)))
         self._warned = False

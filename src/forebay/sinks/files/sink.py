@@ -13,12 +13,11 @@ from urllib.parse import parse_qsl
 from forebay.errors import Broken, SinkError, Unavailable
 from forebay.model.batch import Batch, Results
 from forebay.model.traits import built_in
+from forebay.model.url import URL, hide, secrets_in
 from forebay.recognition import recognize
-from forebay.redaction import public_url
 from forebay.rows import snapshot
 from forebay.sinks import messages
 from forebay.sinks.connections import Connections, driver
-from forebay.sinks.credentials import SECRET_NAME, hide, secrets_in, split_url
 from forebay.sinks.files.columns import normal_row
 from forebay.sinks.files.parquet import ParquetWriter
 from forebay.sinks.files.paths import Paths
@@ -70,7 +69,7 @@ class Files:
         self._paths = Paths(place.folder, self._format)
         self._parquet = ParquetWriter(self._paths, schema) if self._format == "parquet" else None
         options = place.options | dict(storage_options or {})
-        self._secrets = [*place.secrets, *_secrets_in_options(options)]
+        self._secrets = [*place.secrets, *secrets_in(options)]
         connect = partial(Store, place.protocol, options, messages.check_timeout(timeout))
         self._stores = Connections(connect, disconnect=_leave_open, reusable=_is_reusable)
 
@@ -129,39 +128,29 @@ def _locate(url: str | os.PathLike[str]) -> _Place:
         raise ValueError("the URL must be a folder's path, or such as s3://bucket/events")
     if "://" not in url:
         return _local(url, None)
-    parts, base = split_url(url), url.partition("?")[0]
+    parts, base = URL(url), url.partition("?")[0]
     options = dict(parse_qsl(parts.query))
     format = options.pop("format", None)
     if options.keys() - ({"endpoint_url"} if parts.scheme not in ("file", "files") else set()):
         raise ValueError("the URL has an unknown parameter; it may give format, and a store's endpoint_url")
     if parts.scheme in ("file", "files"):
         return _local(local_path(parts.scheme, base.partition("://")[2]), format)
-    if parts.scheme.startswith("http") or "::" in parts.netloc or not (parts.netloc or parts.path.strip("/")):
+    if parts.scheme.startswith("http") or "::" in parts.server or not (parts.hosts or parts.path.strip("/")):
         raise ValueError("the URL must name one store and a folder in it, as s3://bucket/events does")
     if parts.scheme in ("s3", "s3a"):
         driver("s3fs", "s3")
         if "@" in parts.netloc:
             raise ValueError("an s3:// URL holds no login; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
     kind = fsspec.get_filesystem_class(parts.scheme)
-    name = public_url(base + "".join(f"?{option}={value}" for option, value in options.items()))
+    name = URL(base + "".join(f"?{key}={value}" for key, value in options.items()), strict=False).name()
     options = kind._get_kwargs_from_urls(base) | options  # the two methods by which fsspec reads a URL
-    return _Place(name, parts.scheme, kind._strip_protocol(base), options, format, secrets_in(url))
+    return _Place(name, parts.scheme, kind._strip_protocol(base), options, format, parts.secrets)
 
 
 def _local(path: str, format: str | None) -> _Place:
     here = os.getcwd().replace("{", "{{").replace("}", "}}")  # only `path` is a template
     folder = os.path.normpath(os.path.join(here, os.path.expanduser(path)))
     return _Place(f"files:///{folder}", "file", folder, {}, format, [])
-
-
-def _secrets_in_options(options: Mapping[str, Any]) -> list[str]:
-    found = []
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            found += _secrets_in_options(value)
-        elif isinstance(value, str) and SECRET_NAME.search(name):
-            found.append(value)
-    return found
 
 
 def _meaning(error: BaseException) -> SinkError | None:

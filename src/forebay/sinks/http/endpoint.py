@@ -13,12 +13,12 @@ from http.client import responses
 from typing import TypeAlias
 
 from forebay.errors import Broken, SinkError, Unavailable
+from forebay.model.url import URL, hide
 from forebay.recognition import recognize
 from forebay.recognition.http_status import failure_for
 from forebay.redaction import full_text
 from forebay.sinks import messages
 from forebay.sinks.connections import Connections, driver
-from forebay.sinks.credentials import hide, secrets_in, split_url
 from forebay.sinks.http.connection import HTTPClient, Reply, basic_login, driver_errors
 
 Headers: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str]]
@@ -54,11 +54,10 @@ class Endpoint:
         tls: ssl.SSLContext | None,
     ) -> None:
         parse_url = driver("urllib3.util", "http").parse_url
-        parts = split_url(url)
-        login, _, server = parts.netloc.rpartition("@")
+        parts = URL(url)
         parsed = None
         with suppress(ValueError):  # its message would quote the URL
-            parsed = parse_url(parts._replace(netloc=server).geturl())
+            parsed = parse_url(f"{parts.server}{parts.path}{parts.query and '?'}{parts.query}")
         if parsed is None or parsed.scheme not in ("http", "https") or not parsed.host:
             raise ValueError("the URL must begin with http:// or https://, a host and perhaps a port")
         if tls is not None and not isinstance(tls, ssl.SSLContext):
@@ -72,12 +71,12 @@ class Endpoint:
         self._own_headers = {"Content-Type": content_type}
         if gzip:
             self._own_headers["Content-Encoding"] = "gzip"
-        if authorization or login.strip(":"):
-            self._own_headers["Authorization"] = authorization or basic_login(login)
+        if authorization or parts.login.strip(":"):
+            self._own_headers["Authorization"] = authorization or basic_login(parts.login)
         self._headers = headers if callable(headers) else self._with_own({} if headers is None else headers)
         # A server may quote the request, and any long part of the path or query may be a token.
         words = re.split("[/?&=]", self.target)
-        self._secrets = [*secrets_in(url), *(word for word in words if len(word) >= _SHORTEST_TOKEN)]
+        self._secrets = [*parts.secrets, *(word for word in words if len(word) >= _SHORTEST_TOKEN)]
         self._secrets += [part for part in (parts.path.rstrip("/"), parts.query) if part]
         self._connections = Connections(partial(HTTPClient, parsed, tls))
 

@@ -13,10 +13,9 @@ from typing import Any, Literal, TypeAlias
 from forebay.errors import BadItem, Broken, Refusal, SinkError, TooLarge, Unavailable
 from forebay.model.batch import Results
 from forebay.model.traits import built_in
-from forebay.redaction import public_url
+from forebay.model.url import URL, hide
 from forebay.rows import as_mapping, deep_copy, snapshot, to_json
 from forebay.sinks import messages
-from forebay.sinks.credentials import hide, redact, secrets_in, split_url
 from forebay.sinks.http.endpoint import Endpoint, Headers, Response
 from forebay.sinks.http.partial_failure import reports_failure
 
@@ -71,8 +70,8 @@ class HTTP:
         if not set(self._statuses.values()) <= {Unavailable, BadItem, TooLarge, Broken}:
             raise ValueError("statuses must map each status to Unavailable, BadItem, TooLarge or Broken")
         self.former_name = _format_1_name(url)
-        self.name = public_url(url)
         self.drops_repeats = id_field is not None
+        self.name = URL(url, strict=False).name()
         self.snapshot = deep_copy if encode and id_field is None else snapshot
         self._format, self._encode, self._id_field, self._results = format, encode, id_field, results
         content_type = _CONTENT_TYPES[format]
@@ -184,7 +183,7 @@ def _format_1_name(url: str) -> str:
     def digest(text: str) -> str:
         return "~" + hashlib.sha256(text.encode()).hexdigest()[:8]
 
-    parts = split_url(url)
+    parts = URL(url)
     path = re.sub(r"[^/]{20,}", lambda segment: digest(segment[0]), parts.path)
-    name = redact(url).removesuffix(parts.path) + path
-    return f"{name}?{digest(hide(parts.query, secrets_in(url)))}" if parts.query else name
+    name = parts.server + path
+    return f"{name}?{digest(hide(parts.query, parts.secrets))}" if parts.query else name

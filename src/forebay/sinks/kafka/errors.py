@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forebay.errors import Broken, Refusal, SinkError, TooLarge, Unavailable
-from forebay.sinks.credentials import hide, scrub
+from forebay.model.url import secrets_in
 from forebay.sinks.kafka.settings import as_url
 
 KINDS: dict[str, type[SinkError]] = {
@@ -27,7 +26,6 @@ _REMEDIES = {
     **dict.fromkeys(["_UNKNOWN_TOPIC", "UNKNOWN_TOPIC_OR_PART"], "; create the topic"),
     "_SSL": "; check that the broker offers TLS, and that its certificate is trusted and for this host",
 }
-_SECRET_SETTING = re.compile(r"password|secret|passphrase|key\.pem|oauthbearer\.config")
 
 
 class ErrorReader:
@@ -35,10 +33,10 @@ class ErrorReader:
 
     def __init__(self, name: str, servers: str | Sequence[str], settings: Mapping[str, Any]) -> None:
         self.name, self._url, self._names = name, as_url(servers), list(settings)
-        self._secrets = [str(value) for key, value in settings.items() if _SECRET_SETTING.search(key)]
+        self._secrets = list(secrets_in(settings))
 
     def failure(self, error: Any, kind: type[SinkError]) -> SinkError:
-        code, detail = error.name(), hide(scrub(error.str(), self._url), self._secrets)
+        code, detail = error.name(), self._url.scrub(error.str(), self._secrets)
         remedy = _REMEDIES.get(code, "")
         if code == "_INVALID_ARG":
             named = [name for name in self._names if name in detail]

@@ -6,20 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from forebay.sinks.credentials import split_url
+from forebay.model.url import URL
 
 
 def settings_in(servers: str | Sequence[str], config: Mapping[str, Any] | None) -> dict[str, Any]:
     """The librdkafka settings that a list of servers or a URL stands for, with `config` on top."""
-    url = as_url(servers)
-    parts = split_url(url)
-    hosts = parts.netloc.rpartition("@")[2]
-    if parts.scheme != "kafka" or not hosts or parts.path.strip("/"):
+    parts = as_url(servers)
+    if parts.scheme != "kafka" or not parts.hosts or parts.path.strip("/"):
         raise ValueError("servers must be host:port or kafka://host:port, with the topic given apart")
-    settings = {"bootstrap.servers": hosts}
-    if parts.username:
+    settings = {"bootstrap.servers": parts.hosts}
+    if parts.user:
         settings["sasl.mechanisms"] = "PLAIN"
-        settings["sasl.username"] = unquote(parts.username)
+        settings["sasl.username"] = unquote(parts.user)
         settings["sasl.password"] = unquote(parts.password or "")
     settings |= dict(parse_qsl(parts.query)) | dict(config or {})
     # Without a protocol, the library would ignore these settings and connect in plain text.
@@ -30,6 +28,6 @@ def settings_in(servers: str | Sequence[str], config: Mapping[str, Any] | None) 
     return settings
 
 
-def as_url(servers: str | Sequence[str]) -> str:
+def as_url(servers: str | Sequence[str]) -> URL:
     text = servers if isinstance(servers, str) else ",".join(servers)
-    return text if "://" in text else f"kafka://{text.replace(' ', '')}"
+    return URL(text if "://" in text else f"kafka://{text.replace(' ', '')}")

@@ -13,11 +13,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from forebay.errors import Broken, Unavailable
+from forebay.model.url import URL, hide, secrets_in
 from forebay.sinks.connections import driver
-from forebay.sinks.credentials import hide, redact, split_url
 
 _NKEYS_OPTIONS = ("user_credentials", "nkeys_seed", "nkeys_seed_str")
-_SECRET_OPTIONS = ("password", "token", "nkeys_seed_str")
 _FIRST_TO_INSIST_ON_TLS = (2, 17)
 """Earlier versions of nats-py carry on in plain text if the server does not ask for TLS."""
 _SECONDS_TO_CLOSE = 1.0
@@ -34,19 +33,18 @@ class NATSEndpoint:
 
     def __init__(self, url: str, subject: str, options: Mapping[str, Any] | None) -> None:
         driver("nats", "nats")
-        parts = split_url(url)
-        hosts = parts.netloc.rpartition("@")[2]
-        if parts.scheme not in ("nats", "tls") or not hosts or parts.path.strip("/") or parts.query:
+        parts = URL(url)
+        if parts.scheme not in ("nats", "tls") or not parts.hosts or parts.path.strip("/") or parts.query:
             raise ValueError("the URL must be nats://host:port, with the subject given apart")
-        self.name = f"{redact(url).rstrip('/')}/{subject}"
+        self.name = f"{parts.server}/{subject}"
         self.options: dict[str, Any] = {}
         if parts.password is not None:
-            self.options = {"user": unquote(parts.username or ""), "password": unquote(parts.password)}
-        elif parts.username:
-            self.options = {"token": unquote(parts.username)}
+            self.options = {"user": unquote(parts.user), "password": unquote(parts.password)}
+        elif parts.user:
+            self.options = {"token": unquote(parts.user)}
         self.options |= options or {}
         secure = parts.scheme == "tls" or self.options.get("tls") or self.options.get("tls_hostname")
-        self.servers = [f"{'tls' if secure else 'nats'}://{host}" for host in hosts.split(",")]
+        self.servers = [f"{'tls' if secure else 'nats'}://{host}" for host in parts.hosts.split(",")]
         if secure:
             _require_driver_that_insists_on_tls()
         if any(map(self.options.get, _NKEYS_OPTIONS)):
@@ -120,8 +118,7 @@ class NATSEndpoint:
         return Unavailable(message, maybe_written=maybe_written, detail=detail)
 
     def _detail(self, error: Exception) -> str:
-        secrets = (self.options.get(name) for name in _SECRET_OPTIONS)
-        return hide(error, [secret for secret in secrets if isinstance(secret, str)])
+        return hide(error, secrets_in(self.options))
 
 
 async def disconnect(client: Any) -> None:

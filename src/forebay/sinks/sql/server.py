@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from forebay.errors import BadItem, Broken, Refusal, SinkError, Unavailable
+from forebay.model.url import URL
 from forebay.redaction import full_text
 from forebay.rows import shown
-from forebay.sinks.credentials import hide, scrub
 from forebay.sinks.sql import creating
 from forebay.sinks.sql.backend import Backend
 from forebay.sinks.sql.creating import Change
@@ -49,7 +49,7 @@ class Login:
 
     def scrubbed(self, error: Exception, password: str | None) -> str:
         """A driver's message, less any password that it repeats."""
-        return hide(scrub(error, self.url), [password or ""])
+        return URL(self.url).scrub(error, [password or ""])
 
 
 def split_name(table: str, schema: str | None) -> tuple[str | None, str]:

@@ -12,7 +12,7 @@ from typing import Any
 from forebay import sinks
 from forebay.errors import BadItem, Broken, TooLarge
 from forebay.model.dead_letter import DeadLetter
-from forebay.redaction import public_url
+from forebay.model.url import URL
 from forebay.rows import fields_of, to_json
 from forebay.sources.brokers.urls import parse
 
@@ -89,7 +89,8 @@ def _letter_fields(letter: DeadLetter) -> dict[str, Any]:
     del values["item"], values["id"]
     values["time"] = datetime.fromtimestamp(letter.time, UTC).isoformat()
     # A broker has more readers than a private store, and a client's error often quotes the URL it was given.
-    values["error"] = _URL.sub(lambda url: public_url(url[0]), letter.error)[:_LONGEST_ERROR]
+    error = _URL.sub(lambda url: URL(url[0], strict=False).name(), letter.error)
+    values["error"] = error[:_LONGEST_ERROR]
     return {
         name: value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
         for name, value in values.items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from forebay.sinks.credentials import split_url
+from forebay.model.url import URL
 from forebay.sources.brokers.kafka import KafkaSource
 from forebay.sources.brokers.nats import NATSSource
 from forebay.sources.brokers.redis_stream import RedisSource
@@ -59,13 +59,13 @@ def parse(url: str) -> Address:
     # The URL is never repeated, since it may hold a password.
     if not is_broker(url):
         raise ValueError(f"the URL is not a broker's; begin it with one of {'://, '.join(_KINDS)}://")
-    parts = split_url(url)
+    parts = URL(url)
     name, database = parts.path.removeprefix("/"), ""
     if parts.scheme.startswith("redis") and name.partition("/")[0].isdecimal():
         database, _, name = name.partition("/")
     if not name:
         raise ValueError(f"the URL must end in a name; write {_KINDS[parts.scheme][1]}")
-    pairs = parts.query.split("&")
+    pairs = parts.parameters
     query = "&".join(pair for pair in pairs if not pair.startswith("lease="))
     lease = next((pair.removeprefix("lease=") for pair in pairs if pair.startswith("lease=")), None)
     server = f"{parts.scheme}://{parts.netloc}{database and '/'}{database}{query and '?'}{query}"

@@ -1,7 +1,6 @@
 """What a dead-letter store remembers of where its letters were bound, so that a retry needs no arguments.
 
-No credential is stored. A password is taken out of the URL, since the drivers have other places to find one.
-A URL with anything else that may be secret is not stored at all: without it, it could lead somewhere else.
+No credential is stored: see `URL.storable`.
 """
 
 from __future__ import annotations
@@ -11,18 +10,11 @@ import os
 import re
 from contextlib import suppress
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from forebay.model.traits import SinkTraits
+from forebay.model.url import URL
 
 _FILE_URL = re.compile(r"(sqlite|jsonl|file)(\+\w+)?:///", re.IGNORECASE)
-_HARMLESS_PARAMETER = re.compile(
-    r"(host|hostaddr|port|dbname|user|service|passfile|unix_socket|charset|db|secure|application_name"
-    r"|\w*timeout|target_session_attrs|channel_binding"
-    r"|ssl|ssl_?(mode|cert|key|ca|rootcert|crl|verify_\w+)"
-    r"|format|pipeline|refresh|require_alias|wait_for_active_shards)=.*"
-    r"|endpoint_url=https?://[\w.:-]+/?"
-)
 _ENVIRONMENT = ("DJANGO_SETTINGS_MODULE",)
 
 
@@ -88,22 +80,6 @@ def without_password(dest: str) -> str | None:
     if "://" not in dest or _FILE_URL.match(dest):
         return dest
     try:
-        scheme, netloc, path, query, fragment = urlsplit(dest)
+        return URL(dest).storable()
     except ValueError:
         return None
-    login, _, host = netloc.rpartition("@")
-    user, colon, _ = login.partition(":")
-    parameters = [each for each in query.split("&") if each]
-    if parameters and parameters[-1].startswith("password="):  # Elsewhere, the rest could be part of it.
-        parameters.pop()
-    if (
-        fragment
-        or "@" in path + query  # An unescaped / or ? has made a password look like a host.
-        or not all(map(_HARMLESS_PARAMETER.fullmatch, parameters))
-        or ("http" in scheme and (login or path.strip("/")))
-        or (user and not colon and not scheme.startswith(("postgres", "mysql", "mariadb")))  # a token
-    ):
-        return None
-    return (
-        f"{scheme}://{user}{'@' if user else ''}{host}{path}{'?' if parameters else ''}{'&'.join(parameters)}"
-    )

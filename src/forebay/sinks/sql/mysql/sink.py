@@ -9,9 +9,9 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, unquote_to_bytes
 
 from forebay.model.traits import built_in
+from forebay.model.url import URL
 from forebay.sinks import messages
 from forebay.sinks.connections import driver
-from forebay.sinks.credentials import split_url
 from forebay.sinks.sql.server import Login, Password, split_name
 from forebay.sinks.sql.sink import SQLSink
 from forebay.sinks.sql.target import Extra, Names, OnConflict, check_target
@@ -99,13 +99,13 @@ class MySQL(SQLSink):
 
 
 def _settings(url: str) -> dict[str, Any]:
-    parts = split_url(url)
+    parts = URL(url)
     if parts.scheme.partition("+")[0] not in ("mysql", "mariadb"):
         raise ValueError("the URL must begin with mysql:// or mariadb://")
     settings: dict[str, Any] = {
-        "host": parts.hostname or "localhost",
-        "port": parts.port or 3306,
-        "user": unquote(parts.username or "") or None,
+        "host": parts.address.hostname or "localhost",
+        "port": parts.address.port or 3306,
+        "user": unquote(parts.user) or None,
         "password": unquote_to_bytes(parts.password or ""),  # PyMySQL would encode text as Latin-1
         "database": unquote(parts.path.removeprefix("/")) or None,
     }

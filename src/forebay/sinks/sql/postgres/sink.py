@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from forebay.model.traits import built_in
+from forebay.model.url import URL, URL_REMEDY
 from forebay.sinks import messages
 from forebay.sinks.connections import driver
-from forebay.sinks.credentials import URL_REMEDY, split_url
 from forebay.sinks.sql.server import Login, Password, split_name
 from forebay.sinks.sql.sink import SQLSink
 from forebay.sinks.sql.target import Extra, Names, OnConflict, check_target
@@ -81,13 +81,12 @@ class Postgres(SQLSink):
 
 
 def _for_libpq(url: str) -> str:
-    parts = split_url(url)
+    parts = URL(url)
     if parts.scheme.partition("+")[0] not in ("postgresql", "postgres"):
         raise ValueError("the URL must begin with postgresql://")
     # libpq ends the login at the first @, and would take the rest of such a password for the host.
-    login, at, _ = parts.netloc.rpartition("@")
-    rest = url.partition("://")[2].removeprefix(login + at)
-    return f"postgresql://{login.replace('@', '%40')}{at}{rest}"
+    rest = url.partition("://")[2].removeprefix(parts.login)
+    return f"postgresql://{parts.login.replace('@', '%40')}{rest}"
 
 
 def _settings(url: str) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from typing import Any
 
 from forebay.errors import SinkError, Unavailable
 from forebay.model.traits import built_in
+from forebay.model.url import URL
 from forebay.process.sqlite_fork import no_fork
-from forebay.redaction import public_url
 from forebay.sinks.connections import driver
 from forebay.sinks.sql.dialects import DIALECTS
 from forebay.sinks.sql.orm.session import translating
@@ -69,7 +69,7 @@ class SQLAlchemy(OrmSink):
         url, vendor = engine.url, engine.dialect.name
         # A change of driver must not rename the sink, and `odbc_connect` holds a password.
         database = url.set(drivername=vendor).difference_update_query(["odbc_connect"])
-        place = public_url(database.render_as_string(), database=True)
+        place = URL(database.render_as_string(), strict=False).name(database=True)
         super().__init__(f"{place}/{columns.table.fullname}", columns, target, ledger and vendor in DIALECTS)
         if ledger and not self.has_ledger:
             log.warning("%s is written at least once, since there is no ledger for %s", self.name, vendor)
