@@ -9,7 +9,6 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import suppress
 from itertools import islice
-from os import getpid
 from random import Random
 from typing import Any, Generic, TypeVar, Unpack
 
@@ -21,6 +20,7 @@ from forebay.model.batch import Batch, Sink
 from forebay.model.callables import check_callables
 from forebay.model.options import OptionArguments, Options, resolve
 from forebay.model.parcel import Parcel
+from forebay.model.per_process import PerProcess
 from forebay.model.stats import Histograms, Stats
 from forebay.model.traits import SinkTraits
 from forebay.process.host import ProcessHost
@@ -94,7 +94,8 @@ class BaseBatcher(Generic[T]):
         self._listeners: list[Callable[[], object]] = []
         self._engine = self._new_engine()
         self._swap_engine(self._engine)
-        self._engines = {getpid(): self._engine}
+        self._engines = PerProcess[Engine]()
+        self._engines.get(lambda: self._engine)
         all_batchers.add(self)
         for hook in on_creation:
             hook(self)
@@ -138,18 +139,18 @@ class BaseBatcher(Generic[T]):
         return before
 
     def _engine_for_pid(self) -> Engine:
-        """This process's engine. Not every fork runs Python's hooks, so the pid is the test."""
+        """This process's engine. A forked child makes its own on first use."""
         engine = self._engine
-        if engine.core.pid == getpid():
+        if engine.is_here():
             return engine
         fresh = self._new_engine(parent=engine)
         engine.after_fork()
-        self._swap_engine(engine := self._engines.setdefault(getpid(), fresh))
+        self._swap_engine(engine := self._engines.get(lambda: fresh))
         return engine
 
     def _started_engine(self) -> Engine:
         engine = self._engine
-        if engine.pool.needs_workers or engine.core.pid != getpid():
+        if engine.pool.needs_workers or not engine.is_here():
             engine = self._engine_for_pid()
             engine.start()
         return engine

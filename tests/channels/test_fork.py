@@ -212,7 +212,7 @@ def test_the_child_of_a_task_does_not_go_on_to_the_parents_tasks():
             else:
                 signal.alarm(10)
                 # The worker's loop comes to this once it has passed over, or run, the next task.
-                executor._pools[os.getppid()]._threads.submit(os._exit, 0)
+                executor._pools.inherited()[0]._threads.submit(os._exit, 0)
 
         with BoundedExecutor(1, 1) as executor:
             executor.submit(fork)

@@ -12,19 +12,19 @@ A fork can happen in the middle of another thread's step, so the child resets th
 
 from __future__ import annotations
 
-import os
 import sys
-import weakref
 from collections import deque
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
+from operator import methodcaller
 from time import monotonic
 from typing import Any, Final, Generic, Literal, TypeAlias, TypeVar
 
 from forebay.channels.call_queue import CallQueue, WaitingCall
 from forebay.channels.stats import ChannelStats
 from forebay.errors import Closed, ForebayError
+from forebay.model.per_process import ToldOfForks, this_process
 from forebay.waiting import InterruptSafeLock, Waiter, wake_all
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class Channel(Generic[T]):
     """Owns the lock, the open ends and the queues of waiting calls. A subclass owns the items."""
 
     def __init__(self) -> None:
-        self.pid = os.getpid()
+        self.process = this_process()
         self.lock = InterruptSafeLock(self._repair)
         self.is_reentered = self.lock.held_here
         """True in a signal handler or destructor that interrupted a step on this thread."""
@@ -67,7 +67,7 @@ class Channel(Generic[T]):
         self.receiving = CallQueue()
         self.awaiting_close = CallQueue()
         """Senders in `wait_closed`."""
-        _channels.add(weakref.ref(self, _channels.discard))
+        _channels.add(self)
 
     # Steps that each kind of channel implements.
 
@@ -222,7 +222,7 @@ class Channel(Generic[T]):
     def after_fork(self) -> None:
         if not self.is_reentered():
             self.lock.lock._at_fork_reinit()  # type: ignore[attr-defined]
-        self.pid = os.getpid()
+        self.process = this_process()
         # Two steps, since what the parent deferred runs in between and may add items.
         self.run_or_defer(self._clear_waiters)
         self.run_or_defer(self._clear_backlog)
@@ -246,15 +246,6 @@ class Channel(Generic[T]):
         }
 
 
-_channels: set[weakref.ref[Channel[Any]]] = set()
+_channels = ToldOfForks[Channel[Any]](methodcaller("after_fork"))
 _inherited: list[object] = []
 """The parent's items, kept alive because their destructors could delete its files or close its sockets."""
-
-
-def _after_fork() -> None:
-    for reference in _channels.copy():
-        if (channel := reference()) is not None:
-            channel.after_fork()
-
-
-os.register_at_fork(after_in_child=_after_fork)

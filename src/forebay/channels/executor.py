@@ -6,7 +6,6 @@ does the waiting and the counting, and holds it until it ends or is cancelled.
 
 from __future__ import annotations
 
-import os
 import threading
 import warnings
 from collections import OrderedDict, deque
@@ -21,6 +20,7 @@ from forebay.channels import ExecutorStats, Permit, bounded
 from forebay.errors import Closed, Full, PutTimeout
 from forebay.model.checks import check_choice, check_count, check_seconds
 from forebay.model.options import DEFAULT_TIMEOUT
+from forebay.model.per_process import PerProcess, this_process
 from forebay.waiting import FOREVER, seconds_allowed
 
 P = ParamSpec("P")
@@ -50,7 +50,7 @@ class _Pool:
         # Importing it registers an exit hook, which would fail an `import forebay` made during exit.
         from concurrent.futures import ThreadPoolExecutor
 
-        self._pid = os.getpid()
+        self._process = this_process()
         # A task holds its slot until it ends, so one that an idle worker is about to take is not "waiting".
         self.slots, self._receiver = bounded(workers + capacity, overflow)
         self._threads = ThreadPoolExecutor(workers, name)
@@ -86,7 +86,7 @@ class _Pool:
                 raise
 
     def _remove_if_cancelled(self, future: Future[Any]) -> None:
-        if future.cancelled() and self._pid == os.getpid():
+        if future.cancelled() and self._process.is_current():
             with self._lock:
                 task = self._waiting.pop(future, None)
             if task is not None:
@@ -94,7 +94,7 @@ class _Pool:
                 future.set_running_or_notify_cancel()  # tells `wait` and `as_completed`
 
     def _run_next(self) -> None:
-        if self._pid != os.getpid():
+        if not self._process.is_current():
             return  # a task forked, and this is the child's copy of its worker
         with self._lock:
             self._calls_queued -= 1
@@ -146,8 +146,8 @@ class BoundedExecutor(Executor):
         self._put_timeout = seconds_allowed(put_timeout)
         policy: Literal["block", "reject"] = "block" if overflow == "block" else "reject"
         self._new_pool = partial(_Pool, max_workers, capacity, policy, thread_name_prefix)
-        # A child keeps its parent's pool alive, since its tasks' destructors could delete the parent's files.
-        self._pools = {os.getpid(): self._new_pool()}
+        self._pools = PerProcess[_Pool]()
+        self._pool_for_pid()
         self._shut_down = False
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
@@ -205,8 +205,7 @@ class BoundedExecutor(Executor):
         )
 
     def _pool_for_pid(self) -> _Pool:
-        pid = os.getpid()
-        return self._pools.get(pid) or self._pools.setdefault(pid, self._new_pool())
+        return self._pools.get(self._new_pool)
 
     def _submit(self, call: Callable[[], R], seconds: float) -> Future[R]:
         if self._shut_down:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import sys
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, Self, TypeVar
@@ -48,7 +47,7 @@ class ClosedOnDrop:
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit, and in a child until `after_fork`, the lock may belong to a thread that is gone.
-        if not finalizing() and self._channel.pid == os.getpid():
+        if not finalizing() and self._channel.process.is_current():
             self._drop()
 
     def _drop(self) -> None:

@@ -18,6 +18,7 @@ from forebay.engine.core.scheduler import Scheduler
 from forebay.engine.core.sink_history import SinkHistory
 from forebay.engine.core.state import State
 from forebay.model.options import Options
+from forebay.model.per_process import this_process
 from forebay.model.traits import SinkTraits
 from forebay.waiting import InterruptSafeLock, Waiter
 
@@ -40,7 +41,8 @@ class LockedCore:
         self.options = options
         self.sink = sink
         self.clock = clock
-        self.pid = os.getpid()
+        self.is_here = this_process().is_current
+        """False in a forked child, where all this is the parent's and the lock may be held for ever."""
         self.lock = InterruptSafeLock(self._repair)
         self.state = state = State(options, os.urandom(16).hex(), sink_opens=sink.open is not None)
         self.admission = Admission(state)
@@ -55,10 +57,6 @@ class LockedCore:
         self.closing = Closing(state, self.scheduler, self.results)
         self.deferred: deque[Callable[[], object]] = deque()
         """What `run_soon` has left for the lock's holder. One that bypasses `run` must then `catch_up`."""
-
-    def is_here(self) -> bool:
-        """False in a forked child, where all this is the parent's and the lock may be held for ever."""
-        return self.pid == os.getpid()
 
     def run(self, operation: Callable[..., R], *args: Any) -> R:
         """Call `operation` under the lock."""

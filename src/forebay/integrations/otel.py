@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +30,7 @@ from forebay.integrations.metrics.figures import (
     samples,
 )
 from forebay.integrations.metrics.registry import SourceRegistry
+from forebay.model.per_process import PerProcess, this_process
 
 __all__ = ["instrument"]
 
@@ -76,7 +76,7 @@ class _Instruments:
 
     def __init__(self, provider: MeterProvider) -> None:
         self.registry = SourceRegistry()
-        self._processes: dict[int, _ProcessState] = {}
+        self._processes = PerProcess[_ProcessState]()
         self._histograms: list[tuple[Metric, Histogram]] = []
         meter = provider.get_meter("forebay")
         for metric in METRICS.values():
@@ -92,7 +92,7 @@ class _Instruments:
                 meter.create_observable_gauge(name, [partial(self._observe, metric)], unit, metric.help)
 
     def _observe(self, metric: Metric, options: CallbackOptions) -> list[Observation]:
-        process = self._processes.setdefault(os.getpid(), _ProcessState())
+        process = self._processes.get(_ProcessState)
         # Instruments are read in the order they were made. One snapshot serves all, so the sums agree.
         if metric is next(iter(METRICS.values())):
             self._refresh(process)
@@ -131,4 +131,4 @@ def _name_and_unit(metric: Metric) -> tuple[str, str]:
 
 def _attributes(labels: dict[str, str]) -> dict[str, str | int]:
     # Workers forked from one master share a resource, and their series would overwrite each other.
-    return {**labels, "process.pid": os.getpid()}
+    return {**labels, "process.pid": this_process().pid}

@@ -12,21 +12,28 @@ from __future__ import annotations
 
 import atexit
 import importlib
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from forebay.model.deadlines import DEADLINES
+from forebay.model.per_process import PerProcess, on_fork
 from forebay.process import gunicorn, registry, signals, termination, uwsgi
 
-_deadlines: dict[int, float] = {}
-"""By pid, when writing must end. All the steps share it."""
-_ended_pid: int | None = None
+
+@dataclass(slots=True)
+class _Exit:
+    deadline: float | None = None
+    """When writing must end. All the steps share it."""
+    hooks_have_run: bool = False
+
+
+_exits = PerProcess[_Exit]()
 
 
 def install() -> None:
@@ -38,21 +45,22 @@ def install() -> None:
 
 def hooks_have_run() -> bool:
     """Whether the last hook has run, so that none will drain a batcher that starts now."""
-    return _ended_pid == os.getpid()
+    return _exits.get(_Exit).hooks_have_run
 
 
 def _run(step: Callable[[float], object]) -> None:
     """Take a step to its end. Ctrl-C, or a handler that raises, shortens the wait but loses nothing."""
     termination.wait_if_begun()
     uwsgi.ignore_stop_signals()
-    deadline = _deadlines.setdefault(os.getpid(), time.monotonic() + gunicorn.seconds_for_writing())
+    state = _exits.get(_Exit)
+    state.deadline = state.deadline or time.monotonic() + gunicorn.seconds_for_writing()
     try:
-        step(max(deadline, time.monotonic() + DEADLINES.after_interrupt))
+        step(max(state.deadline, time.monotonic() + DEADLINES.after_interrupt))
     except Exception:
         raise
     except BaseException:
-        deadline = _deadlines[os.getpid()] = time.monotonic() + DEADLINES.after_interrupt
-        step(deadline)
+        state.deadline = time.monotonic() + DEADLINES.after_interrupt
+        step(state.deadline)
     termination.wait_if_begun()
 
 
@@ -63,10 +71,9 @@ def _drain_at_exit() -> None:
 
 
 def _close(**_: object) -> None:
-    global _ended_pid
     _run(registry.close_all)
-    _ended_pid = os.getpid()
-    _run(registry.close_all)  # one that another thread started in between
+    _exits.get(_Exit).hooks_have_run = True
+    _run(registry.close_all)  # for a batcher that another thread started in between
 
 
 class _ExitHook:
@@ -94,11 +101,10 @@ def _hook_threading() -> None:
 
 def _hook_multiprocessing() -> None:
     """A forked child of `multiprocessing` runs none of its parent's exit hooks, but does run finalizers."""
-    global _ended_pid
     if (util := sys.modules.get("multiprocessing.util")) is None:
         return
     if util.is_exiting():
-        _ended_pid = os.getpid()
+        _exits.get(_Exit).hooks_have_run = True
 
     def finalize(_: object = None) -> None:
         util.Finalize(None, _at_end_of_child, exitpriority=-1000)
@@ -137,4 +143,4 @@ def _close_after(module: Any, name: str) -> None:
 # On import, so that the exit hooks which a program registers later run first.
 atexit.register(_ExitHook())
 _hook_multiprocessing()
-os.register_at_fork(after_in_child=_hook_multiprocessing)
+on_fork(in_child=_hook_multiprocessing)

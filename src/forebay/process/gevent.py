@@ -5,7 +5,6 @@ A child would finish a copied call, on its parent's connection. So a fork waits 
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 import time
@@ -15,6 +14,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from forebay.model.per_process import on_fork, this_process
 from forebay.process import registry
 
 FORK_PATIENCE = 10.0
@@ -36,16 +36,16 @@ def install() -> None:
 
 @contextmanager
 def thread_scope() -> Iterator[None]:
-    pid = os.getpid()
+    process = this_process()
     yield
-    if os.getpid() != pid and "gevent" in sys.modules:
+    if not process.is_current() and "gevent" in sys.modules:
         threading.Event().wait()  # a fork copied this greenlet, and `threading` would fail to end it
 
 
 @cache
 def _hook_fork() -> None:
-    # This late, it runs ahead of the hooks that take locks, which must not be held while others run.
-    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_paused.clear)
+    # Added this late, `_pause` runs before the hooks that take locks, which the workers may need to finish.
+    on_fork(before=_pause, in_parent=_resume, in_child=_paused.clear)
 
 
 def _pause() -> None:

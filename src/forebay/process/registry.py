@@ -7,7 +7,6 @@ until none holds anything. Deadlines are moments on the monotonic clock.
 from __future__ import annotations
 
 import math
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import Protocol
 
 from forebay.model.deadlines import DEADLINES
 from forebay.model.options import Options
+from forebay.model.per_process import on_fork
 from forebay.model.stats import Stats
 
 
@@ -137,4 +137,4 @@ def _after_fork() -> None:
     _running.clear()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+on_fork(in_child=_after_fork)

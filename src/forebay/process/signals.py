@@ -23,6 +23,7 @@ from contextlib import suppress
 from signal import SIGHUP, SIGTERM
 from weakref import WeakSet
 
+from forebay.model.per_process import Process, on_fork, this_process
 from forebay.process import c_handlers, chaining, termination, uwsgi
 
 _SIGNALS = (SIGTERM, SIGHUP)
@@ -30,7 +31,7 @@ _ANY = 0
 
 _wanted_by: WeakSet[object] = WeakSet()
 _pythons_c_handler = _faulthandlers_c_handler = -1
-_armed_pid: int | None = None
+_armed_in: Process | None = None
 _pipes: dict[int, tuple[int, int]] = {}
 """By the signal that `faulthandler` announces on it. Python writes the number of each to that of `_ANY`."""
 _readers: dict[int, object] = {}
@@ -47,14 +48,14 @@ def install(owner: object) -> None:
             _pythons_c_handler = c_handlers.get(number)
             _disarm(number)
     listen()
-    if _armed_pid == os.getpid():
+    if _armed_in is this_process():
         arm()
 
 
 def arm() -> None:
     """A batcher has started, so from now on there may be something to drain."""
-    global _armed_pid, _faulthandlers_c_handler
-    _armed_pid = os.getpid()
+    global _armed_in, _faulthandlers_c_handler
+    _armed_in = this_process()
     for number in _SIGNALS:
         if _is_installed(number):
             if c_handlers.get(number) == c_handlers.DEFAULT:
@@ -99,7 +100,7 @@ def _handle(number: int = SIGTERM, frame: object = None) -> None:
 
 
 def _has_default_action(number: int) -> bool:
-    if uwsgi.is_host() or (number == SIGHUP and os.getpid() == 1):
+    if uwsgi.is_host() or (number == SIGHUP and this_process().pid == 1):
         return False  # uWSGI sets its handlers in C, perhaps only later, and process 1 ignores SIGHUP
     return signal.getsignal(number) is signal.SIG_DFL and c_handlers.get(number) == c_handlers.DEFAULT
 
@@ -121,7 +122,7 @@ def _is_multiprocessing_child() -> bool:
 
 
 def _disarm(number: int) -> None:
-    if _is_caught(number) and os.getpid() != 1:  # for process 1 the default is to ignore it
+    if _is_caught(number) and this_process().pid != 1:  # for process 1 the default is to ignore it
         c_handlers.set(number, c_handlers.DEFAULT)
 
 
@@ -177,4 +178,4 @@ def _after_fork_in_child() -> None:
     _masks_before_fork.clear()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_restore_mask, after_in_child=_after_fork_in_child)
+on_fork(before=_before_fork, in_parent=_restore_mask, in_child=_after_fork_in_child)

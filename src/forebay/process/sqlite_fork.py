@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from forebay.errors import StorageError
+from forebay.model.per_process import PerProcess, on_fork
 from forebay.process import uwsgi
 
 FORK_PATIENCE = 10.0
@@ -29,7 +30,7 @@ class Holder(Protocol):
         """Close the connections that are not in use. More may be opened later."""
 
 
-class _Process:
+class _State:
     def __init__(self) -> None:
         self.uses: dict[object, tuple[int, str | None]] = {}
         """The thread and the file of each use in progress."""
@@ -37,13 +38,7 @@ class _Process:
         self.holders: set[weakref.ref[Holder]] = set()
 
 
-# Keyed by pid, because a fork that runs no hooks must also give the child a fresh start.
-_processes: dict[int, _Process] = {}
-
-
-def _this_process() -> _Process:
-    pid = os.getpid()
-    return _processes.get(pid) or _processes.setdefault(pid, _Process())
+_states = PerProcess[_State]()
 
 
 @contextmanager
@@ -55,10 +50,10 @@ def no_fork(path: str | os.PathLike[str] | None = None) -> Iterator[None]:
     Raises:
         StorageError: This process was forked in the middle of a use of `path` all the same.
     """
-    process, thread, token = _this_process(), threading.get_ident(), object()
+    process, thread, token = _states.get(_State), threading.get_ident(), object()
     file = None if path is None else os.fspath(path)
     if file is not None:
-        _refuse_if_inherited(process, file)
+        _refuse_if_inherited(file)
     cannot_wait = thread in process.forking or any(user == thread for user, _ in process.uses.copy().values())
     try:
         process.uses[token] = thread, None
@@ -76,15 +71,15 @@ def close_before_fork(holder: Holder) -> bool:
     """Have `holder` closed before each fork. If False, forks come unannounced: keep nothing open."""
     if uwsgi.is_host():
         return False
-    holders = _this_process().holders
+    holders = _states.get(_State).holders
     if weakref.ref(holder) not in holders:
         holders.add(weakref.ref(holder, holders.discard))
     return True
 
 
-def _refuse_if_inherited(process: _Process, file: str) -> None:
-    for ancestor in _processes.copy().values():
-        if ancestor is not process and any(used == file for _, used in ancestor.uses.values()):
+def _refuse_if_inherited(file: str) -> None:
+    for ancestor in _states.inherited():
+        if any(used == file for _, used in ancestor.uses.values()):
             raise StorageError(
                 f"this process was forked while its parent was using {file}, so SQLite cannot lock that "
                 "file here; restart the process"
@@ -92,7 +87,7 @@ def _refuse_if_inherited(process: _Process, file: str) -> None:
 
 
 def _before_fork() -> None:
-    process = _this_process()
+    process = _states.get(_State)
     process.forking.add(threading.get_ident())
     deadline = time.monotonic() + FORK_PATIENCE
     _await_other_uses(process, deadline)
@@ -103,20 +98,14 @@ def _before_fork() -> None:
     _await_other_uses(process, deadline)  # another thread that is forking may still be closing one
 
 
-def _await_other_uses(process: _Process, deadline: float) -> None:
+def _await_other_uses(process: _State, deadline: float) -> None:
     thread = threading.get_ident()
     while any(user != thread for user, _ in process.uses.copy().values()) and time.monotonic() < deadline:
         time.sleep(_POLL)
 
 
 def _after_fork_in_parent() -> None:
-    _this_process().forking.discard(threading.get_ident())
+    _states.get(_State).forking.discard(threading.get_ident())
 
 
-def _after_fork_in_child() -> None:
-    _processes.pop(os.getpid(), None)  # a dead ancestor's, in which a fork is for ever under way
-
-
-os.register_at_fork(
-    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
-)
+on_fork(before=_before_fork, in_parent=_after_fork_in_parent)

@@ -12,17 +12,19 @@ import time
 from collections.abc import Callable
 
 from forebay.model.deadlines import DEADLINES
+from forebay.model.per_process import PerProcess, this_process
 from forebay.process import c_handlers, registry
 from forebay.process.gevent import unpatched
 
-_claims: dict[int, object] = {}
-"""By pid, so that a forked child is not terminating. No lock is needed, so a signal handler may use it."""
+_claims = PerProcess[object]()
+"""Made by the first signal. It needs no lock, so a signal handler may use it."""
 _drained = False
 
 
 def begin(number: int) -> None:
     """Start the drain and return. Signals after the first change nothing."""
-    if _claims.setdefault(os.getpid(), claim := object()) is claim:
+    claim = object()
+    if _claims.get(lambda: claim) is claim:
         start_native_thread(_die, number, DEADLINES.sigterm_total)
         if not start_native_thread(_drain_and_die, number):
             _drain_and_die(number)
@@ -32,7 +34,7 @@ def begin(number: int) -> None:
 
 
 def has_begun() -> bool:
-    return os.getpid() in _claims
+    return _claims.peek() is not None
 
 
 def wait_if_begun() -> None:
@@ -63,7 +65,7 @@ def _die(number: int, after: float) -> None:
     sleep(after)
     _drained = True
     c_handlers.set(number, c_handlers.DEFAULT)
-    os.kill(os.getpid(), number)
+    os.kill(this_process().pid, number)
     if not c_handlers.available():
         sleep(1)  # for the main thread to run the handler
     os._exit(128 + number)  # the kernel drops the signal for process 1

@@ -9,7 +9,6 @@ connections are open, and the server's `shutdown` to close the batchers last.
 from __future__ import annotations
 
 import math
-import os
 import signal
 import sys
 import time
@@ -20,6 +19,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from forebay.model.deadlines import DEADLINES
+from forebay.model.per_process import this_process
 from forebay.process import registry, signals
 from forebay.waiting import TaskWaiter
 
@@ -98,7 +98,7 @@ class _Shutdown:
     def _finish(self) -> None:
         if not self._is_fatal():
             self._drain()
-        elif os.getpid() == 1:  # the kernel will drop the signal, so the program goes on
+        elif this_process().pid == 1:  # the kernel will drop the signal, so the program goes on
             registry.flush_or_save_all(time.monotonic() + self._seconds_left())
         else:
             registry.terminate(self._seconds_left())

@@ -11,7 +11,6 @@ interpreter still refers to. So the master then has none, and each call does the
 from __future__ import annotations
 
 import math
-import os
 import signal
 import sys
 import threading
@@ -19,6 +18,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from forebay.model.per_process import this_process
 from forebay.process.registry import Managed
 
 PATIENCE = 5.0
@@ -38,7 +38,7 @@ def in_master() -> bool:
     uwsgi = sys.modules.get("uwsgi")
     if uwsgi is None or not hasattr(uwsgi, "worker_id"):
         return False
-    return uwsgi.worker_id() == 0 and uwsgi.masterpid() in (0, os.getpid())
+    return uwsgi.worker_id() == 0 and uwsgi.masterpid() in (0, this_process().pid)
 
 
 def ignore_stop_signals() -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import atexit
 import importlib
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from operator import methodcaller
 from typing import Any, Generic, TypeVar
+
+from forebay.model.per_process import PerProcess, this_process
 
 C = TypeVar("C")
 
@@ -25,15 +26,15 @@ def driver(module: str, extra: str) -> Any:
         ) from error
 
 
-# Every open connection, by the pid that opened it. This reference keeps a forked child from collecting its
+# Every open connection, by its `id`. This reference keeps a forked child from collecting its
 # parent's connections: a driver's destructor would end the session on the socket that the two share.
-_open: dict[tuple[int, int], object] = {}
+_open = PerProcess[dict[int, object]]()
 
 
 @atexit.register
 def _leak_inherited_connections() -> None:
     """Keep the parent's connections from being destroyed when a forked child exits."""
-    if inherited := [connection for (pid, _), connection in _open.copy().items() if pid != os.getpid()]:
+    if inherited := [connections for connections in _open.inherited() if connections]:
         import ctypes
 
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
@@ -59,8 +60,8 @@ class Connections(Generic[C]):
         self._connect = connect
         self._disconnect = disconnect
         self._reusable = reusable
-        # Only single list and dict operations touch this, so there is no lock for a fork to inherit.
-        self._idle: dict[int, list[C]] = {}
+        # Only single list and dict operations touch these lists, so there is no lock for a fork to inherit.
+        self._idle: PerProcess[list[C]] = PerProcess()
         weakref.finalize(self, _close_idle, self._idle, disconnect).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -68,12 +69,11 @@ class Connections(Generic[C]):
 
     @contextmanager
     def borrow(self) -> Iterator[C]:
-        pid = os.getpid()
-        idle = self._idle.setdefault(pid, [])
+        process, idle = this_process(), self._idle.get(list)
         connection = _take(idle)
         if connection is None:
             connection = self._connect()
-            _open[pid, id(connection)] = connection
+            _open.get(dict)[id(connection)] = connection
         keep = False
         try:
             yield connection
@@ -84,7 +84,7 @@ class Connections(Generic[C]):
         finally:
             if keep:
                 idle.append(connection)
-            elif pid == os.getpid():
+            elif process.is_current():
                 _close(connection, self._disconnect)
 
     def close(self) -> None:
@@ -99,12 +99,12 @@ def _take(idle: list[C]) -> C | None:
         return None
 
 
-def _close_idle(idle: dict[int, list[C]], disconnect: Callable[[C], object]) -> None:
-    while (connection := _take(idle.get(os.getpid(), []))) is not None:
+def _close_idle(idle: PerProcess[list[C]], disconnect: Callable[[C], object]) -> None:
+    while (connection := _take(idle.get(list))) is not None:
         _close(connection, disconnect)
 
 
 def _close(connection: C, disconnect: Callable[[C], object]) -> None:
     with suppress(Exception):
         disconnect(connection)
-    _open.pop((os.getpid(), id(connection)), None)
+    _open.get(dict).pop(id(connection), None)

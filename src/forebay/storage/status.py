@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
+from forebay.model.per_process import this_process
 from forebay.model.stats import Stats
 
 FOLDER = "status"
@@ -37,7 +38,7 @@ def write(dir: str | os.PathLike[str], stream: str, name: str, stats: Stats) -> 
     folder = Path(dir, FOLDER)
     folder.mkdir(mode=0o700, exist_ok=True)
     status = Status(
-        stream, name, socket.gethostname(), os.getpid(), time.time(), replace(stats, last_error=None)
+        stream, name, socket.gethostname(), this_process().pid, time.time(), replace(stats, last_error=None)
     )
     temporary = folder / f"{stream}.new"
     temporary.write_text(json.dumps(asdict(status)), encoding="ascii")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from dataclasses import dataclass, field
 
 from forebay.base_batcher import BaseBatcher
 from forebay.integrations.metrics.figures import Figures, Source, combine, read, without_gauges
+from forebay.model.per_process import PerProcess
 
 
 @dataclass(slots=True, eq=False)
@@ -32,7 +32,7 @@ class SourceRegistry:
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
-        self._processes = {os.getpid(): _ProcessState()}
+        self._processes = PerProcess[_ProcessState]()
 
     def add(self, source: Source, name: str | None) -> bool:
         """Register `source`. False if it is already registered."""
@@ -67,11 +67,11 @@ class SourceRegistry:
             return combine([process.collected_counts, *(each.last for each in self._entries)])
 
     def _state_for_pid(self) -> _ProcessState:
-        if (process := self._processes.get(os.getpid())) is not None:
+        if (process := self._processes.peek()) is not None:
             return process
         fresh = _ProcessState()
         with fresh.lock:
-            if (process := self._processes.setdefault(os.getpid(), fresh)) is fresh:
+            if (process := self._processes.get(lambda: fresh)) is fresh:
                 for each in self._entries:
                     each.last = {}  # the parent reports those, and a source starts from zero in a child
         return process

@@ -10,6 +10,8 @@ import tempfile
 import traceback
 from pathlib import Path
 
+from forebay.model.per_process import this_process
+
 # A server's worker has one of these modules at the bottom of its stack.
 _WORKERS = ("gunicorn.workers.", "uvicorn._subprocess")
 _MASTERS = ("gunicorn.arbiter",)
@@ -18,7 +20,7 @@ _MASTERS = ("gunicorn.arbiter",)
 def server_pid() -> int | None:
     """The master of the gunicorn, uWSGI or `uvicorn --workers` that this process belongs to, if any."""
     if (uwsgi := sys.modules.get("uwsgi")) is not None:
-        return int(uwsgi.masterpid()) or (os.getpid() if uwsgi.worker_id() <= 1 else os.getppid())
+        return int(uwsgi.masterpid()) or (this_process().pid if uwsgi.worker_id() <= 1 else os.getppid())
     modules = {
         str(frame.f_globals.get("__name__"))
         for top in [sys._getframe(), *sys._current_frames().values()]
@@ -26,7 +28,7 @@ def server_pid() -> int | None:
     }
     if any(module.startswith(_WORKERS) for module in modules):
         return os.getppid()
-    return os.getpid() if modules.intersection(_MASTERS) else None
+    return this_process().pid if modules.intersection(_MASTERS) else None
 
 
 def root() -> Path:

@@ -19,13 +19,14 @@ from io import FileIO
 from pathlib import Path
 
 from forebay.integrations.metrics.figures import METRICS, Figures, Key, combine, without_gauges
+from forebay.model.per_process import PerProcess
 
 IDS_KEPT = 1000
 
 # These are POSIX locks, which a child does not inherit. But a process never conflicts with its own, and
 # releases one by closing any descriptor of the file. So it must not test its own, nor compact twice at once.
-_lock_owners: dict[str, int] = {}
-_compaction_locks: dict[int, threading.Lock] = {}
+_own_ids = PerProcess[set[str]]()
+_compaction_locks: PerProcess[threading.Lock] = PerProcess()
 
 
 class WorkerFile:
@@ -36,7 +37,7 @@ class WorkerFile:
         self._retired = folder / "retired"
         self._id = os.urandom(8).hex()
         self._published: Figures | None = None
-        _lock_owners[self._id] = os.getpid()
+        _own_ids.get(set).add(self._id)
         self._lock = FileIO(folder / f"{self._id}.lock", "w")
         fcntl.lockf(self._lock, fcntl.LOCK_EX)
 
@@ -68,7 +69,7 @@ class WorkerFile:
 
     def compact(self) -> None:
         """Merge dead workers' files, to keep the folder small. It is skipped while another caller does so."""
-        thread_lock = _compaction_locks.setdefault(os.getpid(), threading.Lock())
+        thread_lock = _compaction_locks.get(threading.Lock)
         if not thread_lock.acquire(blocking=False):
             return
         try:
@@ -90,7 +91,7 @@ class WorkerFile:
                 path.with_suffix(suffix).unlink(missing_ok=True)
 
     def _is_alive(self, id: str) -> bool:
-        if _lock_owners.get(id) == os.getpid():
+        if id in _own_ids.get(set):
             return True
         try:
             with FileIO(self._folder / f"{id}.lock") as lock:

@@ -23,6 +23,7 @@ from forebay.integrations.metrics import server_detection
 from forebay.integrations.metrics.figures import Figures, Source
 from forebay.integrations.metrics.registry import SourceRegistry
 from forebay.integrations.metrics.shared_files import WorkerFile
+from forebay.model.per_process import PerProcess, ToldOfForks, this_process
 from forebay.process import uwsgi
 from forebay.redaction import public_text
 from forebay.storage.private import make_private
@@ -31,8 +32,6 @@ from forebay.waiting import start_thread
 PUBLISH_SECONDS = 0.5
 
 log = logging.getLogger("forebay")
-
-_instances: weakref.WeakSet[SharedMetrics] = weakref.WeakSet()
 
 
 @dataclass(slots=True)
@@ -57,10 +56,10 @@ class SharedMetrics:
         self._group = group
         self._folder = folder
         self._address = (folder, group)
-        self._creator = os.getpid()
+        self._creator = this_process()
         self._fork_token = os.urandom(8).hex()  # known only to this object and its forked copies
         self._server = server_detection.server_pid()
-        self._processes: dict[int, _ProcessState] = {}
+        self._processes = PerProcess[_ProcessState]()
         _instances.add(self)
 
     def add(self, source: Source, name: str | None) -> None:
@@ -76,7 +75,7 @@ class SharedMetrics:
             return
         if isinstance(source, BaseBatcher):
             source.add_listener(partial(_publish_if_alive, weakref.ref(self)))
-        if self._server != os.getpid():  # a master that is about to fork should have no threads
+        if self._server != this_process().pid:  # a master that is about to fork should have no threads
             self.publish()
 
     def publish(self) -> None:
@@ -97,12 +96,12 @@ class SharedMetrics:
             self.publish()
 
     def at_exit(self) -> None:
-        if os.getpid() in self._processes:
+        if self._processes.peek() is not None:
             self.publish()
 
     def _is_shared(self) -> bool:
         self._server = self._server or server_detection.server_pid()
-        if self._folder or self._server or self._creator != os.getpid():
+        if self._folder or self._server or not self._creator.is_current():
             return True
         try:
             return self._shared_folder().is_dir()  # a child has made it
@@ -114,10 +113,10 @@ class SharedMetrics:
             return self._folder / self._group
         if self._server:
             return server_detection.server_folder(self._server) / self._group
-        return server_detection.server_folder(self._creator) / self._fork_token
+        return server_detection.server_folder(self._creator.pid) / self._fork_token
 
     def _exchange(self, read: bool) -> Figures | None:
-        process = self._processes.setdefault(os.getpid(), _ProcessState())
+        process = self._processes.get(_ProcessState)
         try:
             with process.lock:
                 if process.publisher is None and not uwsgi.in_master():  # it must fork with no thread
@@ -158,6 +157,9 @@ class SharedMetrics:
         return process.file
 
 
+_instances = ToldOfForks(SharedMetrics.after_fork)
+
+
 def _publish_if_alive(reference: weakref.ref[SharedMetrics]) -> bool:
     if (shared := reference()) is not None:
         shared.publish()
@@ -165,21 +167,13 @@ def _publish_if_alive(reference: weakref.ref[SharedMetrics]) -> bool:
 
 
 def _keep_publishing(reference: weakref.ref[SharedMetrics]) -> None:
-    pid = os.getpid()
+    process = this_process()
     time.sleep(PUBLISH_SECONDS)
-    while pid == os.getpid() and _publish_if_alive(reference):  # under gevent this outlives a fork
+    while process.is_current() and _publish_if_alive(reference):  # gevent copies this loop in a fork
         time.sleep(PUBLISH_SECONDS)
 
 
 @atexit.register
 def _at_exit() -> None:
-    for shared in list(_instances):
+    for shared in _instances:
         shared.at_exit()
-
-
-def _after_fork() -> None:
-    for shared in list(_instances):
-        shared.after_fork()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from functools import partial
 from typing import Any, Self
 
 from forebay.errors import Unavailable
+from forebay.model.per_process import Process, this_process
 from forebay.sinks.sql.keys import partition_of
 from forebay.sinks.sql.ledger import Claim
 from forebay.sinks.sql.target import Target
@@ -57,7 +57,7 @@ class TableSink:
         self._target = target
         self._ignored = Counter[int]()
         """By thread, so that it needs no lock."""
-        self._reached_by: int | None = None
+        self._reached_by: Process | None = None
         """This process, if its last use of the database did not meet an outage."""
 
     def _claim(self, batch: Sequence[Any]) -> Claim | None:
@@ -68,11 +68,11 @@ class TableSink:
 
     def _can_forget(self) -> bool:
         """Deleting old ledger records can wait, so it is not tried on a database that may be down."""
-        return self.has_ledger and self._reached_by == os.getpid()
+        return self.has_ledger and self._reached_by is this_process()
 
     @contextmanager
     def _noting_outages(self) -> Iterator[None]:
-        self._reached_by = os.getpid()
+        self._reached_by = this_process()
         try:
             yield
         except Unavailable:
