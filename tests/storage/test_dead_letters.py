@@ -282,7 +282,7 @@ def test_threads_and_forked_processes_share_a_new_store(store):
 def test_a_newer_a_foreign_and_a_damaged_file_are_each_named(store, tmp_path):
     store.add([letter(1)])
     with closing(sqlite3.connect(file_of(store))) as newer, closing(sqlite3.connect(tmp_path / "app")) as app:
-        newer.execute("PRAGMA user_version = 3")
+        newer.execute("PRAGMA user_version = 4")
         app.execute("CREATE TABLE letters (id)")
     (tmp_path / "junk").write_bytes(b"junk" * 500)
     for path, cause in [(store.path, "upgrade"), ("app", "not a dead-letter store"), ("junk", "damaged")]:

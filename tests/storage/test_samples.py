@@ -88,7 +88,7 @@ def test_a_version_1_store_is_migrated_only_when_a_letter_is_added(sample):
     before = list(store), list(store.previews())
     assert (store.destination(), query(file, "PRAGMA user_version")) == (None, [1])
     store.add([letter(RICH)])
-    assert query(file, "PRAGMA user_version") == [2]
+    assert query(file, "PRAGMA user_version") == [3]
     assert (list(store)[:-1], list(store.previews())[:-1]) == before
     assert list(store)[-1].item == RICH
 
@@ -99,7 +99,7 @@ def test_a_migrated_dir_keeps_its_items_through_further_restarts(sample):
         batcher.start()
         assert batcher.close(timeout=0).recovered == 9
         wait_until(lambda: not any(part.live for part in Survey(sample).parts()))
-    assert json.loads((sample / "forebay.json").read_text())["format"] == 2
+    assert json.loads((sample / "forebay.json").read_text())["format"] == 3
 
 
 def test_an_export_leaves_out_what_version_1_kept_only_as_a_repr(tmp_path):

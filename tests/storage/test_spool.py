@@ -358,7 +358,7 @@ def test_another_name_is_refused_even_when_the_spool_is_empty(folder):
 def test_a_newer_format_is_refused_untouched(folder):
     folder.mkdir(0o700)
     (folder / "forebay.json").write_text(
-        json.dumps({"format": 3, "name": "events", "check": check_of("events", 3)})
+        json.dumps({"format": 4, "name": "events", "check": check_of("events", 4)})
     )
     with pytest.raises(StorageError, match="upgrade forebay"):
         open_spool(folder)

@@ -145,7 +145,7 @@ class Engine:
             raise StillPending("flush cannot wait inside the batcher's own sink or calls", stats=self.stats())
         flush = core.run(Flush, core.results)
         done = await core.wait_until(
-            waiter, flush.is_done, lambda: -math.inf if self._finished() else deadline
+            waiter, flush.is_done, lambda: -math.inf if self._finished() else deadline, flush.next_goal
         )
         if not done:
             stats = self.stats()

@@ -17,6 +17,7 @@ from forebay.engine.core.retry import Backoff
 from forebay.engine.core.scheduler import Scheduler
 from forebay.engine.core.sink_history import SinkHistory
 from forebay.engine.core.state import State
+from forebay.engine.core.watchers import Goal
 from forebay.model.options import Options
 from forebay.model.per_process import this_process
 from forebay.model.traits import SinkTraits
@@ -82,13 +83,23 @@ class LockedCore:
             self.run(operation, *args)
 
     async def wait_until(
-        self, waiter: Waiter, done: Callable[[], bool], deadline: Callable[[], float]
+        self,
+        waiter: Waiter,
+        done: Callable[[], bool],
+        deadline: Callable[[], float],
+        goal: Callable[[], Goal | None] = lambda: None,
     ) -> bool:
-        """False if the deadline came first. Both are called under the lock, each time items are settled."""
+        """False if the deadline came first. The functions are called under the lock, as items are settled.
+
+        Args:
+            goal: What must happen before `done` is worth asking again.
+        """
 
         def seconds_left() -> float | None:
-            self.state.add_watcher(waiter)
-            return None if done() else deadline() - self.clock()
+            if done():
+                return None
+            self.state.add_watcher(waiter, goal())
+            return deadline() - self.clock()
 
         try:
             while (seconds := self.run(seconds_left)) is not None and seconds > 0:

@@ -17,7 +17,15 @@ from forebay.engine.callers import Caller, current_job
 from forebay.engine.classify import classify, read_error, read_return_value
 from forebay.engine.core import figures
 from forebay.engine.core.failure import Answer, Failure
-from forebay.engine.core.jobs import FindPartitions, ForgetStreams, Load, OpenSink, Send, StoreDeadLetters
+from forebay.engine.core.jobs import (
+    FindPartitions,
+    ForgetStreams,
+    Load,
+    LookForPeers,
+    OpenSink,
+    Send,
+    StoreDeadLetters,
+)
 from forebay.engine.core.lifecycle import CLOSED, DRAINING, SAVING, SinkState
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch
 from forebay.engine.dead_letters import DeadLetterWriter
@@ -94,6 +102,8 @@ class JobRunner:
                 case Load():
                     core.run_now(core.replay.loaded, job, await caller.call_blocking(self._spool.read, job))
                     await self._spool.settle_already_dead(job, caller)
+                case LookForPeers():
+                    await self._spool.look_for_peers(job, caller)
                 case ForgetStreams():
                     await self._forget(job.streams, caller)
         except BaseException as error:
@@ -188,6 +198,7 @@ class JobRunner:
         core, options, batch = self._core, self._core.options, job.call.batch
         floors = self._floors(batch, job.floor)
         key = None if options.key is None else batch.key
+        note = None if options.dir is None else await self._spool.note_call(batch, caller)
         self._stalls.begin_call(caller)
         try:
             returned = await caller.call(self._call_sink, batch.for_sink(key, floors))
@@ -196,6 +207,8 @@ class JobRunner:
             if caller.must_stop(error):
                 raise
             answer = read_error(error, self._sink, len(batch), self._classifiers)
+        if note is not None:
+            await self._spool.clear_note(batch, note, caller)
         if answer.failure is None and options.dir is not None:
             failures = answer.failures or {}
             written = batch.part([i for i in range(len(batch)) if i not in failures]) if failures else batch

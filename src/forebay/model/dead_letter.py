@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-Cause: TypeAlias = Literal["bad_item", "gave_up", "overtaken", "shutdown"]
+Cause: TypeAlias = Literal["bad_item", "crashed", "gave_up", "overtaken", "shutdown"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,6 +23,8 @@ class DeadLetter:
         key: What the batcher's `key` gave for it, or None. A retry sends it in a batch with this key.
         replayable: False if `item` is only a record of what came: the text or bytes that could not be
             read, or the `repr` of an item that could not be encoded.
+        program: If its batcher had neither `dir` nor a name, the file that defines the sink. Such batchers
+            share a store if their functions have the same name.
         id: Its number in the store that holds it.
     """
 
@@ -38,4 +40,5 @@ class DeadLetter:
     numbered: bool = False
     key: Any = field(default=None, repr=False)
     replayable: bool = True
+    program: str | None = None
     id: int | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import io
 import mmap
@@ -12,6 +13,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from forebay.storage import private
+
+_CANNOT_FALLOCATE = (errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL)
+"""What a file system without `posix_fallocate` gives. EINVAL comes from ZFS on FreeBSD."""
 
 
 class FileLock:
@@ -150,11 +154,15 @@ def _identity(status: os.stat_result) -> object:
 
 
 def _reserve_space(descriptor: int, size: int) -> None:
-    if sys.platform == "darwin":
-        _write(descriptor, 0, bytes(size))
-    else:
-        # One big write would be cached as one huge page, all of which each sync then has to write.
-        os.posix_fallocate(descriptor, 0, size)
+    """Writing zeros comes second, since they are cached as huge pages that each sync must write whole."""
+    if hasattr(os, "posix_fallocate"):
+        try:
+            os.posix_fallocate(descriptor, 0, size)
+            return
+        except OSError as error:
+            if error.errno not in _CANNOT_FALLOCATE:
+                raise
+    _write(descriptor, 0, bytes(size))
 
 
 def _write(descriptor: int, offset: int, data: bytes) -> None:

@@ -13,11 +13,13 @@ from forebay.errors import StorageError
 from forebay.storage.disk import Disk
 from forebay.storage.frames import Damage, Shape
 
-VERSION = 2
+VERSION = 3
 """The format of all that this package stores."""
 NEW = ".new"
 """Ends the name of a file or folder that is still being made."""
 LOCK = "lock"
+RUNNING = "running"
+NOTES = "notes"
 MOST_DAMAGED_FILES = 1000
 MOST_DAMAGED_BYTES = 64 * 2**20
 
@@ -54,6 +56,7 @@ class Layout:
         self.damaged = f"{folder}/damaged"
         self.reserve = f"{folder}/reserve"
         self.keyed = f"{folder}/keyed"
+        self.polled = f"{folder}/polled"
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -74,6 +77,19 @@ class Layout:
     def is_held(self, part: PartName) -> bool:
         """Whether a running process has made or adopted the part."""
         return self.disk.is_locked(self.lock_path(part))
+
+    def has_ended(self, part: PartName) -> bool:
+        """Whether the run that made the part is over, whoever holds the part now."""
+        return not self.disk.is_locked(f"{self.path(part)}/{RUNNING}")
+
+    def take_turn_to_poll(self, seconds: float) -> bool:
+        """False if some process has looked for parts to adopt within that time."""
+        with suppress(OSError):
+            if abs(time.time_ns() - self.disk.time_and_size(self.polled)[0]) < seconds * 10**9:
+                return False
+        with suppress(OSError):  # On a full disk every process polls.
+            self.disk.create(self.polled, b"")
+        return True
 
     def shapes(self, part: PartName) -> list[Shape]:
         return [shape for name in self.names(self.path(part)) if (shape := Shape.parse(name))]
@@ -110,7 +126,7 @@ class Layout:
         """Remove a part that has no segments. Whatever is left does no harm, and is tried again later."""
         with suppress(OSError):
             for name in self.names(path):
-                if name == LOCK or name.endswith(NEW):
+                if name in (LOCK, RUNNING, NOTES) or name.endswith(NEW):
                     self.disk.remove(f"{path}/{name}")
             self.disk.remove_folder(path)
 

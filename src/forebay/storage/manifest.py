@@ -4,8 +4,7 @@ Each part's name repeats a hash of the owner's name, called its check. So a dama
 again, but only by the batcher that made the parts.
 
 Format 1 named an HTTP sink by its URL, whose path can be a secret. Such a name is hidden as it is read, and
-replaced when the folder is migrated. Migrating rewrites only this file: segments are the same in both
-formats.
+replaced when the folder is migrated. Migrating rewrites only this file: segments are the same in all formats.
 """
 
 from __future__ import annotations
@@ -61,8 +60,9 @@ def read_owner(layout: Layout) -> Owner | None:
     folder = str(found.get("folder"))
     if version == 1 and check == check_of(name, 1):
         return Owner(_without_secret(name), frozenset({check}), folder, 1)
-    if check == check_of(name):  # whatever `format` says, since that may be what is damaged
-        return Owner(name, former_checks, folder)
+    for actual in range(2, VERSION + 1):
+        if check == check_of(name, actual):  # whatever `format` says, since that may be what is damaged
+            return Owner(name, (former_checks | {check}) - {check_of(name)}, folder, actual)
     if version > VERSION and check != check_of(name, 1):
         raise StorageError(f"{layout.folder} has format {version}, from a newer release; upgrade forebay")
     return None
@@ -75,11 +75,11 @@ def claim(layout: Layout, name: str, former_name: str | None = None) -> Owner:
         StorageError: The folder is another batcher's.
     """
     names = (name, former_name or name)
-    format_1_checks = frozenset(check_of(each, 1) for each in names)
+    earlier_checks = {check_of(each, version) for each in names for version in range(1, VERSION)}
     owner = read_owner(layout)
     if owner is None:
         found = frozenset(part.check for part in layout.parts()) - {check_of(name)}
-        if not found <= format_1_checks:
+        if not found <= earlier_checks:
             raise StorageError(
                 f"{layout.folder} holds the items of a batcher that is not named {name!r}; "
                 "give each batcher a dir of its own"

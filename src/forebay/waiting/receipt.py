@@ -37,7 +37,7 @@ class Receipt(Generic[T]):
         """Someone waits for it, or is about to. The engine then decides about a failing item sooner."""
 
     def done(self) -> bool:
-        """Whether the item has been written, made a dead letter or dropped."""
+        """Whether the item has been written, set aside as a dead letter, or dropped."""
         return self._outcome is not None and self._outcome[0] != "left"
 
     def result(self, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
@@ -84,7 +84,7 @@ def resolve_all(tags: Iterable[object], outcome: str, details: Iterable[Any]) ->
     """Give each receipt among `tags` its outcome: "written" with a result, "left", or a failure."""
     waiters: list[Waiter] = []
     for tag, detail in zip(tags, details, strict=False):
-        if type(tag) is Receipt:
+        if type(tag) is Receipt and not (outcome == "left" and tag.done()):
             tag._outcome = ("no result" if type(detail) is WrongLength else outcome, detail)
             waiters += tag._waiters
     wake_all(waiters)

@@ -2,7 +2,8 @@
 
 Each key has a lane, which is its batches in order. Only the last batch of a lane takes more items, and only
 the first can leave. A batch is *ready* once it is full, has waited `max_wait` or is flushed. A ready batch
-goes on growing until it is full (*sealed*) or a worker takes it.
+goes on growing until it is full (*sealed*) or a worker takes it. Batches that were adopted from an ended
+process go ahead of this process's own.
 
 This module knows nothing of capacity or of failure.
 """
@@ -38,6 +39,7 @@ class Accumulator:
         self._keyed = options.keyed
         self._stream = stream
         self._on_ready = on_ready
+        self._own_must_wait = False
         self.serial = 0
         self.batches: OrderedDict[PendingBatch, None] = OrderedDict()
         self.lanes: dict[Hashable, deque[PendingBatch]] = {}
@@ -57,7 +59,8 @@ class Accumulator:
     def open_batch(self, stream: str, key: Hashable, size: int, now: float, number: int) -> PendingBatch:
         """The batch that the next item of `key` belongs in. Add to it, then call `grew`."""
         lane = self.lanes.get(key)
-        if lane and not (last := lane[-1]).sealed:
+        end = self._place_for(stream, lane) if lane else 0
+        if lane and end and not (last := lane[end - 1]).sealed:
             if last.stream == stream and last.bytes + size <= self._batch_bytes:
                 return last
             self._seal(last, "bytes" if last.stream == stream else "time")
@@ -139,11 +142,11 @@ class Accumulator:
         return head
 
     def remove(self, batch: PendingBatch) -> None:
-        """Remove the batch at the head of a lane."""
+        """Remove a batch at or near the head of a lane."""
         del self.batches[batch]
         self._waiting.pop(batch, None)
         lane = self.lanes[batch.key]
-        lane.popleft()
+        lane.remove(batch)
         if not lane:
             del self.lanes[batch.key]
         self._update_ready(batch.key)
@@ -153,6 +156,13 @@ class Accumulator:
         (self._busy.add if in_flight and self._keyed else self._busy.discard)(key)
         (self.isolated.add if isolated else self.isolated.discard)(key)
         self._update_ready(key)
+
+    def make_own_wait(self, must_wait: bool) -> None:
+        """While true, only adopted batches leave."""
+        if must_wait != self._own_must_wait:
+            self._own_must_wait = must_wait
+            for key in self.lanes:
+                self._update_ready(key)
 
     def review_isolated(self, keys: Iterable[Hashable]) -> None:
         self.changed_keys.update(keys)
@@ -179,13 +189,19 @@ class Accumulator:
             lane = self.lanes[batch.key] = deque()
             if batch.key in self.isolated:
                 self.review_isolated([batch.key])
-        lane.append(batch)
+        lane.insert(self._place_for(batch.stream, lane), batch)
         if batch.trigger is None:
             self._waiting[batch] = None
             if len(self._waiting) == 1:
                 self._on_ready()
         else:
             self._update_ready(batch.key)
+
+    def _place_for(self, stream: str, lane: deque[PendingBatch]) -> int:
+        """Where in `lane` a new batch of `stream` goes."""
+        if stream == self._stream:
+            return len(lane)
+        return bisect_right(lane, False, key=lambda batch: batch.stream == self._stream)
 
     def _seal(self, batch: PendingBatch, trigger: Trigger) -> None:
         self.mark_ready(batch, trigger)
@@ -194,7 +210,10 @@ class Accumulator:
     def _update_ready(self, key: Hashable) -> None:
         """List the lane of `key` as ready, or unlist it."""
         lane = self.lanes.get(key)
-        if not lane or lane[0].trigger is None or key in self._busy or key in self.isolated:
+        waits = (
+            not lane or lane[0].trigger is None or (self._own_must_wait and lane[0].stream == self._stream)
+        )
+        if waits or key in self._busy or key in self.isolated:
             self._ready.pop(key, None)
         elif key not in self._ready:
             self._ready[key] = None

@@ -224,7 +224,7 @@ class Admission:
             return self._drop(item, tag) if policy.startswith("drop") else NO_ROOM
         batch = None
         if isinstance(payload, str):
-            state.mark_dead(item, state.stream, number, numbered, payload, now)
+            state.mark_dead(item, state.stream, number, numbered, "bad_item", payload, now)
         elif payload is not None and (state.backlog.comes_first or not fits):
             state.backlog.spill(number, numbered, now)
             state.counters.spilled += 1

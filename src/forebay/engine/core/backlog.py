@@ -22,6 +22,8 @@ class StreamBacklog:
     """Items that became dead letters just before their process died. They are skipped when read back."""
     times: deque[tuple[int, float]] = field(default_factory=deque)
     """When the item with each count was stored, about one a second."""
+    crashed_below: int = 0
+    """An item numbered below this may have killed a process."""
 
     def note_time(self, now: float) -> None:
         if self.stored == self.loaded:
@@ -41,6 +43,8 @@ class Backlog:
     def __init__(self, stream: str) -> None:
         self.own = StreamBacklog(stream)
         self.count = 0
+        self.loaded = 0
+        """How many items have been loaded, from all streams."""
         self.tags: dict[int, Tag] = {}
         """Those of this process's items, by number."""
         self.counting = False
@@ -56,11 +60,16 @@ class Backlog:
         self._adopted = [each for each in self._adopted if each.loaded < each.stored]
         return [*self._adopted, self.own] if self.own.loaded < self.own.stored else self._adopted[:]
 
-    def adopt(self, stream: str, count: int, already_dead: set[int], now: float) -> None:
+    @property
+    def has_adopted(self) -> bool:
+        return self.count > self.own.stored - self.own.loaded
+
+    def adopt(self, stream: str, count: int, already_dead: set[int], now: float) -> StreamBacklog:
         self._adopted.append(
             StreamBacklog(stream, stored=count, already_dead=already_dead, times=deque([(0, now)]))
         )
         self.count += count
+        return self._adopted[-1]
 
     def spill(self, number: int, tag: Tag | None, now: float) -> None:
         own = self.own

@@ -6,6 +6,7 @@ from itertools import chain
 
 from forebay.engine.core.lifecycle import STOPPED
 from forebay.engine.core.results import ResultRecorder
+from forebay.engine.core.watchers import Goal
 
 
 class Flush:
@@ -37,3 +38,10 @@ class Flush:
         return all(
             batch.serial > self._serial for batch in chain(state.oldest_batches(), self._results.unreported)
         )
+
+    def next_goal(self) -> Goal | None:
+        """The least that must happen before `is_done` can become true. None if that is not known."""
+        state = self._results.state
+        to_load = sum(max(stored - backlog.loaded, 0) for backlog, stored in self._on_disk)
+        goal: Goal = ("loaded", state.backlog.loaded + to_load) if to_load else ("settled", self._serial)
+        return None if self._counting or state.has_reached(goal) else goal

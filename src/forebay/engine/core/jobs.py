@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from forebay.engine.core.backlog import StreamBacklog
 from forebay.engine.core.lane import Call, Lane
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch
+from forebay.model.dead_letter import Cause
 
 
 class OpenSink:
@@ -46,6 +47,13 @@ class Load(NamedTuple):
     free_bytes: float
 
 
+class LookForPeers(NamedTuple):
+    """Find out whether an ended peer has left items, which go before this process's items `below`."""
+
+    below: int
+    again: bool
+
+
 class CloseSink:
     """What the last worker does."""
 
@@ -59,6 +67,9 @@ class Loaded(NamedTuple):
     size: int = 0
     estimate: int = 0
     error: str | None = None
+    cause: Cause = "bad_item"
 
 
-Job: TypeAlias = OpenSink | FindPartitions | Send | StoreDeadLetters | ForgetStreams | Load | CloseSink
+Job: TypeAlias = (
+    OpenSink | FindPartitions | Send | StoreDeadLetters | ForgetStreams | Load | LookForPeers | CloseSink
+)

@@ -1,9 +1,18 @@
-"""Brings items that are on disk alone back into memory, in order, as room allows."""
+"""Brings items that are on disk alone back into memory, in order, as room allows.
+
+If the sink updates rows, a replayed item must not overwrite what was put after its process ended. So this
+process's own items wait for two things: a look for ended peers that began after they were put, and the items
+of any such peer, whichever process has adopted them.
+"""
 
 from __future__ import annotations
 
-from forebay.engine.core.jobs import Load, Loaded
+import math
+from itertools import chain
+
+from forebay.engine.core.jobs import Load, Loaded, LookForPeers
 from forebay.engine.core.lifecycle import RUNNING, STOPPED
+from forebay.engine.core.pending_batch import PendingBatch
 from forebay.engine.core.state import State
 
 FEWEST_READ = 64
@@ -18,18 +27,30 @@ class Replay:
         """Per stream, the first dead letter that may have been written. The ledger must remember it."""
         self.finished_streams: list[str] = []
         """Adopted streams that are gone from the spool, which the sink may forget."""
-        self._capacity_bytes = state.options.most_bytes
         self._next_size = 0
+        self._looked_below = math.inf
+        """This process's items below this number need no further look for ended peers."""
+        self._others_replaying = False
+        """The last look found an ended peer whose items another process has yet to write."""
+        self._loaded_crashed = False
+        """The last load held an item that may have killed a process."""
 
-    def adopt(self, stream: str, count: int, pin: int | None, already_dead: set[int], now: float) -> None:
+    def put_ended_peers_first(self) -> None:
+        self._looked_below = 0
+
+    def adopt(
+        self, stream: str, count: int, pin: int | None, already_dead: set[int], crashed_below: int, now: float
+    ) -> None:
         """Take over the items that a process left in the spool."""
         state = self.state
         if pin is not None:
             self.pins[stream] = pin
-        if count and (state.phase in RUNNING or (state.backlog.counting and state.phase not in STOPPED)):
-            state.gather()  # or an open window would let new items past these
-            state.backlog.adopt(stream, count, already_dead, now)
+        is_awaited = state.backlog.counting or (self._peers_go_first and state.pending)
+        if count and (state.phase in RUNNING or (is_awaited and state.phase not in STOPPED)):
+            state.gather()  # or an open window would let new items past the adopted items
+            state.backlog.adopt(stream, count, already_dead, now).crashed_below = crashed_below
             state.counters.recovered += count
+            self._update_waiting()
             state.wake_worker()
 
     def set_counting(self, counting: bool) -> None:
@@ -45,25 +66,43 @@ class Replay:
             self.finished_streams += streams
             self.state.wake_worker()
 
+    def look_before(self, batch: PendingBatch) -> LookForPeers | None:
+        """The look that must come before `batch` is sent, if any."""
+        if batch.numbers[-1] < self._looked_below or batch.stream != self.state.stream:
+            return None
+        batch.sealed = True  # an item that joined the batch during the look would need another look
+        return LookForPeers(self.state.next_number, again=False)
+
+    def look_again(self) -> LookForPeers | None:
+        return LookForPeers(self.state.next_number, again=True) if self._others_replaying else None
+
+    def looked(self, look: LookForPeers, others_replaying: bool) -> None:
+        if not others_replaying:
+            self._looked_below = max(self._looked_below, look.below)
+        self._others_replaying = others_replaying
+        self._update_waiting()
+
     def next_load(self) -> Load | None:
         """What to read, if there is room for it."""
-        state = self.state
-        if not self._fits(self._next_size):
+        state, backlog = self.state, self.state.backlog.streams()[0]
+        if not self._fits(self._next_size) or (backlog is state.backlog.own and state.backlog.counting):
             return None
-        backlog = state.backlog.streams()[0]
-        if backlog is state.backlog.own and state.backlog.counting:
+        # Only an item that is being written alone can be blamed for a crash.
+        if (self._loaded_crashed or backlog.start < backlog.crashed_below) and self._is_replaying():
             return None
-        room = min(state.options.capacity - state.held, max(state.options.batch_size, FEWEST_READ))
-        limit = min(room, backlog.stored - backlog.loaded)
-        return Load(backlog, limit, backlog.stored, self._capacity_bytes - state.held_bytes)
+        items, size = self._room()
+        limit = min(items, max(state.options.batch_size, FEWEST_READ), backlog.stored - backlog.loaded)
+        return Load(backlog, limit, backlog.stored, size)
 
     def loaded(self, load: Load, found: list[Loaded], now: float) -> None:
         """Queue as many as fit."""
         state, backlog = self.state, load.backlog
         if state.phase in STOPPED:
             return
+        state.gather()
         before, self._next_size = backlog.loaded, 0
-        for number, item, key, size, estimate, error in found:
+        self._loaded_crashed = backlog.start < backlog.crashed_below
+        for number, item, key, size, estimate, error, cause in found:
             if not self._fits(needed := size if state.options.capacity_bytes else estimate):
                 self._next_size = needed
                 break
@@ -71,8 +110,8 @@ class Replay:
             if number in backlog.already_dead:
                 state.counters.dead += 1
             elif error is not None:
-                state.mark_dead(item, backlog.stream, number, tag, error, now)
-                # Its process may have committed it just before it died.
+                state.mark_dead(item, backlog.stream, number, tag, cause, error, now)
+                # An adopted item's process may have committed it just before it died.
                 state.failed[-1].batch.maybe_written = backlog is not state.backlog.own
             else:
                 batch = state.accumulator.open_batch(backlog.stream, key, size, backlog.oldest_time(), number)
@@ -81,15 +120,44 @@ class Replay:
             backlog.start = number + 1
             backlog.loaded += 1
         if not found:
-            # They were damaged after they were counted. The spool has reported them and kept them aside.
+            # The rest were damaged after they were counted. The spool has reported them and kept them aside.
             state.counters.dropped += load.stored - backlog.loaded
             backlog.loaded = load.stored
         state.backlog.count -= backlog.loaded - before
+        state.backlog.loaded += backlog.loaded - before
+        self._update_waiting()
         state.producers.wake_first()
         state.wake_watchers()
 
-    def _fits(self, size: int) -> bool:
+    @property
+    def _peers_go_first(self) -> bool:
+        return self._looked_below < math.inf
+
+    def _update_waiting(self) -> None:
+        if self._peers_go_first:
+            self.state.accumulator.make_own_wait(self._others_replaying or self.state.backlog.has_adopted)
+
+    def _is_replaying(self) -> bool:
+        """Whether adopted items are in memory. Items that wait for a failing sink hold no load back."""
         state = self.state
-        if state.held >= state.options.capacity:
+        batches = chain(state.accumulator.batches, state.in_flight())
+        return not state.failing_lanes and any(batch.stream != state.stream for batch in batches)
+
+    def _room(self) -> tuple[int, float]:
+        """The items and bytes that may be loaded."""
+        state, options = self.state, self.state.options
+        extra = min(options.batch_size, options.capacity) if self._own_items_block_loading() else 0
+        most_bytes = options.most_bytes * (1 + extra / options.capacity)
+        return options.capacity + extra - state.held, most_bytes - state.held_bytes
+
+    def _own_items_block_loading(self) -> bool:
+        """Whether queued items wait for adopted items, and so can never make room for them."""
+        state = self.state
+        if not (self._peers_go_first and state.backlog.has_adopted):
             return False
-        return not state.held or state.held_bytes + size <= self._capacity_bytes
+        return (oldest := state.accumulator.oldest()) is not None and oldest.stream == state.stream
+
+    def _fits(self, size: int) -> bool:
+        state, (items, free_bytes) = self.state, self._room()
+        within_bound = state.held_bytes <= state.options.most_bytes and self._own_items_block_loading()
+        return items > 0 and (size <= free_bytes or not state.held or within_bound)

@@ -10,12 +10,12 @@ from forebay.engine.core.failure import Answer, Failure
 from forebay.engine.core.jobs import FindPartitions, OpenSink, Send
 from forebay.engine.core.lane import Call
 from forebay.engine.core.lifecycle import STOPPED, SinkState
-from forebay.engine.core.pending_batch import PendingBatch
+from forebay.engine.core.pending_batch import FailedItems, PendingBatch
 from forebay.engine.core.probing import PROBE_SHARE, SHORTEST_CALL
 from forebay.engine.core.replay import Replay
 from forebay.engine.core.retry import SEVERAL_KEYS
 from forebay.engine.core.scheduler import Scheduler
-from forebay.engine.core.state import State
+from forebay.engine.core.state import State, resolve_receipts
 from forebay.model.deadlines import DEADLINES
 from forebay.waiting import Waiter
 
@@ -87,7 +87,9 @@ class ResultRecorder:
             scheduler.no_storing_until = now + scheduler.backoff.delay(self._store_failures, now)
             state.note_error(failure, "dead letters")
             self._note_failing(now)
-        return self.settle_dead(count)
+        settled = self.settle_dead(count)
+        self._reject_unstored(state.failed)
+        return settled
 
     def settle_dead(self, count: int) -> list[PendingBatch]:
         """The first `count` failed items are stored as dead letters."""
@@ -130,6 +132,7 @@ class ResultRecorder:
             # The process that a recovered item came from may have committed it just before it died.
             each.batch.maybe_written |= each.cause != "bad_item" and each.batch.stream != state.stream
         state.failed += outcome.failed
+        self._reject_unstored(outcome.failed)
         written = []
         for batch, results in outcome.written:
             state.counters.written += len(batch)
@@ -168,6 +171,12 @@ class ResultRecorder:
             # If bad items may be the cause, the next keys are probes, and wait only to earn their time.
             earned = SEVERAL_KEYS * max(seconds, SHORTEST_CALL) / PROBE_SHARE
             scheduler.backoff.key_failed(call.lane.key, now, math.inf if retry_cause.is_outage else earned)
+
+    def _reject_unstored(self, failed: Sequence[FailedItems]) -> None:
+        """While dead letters cannot be stored, tell callers at once that their items will not be written."""
+        for batch, cause, _, error in failed if self._store_failures else ():
+            outcome = f"was set aside ({cause}), and is held until its dead letter can be stored"
+            resolve_receipts(batch, outcome, [error] * len(batch))
 
     def _with_parcels(self, settled: list[PendingBatch]) -> list[PendingBatch]:
         batches = list(filter(PendingBatch.parcels, settled))

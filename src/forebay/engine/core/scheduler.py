@@ -25,6 +25,7 @@ from forebay.engine.core.jobs import (
     ForgetStreams,
     Job,
     Load,
+    LookForPeers,
     OpenSink,
     Send,
     StoreDeadLetters,
@@ -276,7 +277,10 @@ class Scheduler:
             state.accumulator.next_ready(now) if self._chosen is None and self._may_start_batch() else None
         )
         if batch is None or self._calls_allowed_at() > now:
-            return None
+            look = self._replay.look_again()
+            return None if look is None or self.is_running(LookForPeers) else look
+        if (look := self._replay.look_before(batch)) is not None:
+            return look
         limit: float = self.history.batch_limit
         if self.rate is not None:
             items, size = self.rate.room(now)

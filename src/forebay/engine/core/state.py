@@ -31,6 +31,8 @@ from forebay.engine.core.fast_path import Window
 from forebay.engine.core.lane import Lane
 from forebay.engine.core.lifecycle import OPEN, STOPPED, TRANSITIONS, Event, SinkState
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch, Tag
+from forebay.engine.core.watchers import Goal, Watchers
+from forebay.model.dead_letter import Cause
 from forebay.model.options import Options
 from forebay.model.stats import Health, Histograms
 from forebay.waiting import Waiter, WaitQueue, wake_all
@@ -98,8 +100,7 @@ class State:
 
         self.producers = WaitQueue()
         self.idle_workers: dict[Waiter, None] = {}
-        self.watchers: dict[Waiter, None] = {}
-        """Callers of `flush` and `close`."""
+        self.watchers = Watchers()
         self.producer_blocked = False
         """A producer waits for room, so batches should not wait out `max_wait` while the sink is free."""
         self.out_of_room = False
@@ -163,11 +164,13 @@ class State:
         self.grow(1, size if self.options.capacity_bytes else estimate)
         self.accumulator.grew(batch)
 
-    def mark_dead(self, item: Any, stream: str, number: int, tag: Tag | None, text: str, now: float) -> None:
+    def mark_dead(
+        self, item: Any, stream: str, number: int, tag: Tag | None, cause: Cause, text: str, now: float
+    ) -> None:
         """Hold an item that goes straight to the dead letters."""
         batch = self.accumulator.new_batch(stream, None, now, number)
         batch.items, batch.numbers, batch.tags = [item], [number], {} if tag is None else {number: tag}
-        self.failed.append(FailedItems(batch, "bad_item", text))
+        self.failed.append(FailedItems(batch, cause, text))
         self.grow(1, 0)
         self.wake_worker()
 
@@ -212,17 +215,26 @@ class State:
             if waiter.wake():
                 break
 
-    def add_watcher(self, waiter: Waiter) -> None:
+    def add_watcher(self, waiter: Waiter, goal: Goal | None = None) -> None:
         if waiter not in self.watchers:  # suspects are treated differently while someone waits
             self.accumulator.review_isolated(self.accumulator.isolated)
-        self.watchers[waiter] = None
+        self.watchers.add(waiter, goal)
 
     def remove_watcher(self, waiter: Waiter) -> None:
-        self.watchers.pop(waiter, None)
+        self.watchers.remove(waiter)
 
     def wake_watchers(self) -> None:
         if self.watchers:
-            wake_all(self.watchers)
+            self.watchers.wake(self.has_reached)
+
+    def has_reached(self, goal: Goal) -> bool:
+        """Also true once nothing more will be written."""
+        kind, mark = goal
+        if self.phase in STOPPED:
+            return True
+        if kind == "loaded":
+            return self.backlog.loaded >= mark
+        return all(batch.serial > mark or not batch.items for batch in self.oldest_batches())
 
     @property
     def pending(self) -> int:

@@ -48,6 +48,7 @@ class Row(NamedTuple):
     """None in a row of format 1."""
     key: bytes | None = None
     """The pickles of its batch's key, if that had one."""
+    program: str | None = None
 
     @classmethod
     def of(cls, letter: DeadLetter, codec: Codec | None, hurry: bool = False) -> Row:
@@ -66,12 +67,13 @@ class Row(NamedTuple):
             letter.maybe_written and letter.stream is not None and letter.number is not None,
             *_content(letter, codec, hurry),
             None if letter.key is None else _pickled_key(letter.key),
+            letter.program and storable(letter.program),
         )
 
     @property
     def size(self) -> int:
         """About how many bytes it takes in the file."""
-        texts = (self.error, self.origin, self.stream, self.stream, self.codec, self.json)
+        texts = (self.error, self.origin, self.stream, self.stream, self.codec, self.json, self.program)
         return (
             _ROW_OVERHEAD
             + len(self.data)
@@ -130,6 +132,7 @@ class Row(NamedTuple):
             numbered=bool(self.numbered),
             key=self._standard_key(),
             replayable=replayable,
+            program=self.program,
             id=self.id,
         )
 

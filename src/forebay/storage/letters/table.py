@@ -1,6 +1,6 @@
 """The SQLite file that holds dead letters. Each call opens and closes it, so no fork finds it open.
 
-A file of format 1 is read, retried and purged as it is. It is migrated when a letter is first added.
+A file of an earlier format is read, retried and purged as it is. It is migrated when a letter is first added.
 """
 
 from __future__ import annotations
@@ -49,6 +49,7 @@ _MIGRATIONS = (
         "ALTER TABLE letters ADD COLUMN key BLOB",
         "ALTER TABLE store ADD COLUMN destination TEXT",
     ),
+    ("ALTER TABLE letters ADD COLUMN program TEXT",),
 )
 """The statements at index `n` take a file from format `n` to the next. An empty file has format 0."""
 

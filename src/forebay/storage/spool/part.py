@@ -91,6 +91,11 @@ class Part:
                 floor = self.segments[0].durable_floor if self.fsync else self.segments[0].floor
             return min([floor, *self.removed])
 
+    def has_unsettled(self, first: int, last: int) -> bool:
+        with self.lock:
+            segment, number = self._first_unsettled(first)
+        return segment is not None and number <= last
+
     def read(self, start: int, limit: int) -> list[Record]:
         while True:
             with self.lock:

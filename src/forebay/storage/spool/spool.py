@@ -25,7 +25,7 @@ import errno
 import math
 import os
 from _thread import RLock
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from forebay.errors import ForebayError, StorageError
@@ -33,8 +33,9 @@ from forebay.model.options import Codec
 from forebay.storage.codec import Encoded, codec_name
 from forebay.storage.disk import Disk
 from forebay.storage.frames import LONGEST_PAYLOAD, Record, size_for
-from forebay.storage.layout import Layout
+from forebay.storage.layout import NOTES, Layout
 from forebay.storage.spool.adoption import AdoptedParts
+from forebay.storage.spool.notes import Note, read_notes, write_notes
 from forebay.storage.spool.part import Part
 from forebay.storage.spool.segment import Segment
 from forebay.storage.spool.writer import Writer
@@ -166,6 +167,9 @@ class Spool:
             with self._lock:
                 self._to_mark.update(dict.fromkeys(part.settle(numbers), part))
 
+    def holds(self, stream: str) -> bool:
+        return self._part(stream) is not None
+
     def floor(self, stream: str) -> int:
         """The number below which nothing of `stream` can ever be replayed. 0 if it is not held."""
         return part.floor() if (part := self._part(stream)) else 0
@@ -228,6 +232,27 @@ class Spool:
         """
         return self._adopted.adopt(max_bytes)
 
+    def take_turn_to_poll(self, seconds: float) -> bool:
+        """Whether to call `adopt` now. Peers take turns, or polling would cost the square of their number."""
+        return not self.peers or self._layout.take_turn_to_poll(seconds)
+
+    def ended_streams(self) -> set[str]:
+        """The streams of ended processes that still have records, whether or not they have been adopted."""
+        layout, own = self._layout, self._own
+        others = (part for part in layout.parts() if part != own.name and part.check in own.owner.checks)
+        return {part.stream for part in others if layout.has_ended(part) and layout.shapes(part)}
+
+    def notes(self, stream: str) -> list[Note]:
+        """The notes that an adopted part's last holder left on items that are still unsettled."""
+        if (part := self._part(stream)) is None:
+            return []
+        found = read_notes(part.disk, f"{part.path}/{NOTES}")
+        return [note for note in found if part.has_unsettled(note.first, note.last)]
+
+    def write_notes(self, stream: str, notes: Iterable[Note]) -> None:
+        if (part := self._part(stream)) is not None:
+            write_notes(part.disk, f"{part.path}/{NOTES}", notes)
+
     def stop_adopting(self) -> None:
         """Have an `adopt` on another thread return soon, and later ones do nothing."""
         self._adopted.cancelled = True
@@ -266,8 +291,8 @@ class Spool:
         self._to_mark.clear()
         self._to_delete.clear()
         self._adopted.abandon()
-        if self._own.file_lock is not None:
-            self._own.file_lock.abandon()
+        for held in list(self._own.file_locks.values()):
+            held.abandon()
 
     def _create_own_part(self) -> None:
         try:
@@ -322,8 +347,8 @@ class Spool:
             self._delete_settled(tail=True)
             gone += [own.name.stream] if own.remove_if_empty() else []
         finally:
-            if own.file_lock is not None:
-                own.file_lock.release()
+            for held in own.file_locks.values():
+                held.release()
             gone += self._adopted.close()
         with suppress(OSError):
             if not self._layout.parts():

@@ -18,7 +18,7 @@ from zlib import crc32
 
 from forebay.storage.disk import FileLock
 from forebay.storage.frames import END, FRAME, Shape, size_for
-from forebay.storage.layout import LOCK, NEW, Layout
+from forebay.storage.layout import LOCK, NEW, RUNNING, Layout
 from forebay.storage.manifest import claim, write_owner
 from forebay.storage.spool.part import Part
 from forebay.storage.spool.segment import Segment
@@ -35,7 +35,7 @@ _pack = FRAME.pack
 
 
 class Writer(Part):
-    """Owns the tail, the part's own lock file, and what is known to be durable.
+    """Owns the tail, the part's own lock files, and what is known to be durable.
 
     Attributes:
         owner: The batcher, as the manifest should record it.
@@ -58,7 +58,7 @@ class Writer(Part):
         super().__init__(layout, layout.new_part(stream, self.owner.check), lock, fsync, codec)
         self.closed = False
         self.durable = 0
-        self.file_lock: FileLock | None = None
+        self.file_locks: dict[str, FileLock] = {}
         self._names = name, former_name
         self._max_disk = max_disk
         self._created = self._folders_synced = False
@@ -76,9 +76,10 @@ class Writer(Part):
             self.disk.make_private(self.layout.spool)
             self.disk.make_private(draft)
             write_owner(self.layout, *self._names, scratch=draft)
-            self.file_lock = self.file_lock or self.disk.lock(f"{draft}/{LOCK}")
-            if self.file_lock is None:
-                raise BlockingIOError(errno.EAGAIN, "another process holds the lock", draft)
+            for name in (RUNNING, LOCK):
+                if (held := self.file_locks.get(name) or self.disk.lock(f"{draft}/{name}")) is None:
+                    raise BlockingIOError(errno.EAGAIN, "another process holds the lock", draft)
+                self.file_locks[name] = held
             self.disk.create(f"{draft}/{LOCK}", self.codec.encode())
             self.disk.rename(draft, self.path)
         self._created = True
