@@ -14,8 +14,8 @@ import pytest
 from forebay import AsyncBatcher, Batcher, Broken, DeadLetter, Unavailable
 from forebay.model.deadlines import DEADLINES
 from forebay.sources import BrokerLetters, aconsume, consume, from_url
-from forebay.sources.brokers import consumer_loop
 from forebay.testing import RecordingSink
+from forebay.waiting import stuck
 from tests import needs
 from tests.servers.redis import RedisServer
 from tests.sources.brokers import InRedis, numbered
@@ -155,7 +155,7 @@ def test_a_letter_has_a_records_fields_and_none_of_a_urls_secrets(stream):
 
 
 def test_a_broker_that_never_answers_is_given_up(monkeypatch):
-    monkeypatch.setattr(consumer_loop, "FIRST_OUTAGE_SECONDS", 0.2)
+    monkeypatch.setattr(stuck, "FIRST_OUTAGE_SECONDS", 0.2)
     with RedisServer() as server, Batcher(RecordingSink()) as batcher:
         server.stop()
         with pytest.raises(Unavailable, match=str(server.port)):
@@ -164,8 +164,8 @@ def test_a_broker_that_never_answers_is_given_up(monkeypatch):
 
 def test_a_broker_that_has_answered_is_waited_for_unless_it_stays_broken(monkeypatch):
     now = [0]
-    monkeypatch.setattr(consumer_loop, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    outage = consumer_loop.Outage()
+    monkeypatch.setattr(stuck, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    outage = stuck.Outage()
     outage.end()
     verdicts = []
     for now[0], error in [

@@ -13,8 +13,9 @@ import pytest
 
 from forebay import Batcher, Broken, Unavailable
 from forebay.sources import consume
-from forebay.sources.brokers import consumer_loop, kafka
+from forebay.sources.brokers import kafka
 from forebay.testing import RecordingSink
+from forebay.waiting import stuck
 from tests import needs
 from tests.servers.kafka import HEARTBEAT, OFFSET_COMMIT
 from tests.sources.brokers import REAL_KAFKA, InKafka, MockKafka, numbered
@@ -189,7 +190,7 @@ def test_an_offset_left_from_a_deleted_topic_skips_nothing(mock, table):
 
 
 def test_a_group_that_is_forbidden_is_refused(mock, monkeypatch):
-    monkeypatch.setattr(consumer_loop, "BROKEN_SECONDS", 0.5)
+    monkeypatch.setattr(stuck, "BROKEN_SECONDS", 0.5)
     mock.fail_next(JOIN_GROUP, *[mock.kafka.KafkaError.GROUP_AUTHORIZATION_FAILED] * 100)
     with Batcher(RecordingSink()) as batcher, pytest.raises(Broken, match="GROUP_AUTHORIZATION_FAILED"):
         consume(InKafka(mock).source(), batcher)

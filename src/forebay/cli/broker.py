@@ -5,19 +5,18 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import click
 
-from forebay import Batcher, DeadLetter, Unavailable
+from forebay import Batcher, DeadLetter
 from forebay.cli.output import Failure, safe
 from forebay.sources import BrokerLetters, Source, from_url
 from forebay.sources.brokers.consume import consume_with
-from forebay.sources.brokers.consumer_loop import Outage
 from forebay.sources.brokers.decoding import JSONDecoder
 from forebay.sources.brokers.urls import is_broker
-
-_RETRY_SECONDS = 0.5
+from forebay.waiting.stuck import Outage
 
 
 class BrokerReader:
@@ -67,14 +66,7 @@ class RetryingLetters(BrokerLetters):
         self._stop, self._outage = stop, Outage()
 
     def __call__(self, letter: DeadLetter) -> None:
-        while True:
-            try:
-                super().__call__(letter)
-            except Unavailable as error:
-                if not self._outage.should_retry(error) or self._stop.wait(_RETRY_SECONDS):
-                    raise
-            else:
-                return self._outage.end()
+        self._outage.call(partial(super().__call__, letter), self._stop)
 
 
 @contextmanager

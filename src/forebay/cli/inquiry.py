@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 import threading
-import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from forebay import Broken, Unavailable
 from forebay.errors import SinkError
 from forebay.model.traits import SinkTraits
-from forebay.redaction import public_text
 from forebay.sources.files.bookmarks import Bookmark
 from forebay.sources.files.cells.columns import ColumnTypes
 from forebay.sources.files.records import Stopped
-
-log = logging.getLogger("forebay")
-
-_RETRY_SECONDS = 0.5
+from forebay.waiting.stuck import Outage
 
 
 class TableInquiry:
@@ -63,20 +58,13 @@ class TableInquiry:
     def _ask(self, method: Callable[..., object] | None, *arguments: object) -> Any:
         if method is None:
             return None
-        deadline = time.monotonic() + self._max_outage
-        warned = False
-        while True:
-            try:
-                return method(*arguments)
-            except Unavailable as error:
-                if time.monotonic() >= deadline:
-                    raise SinkError(
-                        f"the destination has been down for {self._max_outage:g} s (check it, or wait longer "
-                        f"with --max-outage): {error}",
-                        detail=error.detail,
-                    ) from None
-                if not warned:
-                    warned = True
-                    log.warning("the destination is down (%s); waiting for it", public_text(error))
-            if self._stop.wait(_RETRY_SECONDS):
-                raise Stopped
+        try:
+            return Outage(self._max_outage).call(partial(method, *arguments), self._stop)
+        except Unavailable as error:
+            if self._stop.is_set():
+                raise Stopped from None
+            raise SinkError(
+                f"the destination has been down for {self._max_outage:g} s (check it, or wait longer "
+                f"with --max-outage): {error}",
+                detail=error.detail,
+            ) from None

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import click
@@ -18,10 +18,9 @@ from forebay import Batcher, Closed, ForebayError, Full, Stats, Unwritten
 from forebay.cli.output import say
 from forebay.errors import SinkError
 from forebay.model.deadlines import DEADLINES
+from forebay.waiting.stuck import FIRST_OUTAGE_SECONDS, Stall
 
 OUTAGE_SECONDS = 900.0
-FIRST_OUTAGE_SECONDS = 15.0
-"""A destination that has never taken a row is more likely mistyped than down."""
 
 _TICK_SECONDS = 0.1
 _ABORT_SECONDS = 0.3
@@ -42,19 +41,13 @@ class TimeLimits:
     max_outage: float | None = None
     endless: bool = False
     put_timeout: float | None = None
-    _settled: int = 0
-    _stalled_at: float | None = None
-    _accepted: int = 0
-    _blocked_at: float | None = None
+    _settling: Stall = field(default_factory=Stall)
+    _accepting: Stall = field(default_factory=Stall)
 
     def out_of_room(self, stats: Stats, now: float) -> str | None:
         """Why reading must stop, or None to carry on."""
-        if self.put_timeout is None or not stats.blocked_producers:
-            self._blocked_at = None
-            return None
-        if self._blocked_at is None or stats.accepted != self._accepted:
-            self._accepted, self._blocked_at = stats.accepted, now
-        if now - self._blocked_at < self.put_timeout:
+        waited = self._accepting.seconds(stats.accepted if stats.blocked_producers else None, now)
+        if self.put_timeout is None or not stats.blocked_producers or waited < self.put_timeout:
             return None
         return f"no room came for {self.put_timeout:g} s, {_UNREAD}; raise --put-timeout or --capacity"
 
@@ -68,13 +61,11 @@ class TimeLimits:
         if stats.health == "broken" and not stats.refusing:
             return (stats.last_error or "the destination is broken").removeprefix("Broken: ")
         settled, failing = stats.written + stats.dead, stats.health in ("retrying", "broken")
-        if self._stalled_at is None or settled != self._settled or not (stats.in_flight or failing):
-            self._settled, self._stalled_at = settled, now
-            return None
+        stalled = self._settling.seconds(settled if stats.in_flight or failing else None, now)
         limit = self.outage_limit(never_worked=failing and not stats.written)
         if stopping:
-            limit = min(limit, DEADLINES.failing_sink if failing else DEADLINES.one_call)
-        if now - self._stalled_at < limit:
+            limit = min(limit, DEADLINES.without_progress(failing=failing))
+        if not stalled or stalled < limit:
             return None
         cause = stats.last_error if failing else "it does not answer"
         remedy = "" if stopping else "; check it, or wait longer with --max-outage"

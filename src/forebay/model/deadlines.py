@@ -46,5 +46,9 @@ class ShutdownDeadlines:
     saving: float = 4.6
     """For saving everything that is left."""
 
+    def without_progress(self, *, failing: bool) -> float:
+        """How long a drain that is watched from outside the engine may settle nothing."""
+        return self.failing_sink if failing else self.one_call
+
 
 DEADLINES = ShutdownDeadlines()

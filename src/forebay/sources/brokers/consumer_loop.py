@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import logging
 import math
-import random
 import time
 from collections.abc import Callable
 
@@ -17,16 +16,12 @@ from forebay.model.deadlines import DEADLINES
 from forebay.redaction import public_text
 from forebay.sources.brokers.prefetch import TICK, Prefetch
 from forebay.sources.brokers.source import Interval, Source
+from forebay.waiting.stuck import Outage, Stall
 
 FETCH_COUNT = 2000
-FIRST_OUTAGE_SECONDS = 15.0
-"""A broker that has never answered is more likely mistyped than down."""
-BROKEN_SECONDS = 30.0
-"""One that has answered may only seem broken, as while it elects a leader or a stream is made anew."""
 
 _IDLE_WAIT = _SUSPECT_WAIT = 0.25
 _TRICKLE, _TRICKLE_WAIT = 50, 0.01
-_LONGEST_BACKOFF = 2.0
 
 log = logging.getLogger("forebay")
 
@@ -82,7 +77,7 @@ class ConsumerLoop:
         self._prefetch.flush(_SUSPECT_WAIT)
 
     def _with_retry(self, step: Callable[[], None]) -> None:
-        if self._outage.backing_off():
+        if self._outage.backoff_left():
             self._prefetch.put()
             time.sleep(TICK)
             return
@@ -96,17 +91,14 @@ class ConsumerLoop:
 
     def _drain(self, seconds: float, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Wait for what is held to settle. Like `close`, give up once nothing has settled for a while."""
-        prefetch, began = self._prefetch, time.monotonic()
-        progressed, least = began, prefetch.count
+        prefetch, began, stall = self._prefetch, time.monotonic(), Stall()
         while True:
             prefetch.put()
             health = prefetch.batcher.stats().health  # read first: a closed batcher has reported all it wrote
             prefetch.collect(self._reader.settle)
             now = time.monotonic()
-            if prefetch.count < least:
-                progressed, least = now, prefetch.count
-            limit = DEADLINES.one_call if health == "ok" else DEADLINES.failing_sink
-            if not prefetch.count or health == "closed" or now - began > seconds or now - progressed > limit:
+            stuck = stall.seconds(prefetch.count, now) > DEADLINES.without_progress(failing=health != "ok")
+            if not prefetch.count or health == "closed" or now - began > seconds or stuck:
                 return
             meanwhile()
             prefetch.wait()
@@ -122,38 +114,3 @@ class ConsumerLoop:
 
     def _batcher_closed(self) -> bool:
         return bool(self._prefetch.batcher.stats().health == "closed")
-
-
-class Outage:
-    """Decides whether to wait out a broker's fault, and how long to back off."""
-
-    def __init__(self) -> None:
-        self._answered = False
-        self._since: dict[bool, float] = {}
-        """When it first failed, by whether it seemed broken."""
-        self._delay = self._resume_at = 0.0
-        self._logging = Interval(30)
-
-    def backing_off(self) -> bool:
-        return time.monotonic() < self._resume_at
-
-    def should_retry(self, error: SinkError) -> bool:
-        now, broken = time.monotonic(), isinstance(error, Broken)
-        if not broken:
-            self._since.pop(True, None)
-        if self._answered:
-            limit = BROKEN_SECONDS if broken else math.inf
-        else:
-            limit = 0 if broken else FIRST_OUTAGE_SECONDS
-        if now - self._since.setdefault(broken, now) >= limit:
-            return False
-        if self._logging.due():
-            self._logging.done()
-            log.warning("%s; trying again", public_text(error))
-        self._delay = min(max(2 * self._delay, TICK), _LONGEST_BACKOFF)
-        self._resume_at = now + self._delay * random.uniform(0.5, 1)
-        return True
-
-    def end(self) -> None:
-        self._answered, self._delay = True, 0
-        self._since.clear()
