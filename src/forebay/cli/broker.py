@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import click
 
 from forebay import Batcher, DeadLetter
-from forebay.cli.output import Failure, safe
+from forebay.cli.output import Failure, usage_errors
 from forebay.sources import BrokerLetters, Source, from_url
 from forebay.sources.brokers.consume import consume_with
 from forebay.sources.brokers.decoding import JSONDecoder
@@ -53,7 +52,7 @@ def open_broker(
         )
     if not group:
         raise click.UsageError("SOURCE is a broker, so it needs --group, the name of a consumer group")
-    with _explained("SOURCE"):
+    with usage_errors("SOURCE: "):
         return BrokerReader(from_url(url, group), JSONDecoder(exact, transform))
 
 
@@ -61,19 +60,9 @@ class RetryingLetters(BrokerLetters):
     """Waits out the broker's faults until `stop` is set. To raise would break the batcher and end the run."""
 
     def __init__(self, url: str, stop: threading.Event) -> None:
-        with _explained("--dead-letters"):
+        with usage_errors("--dead-letters: "):
             super().__init__(url)
         self._stop, self._outage = stop, Outage()
 
     def __call__(self, letter: DeadLetter) -> None:
         self._outage.call(partial(super().__call__, letter), self._stop)
-
-
-@contextmanager
-def _explained(argument: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise click.UsageError(safe(f"{argument}: {error}")) from None
-    except ImportError as error:
-        raise Failure(str(error)) from None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import pkgutil
 import re
@@ -17,7 +16,7 @@ import click
 
 from forebay import AsyncBatcher, Batcher, Sink
 from forebay.cli.flags import flag_for, flags_in_messages
-from forebay.cli.output import Failure, keep_stdout_for_json, safe
+from forebay.cli.output import keep_stdout_for_json, safe, usage_errors
 from forebay.model.callables import takes_one_argument
 from forebay.model.traits import set_destination
 
@@ -69,6 +68,7 @@ def destination_flags(command: F) -> F:
     return command
 
 
+@usage_errors()
 def open_sink(dest: str, table: str | None = None, *, json_text: bool = True, **options: Any) -> Sink[Any]:
     """The sink that `dest` names, not yet connected.
 
@@ -80,9 +80,7 @@ def open_sink(dest: str, table: str | None = None, *, json_text: bool = True, **
     """
     options = {name: value for name, value in options.items() if value not in (None, (), [])}
     if "://" in dest:
-        if not json_text and _takes(dest, "json_text"):
-            options["json_text"] = False
-        sink = _from_url(dest, table, options)
+        sink = _from_url(dest, table, json_text, options)
     elif _IMPORTABLE.fullmatch(dest) and not dest.startswith(("sqlite:", "jsonl:")):
         sink = _from_module(dest, {**options, "table": table} if table else options)
     else:
@@ -116,46 +114,33 @@ def import_object(name: str) -> Any:
         raise click.UsageError(f"cannot load {name} from this folder or the Python path: {cause}") from None
 
 
-def _takes(url: str, option: str) -> bool:
-    from forebay.sinks.catalog import BY_SCHEME
+def _from_url(url: str, table: str | None, json_text: bool, options: dict[str, Any]) -> Sink[Any]:
+    """Adds to `options` those that the commands give this kind of sink by default."""
+    from forebay.sinks.urls import from_url, kind_of
 
-    kind = BY_SCHEME.get(re.split("[+:]", url.lower())[0])
-    return kind is not None and option in inspect.signature(_construct(kind.load)).parameters
-
-
-def _from_url(url: str, table: str | None, options: dict[str, Any]) -> Sink[Any]:
-    from forebay.sinks import from_url
-
-    if url.lower().startswith("sqlite") and not options.keys() & {"extra", "extra_column"}:
+    kind = kind_of(url)
+    if not json_text and "json_text" in kind.options():
+        options["json_text"] = False
+    if kind.name == "SQLite" and not options.keys() & {"extra", "extra_column"}:
         options.setdefault("create", True)
     if not table:
         from forebay.sources.brokers.urls import parse
 
-        with suppress(ValueError):  # a broker's may be spelt as for SOURCE, with the name at its end
+        with suppress(ValueError):  # A broker's URL may be spelt as for SOURCE, with the name at its end.
             _, url, table, _ = parse(url)
-    return _construct(from_url, url, table, **options)
+    return from_url(url, table, **options)
 
 
 def _from_module(dest: str, options: dict[str, Any]) -> Sink[Any]:
     found = import_object(dest)
     if isinstance(found, type) and hasattr(found, "_meta"):
-        return _construct(import_module("forebay.integrations.django").DjangoModel, found, **options)
+        from forebay.integrations.django import DjangoModel
+
+        return DjangoModel(found, **options)
     if options:
         raise click.UsageError(f"{flag_for(next(iter(options)))} means nothing to a function; leave it out")
     sink: Sink[Any] = found.sink if isinstance(found, Batcher | AsyncBatcher) else found
     if isinstance(sink, type) or not takes_one_argument(sink):
         raise click.UsageError(f"{dest} is not a sink; name a function or object that takes a list of rows")
-    try:
-        Batcher(sink, handle_sigterm=False)  # which checks it, and starts nothing
-    except ValueError as error:
-        raise click.UsageError(safe(error)) from None
+    Batcher(sink, handle_sigterm=False)  # which checks it, and starts nothing
     return sink
-
-
-def _construct(make: Callable[..., Sink[Any]], *arguments: Any, **options: Any) -> Sink[Any]:
-    try:
-        return make(*arguments, **options)
-    except (ValueError, TypeError) as error:
-        raise click.UsageError(safe(error)) from None
-    except ImportError as error:
-        raise Failure(str(error)) from None

@@ -54,6 +54,17 @@ class Failure(click.ClickException):
         return safe(self.message)
 
 
+@contextmanager
+def usage_errors(prefix: str = "") -> Iterator[None]:
+    """Show what a constructor says of its arguments as a usage error, and a missing driver as a failure."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise click.UsageError(safe(f"{prefix}{error}")) from None
+    except ImportError as error:
+        raise Failure(str(error)) from None
+
+
 def safe(text: object, limit: int | None = None) -> str:
     """`text` on one line, with what a terminal would act on spelled out, cut to `limit` characters."""
     shown = str(text)

@@ -151,10 +151,8 @@ def _batcher(sink: SinkTraits, options: dict[str, Any], reader: Input) -> Batche
         options.setdefault("capacity_bytes", max(_CAPACITY_BYTES, options.get("batch_bytes", 0)))
     if options.keys() & {"batch_bytes", "capacity_bytes"} or ("rate" in options and options["rate"].size):
         options["size"] = _size
-    try:
+    with output.usage_errors():
         return Batcher(sink.sink, retry=_RETRY, handle_sigterm=False, **options)
-    except ValueError as error:
-        raise click.UsageError(output.safe(error)) from None
 
 
 def _size(item: Any) -> int:

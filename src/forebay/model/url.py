@@ -51,6 +51,7 @@ class URL:
             Without it any text is taken, and only `name` is safe to show.
 
     Attributes:
+        base_scheme: The scheme without a `+driver`.
         netloc: The login and the hosts.
         hosts: With their ports. Some drivers take several, separated by commas.
         password: None if the login has no colon.
@@ -65,6 +66,7 @@ class URL:
         scheme, self.netloc, self.path, self.query = parts.groups("") if parts else ("", "", "", "")
         self.login, _, self.hosts = self.netloc.rpartition("@")
         self.scheme = scheme.lower()
+        self.base_scheme = self.scheme.partition("+")[0]
         self.server = f"{self.scheme}://{self.hosts}"
         self.user, colon, password = self.login.partition(":")
         self.password = password if colon else None

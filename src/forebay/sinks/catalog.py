@@ -6,6 +6,8 @@ its import to `forebay/sinks/__init__.py`; a test fails if the two disagree.
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Set
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -27,6 +29,10 @@ class SinkKind(NamedTuple):
     def load(self) -> Any:
         """Import its module, and give its class."""
         return getattr(import_module(f"forebay.sinks.{self.module}"), self.name)
+
+    def options(self) -> Set[str]:
+        """The names of its constructor's parameters."""
+        return inspect.signature(self.load()).parameters.keys()
 
 
 SINKS = (

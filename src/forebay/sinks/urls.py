@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 from urllib.parse import unquote
 
 from forebay.model.batch import Sink
 from forebay.model.spelling import spell
-from forebay.sinks.catalog import BY_SCHEME
+from forebay.model.url import URL
+from forebay.sinks.catalog import BY_SCHEME, SinkKind
 
 
 def from_url(url: str, table: str | None = None, **options: Any) -> Sink[Any]:
@@ -25,12 +25,7 @@ def from_url(url: str, table: str | None = None, **options: Any) -> Sink[Any]:
         ValueError: The URL is unknown or malformed, or an argument does not apply to its sink.
         ImportError: The sink's driver is not installed.
     """
-    spelt, separator, rest = url.partition("://") if isinstance(url, str) else ("", "", "")
-    scheme = spelt.lower().partition("+")[0]
-    if not separator or scheme not in BY_SCHEME:
-        # The URL is not repeated, since it may hold a password.
-        raise ValueError(f"the URL is of no known kind; begin it with one of {'://, '.join(BY_SCHEME)}://")
-    kind = BY_SCHEME[scheme]
+    kind, scheme = kind_of(url), URL(url, strict=False).base_scheme
     if kind.table and not table:
         article = "an" if kind.table[0] in "aeiou" else "a"
         raise ValueError(
@@ -38,13 +33,19 @@ def from_url(url: str, table: str | None = None, **options: Any) -> Sink[Any]:
         )
     if table and not kind.table:
         raise ValueError(f"a {scheme}:// URL has no table; leave it out")
-
-    sink_class = kind.load()
-    if unknown := options.keys() - inspect.signature(sink_class).parameters.keys():
+    if unknown := options.keys() - kind.options():
         raise ValueError(f"{spell(min(unknown))} does not apply to a {scheme}:// URL; leave it out")
-    place = local_path(scheme, rest) if kind.takes_path else url
+    sink_class = kind.load()
+    place = local_path(scheme, url.partition("://")[2]) if kind.takes_path else url
     sink: Sink[Any] = sink_class(place, table, **options) if kind.table else sink_class(place, **options)
     return sink
+
+
+def kind_of(url: str) -> SinkKind:
+    if kind := BY_SCHEME.get(URL(url, strict=False).base_scheme):
+        return kind
+    # The URL is not repeated, since it may hold a password.
+    raise ValueError(f"the URL is of no known kind; begin it with one of {'://, '.join(BY_SCHEME)}://")
 
 
 def local_path(scheme: str, rest: str) -> str:
