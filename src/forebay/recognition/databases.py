@@ -6,12 +6,16 @@ import re
 from typing import NamedTuple
 
 from forebay.errors import Refusal, SinkError
-from forebay.recognition import mysql_numbers, sqlite_codes, sqlstate
+from forebay.recognition import mysql_numbers, sql_server_numbers, sqlite_codes, sqlstate
 from forebay.recognition.attributes import attribute, class_names, entry, message
 
 _REFUSALS = ("IntegrityError", "DataError")
 _DB_API_CLASSES = {"DatabaseError", "InterfaceError", "OperationalError", *_REFUSALS}
 _SQLSTATE = re.compile(r"(?=.*[0-9])[0-9A-Z]{5}")
+# The last match, since the server's own text comes first and may quote a value.
+_ODBC_SQL_SERVER_NUMBER = re.compile(r"(?>.*?\[SQL Server\]).* \((\d{1,9})\) \(SQL\w+\)", re.DOTALL)
+_FREETDS_NUMBERS = range(20_000, 21_000)
+"""Those of pymssql's own library, such as for a lost connection. The error's class says enough of them."""
 
 # Messages in which the quoted word is sure to be a column's name. In others it may be a value.
 _COLUMN = re.compile(
@@ -38,9 +42,12 @@ def code_of(error: BaseException) -> Code | None:
         return Code(f"SQLite code {number}", sqlite_codes.meaning(number, message(error)))
     arguments = attribute(error, "args")
     first = arguments[0] if isinstance(arguments, tuple) and arguments else None
-    if any(
-        re.search("mysql|mariadb", f"{base.__module__}.{base.__name__}", re.I) for base in type(error).__mro__
-    ):
+    lineage = " ".join(f"{base.__module__}.{base.__name__}" for base in type(error).__mro__).lower()
+    if "pymssql" in lineage and isinstance(first, int) and first > 0 and first not in _FREETDS_NUMBERS:
+        return Code(f"error {first}", sql_server_numbers.meaning(first))
+    if first == "42000" and (found := _ODBC_SQL_SERVER_NUMBER.match(message(error))):
+        return Code(f"error {found[1]}", sql_server_numbers.meaning(int(found[1])))
+    if "mysql" in lineage or "mariadb" in lineage:
         for number in (attribute(error, "errno"), first):
             if isinstance(number, int) and number >= 1000:  # the rest are the system's, or mean "none"
                 return Code(f"error {number}", mysql_numbers.meaning(number))
