@@ -189,6 +189,37 @@ def test_an_offset_left_from_a_deleted_topic_skips_nothing(mock, table):
     assert table.numbers() == list(range(20))
 
 
+@pytest.mark.parametrize(
+    ("controller", "first"), [(True, 0), (False, 3)], ids=["topic ids", "no topic ids, and lower offsets"]
+)
+def test_a_group_that_is_mirrored_to_another_cluster_goes_on_from_its_offset(table, controller, first):
+    with MockKafka(controller=controller) as primary, MockKafka(controller=controller) as standby:
+        stream = InKafka(primary)
+        stream.publish(numbered(range(5)))
+        table.fill(stream.source(), 5)
+        mirror = InKafka(standby, stream.name)
+        mirror.publish(numbered(range(first, 8)))
+        with stream.outsider("workers") as (consumer, partitions):
+            (copied,) = consumer.committed(partitions, 30)
+        mirror.commit([standby.kafka.TopicPartition(stream.name, 0, copied.offset - first, copied.metadata)])
+        with Worker(mirror.source(), table.sink()) as worker:
+            worker.wait_for(lambda: not mirror.unacknowledged())
+    assert table.numbers() == list(range(8))
+
+
+def test_metadata_that_names_no_cluster_keeps_its_partitions_identity(table):
+    """Format 2 noted the incarnation alone."""
+    with MockKafka(controller=False) as mock:
+        stream = InKafka(mock)
+        stream.publish(numbered(range(5)))
+        table.fill(stream.source(), 5)
+        with stream.outsider("workers") as (consumer, partitions):
+            (stored,) = consumer.committed(partitions, 30)
+        stream.commit([mock.kafka.TopicPartition(stream.name, 0, 2, stored.metadata.split()[1])])
+        table.fill(stream.source(), 3)
+    assert table.numbers() == list(range(5))
+
+
 def test_a_group_that_is_forbidden_is_refused(mock, monkeypatch):
     monkeypatch.setattr(stuck, "BROKEN_SECONDS", 0.5)
     mock.fail_next(JOIN_GROUP, *[mock.kafka.KafkaError.GROUP_AUTHORIZATION_FAILED] * 100)

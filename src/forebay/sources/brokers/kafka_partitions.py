@@ -2,6 +2,7 @@
 
 A topic that is deleted and made again must never be taken for the one before it. So each incarnation of a
 topic has a name, which is kept in the metadata of the group's committed offset for every later owner.
+The metadata also names the cluster, because MirrorMaker copies it to another along with a translated offset.
 """
 
 from __future__ import annotations
@@ -109,12 +110,13 @@ class Partitions:
         if self._admin is None:
             self._look_at_cluster()
         (stored,) = self._checked(self._consumer.committed([self._place(number)], TIMEOUT))
-        known, offset = stored.metadata or "", first.offset()
+        # Another cluster's metadata keeps its prefix, so names no incarnation. Format 2 had no prefix.
+        known, offset = (stored.metadata or "").removeprefix(self._metadata_prefix()), first.offset()
         if self._is_of_deleted_topic(known) and offset:
             self._start_over(number)
             return None
-        # Read from before its committed offset, or from 0, it may be another topic. If it is the same one,
-        # its id or its first record gives the same name again.
+        # A partition that is read from 0, or from before its committed offset, may be of another topic.
+        # If the topic is the same, its id or its first record gives the same name again.
         if known.startswith((_BY_TOPIC_ID, _BY_FIRST_RECORD)) and offset >= max(stored.offset, 1):
             incarnation = known
         else:
@@ -122,12 +124,15 @@ class Partitions:
             incarnation = self._incarnation_by_id or stream_name(
                 _BY_FIRST_RECORD, self._cluster_id, *first_record
             )
-        if incarnation != known:
+        if stored.metadata != self._metadata_prefix() + incarnation:
             self._store((number, offset, incarnation))
         expected = stored.offset if 0 <= stored.offset < offset else offset
         prefix = f"{stream_name('kafka', incarnation, self._topic, self._group)}-{number}-"
         partition = self.owned[number] = Partition(incarnation, prefix, offset, expected)
         return partition
+
+    def _metadata_prefix(self) -> str:
+        return f"{stream_name('forebay-cluster', self._cluster_id)} "
 
     def _is_of_deleted_topic(self, incarnation: str) -> bool:
         return incarnation.startswith(_BY_TOPIC_ID) and self._incarnation_by_id not in (None, incarnation)
@@ -155,8 +160,10 @@ class Partitions:
         self._asking.done()
 
     def _store(self, *offsets: tuple[int, int, str | None]) -> None:
+        """Commit offsets, each given with its partition's number before it and its incarnation after."""
         if offsets:
-            places = [self._place(*each) for each in offsets]
+            prefix = self._metadata_prefix()
+            places = [self._place(number, offset, f"{prefix}{name}") for number, offset, name in offsets]
             # A commit has no timeout but the session's, so first see that the coordinator answers.
             self._consumer.committed([self._place(offsets[0][0])], TIMEOUT)
             self._checked(self._consumer.commit(offsets=places, asynchronous=False))
