@@ -20,7 +20,7 @@ from forebay.model.batch import Results
 from forebay.model.traits import built_in
 from forebay.rows import snapshot
 from forebay.sinks import messages
-from forebay.storage.disk import Disk
+from forebay.storage.disk import Disk, full_sync
 
 log = logging.getLogger("forebay")
 
@@ -118,7 +118,7 @@ class JSONLines:
             while rest:
                 rest = rest[os.write(fd, rest) :]
             if self._fsync:
-                os.fsync(fd)
+                full_sync(fd)
                 if size == 0:
                     Disk().sync(str(self.path.resolve().parent))
         except BaseException:

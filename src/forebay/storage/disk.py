@@ -102,10 +102,7 @@ class Disk:
     def sync(self, path: str) -> None:
         """Make a file's bytes durable, or a folder's names."""
         with _opened(path, os.O_RDONLY) as descriptor:
-            if sys.platform == "darwin":
-                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # its fsync stops at the drive's cache
-            else:
-                os.fsync(descriptor)
+            full_sync(descriptor)
 
     def sync_ancestors(self, path: str) -> None:
         """Make durable the names that lead to `path`, whichever process made them."""
@@ -138,6 +135,18 @@ class Disk:
         except FileNotFoundError:
             pass
         return False
+
+
+def full_sync(descriptor: int) -> None:
+    """Make an open file durable. On macOS `fsync` stops at the drive's cache."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:  # which a network share gives
+                raise
+    os.fsync(descriptor)
 
 
 @contextmanager

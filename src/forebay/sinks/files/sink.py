@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import gzip
 import os
+import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
@@ -21,7 +22,7 @@ from forebay.sinks.connections import Connections, driver
 from forebay.sinks.files.columns import normal_row
 from forebay.sinks.files.parquet import ParquetWriter
 from forebay.sinks.files.paths import Paths
-from forebay.sinks.files.store import Store
+from forebay.sinks.files.store import ABANDONED_AFTER, Store
 from forebay.sinks.urls import local_path
 
 Format = Literal["jsonl.gz", "jsonl", "parquet"]
@@ -72,6 +73,7 @@ class Files:
         self._secrets = [*place.secrets, *secrets_in(options)]
         connect = partial(Store, place.protocol, options, messages.check_timeout(timeout))
         self._stores = Connections(connect, disconnect=_leave_open, reusable=_is_reusable)
+        self._next_sweep = time.monotonic()
 
     def __repr__(self) -> str:
         return f"<Files {self.name}>"
@@ -87,6 +89,9 @@ class Files:
         path = self._paths.of(batch)
         try:
             with self._stores.borrow() as store:
+                if time.monotonic() >= self._next_sweep:
+                    self._next_sweep = time.monotonic() + ABANDONED_AFTER
+                    store.sweep(*self._paths.pattern())
                 if self._parquet:
                     return [refusal or path for refusal in self._parquet.write(store, path, packed)]
                 data = b"\n".join(packed) + b"\n"

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import fcntl
 import fnmatch
 import os
 import posixpath
+import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
 from forebay.sinks.connections import driver
-from forebay.storage.disk import Disk
+from forebay.storage.disk import Disk, full_sync
 
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az"}
 """An upload to these is atomic. Anywhere else the object is written under a hidden name, then renamed."""
+
+ABANDONED_AFTER = 3600.0
+"""The age in seconds at which a temporary file is taken for that of a writer that was killed."""
+
+_TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{8}-\d{12,}-[0-9a-f]{20}\.[a-z.]+\.[0-9a-f]{8}\.tmp")
+_LONGEST_SWEEP = 2.0
 
 
 class Store:
@@ -54,15 +63,47 @@ class Store:
 
         Unlike `glob`, it lists a folder only when it is reached, so finding one object is cheap.
         """
+        for path in self._entries(folder):
+            if _matches(path, patterns[0]):
+                yield from self.find(path, patterns[1:]) if patterns[1:] else [path]
+
+    def sweep(self, folder: str, patterns: list[str]) -> None:
+        """Delete the temporary files that killed writers left beside the objects that `find` would give.
+
+        It never raises, since the user may have no right to list or delete. It soon gives up, so it begins
+        with the folders that sort last, which are the newest if they are named by date.
+        """
+        deadline = time.monotonic() + _LONGEST_SWEEP
+        unlisted = [] if self.is_object_store else [(folder, patterns[:-1])]
+        while unlisted and time.monotonic() < deadline:
+            folder, levels = unlisted.pop()
+            with suppress(Exception):
+                for path in reversed(self._entries(folder)):
+                    if levels and _matches(path, levels[0]):
+                        unlisted.append((path, levels[1:]))
+                    elif _TEMPORARY_NAME.fullmatch(posixpath.basename(path)) and self._is_abandoned(path):
+                        self.fs.rm_file(path)
+
+    def _is_abandoned(self, path: str) -> bool:
+        """A mistake loses nothing: the writer's rename fails, and its batch is sent again."""
+        # A local writer takes its lock just after it makes the file, and before it writes.
+        if self._protocol == "file" and os.path.getsize(path):
+            return not Disk().is_locked(path)
+        return bool(time.time() - self.fs.modified(path).timestamp() > ABANDONED_AFTER)
+
+    def _entries(self, folder: str) -> list[str]:
+        """The paths in `folder`, those that sort last first."""
         self.fs.invalidate_cache()
         try:
             entries = self.fs.ls(folder, detail=False)
         except (FileNotFoundError, NotADirectoryError):
-            return
-        for path in sorted((entry.rstrip("/") for entry in entries), reverse=True):
-            name = posixpath.basename(path)
-            if path != folder and not name.startswith((".", "_")) and fnmatch.fnmatchcase(name, patterns[0]):
-                yield from self.find(path, patterns[1:]) if patterns[1:] else [path]
+            return []
+        return sorted({entry.rstrip("/") for entry in entries} - {folder}, reverse=True)
+
+
+def _matches(path: str, pattern: str) -> bool:
+    name = posixpath.basename(path)
+    return not name.startswith((".", "_")) and fnmatch.fnmatchcase(name, pattern)
 
 
 def _put_durably(hidden: str, path: str, data: bytes) -> None:
@@ -72,9 +113,11 @@ def _put_durably(hidden: str, path: str, data: bytes) -> None:
         changed.append(os.path.dirname(changed[-1]))
     os.makedirs(changed[0], exist_ok=True)
     with open(hidden, "xb") as file:
+        with suppress(OSError):  # not every file system has locks
+            fcntl.flock(file, fcntl.LOCK_EX)  # shows `_is_abandoned` that the writer lives
         file.write(data)
         file.flush()
-        os.fsync(file.fileno())
-    os.replace(hidden, path)
+        full_sync(file.fileno())
+        os.replace(hidden, path)
     for folder in changed:
         Disk().sync(folder)
