@@ -47,6 +47,8 @@ class Reply:
     """Act on the request, and hang up without answering."""
     trickle: str = ""
     """Send the "head" or the "body" a byte at a time, until the client hangs up."""
+    interim: tuple = ()
+    """Statuses to send first, such as 102."""
 
 
 class HTTPServer:
@@ -124,6 +126,8 @@ class _Handler(BaseHTTPRequestHandler):
         if reply.lost:
             self.close_connection = True
             return
+        for status in reply.interim:
+            self.wfile.write(f"HTTP/1.1 {status} Wait\r\nLink: </a>\r\n\r\n".encode())
         if reply.trickle:
             self._trickle(reply)
         self.send_response(reply.status)

@@ -40,7 +40,8 @@ class Bulk(HTTPServer):
                 report = error(409, "version_conflict_engine_exception")
             if report is None:
                 self.documents[target["_id"]] = source
-            items.append({action: report or {"status": 201}})
+            report = report or {"status": 201}
+            items.append({action: {key: report[key] for key in report if f"items.*.{key}" in request.path}})
         return Reply(body=json.dumps({"items": items}).encode())
 
 
@@ -211,3 +212,19 @@ def test_a_bad_argument_is_named_at_once(url, options, complaint):
     with pytest.raises(ValueError, match=complaint) as caught:
         Elasticsearch(url, **{"index": "events"} | options)
     assert PASSWORD not in str(caught.value)
+
+
+def test_a_document_that_went_to_the_failure_store_is_a_dead_letter(server):
+    server.fault = lambda action, source: {"status": 201, "failure_store": "used"} if source["id"] else None
+    stats, (letter,) = write(Elasticsearch(server.url, "logs-app-default"), rows(2))
+    assert (stats.written, letter.item) == (1, rows(2)[1])
+    assert "failure store" in letter.error
+
+
+def test_a_time_series_index_blames_no_row(server):
+    report = error(400, "document_parsing_exception", "[1:9] failed to parse")
+    reason = "_id must be unset or set to [x] but was [run:0] because [metrics] is in time_series mode"
+    report["error"]["caused_by"] = {"type": "illegal_argument_exception", "reason": reason}
+    server.fault = lambda action, source: report
+    (outcome,) = Elasticsearch(server.url, "metrics")(rows(1))
+    assert isinstance(outcome, Broken) and "time-series index" in str(outcome)

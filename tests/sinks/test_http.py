@@ -201,6 +201,10 @@ def test_a_hook_that_misreads_an_error_page_is_not_believed(server, status, kind
     "reply",
     [
         Reply(207),
+        Reply(207, body=b'{"status": "done", "results": [{"outcome": "kept"}, {"outcome": "refused"}]}'),
+        Reply(207, body=b'{"errors": [], "results": [{"status": 201}, {"status": 400}]}'),
+        Reply(207, body=b'{"results": [{"status": 201}]}'),
+        Reply(207, {"Content-Length": 99, "Connection": "close"}, b'{"errors": ['),
         Reply(200, body=b'{"success": true}\n{"success": false}'),
         Reply(200, {"Content-Length": 99, "Connection": "close"}, b'{"errors": true, "items": [{"cre'),
         *(
@@ -209,6 +213,8 @@ def test_a_hook_that_misreads_an_error_page_is_not_believed(server, status, kind
                 {"took": 3, "errors": True},
                 {"errors": [{"row": 1}]},
                 {"error": "bad row"},
+                {"error": "/1/name is missing"},
+                {"failed": 1, "links": {"errors": "/imports/7/errors"}},
                 {"ok": False},
                 {"status": "partial_success"},
                 {"accepted": 1, "rejected": 1},
@@ -259,6 +265,9 @@ LOG_LINES = [{"status": 500, "error": "boom"}, {"ok": False, "errors": ["boom"]}
         LOG_LINES,
         LOG_LINES[::-1],
         {"error_code": 200, "errcode": 0, "maxErrors": -1, "error_url": "/errors", "invalidated": 2},
+        {"status": "accepted", "links": {"errors": "/imports/7/errors"}},
+        {"_links": {"errors": {"href": "errors", "method": "GET"}}},
+        {"failed_rows_url": "https://example.com/imports/7", "errors": {"count": 0, "url": "/errors"}},
         {"items": LOG_LINES},
         {"json": LOG_LINES},
         {"data": {"events": LOG_LINES}},
@@ -269,6 +278,30 @@ LOG_LINES = [{"status": 500, "error": "boom"}, {"ok": False, "errors": ["boom"]}
 def test_a_reply_of_success_or_an_echo_of_the_rows_is_written(server, said):
     server.replies.append(Reply(body=json.dumps(said).encode()))
     assert HTTP(server.url)(LOG_LINES) == [None, None]
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        {"successes": [{"id": 0}, {"id": 1}], "errors": []},
+        {"created": 2, "failed": 0},
+        [{"status": 201}, {"status": 200}],
+        {"results": [{"statusCode": "201"}, {"statusCode": "201"}]},
+    ],
+    ids=str,
+)
+def test_a_207_that_says_that_nothing_failed_is_written(server, said):
+    server.replies.append(Reply(207, body=json.dumps(said).encode()))
+    assert HTTP(server.url)(rows(2)) == [None, None]
+
+
+def test_interim_replies_are_passed_over(server):
+    sink = HTTP(server.url)
+    server.replies += [Reply(interim=(102, 103, 100, 102)), Reply(422, body=b"why", interim=(102,))]
+    assert sink(rows(2)) == [None, None]
+    with pytest.raises(BadItem, match="422") as caught:
+        sink(rows(1))
+    assert (caught.value.body, len(server.requests)) == (b"why", 2)
 
 
 @pytest.mark.parametrize("said", [[{"error": {"code": -1}}, {}], [{"status": 500}, {"status": 500}]], ids=str)

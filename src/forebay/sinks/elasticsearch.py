@@ -34,7 +34,8 @@ _BULK_PARAMETERS = ("pipeline", "refresh", "require_alias", "routing", "wait_for
 _LONGEST_ID = 512
 _CONFLICT = 409
 _CREATE_ONLY = "only write ops with an op_type of create"
-# These come with the status 400, though no document is at fault.
+_TIME_SERIES = "_id must be unset or set to"
+# These errors come with the status 400, though no document is at fault.
 _INDEX_FAULTS = {"index_closed_exception", "invalid_index_name_exception", "validation_exception"}
 _INDEX_FAULT_REASONS = re.compile(
     r"no write index is defined|pipeline with id \[.*\] does not exist|no handler found for uri"
@@ -95,7 +96,7 @@ class Elasticsearch:
             timeout=timeout,
             tls=tls,
         )
-        parameters["filter_path"] = "error,items.*.status,items.*.error"
+        parameters["filter_path"] = "error,items.*.status,items.*.error,items.*.failure_store"
         query = "&".join(f"{name}={value}" for name, value in parameters.items())
         self._target = f"{self._endpoint.target.rstrip('/')}/{quote(index, safe='')}/_bulk?{query}"
         self._rows_may_be_stale = False
@@ -183,6 +184,9 @@ class Elasticsearch:
                 "the index has a document with this _id, which may be newer than this letter; "
                 "to replace it anyway, retry with --overwrite (overwrite=True)"
             )
+        if report.get("failure_store") == "used":  # comes with the status 201, and no reason
+            message = f"{self.name} could not index a document; search its failure store for the reason"
+            return Refusal(message, code="failure_store")
         if 200 <= status < 300 or exists:
             return document.id
         return self._failure(status, report.get("error"), response)
@@ -197,6 +201,9 @@ class Elasticsearch:
         code = kind if re.fullmatch("[a-z_]{1,80}", kind) else str(status)  # only a plain word may be logged
         message = f"{self.name} answered {status} ({code})"
         detail = response.detail(": ".join(reasons) or str(error))
+        if any(reason.startswith(_TIME_SERIES) for reason in reasons):
+            remedy = "a time-series index takes no _id, which this sink needs; write to another kind"
+            return Broken(f"{message}: {remedy}", code=code, detail=detail)
         if kind in _INDEX_FAULTS or _INDEX_FAULT_REASONS.match(detail):
             return Broken(message, code=code, detail=detail)
         failure = failure_for(status, None, message, detail=detail)

@@ -60,13 +60,13 @@ class HTTPClient:
         if self._http is not None and self._http.is_connected:
             return
         self.close()
-        # TCP and then TLS may each take this long. It also leaves time to try a host's second address.
+        # TCP and then TLS may each take this long. Half also leaves time to try a host's second address.
         self._http = self._new_connection(timeout / 2)
         self._http.response_class = self._new_response
         self._http.connect()
         if time.monotonic() >= self._deadline:
-            # Only DNS can take this long, as when the first name server is down. It cannot be cut short,
-            # and failing now would fail every retry in the same way.
+            # Only DNS can take this long, as when the first name server is down. A lookup cannot be cut
+            # short, and failing now would fail every retry in the same way.
             self._deadline = time.monotonic() + timeout
 
     def post(self, target: str, body: bytes, headers: Mapping[str, str]) -> Reply:
@@ -112,7 +112,7 @@ class HTTPClient:
 
     def _new_response(self, sock: Any, *args: Any, **kwargs: Any) -> http.client.HTTPResponse:
         reader: Any = _DeadlineReader(sock, self._deadline)
-        return http.client.HTTPResponse(reader, *args, **kwargs)
+        return _FinalResponse(reader, *args, **kwargs)
 
     def _chunks(self, body: bytes) -> Iterator[bytes]:
         for start in range(0, len(body), _CHUNK):
@@ -135,6 +135,16 @@ class HTTPClient:
         if not whole:
             self.close()
         return Reply(response.status, response.headers.get("Retry-After"), bytes(body), whole)
+
+
+class _FinalResponse(http.client.HTTPResponse):
+    """Passes over interim replies, such as 102 Processing. Its base class does so only for 100 Continue."""
+
+    def begin(self) -> None:
+        super().begin()
+        while self.status < 200:
+            self.headers = None  # type: ignore[assignment]  # or `begin` would read nothing more
+            super().begin()
 
 
 class _DeadlineReader(io.RawIOBase):

@@ -16,8 +16,9 @@ from typing import Any
 import jiter
 
 _PARTIAL_STATUSES = {206, 207}
+_ROW_TAKEN = {"200", "201", "202", "204"}
+_LINK = re.compile(r"(https?:/)?/\S*")
 
-# Keys are compared in lower case, without "_" or "-".
 _FAILED = "failed|rejected|invalid|quarantined|dropped|discarded|unprocessed"
 _FAILURE_KEY = re.compile(
     rf"(num|total)?({_FAILED}).*"
@@ -25,17 +26,40 @@ _FAILURE_KEY = re.compile(
     r"(items?|rows?|records?|events?|entries|lines?|docs|ids|indexes|indices)?(count)?"
 )
 _SETTING_KEY = re.compile(r"max|ignore|skip|allow|last|invalidat|(fail|stop|abort|continue|retry)?on")
+_STATUS_KEYS = ("status", "statuscode", "httpstatus", "httpstatuscode")
 _FAILED_STATUS = re.compile(r"error|fail|partial|rejected|invalid|[45]\d\d\b")
 _NOTHING = {"", "0", "false", "no", "none", "null", "ok", "success"}
 
 
-def reports_failure(status: int, reply: bytes, request: bytes) -> bool:
-    """Whether the reply plainly says that not all the rows of the request were taken."""
-    if status in _PARTIAL_STATUSES:
+def reports_failure(status: int, reply: bytes, request: bytes, rows: int) -> bool:
+    """Whether the reply says that not all the `rows` of the request were taken.
+
+    A 206 or 207 says so by itself, unless its body says the opposite.
+    """
+    if status in _PARTIAL_STATUSES and not _reports_success(reply, rows):
         return True
     said = Counter(_failures(_parsed(reply)))
     sent = Counter(_failures(_parsed(request) if said else None))
     return any(sent[failure] != times for failure, times in said.items())
+
+
+def _reports_success(reply: bytes, rows: int) -> bool:
+    """Whether the reply is whole JSON that has no failures to list, or a status of success for each row."""
+    try:
+        body = jiter.from_json(reply)
+    except ValueError:
+        return False
+    for key, value in body.items() if isinstance(body, dict) else [("", body)]:
+        if _names_failures(_name(key)) and value in ([], {}, 0):
+            return True
+        if isinstance(value, list) and len(value) == rows and all(map(_has_status_of_success, value)):
+            return True
+    return False
+
+
+def _has_status_of_success(entry: Any) -> bool:
+    fields = entry.items() if isinstance(entry, dict) else ()
+    return any(_name(key) in _STATUS_KEYS and str(value) in _ROW_TAKEN for key, value in fields)
 
 
 def _parsed(body: bytes) -> Any:
@@ -56,7 +80,9 @@ def _failures(value: Any) -> Iterator[tuple[str, str]]:
             yield from _failures(each)
     elif isinstance(value, dict):
         for key, each in value.items():
-            name, is_nested = key.lower().replace("_", "").replace("-", ""), isinstance(each, dict | list)
+            name, is_nested = _name(key), isinstance(each, dict | list)
+            if name == "links":  # JSON:API and HAL name a link after what it leads to
+                continue
             if _is_failure(name, each):
                 yield name, "" if is_nested else str(each).lower()
             elif is_nested:
@@ -66,7 +92,7 @@ def _failures(value: Any) -> Iterator[tuple[str, str]]:
 def _is_failure(name: str, value: Any) -> bool:
     if name in ("ok", "success", "status") and (value is False or value == "false"):
         return True
-    if name in ("status", "statuscode", "httpstatus", "httpstatuscode"):
+    if name in _STATUS_KEYS:
         return _FAILED_STATUS.match(str(value).lower()) is not None
     if name == "code":
         return type(value) is int and 400 <= value < 600
@@ -74,10 +100,21 @@ def _is_failure(name: str, value: Any) -> bool:
         return _is_something(value) and str(value) != "200"
     if name == "partialsuccess":  # OTLP has an object here, whose counts decide
         return not isinstance(value, dict) and _is_something(value)
-    return _is_something(value) and bool(_FAILURE_KEY.fullmatch(name)) and not _SETTING_KEY.match(name)
+    return _is_something(value) and _names_failures(name)
+
+
+def _name(key: str) -> str:
+    """Keys are compared in lower case, without "_" or "-"."""
+    return key.lower().replace("_", "").replace("-", "")
+
+
+def _names_failures(name: str) -> bool:
+    return bool(_FAILURE_KEY.fullmatch(name)) and not _SETTING_KEY.match(name)
 
 
 def _is_something(value: Any) -> bool:
     if isinstance(value, dict):
         return any(map(_is_something, value.values()))
-    return value.lower() not in _NOTHING if isinstance(value, str) else bool(value)
+    if isinstance(value, str):  # a link tells where failures would be listed, not that there are any
+        return value.lower() not in _NOTHING and not _LINK.fullmatch(value)
+    return bool(value)

@@ -124,7 +124,7 @@ class HTTP:
             return self._outcomes_of_error(response, rows)
         if self._results is not None:
             return self._outcomes_of_success(self._results, response, rows)
-        if reports_failure(response.status, response.body, body):
+        if reports_failure(response.status, response.body, body, len(rows)):
             return self._in_doubt(
                 "reported a failure; pass results= to tell which rows failed", response, rows
             )
