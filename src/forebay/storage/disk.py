@@ -7,7 +7,6 @@ import fcntl
 import io
 import mmap
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path

@@ -113,13 +113,13 @@ def test_both_readings_of_the_hour_that_repeats_are_kept_and_now_stays_local(mar
 
 
 def test_a_key_that_the_collation_merges_is_a_bad_item_that_is_not_quoted(mariadb):
-    mariadb.create("id VARCHAR(9) PRIMARY KEY")
+    mariadb.create("id VARCHAR(9) COLLATE utf8mb4_general_ci PRIMARY KEY")
     with pytest.raises(BadItem, match="repeats a unique key") as caught:
         mariadb.sink()([{"id": "secret"}, {"ID": "SECRET "}])
     assert "secret" not in str(caught.value).lower()
 
 
-@pytest.mark.parametrize("engine", ["MyISAM", "Aria", "MEMORY"])
+@pytest.mark.parametrize("engine", ["MyISAM", pytest.param("Aria", marks=pytest.mark.mariadb_only), "MEMORY"])
 def test_a_table_that_cannot_roll_back_is_refused(mariadb, engine):
     mariadb.sql(f"CREATE TABLE events (id INT) ENGINE={engine}")
     with pytest.raises(Broken, match="ENGINE=InnoDB"):

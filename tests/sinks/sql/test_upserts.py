@@ -113,7 +113,7 @@ def test_newer_compares_instants_however_they_are_spelt(db):
 
 
 def test_keys_that_only_the_database_takes_for_equal_keep_their_order(mariadb):
-    mariadb.create("id VARCHAR(9) PRIMARY KEY, n INT")
+    mariadb.create("id VARCHAR(9) COLLATE utf8mb4_general_ci PRIMARY KEY, n INT")
     upserter(mariadb)([{"id": id, "n": n} for n, id in enumerate(["é", "b", "e ", "E"])])
     assert mariadb.rows("n") == [(1,), (3,)]
 
