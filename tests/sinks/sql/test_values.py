@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from forebay import BadItem, Batch, Span
-from forebay.sinks.sql.times import parse_datetime
+from forebay.values import parse_datetime
 from tests import needs
 from tests.sinks.sql.conftest import ZONE
 from tests.sinks.sql.databases import MariaDBDatabase, PostgresDatabase, SQLiteDatabase

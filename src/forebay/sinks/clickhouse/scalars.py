@@ -15,14 +15,13 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any
 from uuid import UUID
 
-from forebay.sinks.sql.table import Column, Kind
-from forebay.sinks.sql.values import NUMERAL, convert
+from forebay.values import NUMERAL, ColumnType, Kind, fit_value
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 
 
 def _meaning(kind: Kind, value: Any) -> Any:
-    return convert([value], Column("", kind))[0][0]
+    return fit_value(value, ColumnType(kind))
 
 
 def _exact(value: Any) -> Decimal:

@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 from forebay.errors import Refusal
 from forebay.rows import as_mapping, native, plain
 from forebay.sinks.connections import driver
-from forebay.sinks.sql.times import parse_datetime
+from forebay.values import parse_datetime
 
 Row: TypeAlias = dict[str, Any]
 Check: TypeAlias = Callable[[Any], bool]

@@ -1,46 +1,27 @@
 """What `create=True` does on a server: choosing a new column's type, and widening one that it made.
 
-A column gets the narrowest kind that holds its values unaltered, and a comment that records that kind.
-When a value arrives that it cannot hold so, an integer or float column becomes a decimal one, and the last
-resort is text. A column without the comment was declared by someone else. It is never altered, and values
-are converted to its type or refused.
+`values.inference` chooses the kind, and a comment on the column records it. A column without that comment was
+declared by someone else. It is never altered, and values are converted to its type or refused.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime
 from decimal import Decimal
-from typing import Any, NamedTuple
-from uuid import UUID
+from typing import Any, NamedTuple, cast
 
 from forebay.errors import Refusal
+from forebay.rows.scalars import STANDARD_SCALARS
+from forebay.sinks.sql.layout import addend
 from forebay.sinks.sql.table import Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
-from forebay.sinks.sql.times import parse_datetime
-from forebay.sinks.sql.values import NUMERAL, addend, each, simplified
+from forebay.values import NUMERAL, Kind, in_column, narrowest, parse_date, simplified, sorts_of, widened
 
 COMMENT = "made by forebay: "
 UNDECIDED = "null"
 """The kind of a column that has had only NULLs. It is a text column until its first value arrives."""
-
-_KINDS: dict[type, str] = {
-    bool: "boolean",
-    int: "integer",
-    float: "float",
-    Decimal: "decimal",
-    date: "date",
-    time: "time",
-    datetime: "timestamp",
-    timedelta: "interval",
-    UUID: "uuid",
-    bytes: "bytes",
-    str: "text",
-}
-_ALWAYS_HELD: dict[str, type] = {"boolean": bool, "float": float, "text": str, "date": date, "uuid": UUID}
-_NARROWEST_FIRST = [*list(_KINDS.values())[:-1], "timestamptz", "json"]
 
 
 class Change(NamedTuple):
@@ -77,7 +58,7 @@ def plan(
     """The changes that let `table` hold `rows`.
 
     Args:
-        can_hold: Whether this database's type for a kind has room for a value of that kind.
+        can_hold: Whether this database's type for decimals has room for a number.
     """
 
     def named(name: str, *options: str | None) -> bool:
@@ -85,17 +66,16 @@ def plan(
 
     def values_of(name: str, spellings: Sequence[str]) -> list[Any]:
         values = [value for key in spellings for row in rows if (value := row.get(key)) is not None]
-        column = Column(name, "any")
         if named(name, *target.add):
-            values = [addend(value, column) for value in values] or [0]
-        elif not _KINDS.keys() >= set(map(type, values)):
-            values = each(lambda value, _: simplified(value), values, column)
-            values = [value for value in values if value is not None]
+            values = [addend(value, name) for value in values] or [0]
+        elif not STANDARD_SCALARS.issuperset(map(type, values)):
+            with in_column(name):
+                values = [value for value in map(simplified, values) if value is not None]
         return _as_compared(values) if named(name, target.newer) else values
 
-    def first_to_hold(kinds: Sequence[str], values: list[Any]) -> str:
-        held = (kind for kind in kinds if all(_holds(kind, v) and can_hold(kind, v) for v in values))
-        return next(held, "text")
+    def with_room(kind: str, values: list[Any]) -> str:
+        numbers = (value for value in values if type(value) is not bytes)
+        return "text" if kind == "decimal" and not all(can_hold(kind, each) for each in numbers) else kind
 
     def new_kind(name: str, values: list[Any]) -> str:
         if named(name, target.extra_column):
@@ -103,12 +83,7 @@ def plan(
         if examples.get(name) is not None:
             values = [examples[name], *values]
             values = _as_compared(values) if named(name, target.newer) else values
-        present = set(map(_kind_of, values))
-        if present & {"integer", "float"}:
-            present.add("decimal")
-        if "float" in present:
-            present.discard("integer")  # though 1.0 would fit, the next is unlikely to
-        return first_to_hold([k for k in _NARROWEST_FIRST if k in present], values) if values else UNDECIDED
+        return with_room(narrowest(sorts_of(values)) or UNDECIDED, values)
 
     changes = [
         Change(name, new_kind(name, values_of(name, spellings)))
@@ -118,14 +93,13 @@ def plan(
         was, values = column.made_as, values_of(column.name, spellings)
         if was == UNDECIDED:
             kind = new_kind(column.name, values)
-        elif set(map(type, values)) <= {_ALWAYS_HELD.get(was)} or (was == "integer" and _are_bigints(values)):
-            continue
+        elif was == "float" and set(map(type, values)) <= {float}:
+            continue  # a short cut, since `sorts_of` would look at each float
         elif was == "date" and named(column.name, target.newer) and datetime in map(type, values):
             kind = "timestamp"
         else:
-            values = [value for value in values if type(value) is not bytes]  # text would refuse them too
-            kind = first_to_hold([was, "decimal"] if was in ("integer", "float") else [was], values)
-        # Text can be neither added to nor compared, so there a stray value is refused.
+            kind = with_room(widened(cast(Kind, was), sorts_of(values)), values)
+        # Text can be neither added to nor compared, so in an `add` or `newer` column a stray value is refused.
         if kind != was and not (kind == "text" and named(column.name, *target.add, target.newer)):
             changes.append(Change(column.name, kind, was))
     return changes
@@ -151,58 +125,16 @@ def _widenable(keys: Sequence[Any], table: TableDefinition) -> Iterator[tuple[Co
     return ((table.columns[name], same) for name, same in spellings.items())
 
 
-def _kind_of(value: Any) -> str:
-    if type(value) in (datetime, time) and value.tzinfo is not None:
-        return "timestamptz" if type(value) is datetime else "text"
-    return _KINDS.get(type(value), "json")
-
-
-def _are_bigints(values: list[Any]) -> bool:
-    return set(map(type, values)) == {int} and min(values) >= -(2**63) and max(values) < 2**63
-
-
-def _holds(kind: str, value: Any) -> bool:
-    """Whether a column of `kind` would give back a value equal to `value`."""
-    own = _kind_of(value)
-    if own == "float" and math.isnan(value):
-        return True  # it is stored or refused, and widens nothing
-    if kind == "integer":
-        return (own == "integer" and _are_bigints([value])) or (own == "float" and _is_small_whole(value))
-    if kind == "float":
-        return own == "float" or (own == "integer" and abs(value) <= 2**53)
-    if kind == "decimal":
-        return own in ("integer", "float", "decimal")
-    if kind == "json":
-        return own != "bytes"
-    # Rows that have been through JSON hold their times and UUIDs as text.
-    return own == kind or (own == "text" and _kind_of(_parsed(value)) == kind)
-
-
-def _is_small_whole(value: float) -> bool:
-    return value.is_integer() and abs(value) <= 2**53
-
-
 def _as_compared(values: list[Any]) -> list[Any]:
-    """What chooses the type of the column for `newer`. As text, times and numbers would be out of order."""
-    values = list(map(_parsed, values))
+    """The values that choose the type of the `newer` column. As text, times and numbers would be out of order."""
+    values = list(map(_number_or_time, values))
     times = [value for value in values if isinstance(value, date)]
-    for text in (value for value in values if type(value) is str):
+    # Dates, naive times and times with an offset can share only a timestamp column.
+    return [datetime.min] if len(sorts_of(times)) > 1 else times or values
+
+
+def _number_or_time(value: Any) -> Any:
+    if type(value) is str:
         with suppress(ValueError):
-            times.append(parse_datetime(text))
-    return [datetime.min] if len(set(map(_kind_of, times))) > 1 else times or values
-
-
-def _parsed(value: Any) -> Any:
-    """The number, time or UUID that some text spells in the standard way, or else `value`."""
-    if type(value) is not str:
-        return value
-    if NUMERAL.fullmatch(value):
-        return Decimal(value)
-    with suppress(ValueError):
-        if value[4:5] == "-":
-            return date.fromisoformat(value) if len(value) == 10 else datetime.fromisoformat(value)
-        if value[2:3] == ":":
-            return time.fromisoformat(value)
-        if str(UUID(value)) == value:
-            return UUID(value)
+            return Decimal(value) if NUMERAL.fullmatch(value) else parse_date(value)
     return value

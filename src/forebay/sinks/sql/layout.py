@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
+from functools import partial
 from itertools import repeat
 from operator import is_not
 from typing import Any
@@ -13,7 +15,7 @@ from forebay.model.spelling import spell
 from forebay.rows import native, shown
 from forebay.sinks.sql.table import Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
-from forebay.sinks.sql.values import addend
+from forebay.values import NUMERAL, Misfit, in_column, simplified
 
 _MOST_NAMES_SHOWN = 50
 _SUMMABLE = ("integer", "decimal", "float", "interval")
@@ -86,7 +88,8 @@ def lay_out(
         raise Refusal(f"neither the row nor the table has a column that {spell('add=')} names", code="column")
     for name in target.add:
         if name in columns and any(type(row.get(name, 0)) is not int for row in rows):
-            rows = [row | {name: addend(row[name], columns[name])} if name in row else row for row in rows]
+            amount = partial(addend, name=name, takes_durations=columns[name].kind == "interval")
+            rows = [row | {name: amount(row[name])} if name in row else row for row in rows]
     return rows, list(columns.values())
 
 
@@ -109,6 +112,20 @@ def check_given(rows: Sequence[Row], keys: Sequence[Any], table: TableDefinition
 def _count_given(rows: Sequence[Row], key: str) -> int:
     values = native(list(map(dict.get, rows, repeat(key))))  # pandas has its own spellings of None
     return sum(map(is_not, values, repeat(None)))
+
+
+def addend(value: Any, name: str, *, takes_durations: bool = False) -> Any:
+    """A value for the `add` column `name`, as a number, a duration or None."""
+    with in_column(name):
+        value = simplified(value)
+        if value is None or takes_durations:
+            return value
+        if type(value) is str and NUMERAL.fullmatch(value):
+            value = Decimal(value)
+            return int(value) if value.as_tuple().exponent == 0 and value.adjusted() < 20 else value
+        if type(value) not in (int, bool, float, Decimal) or not Decimal(value).is_finite():
+            raise Misfit("a sum with something that is not a number", f"{spell('add=')} needs numbers")
+        return +value if type(value) is bool else value
 
 
 def _without_none(rows: Sequence[Row], name: str) -> Sequence[Row]:

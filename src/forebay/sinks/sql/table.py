@@ -7,66 +7,35 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, repeat
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from forebay.errors import Refusal
-from forebay.rows import shown
+from forebay.values import DEFAULT, ColumnType, Kind, fit
 
 Row: TypeAlias = dict[Any, Any]
-
-Kind: TypeAlias = Literal[
-    "integer",
-    "decimal",
-    "float",
-    "boolean",
-    "text",
-    "bytes",
-    "json",
-    "json_text",  # JSON, where a `str` is taken for JSON text and not for a JSON string
-    "date",
-    "time",
-    "timetz",
-    "timestamp",
-    "timestamptz",
-    "interval",
-    "uuid",
-    "array",
-    "any",  # a SQLite column that has no declared type
-    "other",
-]
-
-
-class Default:
-    """Stands for a missing value, in a column that has a default."""
-
-
-DEFAULT = Default()
 
 
 class Column(NamedTuple):
     """What a sink needs to know of a column.
 
     Attributes:
-        kind: What its values mean, in the same words on every database.
-        type: The database's own name for its base type. In SQLite, its affinity.
-        size: The most characters that it holds, if it has a limit.
-        choices: The members of a MySQL ENUM or SET.
-        element: What an array holds.
         numbered: The database numbers the rows in it, so None there means that a row gives no value.
         made_as: The kind that `create=True` made it for, if it did. Only such a column is ever widened.
     """
 
     name: str
-    kind: Kind
-    type: str = ""
+    type: ColumnType
     nullable: bool = True
     has_default: bool = False
     generated: bool = False
-    size: int | None = None
-    choices: tuple[str, ...] = ()
-    element: Column | None = None
     numbered: bool = False
     made_as: str = ""
+
+    @property
+    def kind(self) -> Kind:
+        return self.type.kind
+
+    def fit(self, values: list[Any]) -> list[Any]:
+        return fit(values, self.type, self.name)
 
     @property
     def required(self) -> bool:
@@ -169,10 +138,3 @@ def keys_of(rows: Sequence[Row]) -> list[Any]:
     for row in rows:
         merged |= row
     return list(merged)
-
-
-def unfit(what: str, column: Column, remedy: str = "convert it before the put") -> Refusal:
-    """The error for a value that `column` would not store as it was meant. `what` must not quote it."""
-    return Refusal(
-        f"column {shown(column.name)} cannot hold {what}; {remedy}", code="value", column=column.name
-    )

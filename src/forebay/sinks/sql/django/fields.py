@@ -16,20 +16,24 @@ from django.utils.functional import Promise
 from forebay.rows import shown
 from forebay.rows.scalars import STANDARD_SCALARS
 from forebay.sinks.sql.orm.columns import ModelColumns, fields_of_row
-from forebay.sinks.sql.orm.values import Declared
-from forebay.sinks.sql.table import Column, Row, unfit
+from forebay.sinks.sql.orm.values import CUSTOM, UNSIGNED
+from forebay.sinks.sql.table import Row
+from forebay.values import ColumnType, Misfit, integers
 
-_PLAIN_FIELDS: list[tuple[Any, Declared]] = [
-    (models.BooleanField, Declared("boolean")),
-    (models.BigIntegerField, Declared("integer", 64)),
-    (models.SmallIntegerField, Declared("integer", 16)),
-    (models.IntegerField, Declared("integer", 32)),
-    (models.FloatField, Declared("float")),
-    (models.TextField, Declared("text")),
-    (models.BinaryField, Declared("bytes")),
-    (models.TimeField, Declared("time")),
-    (models.DurationField, Declared("interval")),
-    (models.UUIDField, Declared("uuid")),
+_PLAIN_FIELDS: list[tuple[Any, ColumnType]] = [
+    (models.BooleanField, ColumnType("boolean")),
+    (models.PositiveBigIntegerField, ColumnType("integer", UNSIGNED, limits=integers(64))),
+    (models.PositiveSmallIntegerField, ColumnType("integer", UNSIGNED, limits=integers(16))),
+    (models.PositiveIntegerField, ColumnType("integer", UNSIGNED, limits=integers(32))),
+    (models.BigIntegerField, ColumnType("integer", limits=integers(64))),
+    (models.SmallIntegerField, ColumnType("integer", limits=integers(16))),
+    (models.IntegerField, ColumnType("integer", limits=integers(32))),
+    (models.FloatField, ColumnType("float")),
+    (models.TextField, ColumnType("text")),
+    (models.BinaryField, ColumnType("bytes")),
+    (models.TimeField, ColumnType("time")),
+    (models.DurationField, ColumnType("interval")),
+    (models.UUIDField, ColumnType("uuid")),
 ]
 
 
@@ -74,7 +78,7 @@ class Fields(ModelColumns):
                 given[key] = _key_of(value, field) if field and field.is_relation else value
         return given
 
-    def declared(self, name: str) -> Declared:
+    def declared(self, name: str) -> ColumnType:
         return _declared(self.by_name[name])
 
     def _values_of(self, instance: Any) -> Row:
@@ -115,38 +119,40 @@ def _key_of(related: Any, field: Any) -> Any:
     return key
 
 
-def _declared(field: Any) -> Declared:
+def _declared(field: Any) -> ColumnType:
     while field.is_relation:
         field = field.target_field
     conversions = ("to_python", "get_prep_value", "get_db_prep_value")
     if not all(getattr(type(field), name).__module__.startswith("django.") for name in conversions):
-        return Declared(None)  # only a custom field knows what it takes
+        return CUSTOM  # only a custom field knows what it takes
     if field.get_internal_type() == "ArrayField":
-        return Declared("array", element=_declared(field.base_field))
+        return ColumnType("array", element=_declared(field.base_field))
     if isinstance(field, models.DateField):  # and its subclass DateTimeField
-        return Declared("timestamptz", finish=partial(_in_djangos_zone, field))
+        is_instant = settings.USE_TZ and isinstance(field, models.DateTimeField)
+        zone = timezone.get_default_timezone() if is_instant else None
+        return ColumnType("timestamptz", zone=zone, finish=partial(_in_djangos_zone, field))
     if isinstance(field, models.DecimalField):
-        return Declared("decimal", field.max_digits, field.decimal_places)
+        return ColumnType("decimal", precision=field.max_digits, scale=field.decimal_places)
     if isinstance(field, models.CharField | models.FileField):
-        return Declared("text", field.max_length)
+        return ColumnType("text", size=field.max_length)
     if isinstance(field, models.GenericIPAddressField):
-        return Declared("text", finish=partial(_address, field))
+        return ColumnType("text", finish=partial(_address, field))
     if isinstance(field, models.JSONField):
-        return Declared(None if field.encoder else "json")
-    return next((kind for family, kind in _PLAIN_FIELDS if isinstance(field, family)), Declared(None))
+        return CUSTOM if field.encoder else ColumnType("json")
+    return next((kind for family, kind in _PLAIN_FIELDS if isinstance(field, family)), CUSTOM)
 
 
-def _address(field: Any, text: str, column: Column) -> Any:
+def _address(field: Any, text: str) -> Any:
     """Only PostgreSQL would refuse other text, such as a whole X-Forwarded-For header."""
     try:
         if text:
             ip_interface(text)
     except ValueError:
-        raise unfit("text that is not an IP address", column) from None
+        raise Misfit("text that is not an IP address") from None
     return field.get_prep_value(text) or None
 
 
-def _in_djangos_zone(field: Any, moment: datetime, column: Column) -> Any:
+def _in_djangos_zone(field: Any, moment: datetime) -> Any:
     """As Django reads a time, but without its warning, which would show the value."""
     if timezone.is_aware(moment) != settings.USE_TZ:
         change = timezone.make_aware if settings.USE_TZ else timezone.make_naive

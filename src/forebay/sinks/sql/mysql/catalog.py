@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 from forebay.sinks.sql import creating
-from forebay.sinks.sql.table import Column, Kind
+from forebay.sinks.sql.table import Column
+from forebay.values import ColumnType, integers
 
 ENGINE = (
     "SELECT table_name, engine, transactions FROM information_schema.tables "
@@ -48,22 +51,38 @@ AS_TEXT = {
 }
 """For a column that was widened to text: the server's spelling of each value, changed to the sink's."""
 
-_GROUPS: dict[Kind, str] = {
-    "integer": "tinyint smallint mediumint int bigint year bit",
-    "decimal": "decimal",
-    "float": "float double",
-    "text": "char varchar tinytext text mediumtext longtext enum set",
-    "bytes": "binary varbinary tinyblob blob mediumblob longblob",
-    "json": "json",
-    "date": "date",
-    "time": "time",
-    "timestamp": "datetime",
-    "timestamptz": "timestamp",
+YEAR = ColumnType("integer", "year", limits=(1901, 2155))
+"""The server would take 26 for 2026."""
+ORACLES_JSON = ColumnType("json", doubles=True, limits=(-(2**63), 2**64 - 1))
+"""Oracle's MySQL parses JSON, and keeps each number as a 64-bit integer or a float. MariaDB keeps the text."""
+
+_LONGEST_TIME = timedelta(hours=839) - timedelta.resolution
+_COLUMN_TYPES = {
+    # The server checks the range of an integer, since an amount to add may be negative in an UNSIGNED column.
+    **dict.fromkeys(["tinyint", "smallint", "mediumint", "int", "bigint"], ColumnType("integer")),
+    "bit": ColumnType("integer", limits=integers(64, signed=False)),
+    "year": YEAR,
+    "decimal": ColumnType("decimal", finite=True),
+    "float": ColumnType("float", bits=32, finite=True),
+    "double": ColumnType("float", finite=True),
+    **dict.fromkeys(["char", "varchar", "mediumtext", "longtext", "enum"], ColumnType("text")),
+    "tinytext": ColumnType("text", size=255),
+    "text": ColumnType("text", size=65_535),
+    "set": ColumnType("set"),
+    **dict.fromkeys(
+        ["binary", "varbinary", "tinyblob", "blob", "mediumblob", "longblob"], ColumnType("bytes")
+    ),
+    "json": ORACLES_JSON,
+    "date": ColumnType("date"),
+    "time": ColumnType("time", limits=(-_LONGEST_TIME, _LONGEST_TIME)),
+    "datetime": ColumnType("timestamp"),
+    "timestamp": ColumnType("timestamptz"),
+    "uuid": ColumnType("uuid"),
 }
-_KINDS = {name: kind for kind, names in _GROUPS.items() for name in names.split()}
+"""By the server's name for a type. A type that is not here takes only text."""
+
 _DECLARED = re.compile(r"(\w+)(?:\((.*)\))?", re.DOTALL)
 _MEMBER = re.compile(r"'((?:[^']|'')*)'")
-_TEXT_SIZES = {"tinytext": 255, "text": 65_535}
 
 
 def column_from(row: Any, definition: str, json_text: bool) -> Column:
@@ -71,29 +90,36 @@ def column_from(row: Any, definition: str, json_text: bool) -> Column:
     name, declared, _, nullable, _, default, extra, _, comment = (
         field.decode() if isinstance(field, bytes) else field for field in row
     )
-    parts = _DECLARED.match(declared)
-    assert parts is not None
-    base, arguments = parts[1], parts[2] or ""
-    kind = "boolean" if declared.startswith("tinyint(1)") else _KINDS.get(base, "other")
-    # In MariaDB, JSON is a name for LONGTEXT with this check.
-    is_mariadb_json = f"CHECK (json_valid(`{name.replace('`', '``')}`))" in definition
+    # In MariaDB, JSON is a name for LONGTEXT with this check. In Oracle's MySQL, `create=True` uses LONGTEXT.
+    has_json_check = f"CHECK (json_valid(`{name.replace('`', '``')}`))" in definition
+    is_json_in_text = has_json_check or (declared, comment) == ("longtext", f"{creating.COMMENT}json")
+    described = ColumnType("json") if is_json_in_text else _column_type(declared)
     made_as = creating.made_as(
-        comment, "json" if is_mariadb_json else declared.replace("bigint(20)", "bigint"), TYPES
+        comment, "json" if is_json_in_text else declared.replace("bigint(20)", "bigint"), TYPES
     )
-    if is_mariadb_json:
-        kind = "json_text" if json_text and not made_as else "json"
-    members = _MEMBER.findall(arguments) if base in ("enum", "set") else []
     draws_a_number = "auto_increment" in extra
     return Column(
         name,
-        kind,
-        base,
+        replace(described, json_text=json_text and not made_as),
         nullable=nullable == "YES" or draws_a_number,
         # In the session's mode, DEFAULT would put 0 in an AUTO_INCREMENT column, where NULL draws a number.
         has_default=default is not None and not draws_a_number,
         generated="VIRTUAL GENERATED" in extra or "STORED GENERATED" in extra,
-        size=int(arguments) if base in ("char", "varchar") else _TEXT_SIZES.get(base),
-        choices=tuple(member.replace("''", "'").replace("\\\\", "\\") for member in members),
         numbered=draws_a_number,
         made_as=made_as,
     )
+
+
+def _column_type(declared: str) -> ColumnType:
+    if declared.startswith("tinyint(1)"):  # BOOLEAN is a name for this small integer
+        return ColumnType("boolean", "tinyint", limits=(-128, 255))
+    parts = _DECLARED.match(declared)
+    assert parts is not None
+    base, arguments = parts[1], parts[2] or ""
+    described = replace(_COLUMN_TYPES.get(base, ColumnType("other")), name=base)
+    if base in ("char", "varchar", "binary", "varbinary"):
+        return replace(described, size=int(arguments))
+    if base in ("enum", "set"):
+        members = (member.replace("''", "'").replace("\\\\", "\\") for member in _MEMBER.findall(arguments))
+        return replace(described, choices=tuple(members))
+    return described

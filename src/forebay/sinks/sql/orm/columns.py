@@ -10,8 +10,9 @@ from typing import Any
 
 from forebay.errors import Refusal
 from forebay.rows import as_mapping, deep_copy, native, shown, snapshot
-from forebay.sinks.sql.orm.values import Declared, converted
+from forebay.sinks.sql.orm.values import converted
 from forebay.sinks.sql.table import Row, keys_of
+from forebay.values import ColumnType
 
 
 class ModelColumns(ABC):
@@ -39,7 +40,7 @@ class ModelColumns(ABC):
         """An item's keys and values, with each related object replaced by its key. It runs no query."""
 
     @abstractmethod
-    def declared(self, name: str) -> Declared: ...
+    def declared(self, name: str) -> ColumnType: ...
 
     def read(self, item: Any) -> Row:
         """An item as a new dict, which needs no ORM to be stored or shown.

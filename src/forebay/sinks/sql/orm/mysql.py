@@ -15,7 +15,8 @@ from typing import Any
 from forebay.errors import Broken
 from forebay.rows import shown
 from forebay.sinks.sql.dialects import MYSQL
-from forebay.sinks.sql.table import Column, Row, unfit
+from forebay.sinks.sql.table import Row
+from forebay.values import Misfit, in_column
 
 _SETTINGS = (
     "SELECT @@sql_mode, @@time_zone, TIMESTAMPDIFF(MINUTE, UTC_TIMESTAMP(), NOW()), @@max_allowed_packet, "
@@ -60,7 +61,8 @@ class MySQLSettings:
         shifts: dict[datetime, timedelta] = {}
         for row in rows:
             if name in row and row[name] is None and not nullable:
-                raise unfit("NULL", Column(name, "timestamptz"), "the server would store the current time")
+                with in_column(name):
+                    raise Misfit("NULL", "the server would store the current time")
             if not isinstance(moment := row.get(name), datetime):
                 continue
             if moment.utcoffset() is not None:

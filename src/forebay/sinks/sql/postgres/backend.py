@@ -25,8 +25,9 @@ from forebay.sinks.sql.postgres.connection import Connection
 from forebay.sinks.sql.postgres.values import arrays, copy_data, literals
 from forebay.sinks.sql.server import GRACE, Login, ServerBackend
 from forebay.sinks.sql.statements import Statements
-from forebay.sinks.sql.table import Block, Column, Default, TableDefinition
+from forebay.sinks.sql.table import Block, Column, TableDefinition
 from forebay.sinks.sql.target import Target
+from forebay.values import Default
 
 _BRIEF_TIMEOUT = 1.0
 _ALTER_TIMEOUT = 3600.0  # widening a column rewrites the table

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta, tzinfo
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from forebay.sinks.sql import creating
 from forebay.sinks.sql.ledger import NAME
-from forebay.sinks.sql.table import Column, Kind
+from forebay.sinks.sql.postgres.values import psycopgs_own
+from forebay.sinks.sql.table import Column
+from forebay.values import ColumnType, integers
 
 # Any change to a column rewrites its row of pg_attribute, which gives that row a new xmin.
 VERSION = """
@@ -42,7 +48,8 @@ COLUMNS = """
         atthasdef OR attidentity <> '' OR bool_or(typdefault IS NOT NULL AND depth = 0),
         attgenerated <> '' OR attidentity = 'a', col_description(attrelid, attnum),
         attnotnull AND (attidentity <> '' OR EXISTS (SELECT FROM pg_attrdef
-            WHERE (adrelid, adnum) = (attrelid, attnum) AND pg_get_expr(adbin, adrelid) ~ '^nextval'))
+            WHERE (adrelid, adnum) = (attrelid, attnum) AND pg_get_expr(adbin, adrelid) ~ '^nextval')),
+        current_setting('TimeZone')
     FROM pg_attribute JOIN layers USING (attnum) JOIN pg_type ON pg_type.oid = type
     WHERE attrelid = to_regclass({name})
     GROUP BY attrelid, attnum, attname, attnotnull, atthasdef, attidentity, attgenerated ORDER BY attnum"""
@@ -66,43 +73,63 @@ TYPES = {
 }
 """What `create=True` declares for each kind."""
 
-_KINDS: dict[str, Kind] = {
-    "int2": "integer",
-    "int4": "integer",
-    "int8": "integer",
-    "numeric": "decimal",
-    "money": "decimal",
-    "float4": "float",
-    "float8": "float",
-    "bool": "boolean",
-    "bytea": "bytes",
-    "json": "json",
-    "jsonb": "json",
-    "date": "date",
-    "time": "time",
-    "timetz": "timetz",
-    "timestamp": "timestamp",
-    "timestamptz": "timestamptz",
-    "interval": "interval",
-    "uuid": "uuid",
-    "char": "text",
+_COLUMN_TYPES = {
+    "int2": ColumnType("integer", limits=integers(16)),
+    "int4": ColumnType("integer", limits=integers(32)),
+    "int8": ColumnType("integer", limits=integers(64)),
+    "numeric": ColumnType("decimal"),
+    "money": ColumnType("decimal"),
+    "float4": ColumnType("float", bits=32),
+    "float8": ColumnType("float"),
+    "bool": ColumnType("boolean"),
+    "name": ColumnType("text", size=63),
+    "char": ColumnType("text", size=1),
+    "bytea": ColumnType("bytes", hex_text=True),
+    "json": ColumnType("json"),
+    "jsonb": ColumnType("json"),
+    "date": ColumnType("date"),
+    "time": ColumnType("time", limits=(timedelta(0), timedelta(days=1))),
+    "timetz": ColumnType("timetz"),
+    "timestamp": ColumnType("timestamp"),
+    "timestamptz": ColumnType("timestamptz"),
+    "interval": ColumnType("interval"),
+    "uuid": ColumnType("uuid"),
+    # The types of pgvector and PostGIS
+    **dict.fromkeys(["vector", "halfvec", "geometry", "geography"], ColumnType("other", reads_json=True)),
 }
-_FIXED_SIZES = {"name": 63, "char": 1}
+"""By the server's name for a type. A type that is not here takes only text."""
 _LENGTH_HEADER = 4  # which a varchar's modifier includes
 
 
 def column_from(row: Any, *, ordinary: bool) -> Column:
     """A row of `COLUMNS`. What is behind a view may have a default that the view does not show."""
-    name, [*arrays, base], is_text, modifier, nullable, has_default, generated, comment, numbered = row
-    limited = base in ("varchar", "bpchar") and modifier >= 0
-    size = modifier - _LENGTH_HEADER if limited else _FIXED_SIZES.get(base)
-    column = Column(name, _KINDS.get(base, "text" if is_text else "other"), base, size=size)
+    name, [*arrays, base], is_text, modifier, nullable, has_default, generated, comment, numbered, zone = row
+    described = replace(
+        _COLUMN_TYPES.get(base) or ColumnType("text" if is_text else "other"),
+        name=base,
+        takes_nul=False,
+        zone=_zone(zone),
+        reads_text=True,
+        own=psycopgs_own,
+    )
+    if base in ("varchar", "bpchar") and modifier >= 0:
+        described = replace(described, size=modifier - _LENGTH_HEADER)
     for array in reversed(arrays):
-        column = Column(name, "array", array, element=column)
-    return column._replace(
+        described = replace(described, kind="array", name=array, size=None, element=described)
+    return Column(
+        name,
+        described,
         nullable=nullable,
         has_default=has_default or not ordinary,
         generated=generated,
         numbered=numbered,
-        made_as=creating.made_as(comment, column.type if modifier < 0 else "", TYPES),
+        made_as=creating.made_as(comment, described.name if modifier < 0 else "", TYPES),
     )
+
+
+def _zone(name: str) -> tzinfo | None:
+    """The session's zone. None if its clocks never change, or Python does not know it."""
+    with suppress(LookupError, ValueError, OSError):
+        if (zone := ZoneInfo(name)).utcoffset(None) is None:
+            return zone
+    return None

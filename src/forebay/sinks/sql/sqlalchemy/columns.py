@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from enum import Enum
 from functools import cached_property, partial
 from typing import Any
 from uuid import UUID
@@ -16,11 +16,15 @@ import sqlalchemy as sa
 from sqlalchemy.orm import MANYTOONE, Mapper
 
 from forebay.rows import shown
+from forebay.sinks.sql.mysql.catalog import ORACLES_JSON, YEAR
 from forebay.sinks.sql.orm.columns import ModelColumns, fields_of_row
-from forebay.sinks.sql.orm.values import SINGLE, Declared
-from forebay.sinks.sql.table import Column, Kind, Row, unfit
+from forebay.sinks.sql.orm.values import CUSTOM, UNSIGNED
+from forebay.sinks.sql.table import Row
+from forebay.values import ColumnType, Kind, Misfit, integers
 
 _MYSQL = ("mysql", "mariadb")
+_INTEGER_BITS = {"TINYINT": 8, "SMALLINT": 16, "MEDIUMINT": 24, "INT": 32, "INTEGER": 32, "BIGINT": 64}
+_SINGLE_PRECISION = 24  # bits
 _KINDS: dict[type, Kind] = {
     int: "integer",
     float: "float",
@@ -78,7 +82,7 @@ class Columns(ModelColumns):
                 given = foreign_key | rest if given[key] is None else rest | foreign_key
         return given
 
-    def declared(self, name: str) -> Declared:
+    def declared(self, name: str) -> ColumnType:
         """Only once connected. Until then a dialect may not know its server, and it keeps what it answers."""
         return _declared(self.by_name[name].type, self._dialect)
 
@@ -172,48 +176,60 @@ def _is_generated(column: sa.Column[Any]) -> bool:
     return column.computed is not None or (column.identity is not None and bool(column.identity.always))
 
 
-def _declared(given: Any, dialect: Any) -> Declared:
+def _declared(given: Any, dialect: Any) -> ColumnType:
     kind, in_sql, is_mysql = given.dialect_impl(dialect), "", dialect.name in _MYSQL
     with suppress(sa.exc.CompileError):  # a driver's class does not tell REAL from FLOAT, but the SQL does
         in_sql = re.split(r"\W", given.compile(dialect))[0]
     if isinstance(kind, sa.Interval):
-        return Declared("interval")
-    if isinstance(kind, sa.TypeDecorator) or in_sql == "SET":  # each converts by itself
-        return Declared(None)
+        return ColumnType("interval")
+    if isinstance(kind, sa.TypeDecorator):
+        return CUSTOM
+    if in_sql == "SET":
+        return CUSTOM if kind.retrieve_as_bitwise else ColumnType("set", choices=tuple(kind.values))
+    if in_sql == "YEAR":
+        return YEAR
     if isinstance(kind, sa.Enum):
-        return Declared(None, finish=partial(_member, kind))
+        if kind.enum_class is None:
+            return ColumnType("text", choices=tuple(kind.enums))
+        return replace(CUSTOM, finish=partial(_member, kind))
     if isinstance(kind, sa.ARRAY):
-        return Declared("array", element=_declared(kind.item_type, dialect))
+        return ColumnType("array", element=_declared(kind.item_type, dialect))
     if isinstance(kind, sa.JSON):
-        return Declared(None if getattr(dialect, "_json_serializer", None) else "json")
+        if getattr(dialect, "_json_serializer", None):
+            return CUSTOM
+        return ORACLES_JSON if is_mysql and not dialect.is_mariadb else ColumnType("json")
     if isinstance(kind, sa.Uuid):
-        return Declared("uuid", finish=None if kind.as_uuid else lambda value, _: str(value))
+        return ColumnType("uuid", finish=None if kind.as_uuid else str)
     if in_sql.endswith("RANGE") and "MULTI" not in in_sql:
-        return Declared("other")  # the server would read the tuple (1, 5) as the text that leaves out 1
+        return ColumnType("other")  # the server would read the tuple (1, 5) as the text that leaves out 1
     meaning = None
     with suppress(NotImplementedError):
         meaning = _KINDS.get(kind.python_type)
-    if meaning == "integer":
-        return Declared(meaning, {"BIGINT": 64, "SMALLINT": 16}.get(in_sql, 32))
+    if meaning == "integer" and in_sql in _INTEGER_BITS and dialect.name in (*_MYSQL, "postgresql"):
+        name = UNSIGNED if getattr(kind, "unsigned", False) else ""
+        return ColumnType(meaning, name, limits=integers(_INTEGER_BITS[in_sql]))
     if meaning == "float" and in_sql in ("FLOAT", "REAL"):
         # PostgreSQL's REAL has single precision, and so has MySQL's FLOAT, unless it asks for more bits.
-        return Declared(meaning, kind.precision or (SINGLE if (in_sql == "REAL") != is_mysql else None))
+        is_single = kind.precision <= _SINGLE_PRECISION if kind.precision else (in_sql == "REAL") != is_mysql
+        return ColumnType(meaning, bits=32 if is_single else 64)
     if meaning == "decimal":
-        return Declared(meaning, getattr(kind, "precision", None), getattr(kind, "scale", None))
-    if meaning == "text" and "CHAR" in in_sql:  # the length of a TEXT only chooses among MySQL's types
-        return Declared(meaning, getattr(kind, "length", None))
+        return ColumnType(
+            meaning, precision=getattr(kind, "precision", None), scale=getattr(kind, "scale", None)
+        )
+    # The length of a TEXT or BLOB only chooses among MySQL's types.
+    if meaning in ("text", "bytes") and ("CHAR" in in_sql or "BINARY" in in_sql):
+        return ColumnType(meaning, size=getattr(kind, "length", None))
     has_zone = in_sql == "TIMESTAMP" if is_mysql else getattr(kind, "timezone", False)
     if has_zone and meaning in ("time", "timestamp") and dialect.name != "sqlite":
-        return Declared("timetz" if meaning == "time" else "timestamptz")
-    return Declared(meaning)
+        return ColumnType("timetz" if meaning == "time" else "timestamptz")
+    return ColumnType(meaning) if meaning else CUSTOM
 
 
-def _member(kind: Any, value: Any, column: Column) -> Any:
+def _member(kind: Any, value: Any) -> Any:
     """SQLAlchemy would store unknown text, and then fail to read the row."""
-    if (members := kind.enum_class) is not None:
-        is_name = type(value) is str and value in members.__members__ and kind.values_callable is None
-        with suppress(ValueError):
-            return members[value] if is_name else members(value)
-    elif (text := value.value if isinstance(value, Enum) else value) in kind.enums:
-        return text
-    raise unfit("a value that is not one of its members", column, "check its spelling and case")
+    members = kind.enum_class
+    is_name = type(value) is str and value in members.__members__ and kind.values_callable is None
+    try:
+        return members[value] if is_name else members(value)
+    except ValueError:
+        raise Misfit("a value that is not one of its members", "check its spelling and case") from None

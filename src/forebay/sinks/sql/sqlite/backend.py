@@ -22,7 +22,7 @@ from forebay.sinks.sql.creating import wanted_keys
 from forebay.sinks.sql.dialects import ascii_lower
 from forebay.sinks.sql.ledger import NAME
 from forebay.sinks.sql.sqlite import functions
-from forebay.sinks.sql.sqlite.values import bindable, kind_and_affinity
+from forebay.sinks.sql.sqlite.values import bindable, column_type
 from forebay.sinks.sql.statements import Statements
 from forebay.sinks.sql.table import Block, Column, Row, TableDefinition, blocks_alike, row_after_row
 from forebay.sinks.sql.target import Target
@@ -89,12 +89,10 @@ class SQLiteBackend(Backend):
         primary = frozenset(column for column, *_, pk in found if pk)
         columns = {}
         for column, declared, not_null, default, hidden, _ in found:
-            kind, affinity = kind_and_affinity(declared, self._target.json_text)
             is_rowid = primary == {column} and declared.upper() == "INTEGER"
             columns[column] = Column(
                 column,
-                kind,
-                affinity,
+                column_type(declared, self._target.json_text),
                 nullable=is_rowid or not not_null,
                 has_default=default is not None or is_rowid,
                 generated=hidden > 1,

@@ -12,8 +12,7 @@ from datetime import UTC
 from decimal import MAX_PREC, Context, Decimal
 from typing import Any
 
-from forebay.sinks.sql.times import parse_datetime
-from forebay.sinks.sql.values import NUMERAL
+from forebay.values import NUMERAL, parse_datetime
 
 FAILED = "user-defined function raised exception"
 

@@ -8,6 +8,7 @@ conversions are done here, exactly, or the row is refused.
 from __future__ import annotations
 
 import math
+import re
 from datetime import timedelta
 from decimal import Decimal
 from operator import ne
@@ -15,13 +16,17 @@ from types import NoneType
 from typing import Any
 
 from forebay.errors import Refusal
-from forebay.rows import each_to_json, to_json
-from forebay.sinks.sql.table import Column, Kind, unfit
-from forebay.sinks.sql.values import NUMERAL, as_text, each, simplified
+from forebay.rows import each_to_json
+from forebay.sinks.sql.table import Column
+from forebay.values import NUMERAL, ColumnType, Kind, Misfit, fit_value, in_column, integers, simplified
 
 # sqlite3 searches for an adapter for each None and bool, which takes ten times as long as binding a number.
 # SQLite reads NaN as NULL.
 _NULL = math.nan
+_LEAST, _GREATEST = integers(64)
+_INTEGER, _REAL, _TEXT = ColumnType("integer", limits=integers(64)), ColumnType("float"), ColumnType("text")
+_NUMERIC = ColumnType("decimal", doubles=True)
+_VAST_NUMERAL = re.compile(r"\s*[+-]?[\d.]+[eE][+-]?\d+\s*", re.ASCII)  # SQLite reads any exponent
 _NESTED = frozenset({dict, list, NoneType})
 _UNALTERED: dict[str, set[type]] = {
     "BLOB": {NoneType, bytes, str, int, float, bool},
@@ -44,16 +49,17 @@ _AFFINITIES: list[tuple[tuple[str, ...], Kind, str]] = [
 ]
 
 
-def kind_and_affinity(declared: str, json_text: bool) -> tuple[Kind, str]:
+def column_type(declared: str, json_text: bool) -> ColumnType:
+    """Its name is the column's affinity."""
     declared = declared.upper()
     if declared in ("", "ANY"):
-        return "any", "BLOB"
+        return ColumnType("any", "BLOB")
     if declared in ("JSON", "JSONB"):
-        return "json_text" if json_text else "json", "NUMERIC"
+        return ColumnType("json", "NUMERIC", json_text=json_text)
     for words, kind, affinity in _AFFINITIES:
         if any(word in declared for word in words):
-            return kind, affinity
-    return "other", "NUMERIC"
+            return ColumnType(kind, affinity)
+    return ColumnType("other", "NUMERIC")
 
 
 def bindable(values: list[Any], column: Column, *, thorough: bool = False) -> list[Any]:
@@ -72,54 +78,47 @@ def bindable(values: list[Any], column: Column, *, thorough: bool = False) -> li
             return [_NULL if value is None else next(texts) for value in values]
         except Refusal:
             thorough = True
-    if thorough or column.kind in ("json", "json_text") or not types <= _UNALTERED[column.type]:
-        values = each(_convert, values, column)
-        types = set(map(type, values))
-    # A sum is the quickest way to rule out NaN.
-    if float in types and (len(types) > 1 or math.isnan(sum(values))) and any(map(ne, values, values)):
-        raise unfit("NaN, which SQLite would store as NULL", column, "put None")
+    with in_column(column.name):
+        if thorough or column.kind == "json" or not types <= _UNALTERED[column.type.name]:
+            values = [_convert(value, column.type) for value in values]
+            types = set(map(type, values))
+        # A sum is the quickest way to rule out NaN.
+        if float in types and (len(types) > 1 or math.isnan(sum(values))) and any(map(ne, values, values)):
+            raise Misfit("NaN, which SQLite would store as NULL", "put None")
     if bool in types:
         values = [+value if type(value) is bool else value for value in values]
     return [_NULL if value is None else value for value in values] if NoneType in types else values
 
 
-def _convert(value: Any, column: Column) -> Any:
-    value = simplified(value)
-    if column.kind in ("json", "json_text") and value is not None:
-        is_text = column.kind == "json_text" and type(value) in (str, bytes)
-        value = value if is_text else to_json(value)
+def _convert(value: Any, column: ColumnType) -> Any:
+    value, affinity = simplified(value), column.name
+    if column.kind == "json" and not (column.json_text and type(value) is bytes):
+        value = fit_value(value, column)
     if value is None or type(value) is bytes or (type(value) is float and value != value):
         return value
-    if type(value) in (int, float, bool) and column.type != "TEXT":
-        return _integer(value, column) if type(value) is int else value
-    if type(value) is timedelta and column.type != "TEXT":
-        return value.total_seconds()
-    text = as_text(value, column)
-    if not text.isascii():
-        text.encode()  # raises for a lone surrogate
-    if column.type in ("NUMERIC", "REAL") and NUMERAL.fullmatch(text):
-        return _number(Decimal(text), column)
+    if affinity != "TEXT":
+        if type(value) in (float, bool):
+            return value
+        if type(value) is timedelta:
+            return value.total_seconds()
+        # A column with no type keeps a longer integer as text, as it keeps a Decimal.
+        if type(value) is int and (column.kind != "any" or _LEAST <= value <= _GREATEST):
+            return _number(value, affinity)
+    text = fit_value(value, _TEXT)
+    if affinity in ("NUMERIC", "REAL"):
+        if NUMERAL.fullmatch(text):
+            return _number(Decimal(text), affinity)
+        if _VAST_NUMERAL.fullmatch(text):
+            raise Misfit("a number so large or so small")
     return text
 
 
-def _integer(value: int, column: Column) -> int:
-    if not -(2**63) <= value < 2**63:
-        raise unfit("an integer past 64 bits", column, "put it as text")
-    if column.type == "REAL" and float(value) != value:
-        raise unfit("every digit of this integer", column, "use another type of column, or put a float")
-    return value
-
-
-def _number(exact: Decimal, column: Column) -> int | float:
-    if -(2**63) <= exact < 2**63 and exact == int(exact):
-        return _integer(int(exact), column)
-    nearest = float(exact)
-    if exact.as_tuple().exponent == 0:  # a long integer, which may be an id
-        is_kept = nearest == exact
-    elif column.type == "REAL":  # which declares a precision. NUMERIC does not, and yet would round.
-        is_kept = nearest != 0 and math.isfinite(nearest)
-    else:
-        is_kept = Decimal(repr(nearest)) == exact
-    if is_kept:
-        return nearest
-    raise unfit("every digit of this number", column, "use a TEXT column, or one with no type")
+def _number(exact: int | Decimal, affinity: str) -> Any:
+    if type(exact) is int or (_LEAST <= exact <= _GREATEST and exact == int(exact)):
+        whole = fit_value(exact, _INTEGER)
+        return fit_value(whole, _REAL) if affinity == "REAL" else whole
+    # REAL declares a precision, so it may round a fraction. NUMERIC declares none, and yet would round.
+    nearest = fit_value(exact, _REAL)
+    if affinity == "NUMERIC" and nearest != exact:
+        fit_value(exact, _NUMERIC)
+    return nearest
