@@ -63,7 +63,6 @@ def test_headings_past_the_limit_load_under_shortened_names(open_database, tmp_p
     assert db.rows() == [(1, 2), (1, 2)]
 
 
-@pending
 def test_a_column_that_sqlite_was_made_with_keeps_an_integer_past_64_bits_as_text(open_database):
     db = open_database("sqlite")
     db.sink(create=True)([{"id": 1, "n": 7}, {"id": 2, "n": 2**64 + 1}])

@@ -129,7 +129,8 @@ def _is_ready(values: list[Any], types: set[type], column: ColumnType) -> bool:
         return False
     match column.kind:
         case "integer" | "date":
-            return column.limits is None or column.limits[0] <= min(values) <= max(values) <= column.limits[1]
+            least, greatest = column.limits or (_ANY_INTEGER if int in types else (date.min, date.max))
+            return bool(least <= min(values) and max(values) <= greatest)
         case "float":
             return column.bits == 64 and (not column.finite or math.isfinite(sum(values)))
         case "decimal":

@@ -24,7 +24,7 @@ KEPT = [
     ("NUMERIC", 2**100, 2**100),
     ("NUMERIC(5, 2)", Decimal("1.005"), Decimal("1.01")),  # the rounding that the column asks for
     ("BYTEA", b"\0\\x", b"\0\\x"),
-    ("BYTEA", "\\x41", b"\\x41"),
+    ("BYTEA", "\\x41", b"A"),
     ("UUID", UUID(int=1), UUID(int=1)),
     ("INTERVAL", timedelta(days=-1, microseconds=5), timedelta(days=-1, microseconds=5)),
     ("TIMESTAMPTZ", NOON_IN_DELHI, NOON_IN_DELHI),

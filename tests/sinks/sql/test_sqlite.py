@@ -193,8 +193,9 @@ def test_a_float_keeps_every_digit_as_text(sqlite):
 
 
 def test_an_integer_past_64_bits_names_its_column(sqlite):
-    with pytest.raises(BadItem, match='column "big" cannot hold an integer past 64 bits'):
-        sqlite.sink(create=True)([{"id": 1, "big": 2**64}])
+    sqlite.create("id INT, big BIGINT")
+    with pytest.raises(BadItem, match='column "big" cannot hold a number outside'):
+        sqlite.sink()([{"id": 1, "big": 2**64}])
 
 
 def test_a_deleted_file_has_no_records(sqlite):

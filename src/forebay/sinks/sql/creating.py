@@ -99,7 +99,7 @@ def plan(
             kind = "timestamp"
         else:
             kind = with_room(widened(cast(Kind, was), sorts_of(values)), values)
-        # Text can be neither added to nor compared, so in an `add` or `newer` column a stray value is refused.
+        # Text can be neither added to nor compared, so an `add` or `newer` column refuses a stray value.
         if kind != was and not (kind == "text" and named(column.name, *target.add, target.newer)):
             changes.append(Change(column.name, kind, was))
     return changes
@@ -126,7 +126,7 @@ def _widenable(keys: Sequence[Any], table: TableDefinition) -> Iterator[tuple[Co
 
 
 def _as_compared(values: list[Any]) -> list[Any]:
-    """The values that choose the type of the `newer` column. As text, times and numbers would be out of order."""
+    """The values that choose the `newer` column's type. As text, times and numbers would be out of order."""
     values = list(map(_number_or_time, values))
     times = [value for value in values if isinstance(value, date)]
     # Dates, naive times and times with an offset can share only a timestamp column.

@@ -54,7 +54,7 @@ AS_TEXT = {
 YEAR = ColumnType("integer", "year", limits=(1901, 2155))
 """The server would take 26 for 2026."""
 ORACLES_JSON = ColumnType("json", doubles=True, limits=(-(2**63), 2**64 - 1))
-"""Oracle's MySQL parses JSON, and keeps each number as a 64-bit integer or a float. MariaDB keeps the text."""
+"""Oracle's MySQL keeps each number inside JSON as a 64-bit integer or a float. MariaDB keeps the text."""
 
 _LONGEST_TIME = timedelta(hours=839) - timedelta.resolution
 _COLUMN_TYPES = {

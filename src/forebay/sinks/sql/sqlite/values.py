@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import re
+import struct
 from datetime import timedelta
 from decimal import Decimal
 from operator import ne
@@ -78,6 +79,8 @@ def bindable(values: list[Any], column: Column, *, thorough: bool = False) -> li
             return [_NULL if value is None else next(texts) for value in values]
         except Refusal:
             thorough = True
+    if column.kind == "any" and int in types and not _are_64_bits(values, types):
+        thorough = True
     with in_column(column.name):
         if thorough or column.kind == "json" or not types <= _UNALTERED[column.type.name]:
             values = [_convert(value, column.type) for value in values]
@@ -88,6 +91,16 @@ def bindable(values: list[Any], column: Column, *, thorough: bool = False) -> li
     if bool in types:
         values = [+value if type(value) is bool else value for value in values]
     return [_NULL if value is None else value for value in values] if NoneType in types else values
+
+
+def _are_64_bits(values: list[Any], types: set[type]) -> bool:
+    """Whether all the integers among `values` are. Packing them is much quicker than `min` and `max`."""
+    whole = values if len(types) == 1 else [value for value in values if type(value) is int]
+    try:
+        struct.pack(f"{len(whole)}q", *whole)
+    except struct.error:
+        return False
+    return True
 
 
 def _convert(value: Any, column: ColumnType) -> Any:
