@@ -1,7 +1,6 @@
 """The cases that each destination still gets wrong. Delete a line once its case is right."""
 
 PENDING = {
-    "sink-mariadb": ["instant datetime.datetime(2026, 3, 8, 2, 30)", "instant '2026-03-08 02:30:00'"],
     "csv-sqlite": [
         "double '9007199254740993'",
         "double '1e-999'",
@@ -30,16 +29,7 @@ PENDING = {
         "single '16777217'",
         "timestamp '2026/03/02 25:30 PM'",
         "timestamp '2026-03-02 13:00 PM'",
-        "instant '2026-03-08 02:30:00'",
         "instant '2026/03/02 25:30 PM'",
-    ],
-    "sqlalchemy-postgres": ["instant datetime.datetime(2026, 3, 8, 2, 30)", "instant '2026-03-08 02:30:00'"],
-    "sqlalchemy-mariadb": ["instant datetime.datetime(2026, 3, 8, 2, 30)", "instant '2026-03-08 02:30:00'"],
-    "async-postgres": [
-        "instant datetime.datetime(2026, 7, 1, 12, 0)",
-        "instant '2026-03-02 09:14'",
-        "instant datetime.datetime(2026, 3, 8, 2, 30)",
-        "instant '2026-03-08 02:30:00'",
     ],
     "csv-clickhouse": [
         "double '9007199254740993'",

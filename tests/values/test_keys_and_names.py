@@ -39,7 +39,6 @@ def test_the_spellings_of_a_key_share_a_partition(open_database):
     assert len({sink.partition_by({"day": day}) for day in spellings}) == 1
 
 
-@pending
 def test_two_table_names_that_differ_only_past_the_limit_never_share_a_table(open_database):
     db = open_database("postgres")
     for id in 1, 2:
@@ -52,7 +51,6 @@ def test_two_table_names_that_differ_only_past_the_limit_never_share_a_table(ope
     assert all(len(db.ids(f'"{table}"')) == 1 for (table,) in tables)
 
 
-@pending
 @pytest.mark.parametrize("name", ["postgres", "mariadb"])
 def test_headings_past_the_limit_load_under_shortened_names(open_database, tmp_path, name):
     db, heading = open_database(name), "Número de hogares " * 5

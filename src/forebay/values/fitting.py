@@ -326,8 +326,8 @@ def _json(value: Any, column: ColumnType, spelling: Spelling) -> str:
             _check_range(Decimal(numeral), column.limits, "an integer inside JSON")
 
         try:
-            json.loads(text, parse_float=_exact_float, parse_int=check_integer)
-        except json.JSONDecodeError:
+            json.loads(text, parse_float=_exact_float, parse_int=check_integer, parse_constant=int)
+        except ValueError:  # `int` raises it too, for NaN and Infinity
             raise Misfit("text that is not JSON", "pass json_text=False to store it as a string") from None
     return text
 

@@ -172,7 +172,7 @@ def test_with_an_extra_column_only_the_first_batch_makes_columns(db):
 
 
 def test_a_key_that_can_name_no_column_costs_only_its_row(remote):
-    bad = ["", "x" * 65, "a\0", "\ud800", 1, "xmin" if isinstance(remote, PostgresDatabase) else "🌊"]
+    bad = ["", "a\0", "\ud800", 1, "xmin" if isinstance(remote, PostgresDatabase) else "🌊"]
     with Batcher(remote.sink(create=True)) as batcher:
         for id, key in enumerate(bad):
             batcher.put_many([{"id": -1, key: 1}, {"id": id, "It's \"a` %s": id}])

@@ -44,7 +44,7 @@ def wanted_keys(keys: Sequence[Any], table: TableDefinition, target: Target) -> 
             spellings.setdefault(table.fold(name), []).append(name)
     if not spellings and not table.columns:
         raise Refusal("a row has no keys from which to make the table's columns; give it one", code="column")
-    return {same[0]: same for same in spellings.values()}
+    return {table.names.shortened(same[0]): same for same in spellings.values()}
 
 
 def plan(
@@ -77,22 +77,22 @@ def plan(
         numbers = (value for value in values if type(value) is not bytes)
         return "text" if kind == "decimal" and not all(can_hold(kind, each) for each in numbers) else kind
 
-    def new_kind(name: str, values: list[Any]) -> str:
+    def new_kind(name: str, spellings: Sequence[str], values: list[Any]) -> str:
         if named(name, target.extra_column):
             return "json"
-        if examples.get(name) is not None:
-            values = [examples[name], *values]
+        if given := [examples[key] for key in {name, *spellings} if examples.get(key) is not None]:
+            values = [*given, *values]
             values = _as_compared(values) if named(name, target.newer) else values
         return with_room(narrowest(sorts_of(values)) or UNDECIDED, values)
 
     changes = [
-        Change(name, new_kind(name, values_of(name, spellings)))
+        Change(name, new_kind(name, spellings, values_of(name, spellings)))
         for name, spellings in wanted_keys(keys, table, target).items()
     ]
     for column, spellings in _widenable(keys, table):
         was, values = column.made_as, values_of(column.name, spellings)
         if was == UNDECIDED:
-            kind = new_kind(column.name, values)
+            kind = new_kind(column.name, spellings, values)
         elif was == "float" and set(map(type, values)) <= {float}:
             continue  # a short cut, since `sorts_of` would look at each float
         elif was == "date" and named(column.name, target.newer) and datetime in map(type, values):

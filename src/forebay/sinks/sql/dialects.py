@@ -6,6 +6,9 @@ import string
 from collections.abc import Callable
 from typing import NamedTuple
 
+LONGEST_POSTGRES_NAME = 63
+"""In bytes. The server cuts a longer name short, with no error."""
+
 _LOWER_CASE = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _ON_SAME_PAGE = "ON CONFLICT (target, stream, low) DO UPDATE SET"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 from forebay.values import DEFAULT, ColumnType, Kind, fit
 
 Row: TypeAlias = dict[Any, Any]
+
+_LONGEST_PREFIX = 64
 
 
 class Column(NamedTuple):
@@ -43,6 +46,21 @@ class Column(NamedTuple):
         return not (self.nullable or self.has_default or self.generated)
 
 
+class NameRules(NamedTuple):
+    """How a database compares the names of columns, and which names are too long for it."""
+
+    lower: Callable[[str], str]
+    is_too_long: Callable[[str], bool] = lambda name: False
+
+    def shortened(self, key: str) -> str:
+        """The name of the column for a row's key. A digest keeps apart long keys that begin alike."""
+        if not self.is_too_long(key):
+            return key
+        digest = hashlib.sha256(self.lower(key).encode(errors="surrogatepass")).hexdigest()[:8]
+        names = (f"{key[:length]}_{digest}" for length in range(_LONGEST_PREFIX, -1, -1))
+        return next(name for name in names if not self.is_too_long(name))
+
+
 @dataclass(frozen=True)
 class TableDefinition:
     """One reading of a table's definition. A table that `create=True` has yet to make has no columns.
@@ -50,7 +68,6 @@ class TableDefinition:
     Attributes:
         sql: Its quoted, qualified name.
         columns: By their exact names.
-        fold: Gives the same for names that differ only in case.
         version: Changes whenever the definition does.
         unique: The columns of each unique index.
         merges: Repeats of a key may be merged before they are sent. Never so if it has triggers.
@@ -61,15 +78,19 @@ class TableDefinition:
     schema: str | None
     sql: str
     columns: dict[str, Column]
-    fold: Callable[[str], str]
+    names: NameRules
     version: object
     has_ledger: bool
     unique: tuple[frozenset[str], ...] = ()
     merges: bool = False
     copies: bool = False
 
+    def fold(self, key: str) -> str:
+        """Gives the same for all the keys that name one column."""
+        return self.names.lower(self.names.shortened(key))
+
     def find(self, key: Any) -> Column | None:
-        """The column that a row's key names: exactly, or else in another letter case."""
+        """The column that a row's key names: exactly, or else in another letter case or shortened."""
         if not isinstance(key, str):
             return None
         folded = self.fold(key)

@@ -33,7 +33,6 @@ from forebay.sinks.sql.table import Block, Column, TableDefinition
 from forebay.sinks.sql.target import Target
 
 _STATEMENT_BYTES = 2**20
-_LONGEST_NAME = 64
 _DATABASE_DENIED, _TABLE_DENIED = 1044, 1142
 _LONGEST_KEY = 768  # characters of utf8mb4 in one InnoDB index
 # The whole mode is set, since some of a server's would alter values or change how text is escaped.
@@ -95,7 +94,7 @@ class MySQLBackend(ServerBackend):
                     "write to a table with ENGINE=InnoDB"
                 )
         if not found:
-            return TableDefinition(name, self._schema, sql, {}, str.lower, None, bool(ledgers))
+            return TableDefinition(name, self._schema, sql, {}, catalog.NAMES, None, bool(ledgers))
 
         # Read first, so that a change in between makes the description look older than it is, not newer.
         definition = self._definition(sql)
@@ -108,7 +107,7 @@ class MySQLBackend(ServerBackend):
         indexes = tuple(map(frozenset, unique.values()))
         # Repeats are never merged, because a user without the TRIGGER privilege cannot see triggers.
         described = TableDefinition(
-            found[0][0], self._schema, sql, self._columns, str.lower, definition, bool(ledgers), indexes
+            found[0][0], self._schema, sql, self._columns, catalog.NAMES, definition, bool(ledgers), indexes
         )
         # An upsert here names no key. It fires on any unique index, or with none, never.
         if (
@@ -177,7 +176,7 @@ class MySQLBackend(ServerBackend):
         return errors.meaning(error, self._columns) if isinstance(error, pymysql.Error) else None
 
     def literals(self, values: list[Any], column: Column) -> list[str]:
-        return literals(values, column, self._offset)
+        return literals(values, column, self._offset, self.execute)
 
     def lock_definition(self, table: TableDefinition) -> None:
         self._db.rollback()  # it has done nothing yet, and any ALTER would commit it
@@ -215,7 +214,7 @@ class MySQLBackend(ServerBackend):
 
     def is_column_name(self, name: str) -> bool:
         allowed = re.fullmatch(r"[ -\ud7ff\ue000-\uffff]+", name) is not None
-        return allowed and 0 < len(name) <= _LONGEST_NAME and not name[-1].isspace()
+        return allowed and not name[-1].isspace()
 
     def can_hold(self, kind: str, value: Any) -> bool:
         if kind != "decimal":
@@ -246,7 +245,8 @@ class MySQLBackend(ServerBackend):
         length = _LONGEST_KEY // max(len(self.target.key), 1)
         if kind == "bytes" and is_key:
             return f"varbinary({length}) NOT NULL"
-        if catalog.TYPES[kind] != "longtext":
+        # Oracle's JSON type would round numbers. Its JSON functions read text too.
+        if catalog.TYPES[kind] != "longtext" and (kind != "json" or self._mariadb):
             return catalog.TYPES[kind] + (" NOT NULL" if is_key else "")
         if not is_key:
             return "longtext CHARACTER SET utf8mb4"

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from forebay.sinks.sql import creating
-from forebay.sinks.sql.table import Column
+from forebay.sinks.sql.table import Column, NameRules
 from forebay.values import ColumnType, integers
+
+NAMES = NameRules(str.lower, lambda name: len(name) > 64)
+
+WAS_SKIPPED = "CONVERT_TZ(CONVERT_TZ('{local}', {zone}, '+00:00'), '+00:00', {zone}) <> '{local}'"
+"""True of a local time that the clocks skipped. Only the server knows its zone, which may have no name."""
 
 ENGINE = (
     "SELECT table_name, engine, transactions FROM information_schema.tables "
@@ -83,6 +88,11 @@ _COLUMN_TYPES = {
 
 _DECLARED = re.compile(r"(\w+)(?:\((.*)\))?", re.DOTALL)
 _MEMBER = re.compile(r"'((?:[^']|'')*)'")
+
+
+def quarter_hour(moment: datetime) -> datetime:
+    """The start of the quarter of an hour. No zone's clocks change within one."""
+    return moment.replace(minute=moment.minute // 15 * 15, second=0, microsecond=0)
 
 
 def column_from(row: Any, definition: str, json_text: bool) -> Column:

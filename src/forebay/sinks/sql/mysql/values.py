@@ -2,34 +2,57 @@
 
 from __future__ import annotations
 
+import json
+import re
+from collections.abc import Callable
 from datetime import datetime, timedelta, tzinfo
 from decimal import Decimal
 from typing import Any
 
 from pymysql.converters import escape_string
 
+from forebay.sinks.sql.mysql.catalog import WAS_SKIPPED, quarter_hour
 from forebay.sinks.sql.table import Column
-from forebay.values import DEFAULT, Misfit, duration_text, in_column
+from forebay.values import DEFAULT, Misfit, duration_text, in_column, skipped_time
 
 _MOST_DIGITS = 65
+_DEEPEST_JSON = 100
+_TIMES_PER_QUERY = 500
+_LONG_FLOAT = re.compile(r"\d[eE][+-]?\d|[\d.]{17}")
 
 
 def text_literal(text: str) -> str:
     return f"'{escape_string(text)}'"
 
 
-def literals(values: list[Any], column: Column, zone: tzinfo) -> list[str]:
+def literals(
+    values: list[Any], column: Column, zone: tzinfo, execute: Callable[[str], list[Any]]
+) -> list[str]:
     """`zone` is the session's, a fixed offset, in which no hour repeats."""
     if column.type.name == "bit":  # the server gives a BIT back as bytes
         values = [int.from_bytes(v) if isinstance(v, bytes | bytearray | memoryview) else v for v in values]
     values = column.fit(values)
     with in_column(column.name):
+        if column.kind == "timestamptz":
+            _refuse_skipped_times(values, execute)
         return [_literal(zone, value, column) for value in values]
+
+
+def _refuse_skipped_times(values: list[Any], execute: Callable[[str], list[Any]]) -> None:
+    starts = {
+        quarter_hour(value) for value in values if type(value) is datetime and value.utcoffset() is None
+    }
+    tests = [WAS_SKIPPED.format(local=start, zone="@@global.time_zone") for start in starts]
+    for at in range(0, len(tests), _TIMES_PER_QUERY):
+        if execute(f"SELECT {' OR '.join(tests[at : at + _TIMES_PER_QUERY])}")[0][0]:
+            raise skipped_time()
 
 
 def _literal(zone: tzinfo, value: Any, column: Column) -> str:
     kind = type(value)
     if kind is str:
+        if column.type.doubles and _LONG_FLOAT.search(value):
+            return f"JSON_EXTRACT(JSON_ARRAY({_json_expression(json.loads(value))}), '$[0]')"
         return text_literal(value)
     if value is None:
         if column.kind == "timestamptz" and not column.nullable:
@@ -63,3 +86,17 @@ def _number(value: float | Decimal, column: Column) -> str:
     if abs(exact.adjusted()) < _MOST_DIGITS and len(digits := f"{exact:f}") <= _MOST_DIGITS:
         return digits
     return f"'{exact}'"
+
+
+def _json_expression(value: Any, depth: int = 0) -> str:
+    """Oracle's JSON parser changes the last digit of some long floats. Its SQL parser reads them exactly."""
+    if depth > _DEEPEST_JSON:
+        raise Misfit(f"JSON nested over {_DEEPEST_JSON} levels deep", "flatten it")
+    if type(value) is dict:
+        pairs = (f"{text_literal(key)},{_json_expression(inner, depth + 1)}" for key, inner in value.items())
+        return f"JSON_OBJECT({','.join(pairs)})"
+    if type(value) is list:
+        return f"JSON_ARRAY({','.join(_json_expression(inner, depth + 1) for inner in value)})"
+    if type(value) is str:
+        return text_literal(value)
+    return f"{value:.16e}" if type(value) is float else json.dumps(value)

@@ -15,8 +15,9 @@ from typing import Any
 from forebay.errors import Broken
 from forebay.rows import shown
 from forebay.sinks.sql.dialects import MYSQL
+from forebay.sinks.sql.mysql.catalog import WAS_SKIPPED, quarter_hour
 from forebay.sinks.sql.table import Row
-from forebay.values import Misfit, in_column
+from forebay.values import Misfit, in_column, skipped_time
 
 _SETTINGS = (
     "SELECT @@sql_mode, @@time_zone, TIMESTAMPDIFF(MINUTE, UTC_TIMESTAMP(), NOW()), @@max_allowed_packet, "
@@ -68,11 +69,16 @@ class MySQLSettings:
             if moment.utcoffset() is not None:
                 row[name] = moment.astimezone(self._offset).replace(tzinfo=None)
                 continue
-            # A time with no offset is in the session's own zone, whose clocks change on a quarter hour.
-            start = moment.replace(minute=moment.minute // 15 * 15, second=0, microsecond=0)
-            if start not in shifts:
+            # A time with no offset is in the session's own zone.
+            if (start := quarter_hour(moment)) not in shifts:
                 moved = f"CONVERT_TZ('{start}', '{self._zone}', @@time_zone)"
-                [(seconds,)] = self._execute(f"SELECT TIMESTAMPDIFF(SECOND, '{start}', {moved})")
+                skipped = WAS_SKIPPED.format(local=start, zone=f"'{self._zone}'")
+                [(seconds, was_skipped)] = self._execute(
+                    f"SELECT TIMESTAMPDIFF(SECOND, '{start}', {moved}), {skipped}"
+                )
+                if was_skipped:
+                    with in_column(name):
+                        raise skipped_time()
                 shifts[start] = timedelta(seconds=seconds)
             row[name] = moment + shifts[start]
 

@@ -19,7 +19,7 @@ from forebay.recognition import sqlstate
 from forebay.sinks.sql import creating
 from forebay.sinks.sql.backend import Outdated, about_column
 from forebay.sinks.sql.creating import Change
-from forebay.sinks.sql.dialects import ascii_lower, postgres_literal
+from forebay.sinks.sql.dialects import postgres_literal
 from forebay.sinks.sql.postgres import catalog, errors
 from forebay.sinks.sql.postgres.connection import Connection
 from forebay.sinks.sql.postgres.values import arrays, copy_data, literals
@@ -32,7 +32,6 @@ from forebay.values import Default
 _BRIEF_TIMEOUT = 1.0
 _ALTER_TIMEOUT = 3600.0  # widening a column rewrites the table
 _SYSTEM_COLUMNS = ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
-_LONGEST_NAME = 63
 _USED_BY_A_VIEW = "0A000"
 _GUARD_COMMENT = (
     "/* forebay: if this fails, the table or its ledger changed, and the batch is written again */"
@@ -73,7 +72,7 @@ class PostgresBackend(ServerBackend):
             schema,
             self.dialect.quote(schema, name),
             {row[0]: catalog.column_from(row, ordinary=ordinary) for row in attributes},
-            ascii_lower,
+            catalog.NAMES,
             version[0][0] if version else None,
             has_ledger,
             unique=tuple(frozenset(names) for (names,) in indexes),
@@ -212,8 +211,7 @@ class PostgresBackend(ServerBackend):
             raise about_column(refusal, next((name for name, _, was in changes if was), None)) from None
 
     def is_column_name(self, name: str) -> bool:
-        length = len(name.encode(errors="replace"))
-        return 0 < length <= _LONGEST_NAME and "\0" not in name and name not in _SYSTEM_COLUMNS
+        return bool(name) and "\0" not in name and name not in _SYSTEM_COLUMNS
 
     def _describe_missing(self) -> TableDefinition:
         if not self.target.create:
@@ -225,7 +223,7 @@ class PostgresBackend(ServerBackend):
             raise Broken(f"there is no schema in which to make {self._given_name}; create one")
         [(schema, has_ledger)], name = found, self.target.table
         return TableDefinition(
-            name, schema, self.dialect.quote(schema, name), {}, ascii_lower, None, has_ledger
+            name, schema, self.dialect.quote(schema, name), {}, catalog.NAMES, None, has_ledger
         )
 
     def _can_copy(self, sql: Statements, block: Block) -> bool:

@@ -9,10 +9,13 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from forebay.sinks.sql import creating
+from forebay.sinks.sql.dialects import LONGEST_POSTGRES_NAME, ascii_lower
 from forebay.sinks.sql.ledger import NAME
 from forebay.sinks.sql.postgres.values import psycopgs_own
-from forebay.sinks.sql.table import Column
+from forebay.sinks.sql.table import Column, NameRules
 from forebay.values import ColumnType, integers
+
+NAMES = NameRules(ascii_lower, lambda name: len(name.encode(errors="replace")) > LONGEST_POSTGRES_NAME)
 
 # Any change to a column rewrites its row of pg_attribute, which gives that row a new xmin.
 VERSION = """

@@ -12,6 +12,7 @@ from forebay.model.traits import built_in
 from forebay.model.url import URL, URL_REMEDY
 from forebay.sinks import messages
 from forebay.sinks.connections import driver
+from forebay.sinks.sql.dialects import LONGEST_POSTGRES_NAME
 from forebay.sinks.sql.server import Login, Password, split_name
 from forebay.sinks.sql.sink import SQLSink
 from forebay.sinks.sql.target import Extra, Names, OnConflict, check_target
@@ -64,6 +65,11 @@ class Postgres(SQLSink):
         )
         place = {"dest": url, "table": table} | ({"schema": schema} if schema else {})
         schema, table = split_name(table, schema)
+        if any(len(name.encode(errors="replace")) > LONGEST_POSTGRES_NAME for name in (table, schema or "")):
+            raise ValueError(
+                f"PostgreSQL keeps only the first {LONGEST_POSTGRES_NAME} bytes of a name, so two tables "
+                "could become one; give a shorter name"
+            )
         timeout = messages.check_timeout(timeout)
         url = _for_libpq(url)
         given = _settings(url)

@@ -17,6 +17,7 @@ from forebay.sinks.sql.orm.session import OrmSession
 from forebay.sinks.sql.sqlalchemy.columns import Columns
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.target import Target
+from forebay.values import in_column, skipped_time
 
 
 class SQLAlchemySession(OrmSession):
@@ -58,15 +59,22 @@ class SQLAlchemySession(OrmSession):
         for name in self._columns.zoned:
             if mysql is not None:
                 mysql.localize(rows, name, self._columns.by_name[name].nullable)
-            elif self.vendor == "postgresql" and name in (*self.target.key, self.target.newer):
+            elif self.vendor == "postgresql":
                 self._add_zones(rows, name)
         return rows
 
     def _add_zones(self, rows: Sequence[Row], name: str) -> None:
-        """Give each time the zone that it would be stored with, so that it compares with the table's."""
+        """Have the server place each naive time. asyncpg would place it in the client's zone."""
         if naive := [row for row in rows if isinstance(at := row.get(name), datetime) and not at.tzinfo]:
-            times = sa.cast([row[name] for row in naive], sa.ARRAY(sa.DateTime(timezone=True)))
-            for row, aware in zip(naive, self._connection.scalar(sa.select(times)) or (), strict=True):
+            local = sa.ARRAY(sa.DateTime())
+            placed = sa.cast(
+                sa.cast([row[name] for row in naive], local), sa.ARRAY(sa.DateTime(timezone=True))
+            )
+            instants, read_back = self._connection.execute(sa.select(placed, sa.cast(placed, local))).one()
+            for row, aware, same in zip(naive, instants, read_back, strict=True):
+                if same != row[name]:
+                    with in_column(name):
+                        raise skipped_time()
                 row[name] = aware
 
     def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:

@@ -24,7 +24,15 @@ from forebay.sinks.sql.ledger import NAME
 from forebay.sinks.sql.sqlite import functions
 from forebay.sinks.sql.sqlite.values import bindable, column_type
 from forebay.sinks.sql.statements import Statements
-from forebay.sinks.sql.table import Block, Column, Row, TableDefinition, blocks_alike, row_after_row
+from forebay.sinks.sql.table import (
+    Block,
+    Column,
+    NameRules,
+    Row,
+    TableDefinition,
+    blocks_alike,
+    row_after_row,
+)
 from forebay.sinks.sql.target import Target
 
 _BUSY_TIMEOUT = 0.25
@@ -107,7 +115,14 @@ class SQLiteBackend(Backend):
             unique.setdefault(index, set()).add(column)
         indexes = (primary, *map(frozenset, unique.values()))
         return TableDefinition(
-            name, None, self.dialect.quote(name), columns, ascii_lower, version, has_ledger, indexes
+            name,
+            None,
+            self.dialect.quote(name),
+            columns,
+            NameRules(ascii_lower),
+            version,
+            has_ledger,
+            indexes,
         )
 
     def version(self, table: TableDefinition) -> object:
