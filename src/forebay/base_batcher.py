@@ -111,6 +111,10 @@ class BaseBatcher(Generic[T]):
         """Batch sizes, write times and waits for room in this process."""
         return self._engine_for_pid().histograms()
 
+    def stored_dead_letters(self) -> int:
+        """How many dead letters its store holds, from every run and process. It may read the disk."""
+        return self._engine_for_pid().stored_dead_letters()
+
     def stop_accepting(self) -> None:
         """Make later and blocked puts raise `Closed`. What was accepted is still written."""
         self._engine_for_pid().stop_accepting()

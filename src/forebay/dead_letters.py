@@ -20,12 +20,14 @@ from forebay.model.batch import Sink
 from forebay.model.dead_letter import Cause, DeadLetter
 from forebay.model.options import Classifier
 from forebay.model.parcel import Parcel
+from forebay.model.spelling import spell
 from forebay.model.stats import Stats
 from forebay.model.traits import SinkTraits
 from forebay.recognition import recognize
 from forebay.storage.letters import retries
+from forebay.storage.letters.programs import other_programs
 from forebay.storage.letters.rows import Row
-from forebay.storage.letters.store import LetterStore, matching
+from forebay.storage.letters.store import Filter, LetterStore, matching
 from forebay.storage.letters.streams import RetriedStreams, RetryStream
 from forebay.storage.letters.table import LetterTable
 
@@ -38,7 +40,7 @@ class Retried(NamedTuple):
     Attributes:
         failed: The sink refused them again.
         unreplayable: They hold no item that can be sent.
-        left: The sink was down, or stopped answering.
+        left: The sink was down or stopped answering, or they are another program's.
         error: The last thing that went wrong, if any did.
     """
 
@@ -53,7 +55,8 @@ class DeadLetters(LetterStore):
     """The dead letters in a batcher's `dir`, or in `$FOREBAY_HOME/<name>`.
 
     It is safe to use from any thread or process, while batchers add to it. A store that is not there yet
-    reads as empty. A method that takes `ids`, `cause`, `error` or `since` acts on the letters that match all.
+    reads as empty. A method that takes `ids`, `cause`, `error`, `since` or `program` acts on the letters
+    that match all.
 
     Args:
         path: The folder, or the store's own file.
@@ -69,6 +72,7 @@ class DeadLetters(LetterStore):
         cause: Cause | None = None,
         error: str | None = None,
         since: float | None = None,
+        program: str | None = None,
         overwrite: bool = False,
         **options: Any,
     ) -> Retried:
@@ -81,15 +85,22 @@ class DeadLetters(LetterStore):
         coroutine, use `asyncio.to_thread`.
 
         Args:
+            program: Send this program's letters. Otherwise letters that another program's sink of the same
+                name left in this store are not sent.
             overwrite: Let an upsert replace a row whose key exists. Otherwise it stays a letter, since the
                 row may be newer.
         """
         ids = None if ids is None else list(ids)
-        total = self.count(ids=ids, cause=cause, error=error, since=since)
+        only = Filter(ids=ids, cause=cause, error=error, since=since, program=program)
+        total = self.count(**only)
         if not total:
             return Retried()
         target = SinkTraits.of(SinkTraits.of(sink).retrying(overwrite))
-        where, values = matching(ids=ids, cause=cause, error=error, since=since)
+        where, values = matching(**only)
+        others = [] if program else other_programs(self.table, target)
+        others = [each for each in others if self.count(**only | {"program": each})]
+        for each in others:
+            where, values = f"{where} AND program IS NOT ?", [*values, each]
         options["classify"] = _refused_again(self.table, options.get("classify"), target)
         with retries.only_retry(self.table):
             keyed = retries.has_keys(self.table, where, values)
@@ -103,7 +114,7 @@ class DeadLetters(LetterStore):
         if run.store_error is not None:
             raise run.store_error
         left = max(total - stats.written - stats.dead - run.unreplayable, 0)
-        last_error = (stats.last_error if left else None) or run.error
+        last_error = (stats.last_error if left else None) or run.error or _not_sent(others)
         return Retried(stats.written, stats.dead, run.unreplayable, left, last_error)
 
 
@@ -122,6 +133,15 @@ def _refused_again(table: LetterTable, given: Classifier | None, sink: SinkTrait
         return BadItem if unrecognised and type(error).__name__ in classes else None
 
     return classify
+
+
+def _not_sent(programs: list[str]) -> str | None:
+    if not programs:
+        return None
+    return (
+        f"the letters of {' and '.join(programs)} were not sent, since this may not be their sink; "
+        f"if it is, pass that path as {spell('program=')}"
+    )
 
 
 def _put(batcher: Batcher[Any], parcel: Parcel[Any]) -> bool:

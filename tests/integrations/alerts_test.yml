@@ -24,6 +24,19 @@ tests:
       - {eval_time: 6m, alertname: ForebayDeadLetters, exp_alerts: *dead}
       - {eval_time: 20m, alertname: ForebayDeadLetters}
 
+  - name: dead letters that an earlier process stored, until they are retried
+    interval: 1m
+    input_series:
+      - {series: 'forebay_stored_dead_letters{batcher="orders"}', values: 201x40 0x5}
+      - {series: 'forebay_stored_dead_letters{batcher="clean"}', values: 0x45}
+    alert_rule_test:
+      - eval_time: 40m
+        alertname: ForebayStoredDeadLetters
+        exp_alerts:
+          - exp_labels: {batcher: orders, severity: warning}
+            exp_annotations: {summary: orders has 201 dead letters to retry or purge. Its log says where}
+      - {eval_time: 42m, alertname: ForebayStoredDeadLetters}
+
   - name: old items, but not a short stall
     interval: 1m
     input_series:

@@ -1,4 +1,4 @@
-"""Files that format version 1 wrote. Every later release must read them: never write them again."""
+"""Files that earlier releases wrote. Every later release must read them: never write them again."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ import pytest
 
 from forebay import Batcher, DeadLetters, StorageError
 from forebay.integrations.logging import BatchingHandler
-from forebay.sinks import HTTP
+from forebay.sinks import HTTP, SQLite
 from forebay.storage.letters.store import home
 from forebay.storage.spool.survey import Survey
 from tests.cli.test_dead import run
@@ -100,6 +100,43 @@ def test_a_migrated_dir_keeps_its_items_through_further_restarts(sample):
         assert batcher.close(timeout=0).recovered == 9
         wait_until(lambda: not any(part.live for part in Survey(sample).parts()))
     assert json.loads((sample / "forebay.json").read_text())["format"] == 3
+
+
+@pytest.mark.parametrize("manifest", ["intact", "lost"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_app_that_was_killed_after_a_commit_carries_on_with_each_row_once(tmp_path, version, manifest):
+    app = copy(f"v{version}-app", tmp_path / "app")
+    folder, database = app / "dir", app / "app.db"
+    assert query(database, "SELECT n FROM events") == [1, 3, 4, 5, 6]
+    assert [part.pending for part in Survey(folder).parts()] == [6]
+    if manifest == "lost":
+        (folder / "forebay.json").unlink()
+    name = "sqlite:///srv/app/app.db/events" if manifest == "lost" else None
+    for new in (10, -11):
+        with Batcher(SQLite(database, "events"), dir=folder, name=name) as batcher:
+            batcher.put({"n": new})
+    assert query(database, "SELECT n FROM events") == [1, *range(3, 11)]
+    assert [(each.id, each.item) for each in DeadLetters(folder)] == [(1, {"n": -2}), (2, {"n": -11})]
+    assert json.loads((folder / "forebay.json").read_text())["format"] == 3
+    assert (query(folder / "dead-letters.sqlite3", "PRAGMA user_version"), Survey(folder).parts()) == (
+        [3],
+        [],
+    )
+
+
+@pytest.mark.parametrize("migrated", [False, True])
+@pytest.mark.parametrize("version", [1, 2])
+def test_letters_that_name_no_program_are_found_and_retried(forebay_home, version, migrated):
+    store, saved = DeadLetters(copy(f"v{version}-app/home", forebay_home) / "save"), []
+
+    def save(batch):
+        saved.extend(batch)
+
+    if migrated:
+        store.remember_destination()
+    assert store.table.version() == (3 if migrated else version)
+    assert (Batcher(save).stored_dead_letters(), store.count(program="/srv/app/app.py")) == (1, 0)
+    assert (store.retry(save).written, saved, len(store)) == (1, [{"n": 0}], 0)
 
 
 def test_an_export_leaves_out_what_version_1_kept_only_as_a_repr(tmp_path):

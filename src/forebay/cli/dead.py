@@ -76,6 +76,7 @@ def show(chosen: Chosen, as_json: bool) -> None:
             "cause": letter.cause,
             "error": letter.error,
             "origin": letter.origin,
+            "program": letter.program,
             "time": local_time(letter.time),
             "attempts": letter.attempts,
             "written": "maybe" if letter.maybe_written else "no",

@@ -89,6 +89,7 @@ def choosing_letters(command: Callable[..., None]) -> Callable[..., None]:
         callback=_moment,
         help="Only letters from this time on, or as recent as 2h or 7d.",
     )
+    @click.option("--program", metavar="PATH", help="Only letters of this program, if several share DIR.")
     @json_option
     @functools.wraps(command)
     def choose(
@@ -98,6 +99,7 @@ def choosing_letters(command: Callable[..., None]) -> Callable[..., None]:
         cause: Cause | None,
         error: str | None,
         since: float | None,
+        program: str | None,
         **rest: Any,
     ) -> None:
         store, wanted = DeadLetters(folder), [*listed, *ids]
@@ -108,7 +110,7 @@ def choosing_letters(command: Callable[..., None]) -> Callable[..., None]:
             if not store.count():
                 for file in sorted(folder.glob(f"*/{FILE_NAME}")):
                     say(f"A folder inside has its own: {command_line('dead', 'list', file.parent)}")
-            only = Filter(ids=wanted or None, cause=cause, error=error, since=since)
+            only = Filter(ids=wanted or None, cause=cause, error=error, since=since, program=program)
             command(Chosen(folder, store, only), **rest)
 
     return choose

@@ -7,6 +7,7 @@ import math
 import shlex
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,8 +21,11 @@ from forebay.errors import StorageError
 from forebay.model.options import Options
 from forebay.model.traits import SinkTraits
 from forebay.storage.letters.destination import Destination
+from forebay.storage.letters.programs import program_to_record
 from forebay.storage.letters.renaming import adopt_former_letters
 from forebay.storage.letters.store import LetterStore, home
+
+_COARSEST_MTIME = 2.0
 
 
 class DeadLetterWriter:
@@ -32,7 +36,10 @@ class DeadLetterWriter:
         self._options = options
         self._sink = sink
         self._destination = Destination.of(sink, options.batch_size)
+        self._program = None if options.dir is not None else program_to_record(sink, options.name)
         self._hurry_at = math.inf
+        self._counted: tuple[float | None, int] = (None, 0)
+        """The store's mtime, if any later change would alter it, and the count of its letters then."""
 
     @cached_property
     def folder(self) -> Path:
@@ -45,6 +52,7 @@ class DeadLetterWriter:
             max_bytes=self._options.max_dead,
             codec=self._options.codec,
             destination=self._destination,
+            program=self._program,
         )
 
     @property
@@ -52,6 +60,24 @@ class DeadLetterWriter:
         if self._options.dead_letters is not None:
             return "they went to the dead_letters function"
         return f"list them with: forebay dead list {shlex.quote(str(self.folder))}"
+
+    def count_stored(self) -> int:
+        """The letters in the store, from every run and process. While it cannot be read, the last count."""
+        if self._options.dead_letters is not None:
+            return 0
+        with suppress(OSError, StorageError):
+            try:
+                changed = self.store.table.file.stat().st_mtime
+            except FileNotFoundError:
+                return 0
+            if changed != self._counted[0]:
+                is_old = time.time() - changed > _COARSEST_MTIME
+                self._counted = (changed if is_old else None, self.store.count())
+        return self._counted[1]
+
+    def log_stored(self, log: RateLimitedLog) -> None:
+        if count := self.count_stored():
+            log.write(logging.WARNING, "dead letters from earlier: %d; %s", count, self.where, topic="dead")
 
     def adopt_former(self, log: RateLimitedLog) -> None:
         """Take over the letters that were stored under the sink's former name."""

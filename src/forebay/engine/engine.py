@@ -134,6 +134,9 @@ class Engine:
     def histograms(self) -> Histograms:
         return self.core.run(lambda: copy.deepcopy(self.core.state.counters.histograms))
 
+    def stored_dead_letters(self) -> int:
+        return self._dead_letters.count_stored()
+
     def stop_accepting(self) -> None:
         self.core.run_soon(self.core.closing.stop_intake)
 
@@ -257,6 +260,7 @@ class Engine:
         threads = self._host.threads_allowed()
         self._spool.open(self._former_name, use_threads=threads == "all")
         self._dead_letters.adopt_former(self._log)
+        self._dead_letters.log_stored(self._log)
         self.pool.allow_threads(threads != "none")
         if threads == "all":
             self._spool.start_threads()

@@ -11,6 +11,14 @@ groups:
         annotations:
           summary: "{{ $labels.batcher }} has set items aside. See why with: forebay dead list DIR"
 
+      # This one lasts until they are retried or purged, and finds those that a process stored as it ended.
+      - alert: ForebayStoredDeadLetters
+        expr: forebay_stored_dead_letters > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.batcher }} has {{ $value }} dead letters to retry or purge. Its log says where"
+
       - alert: ForebayOldItems
         expr: forebay_oldest_age_seconds > 60
         for: 2m

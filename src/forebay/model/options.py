@@ -24,6 +24,7 @@ Classifier: TypeAlias = Callable[[BaseException], Exception | type[Exception] | 
 
 DEFAULT_TIMEOUT = 30.0
 DEFAULT_BATCH_SIZE = 500
+UNNAMED = "batcher"
 DEFAULT_CAPACITY = 10_000
 DEFAULT_MAX_WAIT = 0.1
 DEFAULT_CAPACITY_BYTES = 256 * 2**20
@@ -254,7 +255,7 @@ def resolve(sink: SinkTraits, given: OptionArguments) -> Options:
     if values.get("partition_by") is None:
         values["partition_by"] = sink.partition_by
     if values.get("name") is None:
-        values["name"] = sink.name or "batcher"
+        values["name"] = sink.name or UNNAMED
         if on_disk and sink.name is None:
             raise ValueError(
                 f"{spell('dir')} must know whose items it holds, and this sink has no name; "

@@ -81,6 +81,7 @@ METRICS = {
         *(metric for each in _FIELDS.values() for metric in each.values()),
         Metric("triggers", "counter", "Batches cut, by cause", detail="trigger"),
         Metric("capacity", "gauge", "Most items that one process may hold in memory", use_max=True),
+        Metric("stored_dead_letters", "gauge", "Dead letters in the store, from any run", use_max=True),
         Metric("worker_alive", "gauge", "Processes in which a worker runs"),
         Metric("unattended", "gauge", "Items pending in a process that has no worker"),
         Metric(
@@ -109,6 +110,7 @@ def read(source: Source, name: str) -> Figures:
 
 def _batcher_extras(batcher: BaseBatcher[Any], stats: Stats) -> Iterator[tuple[str, str, float]]:
     yield "capacity", "", batcher.options.capacity
+    yield "stored_dead_letters", "", batcher.stored_dead_letters()
     yield "worker_alive", "", int(stats.worker_alive)
     yield "unattended", "", 0 if stats.worker_alive else stats.pending
     yield "health", "", HEALTH.index(stats.health)

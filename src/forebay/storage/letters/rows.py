@@ -51,7 +51,9 @@ class Row(NamedTuple):
     program: str | None = None
 
     @classmethod
-    def of(cls, letter: DeadLetter, codec: Codec | None, hurry: bool = False) -> Row:
+    def of(
+        cls, letter: DeadLetter, codec: Codec | None, hurry: bool = False, program: str | None = None
+    ) -> Row:
         # Keyword arguments would take twice as long, and this runs for each item that is saved at shutdown.
         return cls(
             None,
@@ -67,7 +69,7 @@ class Row(NamedTuple):
             letter.maybe_written and letter.stream is not None and letter.number is not None,
             *_content(letter, codec, hurry),
             None if letter.key is None else _pickled_key(letter.key),
-            letter.program and storable(letter.program),
+            program,
         )
 
     @property

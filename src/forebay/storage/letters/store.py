@@ -48,12 +48,14 @@ class Filter(TypedDict, total=False):
     Attributes:
         error: Text that the letter's error contains, in any letter case.
         since: The earliest `time`, in seconds since the epoch.
+        program: The letter's `program`.
     """
 
     ids: Iterable[int] | None
     cause: Cause | None
     error: str | None
     since: float | None
+    program: str | None
 
 
 class LetterStore:
@@ -63,6 +65,7 @@ class LetterStore:
 
     Args:
         destination: Stored with the letters that are added, for `forebay dead retry`.
+        program: Stored with each letter that is added.
     """
 
     def __init__(
@@ -72,12 +75,14 @@ class LetterStore:
         max_bytes: int = 256 * 2**20,
         codec: Codec | None = None,
         destination: Destination | None = None,
+        program: str | None = None,
     ) -> None:
         check_count("max_bytes", max_bytes)
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.max_bytes = max_bytes
         self.codec = codec
         self._destination = destination
+        self._program = program
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.path)!r})"
@@ -94,7 +99,7 @@ class LetterStore:
         return LetterTable(self.path if is_file else self.path / FILE_NAME)
 
     def count(self, **only: Unpack[Filter]) -> int:
-        where, values = matching(**only)
+        where, values = self._matching(only)
         return sum(n for (n,) in self.table.query(f"SELECT count(*) FROM letters WHERE {where}", values))
 
     def select(self, **only: Unpack[Filter]) -> Iterator[DeadLetter]:
@@ -103,7 +108,7 @@ class LetterStore:
         Raises:
             StorageError: Another user owns the store or can write to it, so decoding would not be safe.
         """
-        return (letter for _, letter in self._decoded(*matching(**only)))
+        return (letter for _, letter in self._decoded(*self._matching(only)))
 
     def previews(self, **only: Unpack[Filter]) -> Iterator[DeadLetter]:
         """As `select`, but a replayable letter's `item` is JSON text, so no class is imported."""
@@ -111,7 +116,7 @@ class LetterStore:
 
     def exports(self, **only: Unpack[Filter]) -> Iterator[tuple[DeadLetter, bool]]:
         """As `previews`, each with whether it shows all of the item, and no `repr` or encoded bytes."""
-        return (row.preview() for row in self.table.rows(*matching(**only)))
+        return (row.preview() for row in self.table.rows(*self._matching(only)))
 
     def groups(self, **only: Unpack[Filter]) -> list[Group]:
         """The letters counted by cause and kind of error, commonest first."""
@@ -119,11 +124,11 @@ class LetterStore:
 
     def groups_with_ids(self, examples: int, **only: Unpack[Filter]) -> list[tuple[Group, list[int]]]:
         """As `groups`, each with the ids of its first `examples` letters."""
-        return group_letters(functools.partial(self._summaries, *matching(**only)), examples)
+        return group_letters(functools.partial(self._summaries, *self._matching(only)), examples)
 
     def purge(self, **only: Unpack[Filter]) -> int:
         """Delete the letters for good, and say how many there were."""
-        where, values = matching(**only)
+        where, values = self._matching(only)
         return self.table.change(f"DELETE FROM letters WHERE {where}", [values])
 
     def remove_stream(self, stream: str) -> int:
@@ -189,6 +194,11 @@ class LetterStore:
         sql = "SELECT number FROM letters WHERE stream = ? AND number BETWEEN ? AND ?"
         return {number for (number,) in self.table.query(sql, (stream, first, last))}
 
+    def _matching(self, only: Filter) -> tuple[str, list[object]]:
+        if only.get("program") is not None and self.table.version() < 3:
+            return "0", []  # Earlier formats have no such column.
+        return matching(**only)
+
     def _destination_here(self) -> Destination | None:
         folder = os.path.realpath(self.table.file.parent)
         return self._destination and self._destination._replace(folder=folder)
@@ -198,7 +208,7 @@ class LetterStore:
         rows: list[Row] = []
         size = 0
         for letter in letters:
-            rows.append(row := Row.of(letter, self.codec, time.monotonic() >= hurry_at))
+            rows.append(row := Row.of(letter, self.codec, time.monotonic() >= hurry_at, self._program))
             size += len(row.data)
             if size >= _BYTES_PER_COMMIT:
                 yield rows
@@ -243,6 +253,7 @@ def matching(
     cause: Cause | None = None,
     error: str | None = None,
     since: float | None = None,
+    program: str | None = None,
 ) -> tuple[str, list[object]]:
     """A `Filter` as a condition in SQL, with its values."""
     tests, values = ["1"], list[object]()
@@ -265,4 +276,7 @@ def matching(
         check_seconds("since", since)
         tests.append("time >= ?")
         values.append(since)
+    if program is not None:
+        tests.append("program = ?")
+        values.append(storable(program))
     return " AND ".join(tests), values
