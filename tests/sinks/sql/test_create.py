@@ -179,6 +179,13 @@ def test_a_key_that_can_name_no_column_costs_only_its_row(remote):
     assert (batcher.stats().dead, remote.rows()) == (len(bad), [(id, id) for id in range(len(bad))])
 
 
+def test_long_keys_that_begin_alike_get_columns_of_their_own(remote):
+    key, first, second = ("é" * 70 + end for end in "kab")
+    for row in {key: 1, first: 1}, {key: 1, "é" * 70 + "A": 2, second: "x"}:
+        remote.sink(create=True, key=key, on_conflict="update", add=first)([row])
+    assert remote.rows() == [(1, 3, "x")]
+
+
 def test_a_table_that_was_dropped_takes_the_same_items_again(remote):
     sink = remote.sink(create=True)
     for _ in range(2):

@@ -22,6 +22,11 @@ KEPT = [
     ("DECIMAL(40, 30)", LONG, LONG),
     ("BLOB", b"\0\xff'", b"\0\xff'"),
     ("ENUM('2', '1')", 1, "1"),
+    ("BINARY(16)", UUID(int=1), UUID(int=1).bytes),
+    ("BINARY(16)", str(UUID(int=1)), UUID(int=1).bytes),
+    ("BINARY(16)", "0123456789abcdef", b"0123456789abcdef"),
+    ("BLOB", str(UUID(int=1)), str(UUID(int=1)).encode()),
+    ("TIME", "-100:30:00", -timedelta(hours=100.5)),
     ("DATE", date(2024, 1, 2), date(2024, 1, 2)),
     ("TIME(1)", timedelta(seconds=100.5), timedelta(seconds=100.5)),
     ("DATETIME(6)", datetime(2024, 1, 2, 3, 4, 5, 6), datetime(2024, 1, 2, 3, 4, 5, 6)),
@@ -33,7 +38,7 @@ KEPT = [
     ("DATE", "2026-03-02T09:14:07Z", date(2026, 3, 2)),
     ("SET('a', 'b''s')", ["b's", "a"], "a,b's"),
     ("JSON", '{"a": 1}', '{"a": 1}'),
-    ("JSON", {"a": ["\\"]}, '{"a":["\\\\"]}'),
+    ("JSON", [["\\"]], '[["\\\\"]]'),
 ]
 REFUSED = [
     ("INT", 1.6),

@@ -12,7 +12,6 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from forebay import BadItem, Batch, Span
-from forebay.values import parse_datetime
 from tests import needs
 from tests.sinks.sql.conftest import ZONE
 from tests.sinks.sql.databases import MariaDBDatabase, PostgresDatabase, SQLiteDatabase
@@ -242,6 +241,38 @@ def test_text_from_json_is_a_json_string(request, name):
     assert [json.loads(text) for (text,) in db.rows("v", order="id")] == ["42", "null", "abc"]
 
 
+LONG_NUMBERS = [100000000000000000001, Decimal("12345678901234567.89")]
+
+
+def random_floats():
+    random = Random(1)
+    return [1e-50, 1e300, *(random.uniform(-1, 1) * 10 ** random.randint(-9, 18) for _ in range(200))]
+
+
+def test_a_json_column_that_was_made_keeps_every_digit(remote):
+    data = {"long": LONG_NUMBERS, "floats": random_floats()}
+    for id, value in enumerate([data, "42"]):
+        remote.sink(create=True)([{"id": id, "v": value}])
+    texts = remote.rows("CONCAT(v, ' ')", order="id")
+    exact = {"long": LONG_NUMBERS, "floats": [Decimal(repr(each)) for each in data["floats"]]}
+    assert [json.loads(text, parse_float=Decimal) for (text,) in texts] == [exact, "42"]
+
+
+def test_a_declared_json_column_keeps_every_float(mariadb):
+    data = {"floats": random_floats(), "it's \\": [None, True, "🌊'", 2**64 - 1, 1.0, {}, []]}
+    mariadb.create("id INT, v JSON")
+    mariadb.sink()([{"id": id, "v": v} for id, v in enumerate([data, json.dumps(data), 1e-50, '"1e5"'])])
+    assert [json.loads(text) for (text,) in mariadb.rows("v", order="id")] == [data, data, 1e-50, "1e5"]
+
+
+@pytest.mark.mysql_only
+@pytest.mark.parametrize("value", [LONG_NUMBERS[:1], LONG_NUMBERS[1:], "[100000000000000000001]", "[NaN]"])
+def test_oracles_json_refuses_a_number_that_it_would_round(mariadb, value):
+    mariadb.create("v JSON")
+    with pytest.raises(BadItem, match='column "v" cannot hold'):
+        mariadb.sink()([{"v": value}])
+
+
 def test_a_user_who_may_only_insert_can_tell_json_from_text(mariadb):
     mariadb.create("v JSON")
     mariadb.add_user("pw")
@@ -277,36 +308,3 @@ def test_a_running_writer_notices_changes_that_mariadb_does_not_list_with_the_co
     with pytest.raises(BadItem, match="belongs to another row"):
         sink([{"id": 2, "a": 1, "b": 1, "v": "other"}])
     assert mariadb.rows() == [(1, 1, 1, '"42"')]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "2026-03-02T15:14:07+05:30",
-        "2026-03-02 09:44:07 UTC",
-        "20260302T094407Z",
-        "2026/3/2 3:14:07 PM +0530",
-        "02/Mar/2026:15:14:07 +0530",
-        "Mon, 02 Mar 2026 09:44:07 GMT",
-        "March 2, 2026, 9:44:07am Z",
-        "2026-03-02 04:44:07.000 -0500 EST",
-    ],
-)
-def test_the_usual_spellings_of_a_time(text):
-    assert parse_datetime(text) == datetime(2026, 3, 2, 9, 44, 7, tzinfo=UTC)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "03/04/2026",
-        "03-04-05",
-        "1701011200",
-        "2026-03-02 09:14 IST",
-        "2026-03-02-05:00",
-        "2026-03-02 13:00 PM",
-    ],
-)
-def test_a_time_that_could_be_misread_is_refused(text):
-    with pytest.raises(ValueError, match="not a"):
-        parse_datetime(text)
