@@ -14,6 +14,7 @@ ways, each because the one before does not always work:
 from __future__ import annotations
 
 import faulthandler
+import math
 import os
 import signal
 import sys
@@ -24,7 +25,7 @@ from signal import SIGHUP, SIGTERM
 from weakref import WeakSet
 
 from forebay.model.per_process import Process, on_fork, this_process
-from forebay.process import c_handlers, chaining, termination, uwsgi
+from forebay.process import c_handlers, registry, termination, uwsgi
 
 _SIGNALS = (SIGTERM, SIGHUP)
 _ANY = 0
@@ -95,8 +96,13 @@ def is_fatal(handler: object) -> bool:
 
 
 def _handle(number: int = SIGTERM, frame: object = None) -> None:
-    if signal.getsignal(number) is _handle or chaining.expects_death(sys._getframe(1)):
+    # Python calls a handler on top of the frame that it interrupted, and passes that frame.
+    if frame is sys._getframe().f_back:
         termination.begin(number)
+    else:
+        # The program's handler has replaced this one and is calling it. That handler decides when the process
+        # ends, so this only starts a flush.
+        termination.start_native_thread(registry.drain_all, -math.inf)
 
 
 def _has_default_action(number: int) -> bool:

@@ -43,7 +43,7 @@ def wait_if_begun() -> None:
         time.sleep(1)
 
 
-def start_native_thread(work: Callable[..., None], *args: object) -> bool:
+def start_native_thread(work: Callable[..., object], *args: object) -> bool:
     """A real thread even under gevent, since the greenlet that was interrupted may never yield."""
     try:
         unpatched("_thread", "start_new_thread")(work, args)

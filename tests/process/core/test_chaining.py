@@ -1,50 +1,45 @@
-"""Which later handlers expect the one that they call to end the process."""
+"""A program's handler replaces forebay's, and calls it. That program decides when the process ends."""
 
 import signal
-import sys
-from unittest.mock import MagicMock
 
 import pytest
 
-from forebay.process.chaining import expects_death
+SOURCE = """
+import logging
+events = Batcher(record, max_wait=NEVER)
+events.put("before")
 
-FATAL = [
-    "if callable(previous): previous()\nelse: signal.signal(15, signal.SIG_DFL); os.kill(os.getpid(), 15)",
-    "if callable(previous): previous()\nelif previous == signal.SIG_DFL: os._exit(143)",
-    "log()\nif callable(previous): log(); return previous()\nraise SystemExit(143)",
-    "if callable(previous): previous()\nelse: raise KeyboardInterrupt",
-    "if callable(previous): previous()\nelse: log.helper_that_dies()",
-    "if not callable(previous): sys.exit(143)\nprevious()",
-    "if not callable(previous): log.helper_that_dies()\nelse: previous()",
-    "if previous is signal.SIG_DFL: signal.raise_signal(15)\nelif callable(previous): previous()",
-    "if callable(previous) and previous is not log: previous()\nelse: os._exit(1)",
-    "if previous is not None: previous()\nelse: os._exit(1)",
-    "try: log()\nfinally:\n if callable(previous): previous()\n else: os._exit(1)",
-    "for each in [previous]:\n if callable(each): each()\n else: sys.exit(1)",
-]
-GRACEFUL = [
-    "previous()",
-    "log()\nif callable(previous): previous()",
-    "if callable(previous): log(); previous()\nlog()",
-    "if previous not in (signal.SIG_DFL, signal.SIG_IGN, None): previous()\nlog()",
-    "if callable(previous): previous()\nlog(); sys.exit(0)",
-    "if callable(previous): previous()\nlog(); os._exit(0)",
-    "if stopping: os._exit(1)\nif callable(previous): previous()",
-    "if stopping: signal.signal(15, signal.SIG_DFL); os.kill(0, 15)\nif callable(previous): previous()",
-    "if not stopping:\n if callable(previous): previous()\nelse: os._exit(1)",
-    "if callable(previous): previous()\nif stopping: os._exit(1)",
-    "if callable(previous):\n try: previous()\n except Exception: log()",
-    "with log:\n if callable(previous): previous()",
-    "for each in [previous]:\n if callable(each): each()\nlog()",
-]
+def handler(number, frame):
+    {body}
+    note("handled", "now")
+
+previous = signal.getsignal(signal.SIGTERM)
+signal.signal(signal.SIGTERM, handler)
+try:
+    signal.raise_signal(signal.SIGTERM)
+    wait_for(lambda: events.stats().written)
+    events.put("after")
+finally:
+    note("cleanup", "now")
+"""
 
 
-@pytest.mark.parametrize("body", FATAL + GRACEFUL)
-def test_a_handler_expects_death_if_it_would_otherwise_have_caused_it(body):
-    answers = []
-    names = {name: MagicMock() for name in ("log", "os", "sys")}
-    names |= {"signal": MagicMock(SIG_DFL=signal.SIG_DFL), "stopping": False}
-    names["previous"] = lambda: answers.append(expects_death(sys._getframe(1)))
-    exec("def handler():\n " + body.replace("\n", "\n "), names)
-    names["handler"]()
-    assert answers == [body in FATAL]
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if callable(previous): previous(number, frame)\n    else: logging.debug('no previous handler')",
+        "signal.signal(number, previous)\n    if callable(previous): previous(number, frame)",
+        "previous(number, None) if callable(previous) else print()",
+    ],
+    ids=["else logs", "restores first", "no frame"],
+)
+def test_a_chained_call_flushes_and_the_program_lives(program, body):
+    program.run(SOURCE.format(body=body))
+    assert program.written == ["before", "after"]
+    assert program.notes("handled") == program.notes("cleanup") == ["now"]
+
+
+def test_a_handler_that_restores_the_previous_and_signals_again_dies_after_a_drain(program):
+    body = "signal.signal(number, previous); signal.raise_signal(number); time.sleep(NEVER)"
+    program.run(SOURCE.format(body=body), status=-signal.SIGTERM)
+    assert (program.written, program.notes("cleanup")) == (["before"], [])
