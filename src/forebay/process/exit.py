@@ -29,7 +29,6 @@ from forebay.process import gunicorn, registry, signals, termination, uwsgi
 @dataclass(slots=True)
 class _Exit:
     deadline: float | None = None
-    """When writing must end. All the steps share it."""
     hooks_have_run: bool = False
 
 
@@ -48,19 +47,24 @@ def hooks_have_run() -> bool:
     return _exits.get(_Exit).hooks_have_run
 
 
+def writing_deadline() -> float:
+    """When writing must end. The first step of this process's exit sets it, and the later steps share it."""
+    state = _exits.get(_Exit)
+    state.deadline = state.deadline or time.monotonic() + gunicorn.seconds_for_writing()
+    return state.deadline
+
+
 def _run(step: Callable[[float], object]) -> None:
     """Take a step to its end. Ctrl-C, or a handler that raises, shortens the wait but loses nothing."""
     termination.wait_if_begun()
     uwsgi.ignore_stop_signals()
-    state = _exits.get(_Exit)
-    state.deadline = state.deadline or time.monotonic() + gunicorn.seconds_for_writing()
     try:
-        step(max(state.deadline, time.monotonic() + DEADLINES.after_interrupt))
+        step(max(writing_deadline(), time.monotonic() + DEADLINES.after_interrupt))
     except Exception:
         raise
     except BaseException:
-        state.deadline = time.monotonic() + DEADLINES.after_interrupt
-        step(state.deadline)
+        deadline = _exits.get(_Exit).deadline = time.monotonic() + DEADLINES.after_interrupt
+        step(deadline)
     termination.wait_if_begun()
 
 

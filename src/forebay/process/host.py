@@ -5,7 +5,17 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from forebay.process import abrupt_exit, exit, gevent, registry, signals, termination, uvicorn, uwsgi
+from forebay.process import (
+    abrupt_exit,
+    asgi_servers,
+    exit,
+    gevent,
+    registry,
+    signals,
+    termination,
+    uvicorn,
+    uwsgi,
+)
 from forebay.process.registry import Managed
 from forebay.waiting import InterruptSafeLock
 from forebay.waiting.threads import thread_scopes
@@ -27,6 +37,7 @@ class ProcessHost:
         if engine.options.handle_sigterm:
             signals.install(engine)
             uvicorn.install()
+            asgi_servers.install()
 
     def starting(self, engine: Managed) -> None:
         def flush_or_close() -> None:

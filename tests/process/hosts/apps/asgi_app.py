@@ -18,9 +18,15 @@ async def insert_through_pool(rows):
     insert(rows)
 
 
+async def insert_without_pool(rows):
+    await asyncio.sleep(0.01)
+    insert(rows)
+
+
 @cache
 def events():
-    return AsyncBatcher(insert_through_pool if os.environ.get("SINK") == "async" else plain_sink(), **OPTIONS)
+    sinks = {"async": insert_through_pool, "async without pool": insert_without_pool}
+    return AsyncBatcher(sinks.get(os.environ.get("SINK")) or plain_sink(), **OPTIONS)
 
 
 if not os.environ.get("LAZY"):
@@ -29,6 +35,8 @@ if not os.environ.get("LAZY"):
 
 async def app(scope, receive, send):
     if scope["type"] == "lifespan":
+        if os.environ.get("NO_LIFESPAN"):
+            raise ValueError("as Django does")
         await receive()
         pool["loop"] = asyncio.get_running_loop()
         await send({"type": "lifespan.startup.complete"})
@@ -44,5 +52,5 @@ async def app(scope, receive, send):
             while "Waiting for connections" not in Path("log").read_text():
                 await asyncio.sleep(0.01)
         await events().put(row(int(number)))
-    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.start", "status": 200, "headers": []})
     await send({"type": "http.response.body", "body": str(os.getpid()).encode()})
