@@ -11,6 +11,10 @@ def run() -> None:
         main(prog_name="forebay")
     except KeyboardInterrupt:
         sys.exit("Aborted!")
+    except ImportError as error:
+        if error.name != "fcntl":
+            raise
+        sys.exit(f"Error: {error}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from forebay.async_batcher import AsyncBatcher
 from forebay.batcher import Batcher
 from forebay.integrations.backpressure import answer_to, check_retry_after
+from forebay.model.checks import checks_switches
 from forebay.model.options import DEFAULT_TIMEOUT
 from forebay.waiting import TaskWaiter, seconds_allowed
 
@@ -21,6 +22,7 @@ Send: TypeAlias = Callable[[Message], Awaitable[None]]
 App: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
 
 
+@checks_switches
 def lifespan(
     *batchers: Batcher[Any] | AsyncBatcher[Any], timeout: float | None = None, close: bool = True
 ) -> Callable[..., AbstractAsyncContextManager[None]]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, get_args
 
-from forebay.model.checks import check_choice, check_count, check_function, check_seconds
+from forebay.model.checks import check_choice, check_count, check_function, check_seconds, check_switch
 from forebay.model.dead_letter import DeadLetter
 from forebay.model.limits import Rate, Retry
 from forebay.model.spelling import spell
@@ -73,7 +73,7 @@ def _check_folder(name: str, value: object) -> None:
 
 
 def _option(
-    default: V, check: Callable[[str, Any], None] | None, help: str, *, flag: str = "", shown: str = ""
+    default: V, check: Callable[[str, Any], None], help: str, *, flag: str = "", shown: str = ""
 ) -> V:
     """Declare an option. If its type allows None, None is not checked.
 
@@ -139,7 +139,9 @@ class Options:
         None, check_seconds, "Seconds after which a call to an async sink is cancelled and retried."
     )
     hold_refusals: bool = _option(
-        True, None, "Hold the items when 100 in a row are refused alike, rather than make them dead letters."
+        True,
+        check_switch,
+        "Hold the items when 100 in a row are refused alike, rather than make them dead letters.",
     )
     classify: Classifier | None = _option(
         None, check_function, "A function that says what kind of failure an exception is."
@@ -153,7 +155,9 @@ class Options:
     dir: str | os.PathLike[str] | None = _option(
         None, _check_folder, "Folder for the spool and the dead letters.", flag="DIR"
     )
-    fsync: bool = _option(False, None, "Sync each item to disk before its put returns.", flag="SWITCH")
+    fsync: bool = _option(
+        False, check_switch, "Sync each item to disk before its put returns.", flag="SWITCH"
+    )
     max_disk: int = _option(2**30, check_count, "Most bytes in the spool.", flag="BYTES", shown="1 GiB")
     codec: Codec | None = _option(None, _check_codec, "Encodes items for disk.", shown="pickle")
     max_dead: int = _option(
@@ -162,12 +166,14 @@ class Options:
     name: str = _option(
         "batcher", _check_text, "Name in logs, metrics and paths.", flag="NAME", shown="the sink's own"
     )
-    handle_sigterm: bool = _option(True, None, "Drain on SIGTERM and SIGHUP if nobody else handles them.")
+    handle_sigterm: bool = _option(
+        True, check_switch, "Drain on SIGTERM and SIGHUP if nobody else handles them."
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):
             value, check = getattr(self, option.name), option.metadata["check"]
-            if check is not None and not (value is None and str(option.type).endswith(" | None")):
+            if not (value is None and str(option.type).endswith(" | None")):
                 check(option.name, value)
         self._check_together()
 

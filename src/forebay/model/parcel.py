@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Generic, TypeVar
 
+from forebay.model.checks import check_switch
+
 T = TypeVar("T")
 
 
@@ -45,6 +47,7 @@ class Parcel(Generic[T]):
     accepted: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
+        check_switch("kept", self.kept)
         if len(self.items) != len(self.positions):
             raise ValueError(f"{len(self.items)} items have {len(self.positions)} positions; give one each")
         if self.stream is not None and not self.kept:

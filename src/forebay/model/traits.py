@@ -10,13 +10,17 @@ from functools import partial
 from typing import Any, TypeVar
 
 from forebay.model.batch import Sink
-from forebay.model.checks import check_count, check_function, check_seconds
+from forebay.model.checks import check_count, check_function, check_seconds, check_switch, checks_switches
 
 V = TypeVar("V")
 
 
 def built_in(sink_class: type[V]) -> type[V]:
-    """Mark one of forebay's own sink classes. A subclass or a wrapper is the user's code, and may do more."""
+    """Mark one of forebay's own sink classes, and check its options that take True or False.
+
+    A subclass or a wrapper is not built in: it is the user's code, and may do more.
+    """
+    sink_class.__init__ = checks_switches(sink_class.__init__)  # type: ignore[method-assign]
     sink_class._built_in_class = sink_class  # type: ignore[attr-defined]
     return sink_class
 
@@ -130,6 +134,7 @@ class SinkTraits:
 
     def retrying(self, overwrite: bool) -> Sink[Any]:
         """The sink to send dead letters to. A wrapper stays around the copy that `for_retry` makes."""
+        check_switch("overwrite", overwrite)
         if self.for_retry is None:
             return self.sink
         inner = getattr(self.for_retry, "__self__", self.sink)

@@ -19,6 +19,7 @@ from uuid import uuid4
 from forebay import Batch, Batcher, DeadLetter, Parcel, Retry
 from forebay.errors import StillPending, Unavailable, Unwritten
 from forebay.model.callables import is_async
+from forebay.model.checks import checks_switches
 from forebay.model.traits import SinkTraits
 
 Row: TypeAlias = dict[str, Any]
@@ -36,6 +37,7 @@ _TEXTS = [
 ]
 
 
+@checks_switches
 def check_sink(
     make: Callable[[], Any],
     read: Callable[[], Iterable[Mapping[str, Any]]],

@@ -13,7 +13,7 @@ from typing import Generic, TypeAlias, TypeVar
 
 from forebay.errors import BadItem, Unavailable
 from forebay.model.batch import Batch
-from forebay.model.checks import check_count, check_seconds
+from forebay.model.checks import check_count, check_seconds, checks_switches
 from forebay.model.options import DEFAULT_TIMEOUT
 
 T = TypeVar("T")
@@ -77,6 +77,7 @@ class RecordingSink(Generic[T]):
     def close(self) -> None:
         self.closed = True
 
+    @checks_switches
     def fail(self, error: Error = Unavailable, *, times: int | None = 1, after_commit: bool = False) -> None:
         """Raise `error` from the next calls, after any that earlier calls of `fail` scheduled.
 
