@@ -80,7 +80,8 @@ class App:
 
 
 @pytest.fixture
-def app(tmp_path):
+def app(tmp_path, monkeypatch):
+    monkeypatch.setattr(crashes, "PAUSE_SECONDS", 0.02)
     return App(tmp_path)
 
 
@@ -94,7 +95,7 @@ def test_the_item_is_set_aside_and_each_start_says_what_is_happening(app):
         "events: an earlier process ended while writing spooled items 48 to 51; "
         "sending them in 4 parts, to find out whether one of them kills the process",
         "events: an earlier process ended while writing spooled item 50 alone; "
-        "if that happens again, the item becomes a dead letter",
+        "trying it again after a pause, and if this process ends too, it becomes a dead letter",
         "events: 2 processes have ended while writing spooled item 50 alone; "
         'setting it aside as a dead letter with the cause "crashed"',
     ]
@@ -180,6 +181,24 @@ def test_ten_kills_that_no_item_caused_make_no_letter(tmp_path, monkeypatch, fau
     assert app.start(app.write) == 0
     assert (app.written, app.letters()) == (list(range(count)), [])
     assert "ended while" not in app.log.read_text()
+
+
+def test_a_program_that_keeps_dying_as_it_starts_does_not_blame_the_first_item(tmp_path, monkeypatch):
+    app, called = App(tmp_path, 1), threading.Event()
+    monkeypatch.setattr(crashes, "PAUSE_SECONDS", 3600)
+
+    def slow_sink(batch):
+        called.set()
+        threading.Event().wait()
+
+    def die_at_once(batcher):
+        called.wait(0.05 if app.log.read_text().count("alone") > seen else 20)
+        die()
+
+    for _ in range(6):
+        seen = app.log.read_text().count("alone") if app.log.exists() else 0
+        assert app.start(slow_sink, die_at_once) == KILLED
+    assert (app.start(app.write), app.written, app.letters()) == (0, [0], [])
 
 
 @pytest.mark.parametrize("text", ["", "[[0, 9", "[[5, 1, 0, 9]]", "[3]", '[["a", 1, 0, 0]]', "\0" * 20])

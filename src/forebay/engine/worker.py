@@ -100,7 +100,7 @@ class JobRunner:
                 case StoreDeadLetters():
                     await self._store(job, caller)
                 case Load():
-                    core.run_now(core.replay.loaded, job, await caller.call_blocking(self._spool.read, job))
+                    core.run_now(core.replay.loaded, job, await self._spool.load(job, caller))
                     await self._spool.settle_already_dead(job, caller)
                 case LookForPeers():
                     await self._spool.look_for_peers(job, caller)

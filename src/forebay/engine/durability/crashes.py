@@ -4,6 +4,10 @@ Adopted items are noted on disk while they are decoded, and during the first cal
 cleared when that work ends or has run for `NOTE_SECONDS`, so a kill during an outage or a hang leaves none.
 Whoever adopts a part and finds a note loads the noted items in up to `MOST_PIECES` pieces, one at a time. An
 item that is noted alone at `MOST_DEATHS` deaths becomes a dead letter.
+
+A process that keeps dying just after it starts, for any reason, would always blame the first item. So before
+the second test of an item, the adopter clears the notes and waits for `PAUSE_SECONDS`. A death meanwhile is
+not the item's doing, and the search starts again.
 """
 
 from __future__ import annotations
@@ -20,6 +24,7 @@ from forebay.storage.spool.spool import Spool
 from forebay.waiting import InterruptSafeLock
 
 NOTE_SECONDS = 10.0
+PAUSE_SECONDS = 1.0
 MOST_PIECES = 32
 MOST_DEATHS = 2
 CRASHED = f"the process ended {MOST_DEATHS} times while it handled this item alone"
@@ -35,6 +40,7 @@ class CrashNotes:
         self._cuts: dict[str, list[int]] = {}
         """Per stream, the numbers at which a load must stop."""
         self._found_alone: dict[tuple[str, int], Note] = {}
+        self._pause_due: set[str] = set()
         self._expiry: dict[tuple[str, Note], float] = {}
         """The notes that are on disk now, each with its stream."""
         self._writing = InterruptSafeLock()
@@ -48,10 +54,19 @@ class CrashNotes:
             cuts.update(starts, [note.last + 1])
             if count == 1:
                 self._found_alone[stream, note.first] = note
+            if 0 < note.deaths < MOST_DEATHS:
+                self._pause_due.add(stream)
+                self._spool.write_notes(stream, [])
             self._explain(note, len(starts))
         if cuts:
             self._cuts[stream] = sorted(cuts)
         return max(cuts, default=0)
+
+    def take_pause(self, stream: str) -> float:
+        """The seconds to wait before the next load from `stream`."""
+        due = stream in self._pause_due
+        self._pause_due.discard(stream)
+        return PAUSE_SECONDS if due else 0
 
     def piece_end(self, stream: str, first: int) -> float:
         """The number at which a load that begins with item `first` must stop."""
@@ -106,7 +121,7 @@ class CrashNotes:
         elif note.deaths < MOST_DEATHS:
             message = (
                 "an earlier process ended while %s spooled item %d alone; "
-                "if that happens again, the item becomes a dead letter"
+                "trying it again after a pause, and if this process ends too, it becomes a dead letter"
             )
             self._log.write(logging.WARNING, message, work, note.first)
         else:

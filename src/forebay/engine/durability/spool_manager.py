@@ -20,7 +20,7 @@ from forebay.engine.callers import Caller
 from forebay.engine.classify import classify
 from forebay.engine.core.fast_path import SpooledWindow
 from forebay.engine.core.jobs import Load, Loaded, LookForPeers
-from forebay.engine.core.lifecycle import RUNNING
+from forebay.engine.core.lifecycle import RUNNING, STOPPED
 from forebay.engine.core.pending_batch import PendingBatch
 from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.allocator import Allocator
@@ -48,7 +48,7 @@ COUNTED_AT_OPEN = 2**20
 """How many bytes of earlier processes' items `open` reads itself."""
 PEER_WAIT = 30.0
 """How long a sink that updates waits for another process to write an ended peer's items."""
-PEER_POLL = 0.02
+SHORT_POLL = 0.02
 
 
 class SpoolManager:
@@ -138,22 +138,14 @@ class SpoolManager:
         """The number below which no item of `stream` can be replayed."""
         return math.inf if self.spool is None else self.spool.floor(stream)
 
-    def read(self, load: Load) -> list[Loaded]:
-        assert self.spool is not None
+    async def load(self, load: Load, caller: Caller) -> list[Loaded]:
         assert self._crashes is not None
-        crashes, stream = self._crashes, load.backlog.stream
-        records = self.spool.read(stream, load.backlog.start, load.limit)
-        if not records or stream == self._core.state.stream:
-            return self._decode(records, load.free_bytes)
-        first, payload = records[0]
-        verdict = crashes.verdict(stream, first)
-        if verdict is not None and verdict.decoding:
-            return [Loaded(first, Unreadable(payload, ""), error=CRASHED, cause="crashed")]
-        end = crashes.piece_end(stream, first)
-        records = [record for record in records if record[0] < end]
-        with crashes.decoding(stream, first, records[-1][0]):
-            found = self._decode(records, load.free_bytes)
-        return found if verdict is None else [found[0]._replace(error=CRASHED, cause="crashed")]
+        # In steps, since `close` may give up meanwhile, and wakes only idle workers.
+        for _ in range(round(self._crashes.take_pause(load.backlog.stream) / SHORT_POLL)):
+            if self._core.state.phase not in STOPPED:
+                await caller.waiter.wait(SHORT_POLL)
+        found: list[Loaded] = await caller.call_blocking(self._read, load)
+        return found
 
     async def note_call(self, batch: PendingBatch, caller: Caller) -> Note | None:
         """Note on disk that an adopted batch is about to be sent, unless it has been sent before."""
@@ -171,7 +163,7 @@ class SpoolManager:
 
     async def look_for_peers(self, look: LookForPeers, caller: Caller) -> None:
         if look.again:
-            await caller.waiter.wait(PEER_POLL)
+            await caller.waiter.wait(SHORT_POLL)
         others_replaying = await caller.call_blocking(self._adopt_ended_peers)
         self._core.run(self._core.replay.looked, look, others_replaying)
 
@@ -227,6 +219,23 @@ class SpoolManager:
             self._crashes.clear_expired(math.inf)
         status.remove(self._dir, self._core.state.stream)
         return self.spool.close()
+
+    def _read(self, load: Load) -> list[Loaded]:
+        assert self.spool is not None
+        assert self._crashes is not None
+        crashes, stream = self._crashes, load.backlog.stream
+        records = self.spool.read(stream, load.backlog.start, load.limit)
+        if not records or stream == self._core.state.stream:
+            return self._decode(records, load.free_bytes)
+        first, payload = records[0]
+        verdict = crashes.verdict(stream, first)
+        if verdict is not None and verdict.decoding:
+            return [Loaded(first, Unreadable(payload, ""), error=CRASHED, cause="crashed")]
+        end = crashes.piece_end(stream, first)
+        records = [record for record in records if record[0] < end]
+        with crashes.decoding(stream, first, records[-1][0]):
+            found = self._decode(records, load.free_bytes)
+        return found if verdict is None else [found[0]._replace(error=CRASHED, cause="crashed")]
 
     def _decode(self, records: list[Record], room: float) -> list[Loaded]:
         options, found = self._core.options, []
