@@ -14,7 +14,7 @@ or refuses them, and the destination encodes the result. A CSV cell is a string 
 
 from forebay.values.column_type import DEFAULT, ColumnType, Default, Kind, Spelling, integers
 from forebay.values.comparing import comparable
-from forebay.values.fitting import as_text, fit, fit_value, simplified, skipped_time
+from forebay.values.fitting import as_text, fit, fit_value, fit_with_types, simplified, skipped_time
 from forebay.values.inference import narrowest, read_cell, sorts_of, widened
 from forebay.values.misfit import Misfit, in_column
 from forebay.values.numbers import BOOLEANS, MARKS, NUMERAL, DecimalMark, is_code, parse_number, plain_number
@@ -46,6 +46,7 @@ __all__ = [
     "duration_text",
     "fit",
     "fit_value",
+    "fit_with_types",
     "in_column",
     "integers",
     "is_code",

@@ -51,7 +51,7 @@ class ColumnType:
         json_text: A `str` is JSON text, and not a JSON string.
         zone: Where the destination places a time that has no offset. A time that it skipped is refused.
         epoch: A number for a timestamp is seconds since 1970 in UTC.
-        reads_text: The destination has its own text for intervals, arrays and infinite dates.
+        reads_text: The destination reads its own text for intervals, UUIDs, arrays and infinite dates.
         reads_json: A type of the kind "other" reads the JSON text of a dict or list.
         element: What an array holds.
         own: Gives what to send for a value of one of the driver's own types, and None for any other value.

@@ -15,7 +15,7 @@ spelling. Only what a column itself declares, such as its scale, may alter a val
 | interval | a timedelta |
 | array | a list of what its element gives |
 
-With `reads_text`, an interval, an array or an infinite date may also stay text.
+With `reads_text`, an interval, a UUID, an array or an infinite date may also stay text.
 
 To support a new kind of column, name it in `Kind` and give it a function in `_FITTERS`.
 """
@@ -27,8 +27,10 @@ import math
 import re
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import MAX_PREC, ROUND_FLOOR, ROUND_HALF_UP, Context, Decimal
+from functools import lru_cache
 from operator import attrgetter
 from types import NoneType
 from typing import Any
@@ -39,7 +41,14 @@ from forebay.rows.scalars import STANDARD_SCALARS
 from forebay.values.column_type import DEFAULT, ColumnType, Default, Kind, Spelling
 from forebay.values.misfit import Misfit, in_column
 from forebay.values.numbers import BOOLEANS, parse_number
-from forebay.values.times import as_datetime, date_orders, parse_date, parse_duration, parse_time
+from forebay.values.times import (
+    as_datetime,
+    date_orders,
+    parse_date,
+    parse_datetime,
+    parse_duration,
+    parse_time,
+)
 
 _UNKNOWN_SPELLING = Spelling()
 _ABSENT = frozenset({NoneType, Default})
@@ -48,6 +57,7 @@ _EXACT = Context(prec=MAX_PREC, rounding=ROUND_HALF_UP)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _UUID = re.compile(r"\s*\{?([0-9a-f]{4}(?:-?[0-9a-f]{4}){7})\}?\s*", re.IGNORECASE)
 _UUID_BYTES = 16
+_SMALLEST_SINGLE, _LARGEST_SINGLE = 1e-37, 1e38  # a little inside the range of a 32-bit float
 
 
 def fit(
@@ -55,21 +65,31 @@ def fit(
 ) -> list[Any]:
     """The values of the column `name`, each as its kind's Python type. None and `DEFAULT` stay as they are.
 
-    The work is done a column at a time, since one look at the types shows that most columns need none.
-
     Raises:
         Refusal: The column would not store some value as it was meant.
     """
+    return fit_with_types(values, column, name, spelling)[0]
+
+
+def fit_with_types(
+    values: list[Any], column: ColumnType, name: str, spelling: Spelling = _UNKNOWN_SPELLING
+) -> tuple[list[Any], set[type]]:
+    """As `fit`, and the Python types of the result, which saves an encoder from looking again.
+
+    The work is done a column at a time, since one look at the types shows that most columns need none.
+    """
     types = set(map(type, values))
     given = values if types.isdisjoint(_ABSENT) else [v for v in values if v is not None and v is not DEFAULT]
-    types -= _ABSENT
     with in_column(name):
-        if not given or _is_ready(given, types, column):
-            return values
-        if column.kind == "json" and types <= {dict, list} and not (column.doubles or column.finish):
-            texts = iter(each_to_json(given))
-            return [v if v is None or v is DEFAULT else next(texts) for v in values]
-        return [fit_value(value, column, spelling) for value in values]
+        if not given or _is_ready(given, types - _ABSENT, column):
+            return values, types
+        fitted = _all_at_once(given, types - _ABSENT, column, spelling) or [
+            fit_value(value, column, spelling) for value in given
+        ]
+    if given is not values:
+        results = iter(fitted)
+        fitted = [v if v is None or v is DEFAULT else next(results) for v in values]
+    return fitted, set(map(type, fitted))
 
 
 def fit_value(value: Any, column: ColumnType, spelling: Spelling = _UNKNOWN_SPELLING) -> Any:
@@ -132,7 +152,9 @@ def _is_ready(values: list[Any], types: set[type], column: ColumnType) -> bool:
             least, greatest = column.limits or (_ANY_INTEGER if int in types else (date.min, date.max))
             return bool(least <= min(values) and max(values) <= greatest)
         case "float":
-            return column.bits == 64 and (not column.finite or math.isfinite(sum(values)))
+            if column.bits < 64:
+                return all(_SMALLEST_SINGLE < abs(value) < _LARGEST_SINGLE for value in values if value)
+            return not column.finite or math.isfinite(sum(values))
         case "decimal":
             is_unlimited = column.scale is None and not (column.finite or column.doubles)
             return is_unlimited and (int not in types or all(_is_short(value) for value in values))
@@ -141,8 +163,23 @@ def _is_ready(values: list[Any], types: set[type], column: ColumnType) -> bool:
         case "timestamp":
             return not (column.limits or any(map(attrgetter("tzinfo"), values)))
         case "timestamptz":
-            return not column.limits and (column.zone is None or all(map(attrgetter("tzinfo"), values)))
+            if column.limits or column.zone is None or all(map(attrgetter("tzinfo"), values)):
+                return not column.limits
+            return not any(_clocks_change(column.zone, day) for day in set(map(datetime.date, values)))
     return True
+
+
+def _all_at_once(
+    values: list[Any], types: set[type], column: ColumnType, spelling: Spelling
+) -> list[Any] | None:
+    """Short cuts for the conversions that rows from JSON most often need. None if neither applies."""
+    if column.kind == "json" and types <= {dict, list} and not (column.doubles or column.finish):
+        return each_to_json(values)
+    if column.kind in ("timestamp", "timestamptz") and types == {str}:
+        with suppress(ValueError):
+            moments = [parse_datetime(text, spelling.order) for text in values]
+            return moments if _is_ready(moments, {datetime}, column) else None
+    return None
 
 
 def _check_range(value: Any, limits: tuple[Any, Any] | None, what: str) -> None:
@@ -301,15 +338,15 @@ def _bytes(value: Any, column: ColumnType, spelling: Spelling) -> bytes:
                 data = bytes.fromhex(value[2:])
             except ValueError:
                 raise Misfit("text that begins with \\x and is not hex", "put bytes") from None
-        elif column.size == _UUID_BYTES and (type(value) is UUID or _UUID.fullmatch(data.decode())):
-            data = _uuid(value, column, spelling).bytes
+        elif column.size == _UUID_BYTES and (found := _UUID.fullmatch(data.decode())):
+            data = UUID(found[1]).bytes
     if column.size is not None and len(data) > column.size:
         raise Misfit(f"over {column.size} bytes", "shorten the value, or widen the column")
     return data
 
 
-def _uuid(value: Any, column: ColumnType, spelling: Spelling) -> UUID:
-    if type(value) is UUID:
+def _uuid(value: Any, column: ColumnType, spelling: Spelling) -> UUID | str:
+    if type(value) is UUID or (type(value) is str and column.reads_text):
         return value
     if type(value) is not str:
         raise _wrong_type(value, "put a UUID, or its text")
@@ -395,9 +432,15 @@ def _timestamptz(value: Any, column: ColumnType, spelling: Spelling) -> datetime
     return moment
 
 
+@lru_cache(maxsize=4096)
+def _clocks_change(zone: tzinfo, day: date) -> bool:
+    first, last = (datetime.combine(day, clock, zone) for clock in (time.min, time.max.replace(fold=1)))
+    return first.utcoffset() != last.utcoffset()
+
+
 def _was_skipped(local: datetime, zone: tzinfo) -> bool:
-    # Within one zone, datetimes compare by their digits. The first and last years may overflow in UTC.
-    return date.min.year < local.year < date.max.year and local.astimezone(UTC).astimezone(zone) != local
+    # Within one zone, datetimes compare by their digits.
+    return _clocks_change(zone, local.date()) and local.astimezone(UTC).astimezone(zone) != local
 
 
 def skipped_time() -> Misfit:

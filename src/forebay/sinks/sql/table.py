@@ -10,7 +10,7 @@ from itertools import groupby, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
-from forebay.values import DEFAULT, ColumnType, Kind, fit
+from forebay.values import DEFAULT, ColumnType, Kind
 
 Row: TypeAlias = dict[Any, Any]
 
@@ -36,9 +36,6 @@ class Column(NamedTuple):
     @property
     def kind(self) -> Kind:
         return self.type.kind
-
-    def fit(self, values: list[Any]) -> list[Any]:
-        return fit(values, self.type, self.name)
 
     @property
     def required(self) -> bool:

@@ -13,7 +13,7 @@ from pymysql.converters import escape_string
 
 from forebay.sinks.sql.mysql.catalog import WAS_SKIPPED, quarter_hour
 from forebay.sinks.sql.table import Column
-from forebay.values import DEFAULT, Misfit, duration_text, in_column, skipped_time
+from forebay.values import DEFAULT, Misfit, duration_text, fit, in_column, skipped_time
 
 _MOST_DIGITS = 65
 _DEEPEST_JSON = 100
@@ -31,7 +31,7 @@ def literals(
     """`zone` is the session's, a fixed offset, in which no hour repeats."""
     if column.type.name == "bit":  # the server gives a BIT back as bytes
         values = [int.from_bytes(v) if isinstance(v, bytes | bytearray | memoryview) else v for v in values]
-    values = column.fit(values)
+    values = fit(values, column.type, column.name)
     with in_column(column.name):
         if column.kind == "timestamptz":
             _refuse_skipped_times(values, execute)

@@ -18,7 +18,7 @@ from psycopg.copy import Copy, FileWriter
 from forebay.errors import Refusal
 from forebay.sinks.sql.dialects import postgres_literal
 from forebay.sinks.sql.table import Block, Column, row_after_row
-from forebay.values import DEFAULT, Default, duration_text
+from forebay.values import DEFAULT, Default, duration_text, fit_with_types
 
 _BINARY: dict[str, tuple[type, str]] = {
     **{name: (int, name) for name in ("int2", "int4", "int8")},
@@ -74,10 +74,11 @@ def arrays(block: Block) -> str | None:
 
 
 def _fitted(values: list[Any], column: Column) -> _Fitted:
-    values = column.fit(values)
-    if column.kind == "time":  # `fit` gives 24:00 as a timedelta
+    values, types = fit_with_types(values, column.type, column.name)
+    if column.kind == "time" and timedelta in types:  # `fit` gives 24:00 as a timedelta
         values = [duration_text(value) if type(value) is timedelta else value for value in values]
-    return _Fitted(column.type.name, values, set(map(type, values)))
+        types = set(map(type, values))
+    return _Fitted(column.type.name, values, types)
 
 
 def _array(type_name: str, values: list[Any], types: set[type]) -> str:

@@ -19,7 +19,17 @@ from typing import Any
 from forebay.errors import Refusal
 from forebay.rows import each_to_json
 from forebay.sinks.sql.table import Column
-from forebay.values import NUMERAL, ColumnType, Kind, Misfit, fit_value, in_column, integers, simplified
+from forebay.values import (
+    NUMERAL,
+    ColumnType,
+    Kind,
+    Misfit,
+    as_text,
+    fit_value,
+    in_column,
+    integers,
+    simplified,
+)
 
 # sqlite3 searches for an adapter for each None and bool, which takes ten times as long as binding a number.
 # SQLite reads NaN as NULL.
@@ -117,7 +127,9 @@ def _convert(value: Any, column: ColumnType) -> Any:
         # A column with no type keeps a longer integer as text, as it keeps a Decimal.
         if type(value) is int and (column.kind != "any" or _LEAST <= value <= _GREATEST):
             return _number(value, affinity)
-    text = fit_value(value, _TEXT)
+    text = as_text(value)
+    if not text.isascii():
+        fit_value(text, _TEXT)  # refuses a lone surrogate
     if affinity in ("NUMERIC", "REAL"):
         if NUMERAL.fullmatch(text):
             return _number(Decimal(text), affinity)
