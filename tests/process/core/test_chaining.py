@@ -1,7 +1,5 @@
 """A program's handler replaces forebay's, and calls it. That program decides when the process ends."""
 
-import signal
-
 import pytest
 
 SOURCE = """
@@ -37,9 +35,3 @@ def test_a_chained_call_flushes_and_the_program_lives(program, body):
     program.run(SOURCE.format(body=body))
     assert program.written == ["before", "after"]
     assert program.notes("handled") == program.notes("cleanup") == ["now"]
-
-
-def test_a_handler_that_restores_the_previous_and_signals_again_dies_after_a_drain(program):
-    body = "signal.signal(number, previous); signal.raise_signal(number); time.sleep(NEVER)"
-    program.run(SOURCE.format(body=body), status=-signal.SIGTERM)
-    assert (program.written, program.notes("cleanup")) == (["before"], [])

@@ -171,16 +171,13 @@ def test_a_batcher_that_only_another_thread_ever_touches_is_drained(program, num
 
 
 @EACH_SIGNAL
-def test_a_later_handler_that_calls_ours_or_else_dies_ends_the_process_after_the_drain(program, number):
+def test_a_later_handler_that_restores_ours_and_signals_again_dies_after_the_drain(program, number):
     program.start(
         """
         def mine(number, frame):
             note("handled", "now")
-            if callable(earlier):
-                earlier(number, frame)
-            else:
-                signal.signal(number, signal.SIG_DFL)
-                os.kill(os.getpid(), number)
+            signal.signal(number, earlier)
+            os.kill(os.getpid(), number)
 
         events = Batcher(Closing(), max_wait=NEVER)
         earlier = signal.signal(int(sys.argv[1]), mine)
