@@ -8,8 +8,15 @@ PINS := pyproject.toml constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 # The tests that need no server or driver.
 CORE := tests/batcher tests/channels tests/process/core tests/storage/test_batcher_on_disk.py
+# The tests that lean most on forebay's dependencies.
+ON_DEPENDENCIES := $(filter-out %/test_opensearch.py,$(wildcard tests/sinks/test_*.py)) \
+	$(addprefix tests/sinks/sql/test_,faults.py mysql.py mysql_login.py postgres.py) \
+	$(addprefix tests/cli/test_,dead.py docs.py lines.py mistakes.py pipe.py pipe_files.py spool.py top.py) \
+	$(addprefix tests/sources/test_,kafka.py nats.py redis.py) \
+	$(addprefix tests/integrations/test_,otel.py prometheus.py) \
+	tests/orm tests/recognition tests/rows tests/values
 
-.PHONY: demo test test-slow test-core test-mysql lint docs bench heavy pins
+.PHONY: demo test test-slow test-core test-mysql test-oldest lint docs bench heavy pins
 
 demo: $(VENV)/.base
 	rm -rf build/demo && mkdir -p build/demo
@@ -29,6 +36,11 @@ test-core: $(VENV)/.core
 # MariaDB's tests again, on Oracle's MySQL.
 test-mysql: $(VENV)/.group-test .tools/mysql
 	$(BIN)/pytest --quiet --mysql -m "not slow"
+
+# The oldest releases hide the pinned ones. platformdirs' pytest plugin is only in the pinned one.
+test-oldest: $(VENV)/.group-test $(VENV)/.oldest
+	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest --quiet --numprocesses 4 --dist loadfile -m "not slow" \
+		-p no:platformdirs $(ON_DEPENDENCIES)
 
 lint: $(VENV)/.group-lint
 	$(BIN)/ruff check
@@ -68,6 +80,12 @@ $(VENV)/.base: $(PINS)
 
 $(VENV)/.core: $(VENV)/.base
 	$(INSTALL) --group core-test
+	touch $@
+
+$(VENV)/.oldest: $(VENV)/.base scripts/oldest_requirements.py
+	$(BIN)/python scripts/oldest_requirements.py > $(VENV)/oldest.txt
+	rm -rf $(VENV)/oldest
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $(VENV)/oldest -r $(VENV)/oldest.txt
 	touch $@
 
 $(VENV)/.group-%: $(VENV)/.base

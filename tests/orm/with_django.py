@@ -34,7 +34,9 @@ class Event(Model):
     at = models.DateTimeField(default=timezone.now)
     made = models.DateTimeField(auto_now_add=True, null=True)
     changed = models.DateTimeField(auto_now=True)
-    state = models.CharField(max_length=10, db_default="new")
+    state = models.CharField(
+        max_length=10, **{"db_default" if django.VERSION >= (5, 0) else "default": "new"}
+    )
     text = models.TextField(null=True)
     data = models.JSONField(null=True)
     score = models.FloatField(null=True)

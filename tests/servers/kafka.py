@@ -5,7 +5,7 @@ Each partition keeps only its last 5 MiB. A topic that a producer asks for is ma
 
 import ctypes
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
-from importlib.metadata import files
+from importlib.metadata import distributions
 
 from tests import needs
 
@@ -21,7 +21,9 @@ class KafkaCluster:
     def __init__(self, brokers=1):
         self.kafka = needs.module("confluent_kafka")
         self.brokers = brokers
-        bundled = [path for path in files("confluent-kafka") if path.name.startswith("librdkafka")]
+        # `make test-oldest` puts an old release first on the path, whose mock can do less.
+        *_, installed = distributions(name="confluent-kafka")
+        bundled = [path for path in installed.files if path.name.startswith("librdkafka")]
         self._library = ctypes.CDLL(str(bundled[0].locate()) if bundled else needs.missing("librdkafka"))
 
     def __enter__(self):
