@@ -32,10 +32,8 @@ def test_each_caller_looks_a_few_times_however_many_batches_go_before_its_own(tm
 
 
 def test_a_caller_returns_when_its_last_item_is_dropped():
-    gate = asyncio.Event()
-
     async def sink(batch):
-        await gate.wait()
+        pass
 
     async def main():
         async with AsyncBatcher(sink, capacity=1, overflow="drop_oldest") as batcher:
@@ -46,6 +44,5 @@ def test_a_caller_returns_when_its_last_item_is_dropped():
             await batcher.put("kept")
             assert (await asyncio.wait_for(flush, 20)).dropped == 1
             batcher._engine.pause(-1)
-            gate.set()
 
     asyncio.run(main())

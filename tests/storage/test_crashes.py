@@ -8,6 +8,7 @@ import pickle
 import signal
 import threading
 import time
+import traceback
 
 import pytest
 
@@ -33,6 +34,7 @@ class App:
         for number in range(count):
             spool.append(number, pickle.dumps(number))
         spool.close()
+        [self.part] = self.dir.glob("spool/*")
 
     @property
     def written(self):
@@ -61,6 +63,8 @@ class App:
                     with Batcher(sink, dir=self.dir, name="events", **options) as batcher:
                         meanwhile(batcher)
                 os._exit(0)
+            except BaseException:
+                traceback.print_exc()
             finally:
                 os._exit(1)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -73,7 +77,7 @@ class App:
         pytest.fail(f"it still dies after {most} starts")
 
     def notes(self):
-        return [json.loads(file.read_text().partition("\n")[0] or "null") for file in self.dir.rglob("notes")]
+        return json.loads((self.part / "notes").read_text().partition("\n")[0])
 
     def letters(self):
         return [(letter.item, letter.cause, letter.maybe_written) for letter in DeadLetters(self.dir)]
@@ -172,7 +176,7 @@ def test_ten_kills_that_no_item_caused_make_no_letter(tmp_path, monkeypatch, fau
         if fault == "outage":
             until(lambda: batcher.stats().retries)
         elif fault == "hang":
-            until(lambda: app.notes() == [[]])
+            until(lambda: app.notes() == [])
         else:
             batcher.close(timeout=0)
         die()
@@ -203,7 +207,7 @@ def test_a_program_that_keeps_dying_as_it_starts_does_not_blame_the_first_item(t
 
 @pytest.mark.parametrize("text", ["", "[[0, 9", "[[5, 1, 0, 9]]", "[3]", '[["a", 1, 0, 0]]', "\0" * 20])
 def test_damaged_notes_are_ignored(app, text):
-    (next(app.dir.glob("spool/*")) / "notes").write_text(text)
+    (app.part / "notes").write_text(text)
     with Batcher(app.write, dir=app.dir, name="events"):
         pass
     assert (app.written, app.letters()) == (list(range(100)), [])

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from forebay import AsyncBatcher, Batcher, StillPending
-from forebay.engine.durability import spool_manager
 from forebay.sinks import SQLite
 from forebay.storage.disk import Disk
+from forebay.storage.spool.spool import Spool
 from tests.batcher.support import NEVER, until
 from tests.storage.items import query
 from tests.storage.spools import open_spool
@@ -35,7 +35,7 @@ class Upserts:
 @pytest.fixture(autouse=True)
 def no_polls(monkeypatch):
     """So that only a look before a batch can find an ended peer."""
-    monkeypatch.setattr(spool_manager.Spool, "take_turn_to_poll", lambda *_: False)
+    monkeypatch.setattr(Spool, "take_turn_to_poll", lambda *_: False)
 
 
 def leave(folder, rows):
@@ -121,7 +121,7 @@ def test_a_living_peer_holds_nothing_up(tmp_path):
 
 def test_a_sink_that_only_appends_never_looks_for_peers(tmp_path, monkeypatch):
     looks = []
-    monkeypatch.setattr(spool_manager.Spool, "ended_streams", lambda _: looks.append(1) or set())
+    monkeypatch.setattr(Spool, "ended_streams", lambda _: looks.append(1) or set())
     with Batcher([].extend, dir=tmp_path) as batcher:
         batcher.write(1)
     assert not looks

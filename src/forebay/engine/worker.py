@@ -29,6 +29,7 @@ from forebay.engine.core.jobs import (
 from forebay.engine.core.lifecycle import CLOSED, DRAINING, SAVING, SinkState
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch
 from forebay.engine.dead_letters import DeadLetterWriter
+from forebay.engine.durability.replayer import Replayer
 from forebay.engine.durability.spool_manager import SpoolManager
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import SINK, RateLimitedLog
@@ -100,10 +101,10 @@ class JobRunner:
                 case StoreDeadLetters():
                     await self._store(job, caller)
                 case Load():
-                    core.run_now(core.replay.loaded, job, await self._spool.load(job, caller))
+                    core.run_now(core.replay.loaded, job, await self._replayer.load(job, caller))
                     await self._spool.settle_already_dead(job, caller)
                 case LookForPeers():
-                    await self._spool.look_for_peers(job, caller)
+                    await self._replayer.look_for_peers(job, caller)
                 case ForgetStreams():
                     await self._forget(job.streams, caller)
         except BaseException as error:
@@ -154,6 +155,11 @@ class JobRunner:
             finally:
                 self._core.run(self._core.results.parcels_notified, batches)
 
+    @property
+    def _replayer(self) -> Replayer:
+        assert self._spool.replayer is not None
+        return self._spool.replayer
+
     def _with_timeout(self, function: Callable[..., object]) -> Callable[..., object]:
         seconds = self._core.options.call_timeout
         if seconds is None or not is_async(function):
@@ -198,7 +204,7 @@ class JobRunner:
         core, options, batch = self._core, self._core.options, job.call.batch
         floors = self._floors(batch, job.floor)
         key = None if options.key is None else batch.key
-        note = None if options.dir is None else await self._spool.note_call(batch, caller)
+        note = None if options.dir is None else await self._replayer.note_call(batch, caller)
         self._stalls.begin_call(caller)
         try:
             returned = await caller.call(self._call_sink, batch.for_sink(key, floors))
@@ -208,7 +214,7 @@ class JobRunner:
                 raise
             answer = read_error(error, self._sink, len(batch), self._classifiers)
         if note is not None:
-            await self._spool.clear_note(batch, note, caller)
+            await self._replayer.clear_note(batch, note, caller)
         if answer.failure is None and options.dir is not None:
             failures = answer.failures or {}
             written = batch.part([i for i in range(len(batch)) if i not in failures]) if failures else batch

@@ -7,7 +7,6 @@ manager's thread instead. New items wait on disk meanwhile, so they are accepted
 from __future__ import annotations
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -19,36 +18,28 @@ from typing import Any, SupportsIndex
 from forebay.engine.callers import Caller
 from forebay.engine.classify import classify
 from forebay.engine.core.fast_path import SpooledWindow
-from forebay.engine.core.jobs import Load, Loaded, LookForPeers
-from forebay.engine.core.lifecycle import RUNNING, STOPPED
+from forebay.engine.core.jobs import Load
+from forebay.engine.core.lifecycle import RUNNING
 from forebay.engine.core.pending_batch import PendingBatch
 from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.allocator import Allocator
-from forebay.engine.durability.crashes import CRASHED, CrashNotes
+from forebay.engine.durability.crashes import CrashNotes
+from forebay.engine.durability.replayer import Replayer
 from forebay.engine.durability.syncer import Syncer
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import RateLimitedLog
-from forebay.engine.measure import measure
-from forebay.engine.memory import memory_of_decoded
 from forebay.errors import StorageError
-from forebay.model.parcel import Unreadable
 from forebay.model.stats import Stats
-from forebay.redaction import full_text
 from forebay.storage import status
-from forebay.storage.codec import decode, encode
-from forebay.storage.frames import Record
-from forebay.storage.spool.notes import Note
+from forebay.storage.codec import encode
 from forebay.storage.spool.spool import Spool
-from forebay.waiting import InterruptSafeLock, SingleThread, ThreadWaiter, Waiter
+from forebay.waiting import SingleThread, ThreadWaiter, Waiter
 
 POLL = 1.0
 IDLE_POLL = 5.0
 """Another process can start and die at any time, and nothing announces it."""
 COUNTED_AT_OPEN = 2**20
 """How many bytes of earlier processes' items `open` reads itself."""
-PEER_WAIT = 30.0
-"""How long a sink that updates waits for another process to write an ended peer's items."""
-SHORT_POLL = 0.02
 
 
 class SpoolManager:
@@ -67,6 +58,7 @@ class SpoolManager:
         self.spool: Spool | None = None
         self.syncer: Syncer | None = None
         self.allocator: Allocator | None = None
+        self.replayer: Replayer | None = None
         self.idle = False
         """Nothing has changed lately, so the thread needs `wake` to show the next change promptly."""
         self.encode = partial(encode, core.options.codec)
@@ -78,11 +70,6 @@ class SpoolManager:
         self._waiter = ThreadWaiter()
         self._thread = SingleThread("forebay-spool")
         self._has_thread = self._closed = False
-        self._crashes: CrashNotes | None = None
-        self._awaited_until: dict[str, float] = {}
-        """For the streams of ended peers, when this process's items stop waiting for them."""
-        self._adopting = InterruptSafeLock()
-        """Held from when the spool takes a part until the core knows of it."""
 
     def open(self, former_name: str | None, *, use_threads: bool) -> None:
         core, options = self._core, self._core.options
@@ -104,11 +91,9 @@ class SpoolManager:
                 spool.note_keyed()
             self.syncer = Syncer(core, spool, self._log) if options.fsync else None
             core.run(core.admission.use_spool, spool, partial(_SpooledSlots, core, self.encode))
-            if core.sink.updates:
-                core.run(core.replay.put_ended_peers_first)
-            self._crashes = CrashNotes(spool, self._log, core.clock)
+            self.replayer = Replayer(core, spool, self._dead_letters, self._log, self.wake)
             self.spool, self.allocator = spool, Allocator(core, spool)
-            self._adopt(spool, COUNTED_AT_OPEN if use_threads else math.inf)
+            self.replayer.adopt(COUNTED_AT_OPEN if use_threads else math.inf)
             core.run(core.replay.set_counting, spool.more_to_adopt)
         except BaseException:
             self.spool = None
@@ -116,12 +101,12 @@ class SpoolManager:
             raise
 
     def start_threads(self) -> None:
-        if self.spool is not None and self.allocator is not None:
-            self._has_thread = self._thread.start(partial(self._poll, self.spool))
+        if self.spool is not None and self.allocator is not None and self.replayer is not None:
+            self._has_thread = self._thread.start(partial(self._poll, self.spool, self.replayer))
             if self._has_thread:
                 self.allocator.allow_threads()
             else:
-                self._finish_counting(self.spool)
+                self._finish_counting(self.replayer)
         if self.syncer is not None:
             self.syncer.start()
 
@@ -137,35 +122,6 @@ class SpoolManager:
     def floor(self, stream: str) -> float:
         """The number below which no item of `stream` can be replayed."""
         return math.inf if self.spool is None else self.spool.floor(stream)
-
-    async def load(self, load: Load, caller: Caller) -> list[Loaded]:
-        assert self._crashes is not None
-        # In steps, since `close` may give up meanwhile, and wakes only idle workers.
-        for _ in range(round(self._crashes.take_pause(load.backlog.stream) / SHORT_POLL)):
-            if self._core.state.phase not in STOPPED:
-                await caller.waiter.wait(SHORT_POLL)
-        found: list[Loaded] = await caller.call_blocking(self._read, load)
-        return found
-
-    async def note_call(self, batch: PendingBatch, caller: Caller) -> Note | None:
-        """Note on disk that an adopted batch is about to be sent, unless it has been sent before."""
-        if self._crashes is None or batch.stream == self._core.state.stream or batch.attempt > 1:
-            return None
-        note: Note = await caller.call_blocking(
-            self._crashes.add, batch.stream, batch.numbers[0], batch.numbers[-1]
-        )
-        return note
-
-    async def clear_note(self, batch: PendingBatch, note: Note, caller: Caller) -> None:
-        assert self._crashes is not None
-        with suppress(asyncio.CancelledError):  # as in `_write_marks`
-            await caller.call_blocking(self._crashes.clear, batch.stream, note)
-
-    async def look_for_peers(self, look: LookForPeers, caller: Caller) -> None:
-        if look.again:
-            await caller.waiter.wait(SHORT_POLL)
-        others_replaying = await caller.call_blocking(self._adopt_ended_peers)
-        self._core.run(self._core.replay.looked, look, others_replaying)
 
     async def settle(self, batches: Iterable[PendingBatch], caller: Caller) -> None:
         """Mark items as never to be replayed. Do it before telling the core, which lets `flush` return."""
@@ -215,42 +171,10 @@ class SpoolManager:
         if self.syncer is not None:
             self.syncer.close()
         self._thread.join(POLL)
-        if self._crashes is not None:  # A call that `close` has abandoned did not kill the process.
-            self._crashes.clear_expired(math.inf)
+        if self.replayer is not None:  # A call that `close` has abandoned did not kill the process.
+            self.replayer.crashes.clear_expired(math.inf)
         status.remove(self._dir, self._core.state.stream)
         return self.spool.close()
-
-    def _read(self, load: Load) -> list[Loaded]:
-        assert self.spool is not None
-        assert self._crashes is not None
-        crashes, stream = self._crashes, load.backlog.stream
-        records = self.spool.read(stream, load.backlog.start, load.limit)
-        if not records or stream == self._core.state.stream:
-            return self._decode(records, load.free_bytes)
-        first, payload = records[0]
-        verdict = crashes.verdict(stream, first)
-        if verdict is not None and verdict.decoding:
-            return [Loaded(first, Unreadable(payload, ""), error=CRASHED, cause="crashed")]
-        end = crashes.piece_end(stream, first)
-        records = [record for record in records if record[0] < end]
-        with crashes.decoding(stream, first, records[-1][0]):
-            found = self._decode(records, load.free_bytes)
-        return found if verdict is None else [found[0]._replace(error=CRASHED, cause="crashed")]
-
-    def _decode(self, records: list[Record], room: float) -> list[Loaded]:
-        options, found = self._core.options, []
-        for number, payload in records:
-            item: Any = Unreadable(payload, "")
-            try:
-                item = decode(options.codec, payload)
-                estimate = memory_of_decoded(item, len(payload))
-                found.append(Loaded(number, item, *measure(options, item), estimate))
-            except BaseException as error:
-                found.append(Loaded(number, item, error=f"cannot be read back: {full_text(error)}"))
-            room -= found[-1].size if options.capacity_bytes else found[-1].estimate or len(payload)
-            if room < 0:
-                break
-        return found
 
     async def _write_marks(self, spool: Spool, caller: Caller) -> None:
         if not spool.marks_need_io:
@@ -271,13 +195,13 @@ class SpoolManager:
         """Whether I/O would block an event loop, and this manager's thread can do it instead."""
         return self._has_thread and asyncio._get_running_loop() is not None
 
-    def _poll(self, spool: Spool) -> None:
+    def _poll(self, spool: Spool, replayer: Replayer) -> None:
         core, shown = self._core, None
-        self._finish_counting(spool)
+        self._finish_counting(replayer)
         while not self._closed and core.is_here():
             try:
                 if core.state.phase in RUNNING and spool.take_turn_to_poll(POLL):
-                    self._adopt(spool)
+                    replayer.adopt()
                 self.remove_finished()
                 spool.delete_settled(tail=True)
                 self._log.recovered("the spool")
@@ -292,56 +216,23 @@ class SpoolManager:
                 with suppress(OSError):  # on a full disk the figures go stale, and nothing else does
                     status.write(self._dir, core.state.stream, core.options.name, stats)
                 shown = stats
-            self._sleep(spool, idle)
+            self._sleep(spool, replayer.crashes, idle)
 
-    def _sleep(self, spool: Spool, idle: bool) -> None:
+    def _sleep(self, spool: Spool, crashes: CrashNotes, idle: bool) -> None:
         """Wait for the next poll, and meanwhile clear old notes and do the I/O that event loops leave."""
-        assert self._crashes is not None
         clock = self._core.clock
         until = time.monotonic() + (IDLE_POLL if idle else POLL)
         while not self._closed and self.idle == idle and (left := until - time.monotonic()) > 0:
-            self._waiter.block(max(min(left, self._crashes.clear_expired(clock()) - clock()), 0))
+            self._waiter.block(max(min(left, crashes.clear_expired(clock()) - clock()), 0))
             if self._core.is_here():
                 self._mark_and_delete(spool)
 
-    def _finish_counting(self, spool: Spool) -> None:
+    def _finish_counting(self, replayer: Replayer) -> None:
         if self._core.state.backlog.counting:
             try:
-                self._adopt(spool)
+                replayer.adopt()
             finally:
                 self._core.run(self._core.replay.set_counting, False)
-
-    def _adopt_ended_peers(self) -> bool:
-        """True if an ended peer has items that another process has adopted, and they are still waited for."""
-        assert self.spool is not None
-        ended = self.spool.ended_streams()
-        return bool(ended) and self._adopting.run(self._must_wait_for, self.spool, ended)
-
-    def _must_wait_for(self, spool: Spool, ended: set[str]) -> bool:
-        now, known = self._core.clock(), self._awaited_until
-        self._awaited_until = {stream: known.get(stream, now + PEER_WAIT) for stream in ended}
-        awaited = [stream for stream, until in self._awaited_until.items() if until > now]
-        if not all(map(spool.holds, awaited)):
-            self._take_over(spool, math.inf)
-        return not all(map(spool.holds, awaited))
-
-    def _adopt(self, spool: Spool, max_bytes: float = math.inf) -> None:
-        self._adopting.run(self._take_over, spool, max_bytes)
-
-    def _take_over(self, spool: Spool, max_bytes: float) -> None:
-        assert self._crashes is not None
-        for stream, count in spool.adopt(max_bytes):
-            try:
-                store = self._dead_letters.store
-                pin, already_dead = store.pins().get(stream), store.numbers(stream)
-            except (OSError, StorageError):
-                pin, already_dead = 0, set()  # so the ledger keeps all that it knows of this stream
-            if count:
-                self._log.write(logging.INFO, "recovered %d unwritten items from %s", count, self._dir)
-            crashed_below = self._crashes.adopt(stream)
-            self._core.run_now(self._core.replay.adopt, stream, count, pin, already_dead, crashed_below)
-            status.remove(self._dir, stream)
-            self.wake()
 
 
 class _SpooledSlots:
