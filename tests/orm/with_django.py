@@ -80,7 +80,7 @@ class Orm(BaseOrm):
             else:
                 needs.module("pymysql").install_as_MySQLdb()
                 given = {"ENGINE": "django.db.backends.mysql", "NAME": "test", "USER": "root"}
-                given["OPTIONS"] = {"ssl_disabled": True}
+                given["OPTIONS"] = {"ssl_disabled": True, "charset": "utf8mb4"}  # the default from Django 5.2
             given |= {"HOST": self.db.server.host, "PORT": self.db.server.port}
         connections.close_all()
         connections.settings.update(connections.configure_settings({"default": given | changes}))

@@ -11,7 +11,6 @@ from forebay.errors import BadItem, Broken, Refusal
 from forebay.recognition import recognize
 from tests import needs
 from tests.recognition.support import MAYBE_SENT, NOT_SENT, kind_of, raised_by
-from tests.servers.mysql import MariaDBServer
 from tests.servers.postgres import PostgresServer
 from tests.servers.redis import RedisServer
 
@@ -49,8 +48,8 @@ def postgres():
 
 
 @pytest.fixture(scope="module")
-def mariadb():
-    yield from serving(MariaDBServer)
+def mariadb(mysql_family):
+    yield from serving(mysql_family)
 
 
 def postgres_url(port, driver=""):

@@ -14,7 +14,7 @@ AFTER_COMMIT = "The transaction had already committed when this put was refused.
 """A note on a refusal. Such a request must not be asked to try again, since that would repeat its work."""
 
 
-class Answer(NamedTuple):
+class Rejection(NamedTuple):
     status: HTTPStatus
     headers: dict[str, str]
     body: bytes
@@ -28,7 +28,7 @@ def check_retry_after(seconds: float) -> int:
     return math.ceil(seconds)
 
 
-def answer_to(error: BaseException, retry_after: int) -> Answer | None:
+def answer_to(error: BaseException, retry_after: int) -> Rejection | None:
     """429 for `Full` and 503 for `Closed`, alone or in an exception group. None for anything else."""
     refusals = _refusals(error)
     if not refusals:
@@ -44,7 +44,7 @@ def answer_to(error: BaseException, retry_after: int) -> Answer | None:
         "Content-Length": str(len(body)),
         "Retry-After": str(retry_after),
     }
-    return Answer(status, headers, body)
+    return Rejection(status, headers, body)
 
 
 def _refusals(error: BaseException) -> list[Full | Closed]:
