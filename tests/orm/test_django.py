@@ -232,8 +232,8 @@ def test_connections_last_as_conn_max_age_says_and_keep_no_queries(orm):
     with override_settings(DEBUG=True), Batcher(sink := orm.sink(), concurrency=2) as batcher:
         batcher.write({})
         assert others(orm) >= 1
-        with sink._connections.borrow() as connection:
-            assert connection.queries == []
+        with sink._sessions.borrow() as session:
+            assert session.backend.connection.queries == []
     wait_until(lambda: others(orm) == 0)
 
 

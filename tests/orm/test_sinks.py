@@ -337,13 +337,13 @@ def test_a_sum_past_the_columns_digits_is_refused(orm):
 
 
 @on(*EACH_ORM)
-def test_an_older_update_is_skipped(orm):
+def test_an_older_update_only_adds(orm):
     options = UPSERT | {"add": "hits", "newer": "version"}
     items = [
         {"page": "a", "size": size, "hits": 1, "version": v} for size, v in enumerate([5, 4, 6, 6, 2, None])
     ]
     assert [letter.item["size"] for letter in orm.send(items, **options)] == [5]
-    assert orm.rows("size", "hits", "version", model="Tally") == [(3, 3, 6)]
+    assert orm.rows("size", "hits", "version", model="Tally") == [(3, 5, 6)]
 
 
 @on("django-postgres", "django-mariadb", "sync-postgres")

@@ -8,13 +8,11 @@ import pytest
 from tests import needs
 from tests.cli.piping import pipe
 
-pending = pytest.mark.xfail(strict=True, reason="pending")
-
 # The first is the later time, and the earlier text.
 LATER, EARLIER = "2026-03-02T09:00:00-05:00", "2026-03-02T12:00:00+00:00"
 
 
-@pytest.mark.parametrize("writer", ["sink", pytest.param("sqlalchemy", marks=pending)])
+@pytest.mark.parametrize("writer", ["sink", "sqlalchemy"])
 def test_newer_compares_times_in_sqlites_text_as_times(open_database, writer):
     db, options = open_database("sqlite"), {"key": "id", "on_conflict": "update", "newer": "at"}
     db.create("id INT PRIMARY KEY, at TEXT")
@@ -30,7 +28,6 @@ def test_newer_compares_times_in_sqlites_text_as_times(open_database, writer):
     assert db.rows() == [(1, LATER), (2, LATER), (3, LATER)]
 
 
-@pending
 def test_the_spellings_of_a_key_share_a_partition(open_database):
     db = open_database("postgres")
     db.create("day DATE PRIMARY KEY")

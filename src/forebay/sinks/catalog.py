@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Set
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 
 class SinkKind(NamedTuple):
@@ -31,8 +31,15 @@ class SinkKind(NamedTuple):
         return getattr(import_module(f"forebay.sinks.{self.module}"), self.name)
 
     def options(self) -> Set[str]:
-        """The names of its constructor's parameters."""
-        return inspect.signature(self.load()).parameters.keys()
+        """The names of its constructor's parameters, and of the keys of its `**options: Unpack[...]`."""
+        sink_class, names = self.load(), set[str]()
+        for name, parameter in inspect.signature(sink_class).parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                [listed] = get_args(get_type_hints(sink_class.__init__)[name])
+                names.update(listed.__annotations__)
+            else:
+                names.add(name)
+        return names
 
 
 SINKS = (

@@ -13,7 +13,8 @@ from forebay.async_batcher import AsyncBatcher
 from forebay.batcher import Batcher
 from forebay.model.batch import Batch, Sink
 from forebay.model.dead_letter import DeadLetter
-from forebay.sinks.sql.sqlalchemy import SQLAlchemy
+from forebay.sinks.sql.sink import SQLSink
+from forebay.sinks.sql.sqlalchemy.connector import SQLAlchemyConnector, write_on
 from forebay.testing.inline import inline
 
 _LETTERS_SHOWN = 5
@@ -40,9 +41,9 @@ class InlineBatchers:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             if (django := sys.modules.get("django.conf")) is not None and django.settings.configured:
-                from forebay.testing.django_transaction import DjangoTransaction
+                from forebay.testing.django_transaction import UncommittedTransaction
 
-                transaction = DjangoTransaction()
+                transaction = UncommittedTransaction()
                 stack.enter_context(transaction.active())
                 self._call_plainly = transaction.call
             self.dead_letters = stack.enter_context(inline(self._call))
@@ -84,12 +85,12 @@ class InlineBatchers:
         raise AssertionError("\n".join(lines))
 
     def _call(self, sink: Sink[Any], batch: Batch[Any]) -> object:
-        if isinstance(sink, SQLAlchemy):
+        if isinstance(sink, SQLSink) and isinstance(sink.connector, SQLAlchemyConnector):
             for connection, sinks in self._connections:
                 if not sinks or sink in sinks:
                     if hasattr(connection, "run_sync"):
-                        return connection.run_sync(sink.write_on, batch)
-                    sink.write_on(connection, batch)
+                        return connection.run_sync(write_on, sink, batch)
+                    write_on(connection, sink, batch)
                     return None
             return sink(batch)
         return self._call_plainly(partial(sink, batch))

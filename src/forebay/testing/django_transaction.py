@@ -15,10 +15,10 @@ from unittest import mock
 from django.db import connections, transaction
 
 from forebay.integrations.django import commit
-from forebay.sinks.sql.django import session
+from forebay.sinks.sql.django import backend
 
 
-class DjangoTransaction:
+class UncommittedTransaction:
     """Holds the connections of the thread that runs a test. Django gives each thread its own."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class DjangoTransaction:
         """While this lasts, `put_on_commit` takes the end of the outermost `atomic` block for the commit."""
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(commit, "schedule", self._schedule))
-            stack.enter_context(mock.patch.object(session, "in_test", attrgetter("in_atomic_block")))
+            stack.enter_context(mock.patch.object(backend, "in_test", attrgetter("in_atomic_block")))
             for connection in self._connections:
                 stack.enter_context(connection.execute_wrapper(self._around_statement))
             yield
@@ -61,7 +61,7 @@ class DjangoTransaction:
         return result
 
     def _put_what_is_due(self, connection: Any) -> None:
-        if connection.run_on_commit and not self._putting and session.in_test_case(connection):
+        if connection.run_on_commit and not self._putting and backend.in_test_case(connection):
             self._putting = True  # a put runs statements of its own
             try:
                 for _, callback, *_ in connection.run_on_commit:

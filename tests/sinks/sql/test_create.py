@@ -128,7 +128,7 @@ def test_the_key_is_unique_exact_and_required(db):
         sink([{"nmae": "a", "n": 1, "at": "2026-03-02T09:00:00Z"}])
     for at in "2026-03-02T09:00:00Z", "2026-03-02T09:00:00.5Z", "2026-03-02T12:00:00+05:30":
         sink([{"name": name, "n": "1", "at": at} for name in ("a", "A", "a ")])
-    assert sorted(db.rows("name, n")) == [("A", 2), ("a", 2), ("a ", 2)]
+    assert sorted(db.rows("name, n")) == [("A", 3), ("a", 3), ("a ", 3)]
 
 
 @pytest.mark.parametrize(

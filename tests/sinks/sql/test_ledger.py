@@ -123,14 +123,22 @@ def test_a_failed_batch_records_nothing(db):
 
 def test_without_identities_or_with_ledger_false_there_is_no_ledger(db):
     db.create("id INT")
-    changed = numbered([1, 2])
-    changed.pop()
-    for sink, batch in (db.sink(), [{"id": 1}]), (db.sink(), changed), (db.sink(ledger=False), numbered([1])):
+    row = {"id": 1}
+    for sink, batch in (db.sink(), [row]), (db.sink(), Batch([row])), (db.sink(ledger=False), numbered([1])):
         sink(batch)
         sink(batch)
         sink.forget(["s"])
     assert db.ids() == [1] * 6
     db.create("id INT", "forebay_ledger")  # the name is still free
+
+
+@pytest.mark.parametrize("change", [Batch.pop, lambda batch: batch.append({"id": 3})])
+def test_a_batch_whose_length_was_changed_is_not_written_without_the_ledger(sqlite, change):
+    sqlite.create("id INT")
+    change(batch := numbered([1, 2]))
+    with pytest.raises(Broken, match=f"a batch of 2 items had {len(batch)} when it reached the sink"):
+        sqlite.sink()(batch)
+    assert sqlite.ids() == []
 
 
 @pytest.mark.parametrize("columns", ["id INT", "id INT PRIMARY KEY"])

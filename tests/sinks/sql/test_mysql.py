@@ -90,10 +90,10 @@ def test_values_that_would_be_altered_are_bad_items_even_on_a_lax_server(mariadb
 
 
 @pytest.mark.parametrize("on_conflict", ["ignore", "update"])
-@pytest.mark.parametrize("columns", ["n INT NOT NULL, id INT UNIQUE", "n INT PRIMARY KEY, id INT UNIQUE"])
+@pytest.mark.parametrize("columns", ["n INT NOT NULL", "n INT PRIMARY KEY"])
 @pytest.mark.parametrize("row", [{"id": 1}, {}])
 def test_an_upsert_makes_up_no_value_for_a_required_column(mariadb, on_conflict, columns, row):
-    mariadb.create(columns)
+    mariadb.create(f"{columns}, id INT DEFAULT 7 UNIQUE")
     with pytest.raises(BadItem, match="no value for a NOT NULL"):
         mariadb.sink(key="id", on_conflict=on_conflict)([row])
     assert mariadb.rows() == []

@@ -137,16 +137,16 @@ def test_a_key_matches_a_column_that_was_made_without_quotes(postgres):
 @pytest.fixture
 def messages(postgres, monkeypatch):
     """Each message that a sink sends to the server."""
-    from forebay.sinks.sql.postgres.connection import Connection
+    from forebay.sinks.sql.postgres.libpq import Libpq
 
-    run, sent = Connection.run, []
+    run, sent = Libpq.run, []
 
     def run_and_note(connection, *arguments):
         results = run(connection, *arguments)
         sent.append(connection.message)
         return results
 
-    monkeypatch.setattr(Connection, "run", run_and_note)
+    monkeypatch.setattr(Libpq, "run", run_and_note)
     return sent
 
 

@@ -74,7 +74,7 @@ def test_a_fork_waits_for_a_use_which_may_nest_meanwhile(sqlite):
         def use():
             with no_fork(path):
                 inside.set()
-                while not sqlite_fork._this_process().forking:
+                while not sqlite_fork._states.peek().forking:
                     time.sleep(0.001)
                 with no_fork(path):
                     steps.append("nested")

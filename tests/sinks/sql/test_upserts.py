@@ -26,7 +26,7 @@ def apply(table, row, add=(), newer=None):
     """The rule, one row at a time."""
     current = table.setdefault(row["id"], dict.fromkeys(["id", "a", "n", "at"]))
     if newer and current[newer] is not None and row[newer] < current[newer]:
-        return
+        row = {name: row[name] for name in add if name in row}
     for name, value in row.items():
         if name not in add or current[name] is None:
             current[name] = value

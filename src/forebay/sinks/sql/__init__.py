@@ -1,9 +1,25 @@
-"""What the SQL sinks share. A batch passes through these modules in order:
+"""The sinks that write in one transaction with the ledger, through a driver or an ORM.
 
-- `sink` takes it from the batcher, and borrows a connection. `target` holds the sink's options,
-  and `table_sink` what the ORM sinks have too.
-- `session` runs the transaction, and records the batch in the `ledger`.
-- `layout` matches the rows' keys to the `table`'s columns, once `creating` has added any that are missing.
-- `row_writer` chooses the `statements`. `upserts` first merges and sorts rows by their `keys`.
-- A `backend` converts the `values` and sends them. There is one for each database, in that database's folder.
+Three parts meet in each batch, and each can be changed without the others:
+
+| part | knows | does not know |
+|---|---|---|
+| a `session.Session` | the transaction, its order of locking, and the `ledger` | any table |
+| a `writer.Writer` | what to write in that transaction | the ledger |
+| a `backend.Backend`, opened by a `connector.Connector` | a driver or an ORM | what is written |
+
+`sink.SQLSink` keeps a pool of sessions, and is what a batcher sees. There are two families of it.
+
+**A sink for one table** (`table_sink`) has a `table_writer`, and the options in `target`. The upsert rule is
+in `upserts`, which also merges and sorts rows by their `keys`. The writers in `driver` read the `table`'s
+definition, extend it (`creating`), match rows to it (`layout`) and build SQL. The writers in `orm` take the
+columns from a model, and use the ORM's queries.
+
+**A named sink** (`named`) keeps its records under `name=`. To run a function in the transaction, give
+`NamedSink` a connector and `partial(FunctionWriter, function)`. The function gets the backend, whose
+`connection` is the driver's or the ORM's, and the items that are not yet written. If the connector
+`is_async`, mix in `sink.AsyncSQLSink`, as `AsyncSQLAlchemy` does.
+
+To support another database, add a folder like `sqlite`, with a sink and its connector, a `DriverBackend` and
+a `DriverTable`. Then give it a row in `dialects` and in `sinks.catalog`.
 """

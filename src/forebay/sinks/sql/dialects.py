@@ -14,7 +14,7 @@ _ON_SAME_PAGE = "ON CONFLICT (target, stream, low) DO UPDATE SET"
 
 
 class Dialect(NamedTuple):
-    """One database's spelling of names, and of the ledger's statements.
+    """One database's spelling of names, and of the statements that do not depend on the driver.
 
     Attributes:
         quote_mark: Goes around an identifier.
@@ -23,6 +23,8 @@ class Dialect(NamedTuple):
         table_options: Ends the ledger's CREATE TABLE.
         replace_ranges: Ends an INSERT into the ledger, so that a page that exists gets the new ranges.
         lock_existing: Ends an INSERT into the ledger, so that a page that exists is only locked.
+        find_table: Given a schema or None, and a name, a query that gives a row if there is such a table.
+            The row holds the name of the table's engine if that cannot roll back, and otherwise NULL.
     """
 
     quote_mark: str
@@ -31,6 +33,7 @@ class Dialect(NamedTuple):
     table_options: str
     replace_ranges: str
     lock_existing: str
+    find_table: Callable[[str | None, str], str]
 
     def quote(self, *parts: str | None) -> str:
         """An identifier, qualified by the parts before it that are not None."""
@@ -57,6 +60,23 @@ def _mysql_literal(text: str) -> str:
     return f"X'{text.encode().hex()}'"
 
 
+def _find_in_postgres(schema: str | None, name: str) -> str:
+    return f"SELECT NULL WHERE to_regclass({postgres_literal(POSTGRES.quote(schema, name))}) IS NOT NULL"
+
+
+def _find_in_sqlite(schema: str | None, name: str) -> str:
+    return f"SELECT NULL FROM {SQLITE.quote(schema, 'sqlite_master')} WHERE name = {_sqlite_literal(name)}"
+
+
+def _find_in_mysql(schema: str | None, name: str) -> str:
+    database = "DATABASE()" if schema is None else f"_utf8mb4 {_mysql_literal(schema)}"
+    return (
+        "SELECT IF(transactions = 'YES', NULL, engine) "
+        "FROM information_schema.tables LEFT JOIN information_schema.engines USING (engine) "
+        f"WHERE table_schema = {database} AND table_name = _utf8mb4 {_mysql_literal(name)}"
+    )
+
+
 POSTGRES = Dialect(
     '"',
     postgres_literal,
@@ -64,8 +84,11 @@ POSTGRES = Dialect(
     "",
     replace_ranges=f"{_ON_SAME_PAGE} ranges = excluded.ranges",
     lock_existing=f"{_ON_SAME_PAGE} ranges = '' WHERE false",
+    find_table=_find_in_postgres,
 )
-SQLITE = POSTGRES._replace(name_literal=_sqlite_literal, table_options=" WITHOUT ROWID")
+SQLITE = POSTGRES._replace(
+    name_literal=_sqlite_literal, table_options=" WITHOUT ROWID", find_table=_find_in_sqlite
+)
 MYSQL = Dialect(
     "`",
     _mysql_literal,
@@ -73,6 +96,7 @@ MYSQL = Dialect(
     " ENGINE=InnoDB",
     replace_ranges="ON DUPLICATE KEY UPDATE ranges = VALUES(ranges)",
     lock_existing="ON DUPLICATE KEY UPDATE low = low",
+    find_table=_find_in_mysql,
 )
 
 DIALECTS = {"postgresql": POSTGRES, "sqlite": SQLITE, "mysql": MYSQL, "mariadb": MYSQL}

@@ -7,7 +7,6 @@ from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from itertools import repeat
-from operator import is_not
 from typing import Any
 
 from forebay.errors import Broken, Refusal
@@ -91,27 +90,6 @@ def lay_out(
             amount = partial(addend, name=name, takes_durations=columns[name].kind == "interval")
             rows = [row | {name: amount(row[name])} if name in row else row for row in rows]
     return rows, list(columns.values())
-
-
-def check_given(rows: Sequence[Row], keys: Sequence[Any], table: TableDefinition, target: Target) -> None:
-    """Refuse a row that has no value for `newer`, or for a key that `create` makes required.
-
-    NULLs never conflict, so a misspelt key would otherwise let every repeat in.
-    """
-    needed = [("key", name) for name in target.key if target.create]
-    for option, name in [*needed, *([("newer", target.newer)] if target.newer else [])]:
-        if option == "key" and (column := table.find(name)) and column.has_default:
-            continue
-        spellings = [key for key in keys if isinstance(key, str) and table.fold(key) == table.fold(name)]
-        if len(rows) > sum(_count_given(rows, key) for key in spellings):
-            raise Refusal(
-                f"a row has no value for {shown(name)}, which {spell(option + '=')} names", code="column"
-            )
-
-
-def _count_given(rows: Sequence[Row], key: str) -> int:
-    values = native(list(map(dict.get, rows, repeat(key))))  # pandas has its own spellings of None
-    return sum(map(is_not, values, repeat(None)))
 
 
 def addend(value: Any, name: str, *, takes_durations: bool = False) -> Any:

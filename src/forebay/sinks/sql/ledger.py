@@ -10,7 +10,7 @@ the transaction that writes the rows.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,8 +39,12 @@ class Claim:
 
     @classmethod
     def of(cls, batch: Sequence[Any], overwrite: bool = False) -> Claim | None:
-        """None if the batch has no identities, or the sink's caller has changed its length."""
-        if not isinstance(batch, Batch):
+        """None if the batch has no identities.
+
+        Raises:
+            Broken: The sink's caller has changed the batch's length, so the identities match no items.
+        """
+        if not isinstance(batch, Batch) or not batch.spans:
             return None
         count, extents = 0, dict[str, tuple[int, int]]()
         for stream, first, last in batch.spans:
@@ -50,7 +54,11 @@ class Claim:
                 extents[name] = first if first < low else low, last if last > high else high
         floors = {_recorded_in(stream)[0]: floor for stream, floor in batch.floors.items()}
         if count != len(batch):
-            return None
+            raise Broken(
+                f"a batch of {count} items had {len(batch)} when it reached the sink, so the ledger cannot "
+                "tell which are written; filter or expand items before the put, or pass list(batch) to do "
+                "without exactly-once writes"
+            )
         return cls(batch.spans, floors, dict(sorted(extents.items())), overwrite)
 
 
@@ -87,16 +95,6 @@ class Ledger:
         dialect = DIALECTS[database]
         return cls(dialect.quote(schema, NAME), ascii_lower(table) if dialect is SQLITE else table, dialect)
 
-    def record(self, claim: Claim, execute: Callable[..., Sequence[Sequence[Any]]]) -> frozenset[int]:
-        """Lock the claim's streams, record it, and give the places of the items that are already written.
-
-        Call this first in a transaction, and then write the other items. `execute` runs the statements that
-        it is given, in order, and gives the rows of them all.
-        """
-        entry = self.enter(claim, execute(self.lock(claim), *self.read(claim)))
-        execute(*entry.statements)
-        return entry.skip
-
     def create(self) -> str:
         text = self.dialect.name_type
         return (
@@ -109,12 +107,17 @@ class Ledger:
         """Locks the first page of each of the claim's streams, and makes it if it is missing."""
         return self._insert(((s, FIRST_PAGE, "[]") for s in claim.extents), self.dialect.lock_existing)
 
-    def read(self, claim: Claim) -> list[str]:
-        """Queries for the pages that the claim's numbers fall in or next to."""
+    def read(self, claim: Claim, *, past_snapshot: bool = False) -> list[str]:
+        """Queries for the pages that the claim's numbers fall in or next to.
+
+        Args:
+            past_snapshot: Lock the pages, which makes MySQL read them as they are now at any isolation level.
+        """
+        lock = " FOR UPDATE" if past_snapshot else ""
         return [
             f"SELECT {index}, low, ranges, pruned_below, version {self._pages(stream)} "
             f"AND low <= {min(high + 1, 2**63 - 1)} "
-            f"AND low >= (SELECT max(low) {self._pages(stream)} AND low <= {low}) ORDER BY low"
+            f"AND low >= (SELECT max(low) {self._pages(stream)} AND low <= {low}{lock}) ORDER BY low{lock}"
             for index, (stream, (low, high)) in enumerate(claim.extents.items())
         ]
 

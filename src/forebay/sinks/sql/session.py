@@ -1,30 +1,27 @@
-"""The transaction in which one connection writes a batch exactly once.
+"""The transaction in which one connection writes a batch exactly once. It knows no table.
 
-The rows go in first, and only then is the ledger locked and read. So concurrent batches of one stream wait
-for one another just from there to the commit. If the ledger shows that some rows were written already, the
-transaction is rolled back and run again without them.
+The `Writer` writes first, and only then is the ledger locked and read. So concurrent batches of one stream
+wait for one another just from there to the commit. If the ledger shows that some items were written already,
+the transaction is rolled back and run again without them.
 
-A session remembers the table's definition and the ledger's last page, to save statements. What must stay
-true: nothing is committed, and no row is blamed, on the strength of what is remembered. Each transaction
-checks both before it commits, and both are read again before an error is passed on.
+A session remembers the ledger's last page, and its writer may remember a table's definition, to save
+statements. What must stay true: nothing is committed, and no item is blamed, on the strength of what is
+remembered. Each transaction checks both before it commits, and both are read again before an error is raised.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from forebay.errors import BadItem, Broken, SinkError, Unavailable
+from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
+from forebay.model.batch import Batch
 from forebay.model.spelling import spell
-from forebay.rows import as_mapping
-from forebay.sinks.sql.backend import Backend, Outdated
-from forebay.sinks.sql.layout import check_given, lay_out, resolve
-from forebay.sinks.sql.ledger import NAME, Claim, Page
-from forebay.sinks.sql.row_writer import RowWriter
-from forebay.sinks.sql.table import TableDefinition, keys_of
-from forebay.sinks.sql.target import Target
+from forebay.sinks.sql.backend import Backend, Outdated, cannot_roll_back
+from forebay.sinks.sql.ledger import NAME, Claim, Ledger, Page
+from forebay.sinks.sql.writer import Writer
 
 log = logging.getLogger("forebay")
 
@@ -33,151 +30,127 @@ _MOST_ATTEMPTS = 100
 _BATCHES_AFTER_ANOTHER_WRITER = 100
 
 
-class Session:
-    """Owns a backend, and what has been learnt through it. One thread uses it at a time."""
+class _WrittenAlready(Exception):
+    """The locked ledger shows that the items at the places `skip` are the ones to leave out."""
 
-    def __init__(self, backend: Backend, target: Target) -> None:
+    def __init__(self, skip: frozenset[int]) -> None:
+        self.skip = skip
+
+
+class Session:
+    """Owns a backend, a writer on that backend, and the ledger. One thread uses it at a time."""
+
+    def __init__(self, backend: Backend, writer: Writer) -> None:
         self.backend = backend
-        self.usable = True
-        self._target = target
-        self._writer = RowWriter(backend)
-        self._table: TableDefinition | None = None
+        self.writer = writer
+        self._ledger_exists = False
+        """As last seen. False is never relied on."""
         self._replaying = False
         """The last batch had been written before, so the next may have been too."""
         self._page: Page | None = None
         """The stream's only page, as this session left it."""
         self._batches_until_sole_writer = 1
-        """How many more must find `_page` untouched before this counts as the stream's only writer."""
+        """How many more batches must find `_page` untouched before no other writer is expected."""
 
     def close(self) -> None:
         self.backend.close()
 
-    def table(self, *, afresh: bool = False) -> TableDefinition:
-        """The table's definition. Raises `Broken` if it does not suit the sink's options."""
-        if self._table is None or afresh:
-            self._table = None
-            with self.backend.translating():
-                table = self.backend.describe()
-            self._resolved(table)
-            self._table = table
-        return self._table
+    def write(self, batch: Sequence[Any], claim: Claim | None, *, stale: bool = False) -> None:
+        """Write the items of `batch` that the ledger lacks. With no `claim`, write them all."""
+        try:
+            self._write(batch, claim if self.backend.keeps_ledger else None, stale)
+        except Unavailable as error:
+            keeps_failing = isinstance(batch, Batch) and batch.attempt > 2 and not error.maybe_written
+            if keeps_failing and (cause := self.backend.limit_passed(error, batch)):
+                raise TooLarge(cause, code=error.code, detail=error.detail) from None
+            raise
 
-    def write(self, batch: Sequence[Any], claim: Claim | None, examples: Mapping[str, Any]) -> int:
-        """Write the items that the ledger lacks. Gives the number that `on_conflict="ignore"` skipped."""
-        # Most batches are new, so the ledger is read in advance only after one that was not.
-        self.table(afresh=self._replaying)
-        skip = self._already_written(claim) if self._replaying else frozenset[int]()
-        stale, ignored = self._target.may_be_stale(batch), 0
+    def recorded(self, streams: Sequence[str]) -> set[str]:
+        """Those of `streams` that the ledger has any record of."""
+        self._refresh()
+        if not self._has_records():
+            return set()
+        ledger = self._ledger()
+        with self._on_ledger():
+            return {stream for stream in streams if self.backend.execute(ledger.recorded(stream))}
+
+    def forget(self, streams: Sequence[str]) -> None:
+        if self.backend.keeps_ledger and self._has_records():
+            self._commit_alone(self._ledger().forget(streams), wait=False)
+
+    def _write(self, batch: Sequence[Any], claim: Claim | None, stale: bool) -> None:
+        if self._replaying:
+            self._refresh()
+        # Most batches are new, so the ledger is read in advance only after a batch that was not.
+        reads_first = self._replaying or self.writer.needs_new_items
+        skip = self._already_written(claim) if reads_first else frozenset[int]()
         for _ in range(_MOST_ATTEMPTS):
             if len(skip) == len(batch):
                 break
             items = [item for place, item in enumerate(batch) if place not in skip] if skip else batch
-            table = self.table()
+            self.writer.scope()  # if the table cannot be described, the handlers below have nothing to add
             try:
-                ignored = self._attempt(items, claim, skip, examples, stale)
+                self._attempt(items, claim, skip, stale)
                 break
+            except _WrittenAlready as found:
+                skip = found.skip
             except Outdated:
-                self.table(afresh=True)
+                self._refresh()
                 skip = self._already_written(claim)
             except SinkError as error:
-                if isinstance(error, Unavailable) or not self.usable:
+                if isinstance(error, Unavailable) or not self.backend.usable:
                     raise
-                # The table may have been altered, and a key may clash only because this item is written.
-                before = table, skip
-                self.table(afresh=not isinstance(error, BadItem) or self._was_altered(table))
+                # A table may have been altered or dropped, and a key may clash only because its item is
+                # written already.
+                had_ledger, skipped = self._ledger_exists, skip
+                changed = self._refresh(error)
                 skip = self._already_written(claim)
-                if (self.table(), skip) == before and not self._writer.should_try_as_update(
-                    error, len(items)
-                ):
+                lost_ledger = claim is not None and had_ledger and not self._has_ledger()
+                if not (changed or lost_ledger or skip != skipped or self.writer.has_another_way(error)):
                     raise
         else:
             raise Unavailable("the table or its ledger keeps changing during the write")
         self._replaying = bool(skip)
         if skip:
             log.debug("%s shows that %d of %d rows are already written", NAME, len(skip), len(batch))
-        return ignored
 
-    def recorded(self, streams: Sequence[str]) -> set[str]:
-        """Those of `streams` that the ledger has any record of."""
-        table = self.table(afresh=True)
-        if not (table.has_ledger and table.columns):
-            return set()
-        ledger = self.backend.ledger(table)
-        with self._on_ledger():
-            return {stream for stream in streams if self.backend.execute(ledger.recorded(stream))}
-
-    def forget(self, streams: Sequence[str]) -> None:
-        if self.table().has_ledger:
-            with self._transaction(wait=False):
-                self.backend.execute(self.backend.ledger(self.table()).forget(streams))
-                self.backend.commit()
-
-    def _resolved(self, table: TableDefinition) -> Target:
-        return resolve(self._target, table, typed=self.backend.is_server)
-
-    def _was_altered(self, table: TableDefinition) -> bool:
-        if not table.columns:
-            return True  # another writer may have made it
-        try:
-            with self.backend.translating():
-                return self.backend.version(table) != table.version
-        except Broken:
-            return True
+    def _refresh(self, error: SinkError | None = None) -> bool:
+        """Stop relying on what is remembered. Gives whether the writer found a change."""
+        self._ledger_exists = False
+        return self.writer.refresh(error)
 
     def _already_written(self, claim: Claim | None) -> frozenset[int]:
         """The places of the items that are not to be written."""
-        if claim is None:
+        if claim is None or not self._has_records():
             return frozenset()
-        table = self.table()
-        if not (table.has_ledger and table.columns):  # the records of a table that is gone are void
-            return self.backend.ledger(table).enter(claim, []).skip
-        try:
-            with self._on_ledger():
-                answer = self.backend.execute(*self.backend.ledger(table).read(claim))
-        except Broken:
-            if self.table(afresh=True).has_ledger:
-                raise
-            answer = []
-        return self.backend.ledger(table).enter(claim, answer).skip
+        ledger = self._ledger()
+        with self._on_ledger():
+            answer = self.backend.execute(*ledger.read(claim))
+        return ledger.enter(claim, answer).skip
 
-    def _attempt(
-        self,
-        items: Sequence[Any],
-        claim: Claim | None,
-        skip: frozenset[int],
-        examples: Mapping[str, Any],
-        stale: bool,
-    ) -> int:
-        """One transaction. Raises `Outdated` if the table has changed, or `skip` proves wrong."""
-        rows = items if set(map(type, items)) == {dict} else list(map(as_mapping, items))
-        keys = keys_of(rows)
-        check_given(rows, keys, self.table(), self._target)
-        if claim is not None and not self.table().has_ledger:
+    def _attempt(self, items: Sequence[Any], claim: Claim | None, skip: frozenset[int], stale: bool) -> None:
+        """One transaction, for the `items` that are left of a batch once `skip` is taken out."""
+        prepared = self.writer.prepare(items, stale=stale)
+        if claim is not None and not self._has_ledger():
             self._create_ledger()
-        table = self.table()
-        with self._transaction():
-            if self._target.create:
-                table = self.backend.extend(table, rows, keys, examples)
-            target = self._resolved(table)
-            rows, columns = lay_out(rows, keys, table, target)
-            ignored = self._writer.write(table, target, rows, columns, stale)
+        with self.backend.translating(), self.backend.transaction():
+            self.writer.write(prepared, self._clear_records)
             if claim is None:
-                self.backend.commit_if(table, None)
-            elif skip or not self._commit_as_only_writer(table, claim):
-                self._record_and_commit(table, claim, skip)
-        self._table = table
-        return ignored
+                self.backend.commit_if(None)
+            elif skip or not self._commit_as_only_writer(claim):
+                self._record_and_commit(claim, skip)
+        self.writer.committed()
 
-    def _commit_as_only_writer(self, table: TableDefinition, claim: Claim) -> bool:
+    def _commit_as_only_writer(self, claim: Claim) -> bool:
         """Lock, check and record in one statement, which works if no one else has touched the stream."""
         if self._page is None or self._batches_until_sole_writer > 0:
             return False
-        if (swap := self.backend.ledger(table).swap(claim, self._page)) is None:
+        if (swap := self._ledger().swap(claim, self._page)) is None:
             return False
-        # A wrong guess can cost the whole transaction, so many batches must pass before the next.
+        # A wrong guess can cost the whole transaction, so many batches must pass before the next guess.
         self._batches_until_sole_writer = _BATCHES_AFTER_ANOTHER_WRITER
         try:
-            if not self.backend.commit_if(table, swap[0]):
+            if not self.backend.commit_if(swap[0]):
                 return False
         except BadItem:
             self._batches_until_sole_writer = 0  # the guess was not at fault
@@ -185,15 +158,15 @@ class Session:
         self._page, self._batches_until_sole_writer = swap[1], 0
         return True
 
-    def _record_and_commit(self, table: TableDefinition, claim: Claim, skip: frozenset[int]) -> None:
-        backend, ledger = self.backend, self.backend.ledger(table)
-        backend.flush()
-        backend.check_version(table)
+    def _record_and_commit(self, claim: Claim, skip: frozenset[int]) -> None:
+        backend, ledger = self.backend, self._ledger()
+        backend.flush()  # so that a row's error is not taken for the ledger's
         with self._on_ledger():
-            answer = backend.execute(ledger.lock(claim), *ledger.read(claim))
+            reads = ledger.read(claim, past_snapshot=not backend.reads_committed)
+            answer = backend.execute(ledger.lock(claim), *reads)
         entry = ledger.enter(claim, answer)
         if entry.skip != skip:
-            raise Outdated
+            raise _WrittenAlready(entry.skip)
         with self._on_ledger():
             backend.execute(*entry.statements)
         with backend.committing():
@@ -204,19 +177,46 @@ class Session:
             self._batches_until_sole_writer = _BATCHES_AFTER_ANOTHER_WRITER
         self._page = entry.after
 
+    def _ledger(self) -> Ledger:
+        scope = self.writer.scope()
+        return Ledger.of(self.backend.database, scope.name, scope.schema)
+
+    def _has_records(self) -> bool:
+        """The records of a table that is gone are void."""
+        return self.writer.scope().exists and self._has_ledger()
+
+    def _has_ledger(self) -> bool:
+        if not self._ledger_exists:
+            query = self.backend.dialect.find_table(self.writer.scope().schema, NAME)
+            with self._on_ledger():
+                found = self.backend.execute(query)
+            if found and (engine := found[0][0]):
+                raise cannot_roll_back(NAME, f"a {engine} table")
+            self._ledger_exists = bool(found)
+        return self._ledger_exists
+
     def _create_ledger(self) -> None:
-        statement = self.backend.ledger(self.table()).create()
-        self._table = None
+        statement = self._ledger().create()
         try:
-            with self.backend.translating():
-                self.backend.execute(statement)
+            self._commit_alone(statement)
         except Unavailable:
             raise
         except SinkError as error:
-            # Even with IF NOT EXISTS, the loser of a race to create it can get an error.
-            if not self.table().has_ledger:
+            # Even with IF NOT EXISTS, the loser of a race to create the ledger can get an error.
+            if not self._has_ledger():
                 remedy = f"{_do_without()}, or {_GRANT} once an owner has run: {statement}"
                 raise Broken(f"cannot create {NAME}: {error}; {remedy}", code=error.code) from None
+        self._ledger_exists = True
+
+    def _clear_records(self) -> None:
+        """What went into a table that was dropped is gone."""
+        if self._has_ledger():
+            self.backend.execute(self._ledger().forget())
+
+    def _commit_alone(self, statement: str, *, wait: bool = True) -> None:
+        with self.backend.translating(), self.backend.transaction(wait=wait):
+            self.backend.execute(statement)
+            self.backend.commit()
 
     @contextmanager
     def _on_ledger(self) -> Iterator[None]:
@@ -231,23 +231,6 @@ class Session:
             raise Broken(
                 f"cannot use {NAME}: {error}{remedy}", code=error.code, detail=error.detail
             ) from None
-
-    @contextmanager
-    def _transaction(self, *, wait: bool = True) -> Iterator[None]:
-        try:
-            with self.backend.translating():
-                self.backend.begin(wait=wait)
-                yield
-        except Unavailable:
-            raise  # the connection is closed, as after any error that is not caught here
-        except (SinkError, Outdated) as error:
-            try:
-                self.backend.rollback()
-            except Exception:
-                self.usable = False
-                if isinstance(error, Outdated):
-                    raise Unavailable("the connection to the database failed") from None
-            raise
 
 
 def _do_without() -> str:

@@ -1,134 +1,121 @@
-"""What a batcher sees of a SQL sink."""
+"""What a batcher sees of every sink that writes in the ledger's transaction."""
 
 from __future__ import annotations
 
+import copy
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from forebay.errors import Broken, ForebayError, SinkError, TooLarge, Unavailable
-from forebay.model.batch import Batch
-from forebay.rows import snapshot
+from forebay.model.batch import RETRY_PREFIXES, Batch
+from forebay.model.per_process import Process, this_process
 from forebay.sinks.connections import Connections
-from forebay.sinks.sql.backend import Backend
-from forebay.sinks.sql.ledger import NAME
+from forebay.sinks.sql.connector import Connector
+from forebay.sinks.sql.ledger import NAME, Claim
 from forebay.sinks.sql.session import Session
-from forebay.sinks.sql.table_sink import TableSink
-from forebay.sinks.sql.target import Target
+from forebay.sinks.sql.writer import Writer
 
 R = TypeVar("R")
 
 log = logging.getLogger("forebay")
 
-_LOADER_KINDS = {
-    **{kind: kind for kind in ("integer", "decimal", "float", "boolean", "date", "timestamp", "text", "any")},
-    "json": "json",
-    "json_text": "json",
-    "timestamptz": "timestamp",
-}
 
+class SQLSink:
+    """Writes each batch in one transaction. It owns a pool of sessions, each with a writer of its own.
 
-class SQLSink(TableSink):
-    """Writes each batch in one transaction, on a connection of its own. It owns a pool of them.
+    Args:
+        make_writer: Gives the writer for a backend that `connector` has opened. It must not refer to the
+            sink, or an idle connection would keep the sink from being collected.
 
     Attributes:
-        destination: The arguments of `from_url` that make the same sink, with the URL as "dest".
+        has_ledger: Whether an item that is sent again is skipped. If not, delivery is at least once.
     """
 
-    snapshot = staticmethod(snapshot)
-    batch_size = 5_000
-    """The default for a batcher. A transaction has a fixed cost, which is small beside this many rows."""
+    items_cause_server_errors = False
 
     def __init__(
-        self,
-        name: str,
-        place: dict[str, Any],
-        connect: Callable[[Target], Backend],
-        target: Target,
-        ledger: bool,
+        self, name: str, connector: Connector, make_writer: Callable[[Any], Writer], *, ledger: bool = True
     ) -> None:
-        self.destination = _changed_options(target) | place | ({} if ledger else {"ledger": False})
-        self.makes_columns = target.create
-        self._connect = connect
-        self._examples: dict[str, Any] = {}
-        super().__init__(name, target, ledger)
+        self.name = name
+        self.connector = connector
+        self.make_writer = make_writer
+        self.has_ledger = ledger and connector.has_ledger
+        self._retrying = self._overwrite = False
+        self._start()
 
-    def _start(self, target: Target) -> None:
-        super()._start(target)
-        self._sessions = Connections(partial(_open_session, self._connect, target), reusable=_reusable)
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
 
     def open(self) -> None:
-        """Connect, and check that the table can take rows. Writing does so too, if this is not called."""
-        self._run(Session.table)
+        """Connect, and check that the destination can take rows. Writing does so if this is not called."""
+        if self.connector.connects_at_open:
+            self._run(lambda session: session.writer.scope())
 
-    def __call__(self, batch: Sequence[Any]) -> None:
+    def __call__(self, batch: Sequence[Any]) -> Any:
         if batch:
-            self._count_ignored(self._run(partial(self._write, batch)))
+            claim = Claim.of(batch, self._overwrite) if self.has_ledger else None
+            stale = not self._overwrite and (self._retrying or _holds_letters(batch))
+            self._run(lambda session: session.write(batch, claim, stale=stale))
 
     def close(self) -> None:
         """Close the connections. Writing again opens new ones."""
-        self._sessions.close()
+        self.connector.close(self._sessions)
 
-    def forget(self, streams: Iterable[str]) -> None:
+    def forget(self, streams: Iterable[str]) -> Any:
         """Delete the ledger's records of streams that will never be sent again, if that can be done now."""
         names = list(streams)
-        if names and self._can_forget():
+        # The deletion can wait, so it is not tried on a database that may be down.
+        if names and self.has_ledger and self._reached_by is this_process():
             try:
                 self._run(lambda session: session.forget(names), wait=False)
             except ForebayError as error:
                 log.debug("%s keeps some finished streams in %s: %s", self.name, NAME, error)
 
-    # These three serve a loader such as `forebay pipe`.
+    def for_retry(self, *, overwrite: bool = False) -> Self:
+        """A copy for retried dead letters, which updates no row that may be newer unless `overwrite`."""
+        sink = copy.copy(self)
+        sink._retrying, sink._overwrite = True, overwrite
+        sink._start()
+        return sink
 
-    def column_types(self) -> dict[str, tuple[str, bool]]:
-        """Each column's kind and whether it takes NULL. It is empty if the table has yet to be made."""
-        columns = self._run(lambda session: session.table(afresh=True)).columns
-        return {
-            name: (_LOADER_KINDS.get(each.kind, "other"), each.nullable) for name, each in columns.items()
-        }
-
-    def expect_columns(self, examples: Mapping[str, Any]) -> None:
-        """If `create=True` makes one of these columns, it gets a type that holds its example too."""
-        self._examples = self._examples | dict(examples)
-
-    def recorded_streams(self, streams: Iterable[str]) -> set[str] | None:
-        """Those of `streams` that have written to the table as it is now, or None without a ledger."""
-        names = list(streams)
-        return self._run(lambda session: session.recorded(names)) if self.has_ledger else None
-
-    def _write(self, batch: Sequence[Any], session: Session) -> int:
-        try:
-            return session.write(batch, self._claim(batch), self._examples)
-        except Unavailable as error:
-            again = isinstance(batch, Batch) and batch.attempt > 2 and len(batch) > 1
-            if again and error.code in session.backend.limit_codes and not error.maybe_written:
-                raise TooLarge(str(error), code=error.code, detail=error.detail) from None
-            raise
+    def _start(self) -> None:
+        """Set up all that a copy must not share with its original."""
+        open_session = partial(_open_session, self.connector, self.make_writer)
+        self._sessions = Connections(open_session, reusable=_reusable)
+        self._reached_by: Process | None = None
+        """This process, if its last use of the database did not meet an outage."""
 
     def _run(self, work: Callable[[Session], R], *, wait: bool = True) -> R:
-        """Do `work` on a session from the pool. Unless `wait`, a locked database fails it at once."""
+        self._reached_by = this_process()
         try:
-            with self._noting_outages(), self._sessions.borrow() as session:
-                return work(session)
+            return self.connector.run(self._sessions, work, wait=wait)
         except Unavailable:
-            self._sessions.close()  # what ended this connection has likely ended the idle ones too
+            self._reached_by = None
             raise
 
 
-def _open_session(connect: Callable[[Target], Backend], target: Target) -> Session:
-    return Session(connect(target), target)
+class AsyncSQLSink(SQLSink):
+    """Mixed into a sink whose connector `is_async`. It runs the same steps, and waits on the event loop."""
+
+    async def __call__(self, batch: Sequence[Any]) -> Any:
+        return await self.connector.call_async(partial(super().__call__, batch))
+
+    async def forget(self, streams: Iterable[str]) -> None:
+        await self.connector.call_async(partial(super().forget, streams))
+
+
+def _holds_letters(batch: Sequence[Any]) -> bool:
+    return isinstance(batch, Batch) and any(span.stream.startswith(RETRY_PREFIXES) for span in batch.spans)
+
+
+def _open_session(connector: Connector, make_writer: Callable[[Any], Writer]) -> Session:
+    backend = connector.connect()
+    return Session(backend, make_writer(backend))
 
 
 def _reusable(session: Session, error: BaseException) -> bool:
     """After a row's fault the transaction was rolled back. After anything else, its state is unknown."""
     rows_fault = isinstance(error, SinkError) and not isinstance(error, Unavailable | Broken | TooLarge)
-    return session.usable and rows_fault
-
-
-def _changed_options(target: Target) -> dict[str, Any]:
-    defaults = asdict(Target(""))
-    changed = {name: value for name, value in asdict(target).items() if value != defaults[name]}
-    as_json = {name: list(value) if isinstance(value, tuple) else value for name, value in changed.items()}
-    return as_json | {"create": target.create}
+    return session.backend.usable and rows_fault

@@ -77,7 +77,6 @@ class TableDefinition:
     columns: dict[str, Column]
     names: NameRules
     version: object
-    has_ledger: bool
     unique: tuple[frozenset[str], ...] = ()
     merges: bool = False
     copies: bool = False

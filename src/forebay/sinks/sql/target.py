@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, get_args
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
-from forebay.errors import BadItem
-from forebay.model.batch import RETRY_PREFIXES, Batch
-from forebay.model.checks import check_choice
+from forebay.model.checks import check_choice, check_switch
 from forebay.model.spelling import spell
 from forebay.sinks.sql import ledger
 
@@ -17,71 +15,102 @@ Extra: TypeAlias = Literal["error", "ignore"]
 Names: TypeAlias = str | Sequence[str] | None
 
 
-@dataclass(frozen=True)
-class Target:
-    """A sink's options, as docs/sql.md describes them.
+class UpsertOptions(TypedDict, total=False):
+    """The options of every sink for a SQL table, as docs/sql.md describes them.
 
     Attributes:
-        retrying: Every batch holds retried dead letters, whatever its streams are called.
-        overwrite: Retried letters are written even if they may be stale, or may have been written before.
+        key: The column, or tuple of columns, on which rows conflict. It needs a unique index.
+        on_conflict: Whether such a row is a bad item (`"error"`), is skipped (`"ignore"`), or sets the
+            columns that it gives on the row that is there (`"update"`).
+        add: Columns that an update adds to.
+        newer: An update sets the other columns only if its value in this one is not older than the table's.
+        ledger: Record progress in `forebay_ledger`, so that a resent item is not written twice.
     """
+
+    key: Names
+    on_conflict: OnConflict
+    add: Names
+    newer: str | None
+    ledger: bool
+
+
+class TableOptions(UpsertOptions, total=False):
+    """The options of a sink that reads its table's columns from the database, and not from a model.
+
+    Attributes:
+        create: Make the table, add columns as keys appear, widen those columns, and make `key` unique.
+        extra: Whether a key that has no column refuses its row (`"error"`) or is dropped (`"ignore"`).
+        extra_column: Keep such keys in this column, as a JSON object.
+    """
+
+    create: bool
+    extra: Extra
+    extra_column: str | None
+
+
+class JSONTextOptions(TableOptions, total=False):
+    """For a database whose `JSON` type is text.
+
+    Attributes:
+        json_text: A `str` for such a column is JSON text. If False, it is a JSON string.
+    """
+
+    json_text: bool
+
+
+@dataclass(frozen=True)
+class Target:
+    """A table's name, and the options above with their defaults."""
 
     table: str
     key: tuple[str, ...] = ()
     on_conflict: OnConflict = "error"
     add: tuple[str, ...] = ()
     newer: str | None = None
+    ledger: bool = True
     create: bool = False
     extra: Extra = "error"
     extra_column: str | None = None
     json_text: bool = True
-    retrying: bool = False
-    overwrite: bool = False
 
     @property
     def updates(self) -> bool:
         return self.on_conflict == "update"
 
-    def may_be_stale(self, batch: Sequence[Any]) -> bool:
-        """Whether `batch` holds retried letters that must not update a row, since it may be newer."""
-        if not self.updates or self.overwrite or self.add or self.newer:
-            return False
-        spans = batch.spans if isinstance(batch, Batch) else ()
-        return self.retrying or any(span.stream.startswith(RETRY_PREFIXES) for span in spans)
+    def changed_options(self) -> dict[str, Any]:
+        """The options that do not have their defaults, as JSON holds them."""
+        defaults = asdict(Target(self.table))
+        changed = {name: value for name, value in asdict(self).items() if value != defaults[name]}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in changed.items()}
 
 
-def stale_letter() -> BadItem:
-    """The error for a letter that `may_be_stale`, and whose key exists."""
-    return BadItem(
-        "the table has a row with this key, which may be newer than this letter; "
-        "to update it anyway, retry with --overwrite (overwrite=True)"
-    )
-
-
-def check_target(
-    table: str,
-    key: Names = None,
-    on_conflict: OnConflict = "error",
-    add: Names = (),
-    newer: str | None = None,
-    *,
-    create: bool = False,
-    extra: Extra = "error",
-    extra_column: str | None = None,
-    json_text: bool = True,
-) -> Target:
-    """The options as a `Target`.
+def check_target(table: str, options: Mapping[str, Any], allowed: type[Any]) -> Target:
+    """The options as a `Target`. `allowed` is the class above that lists those which the sink takes.
 
     Raises:
-        ValueError: One is invalid, or they contradict one another.
+        TypeError: An option is unknown.
+        ValueError: An option is invalid, or they contradict one another.
     """
+    if unknown := options.keys() - allowed.__annotations__.keys():
+        raise TypeError(f"this sink got an unexpected keyword argument {min(unknown)!r}")
+    given = {**options, **{option: _names(option, options.get(option)) for option in ("key", "add")}}
+    for switch in given.keys() & {field.name for field in fields(Target) if field.type == "bool"}:
+        check_switch(switch, given[switch])
+        given[switch] = bool(given[switch])
+    target = Target(table, **given)
+    _check(target)
+    return target
+
+
+def _check(target: Target) -> None:
+    table, key, add, newer = target.table, target.key, target.add, target.newer
+    on_conflict, extra, extra_column = target.on_conflict, target.extra, target.extra_column
     if not _is_name(table):
         raise ValueError(f"{spell('table')} is {table!r}; give the name of a table")
     if table.rpartition(".")[2].lower() == ledger.NAME:
         raise ValueError(f"{ledger.NAME} is forebay's own table; choose another name")
     check_choice("on_conflict", on_conflict, get_args(OnConflict))
     check_choice("extra", extra, get_args(Extra))
-    key, add = _names("key", key), _names("add", add)
     single = {"newer": newer, "extra_column": extra_column}
     for option, name in single.items():
         if name is not None and not _is_name(name):
@@ -102,7 +131,6 @@ def check_target(
     if extra == "ignore" and extra_column:
         ignore = spell('extra="ignore"')
         raise ValueError(f"{ignore} drops the keys that {spell('extra_column=')} would keep; pass only one")
-    return Target(table, key, on_conflict, add, newer, create, extra, extra_column, json_text)
 
 
 def _names(option: str, given: Names) -> tuple[str, ...]:

@@ -1,33 +1,91 @@
-"""Arranging a batch of upserts: merging the rows that repeat a key, and sorting them by key.
+"""The upsert rule, and arranging a batch of upserts by merging repeats of a key and sorting by key.
 
-What must stay true: writing the arranged rows one after another leaves the table as writing the original
-rows would. So rows whose keys may be equal in the database (see `keys`) keep their order, and two rows are
-merged only if Python can be sure of the result. Otherwise both are sent, and the database decides.
+The rule, for a row that meets a stored row with the same key:
 
-The rule for one row that meets an existing one:
+- An `add` column always gets the sum, in which NULL counts as nothing.
+- Each other column that the row gives is set, and the rest are left alone.
+- With `newer`, those other columns are not set if the row's value there is older. An equal value wins, and
+  any value beats NULL.
 
-- With `newer`, it is skipped if its value there is older. An equal value wins, and any value beats NULL.
-  A row with no value there is refused.
-- Each column that it gives is set, and the others are left alone.
-- An `add` column gets the sum, in which NULL counts as nothing.
+`update_for` is its only statement in code. It is given `Operators`, which build SQL or work on values.
+
+What must stay true of `arrange`: writing the arranged rows one after another leaves the table as writing the
+original rows would. So rows whose keys may be equal in the database (see `keys`) keep their order, and two
+rows are merged only if Python can be sure of the result. Otherwise both are sent, and the database decides.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from datetime import UTC, date, datetime
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import date, datetime
 from decimal import Decimal
 from itertools import groupby, repeat
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
-from forebay.sinks.sql.keys import rank
+from forebay.sinks.sql.keys import ranks_of
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.target import Target
+from forebay.values import comparable
+
+ZONED_TIME = "^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}([.][0-9]+)?(Z|[+-][0-9]{2}:[0-9]{2})$"
+"""In a server's text column, two values for `newer` that match this are compared as instants."""
 
 _EXACT = frozenset({int, str, bytes, UUID, date})
 """Types whose equal values are spelt alike. Not so 1.0 and 1.00, or one instant in two zones."""
+
+
+class Operators(NamedTuple):
+    """The rule's two operations. Each takes the stored value and then the given one."""
+
+    total: Callable[[Any, Any], Any]
+    not_older: Callable[[Any, Any], Any]
+
+
+class Update(NamedTuple):
+    """What a row does to the stored row: it sets the `sums`, and the `values` if `condition` holds."""
+
+    sums: dict[str, Any]
+    values: dict[str, Any]
+    condition: Any = True
+
+    def changes(self) -> Row:
+        """For an update that was worked out from values, and not as SQL."""
+        return self.sums | self.values if self.condition else self.sums
+
+
+def update_for(
+    stored: Mapping[str, Any], given: Mapping[str, Any], target: Target, operators: Operators
+) -> Update:
+    """The rule. Of the `stored` row it reads only the columns that `add` and `newer` name."""
+    sums = {name: operators.total(stored[name], given[name]) for name in target.add if name in given}
+    values = {name: value for name, value in given.items() if name not in sums and name not in target.key}
+    if target.newer is None:
+        return Update(sums, values)
+    return Update(sums, values, operators.not_older(stored[target.newer], given[target.newer]))
+
+
+def _total(stored: Any, given: Any) -> Any:
+    return given if stored is None else stored if given is None else stored + given
+
+
+def _not_older_on_server(stored: Any, given: Any) -> bool:
+    if type(stored) is type(given) is str and re.match(ZONED_TIME, stored) and re.match(ZONED_TIME, given):
+        return bool(comparable(given) >= comparable(stored))
+    return stored is None or bool(given >= stored)
+
+
+def _not_older_in_sqlite(stored: Any, given: Any) -> bool:
+    """SQLite keeps times and decimals as text. This raises if only one of the two is a time or a number."""
+    if stored is not None and str in (type(stored), type(given)):
+        stored, given = comparable(stored), comparable(given)
+    return stored is None or bool(given >= stored)
+
+
+SERVER_VALUES = Operators(_total, _not_older_on_server)
+SQLITE_VALUES = Operators(_total, _not_older_in_sqlite)
 
 
 def arrange(rows: Sequence[Row], target: Target, *, merge: bool) -> list[Row]:
@@ -69,8 +127,7 @@ def statements(rows: Sequence[Row], target: Target, *, repeats: bool) -> Iterato
 
 def _ranks(rows: Sequence[Row], key: Sequence[str]) -> list[Any]:
     """For each row, something that sorts and compares as the ranks of its key do."""
-    columns = [list(map(dict.get, rows, repeat(name))) for name in key]
-    columns = [values if set(map(type, values)) == {int} else list(map(rank, values)) for values in columns]
+    columns = [ranks_of(list(map(dict.get, rows, repeat(name)))) for name in key]
     return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
 
 
@@ -93,22 +150,18 @@ def _merged(earlier: Row, later: Row, target: Target) -> Row | None:
     """One row that does what these two do, or None if that is not certain."""
     if not all(_same(earlier.get(name), later.get(name)) for name in target.key):
         return None
-    if target.newer:
-        # The table's row may be newer than one of the two and not the other.
-        before, after = (_comparable(row.get(target.newer)) for row in (earlier, later))
-        if target.add or before is None or type(before) is not type(after):
+    for name in filter(later.__contains__, target.add):
+        # A new row that leaves the column out starts from its default. The column may round each fraction,
+        # and floats do not add up as a decimal column does.
+        if type(earlier.get(name)) is not int or type(later[name]) is not int:
             return None
-        if after < before:
-            return earlier
-        return later if later.keys() >= earlier.keys() else None
-    merged = earlier | later
-    for name in target.add:
-        if name in earlier and name in later:
-            # The column may round each fraction, and floats do not add up as a decimal column does.
-            if type(earlier[name]) is not int or type(later[name]) is not int:
-                return None
-            merged[name] += earlier[name]
-    return merged
+    if target.newer and not _python_can_order(earlier[target.newer], later[target.newer]):
+        return None
+    update = update_for(earlier, later, target, SERVER_VALUES)
+    # The stored row may be newer than `earlier` and not than `later`, and then gets only what `later` gives.
+    if target.newer and update.condition and not earlier.keys() <= {*later, *target.add}:
+        return None
+    return earlier | update.changes()
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -119,8 +172,12 @@ def _same(one: Any, other: Any) -> bool:
     return type(one) in (datetime, Decimal, float) and str(one) == str(other)
 
 
-def _comparable(value: Any) -> Any:
-    """`value` in a form that Python orders as the database will, or None."""
-    if type(value) is datetime:
-        return None if value.utcoffset() is None else value.astimezone(UTC)
-    return value if type(value) in (int, float, date) and value == value else None
+def _python_can_order(one: Any, other: Any) -> bool:
+    """Whether Python compares the two as the database will."""
+    if type(one) is not type(other) or one != one or other != other:
+        return False
+    if type(one) is datetime:
+        # Python compares two times of one zone by their digits, though an hour may repeat there.
+        offsets = one.utcoffset(), other.utcoffset()
+        return None not in offsets and (one.tzinfo is not other.tzinfo or offsets[0] == offsets[1])
+    return type(one) in (int, float, date)

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
-from django.db import Error, connections, models, router
+from django.db import models
 
 from forebay.model.traits import built_in
-from forebay.process.sqlite_fork import no_fork
-from forebay.sinks.connections import Connections
-from forebay.sinks.sql.dialects import DIALECTS
+from forebay.sinks.sql.django.backend import DjangoConnector
 from forebay.sinks.sql.django.fields import Fields, now_for
-from forebay.sinks.sql.django.session import DjangoSession
-from forebay.sinks.sql.orm.session import translating
-from forebay.sinks.sql.orm.sink import OrmSink, Work
-from forebay.sinks.sql.target import Names, OnConflict, Target, check_target
+from forebay.sinks.sql.django.writer import DjangoWriter
+from forebay.sinks.sql.orm.sink import OrmSink
+from forebay.sinks.sql.target import Target, UpsertOptions, check_target
 
 
 @built_in
@@ -28,51 +24,23 @@ class DjangoModel(OrmSink):
 
     Args:
         using: The database's alias. By default the routers choose.
-        key: The field, or tuple of fields, on which rows conflict. The model must declare it unique.
-        on_conflict: Whether such a row is a bad item (`"error"`), is skipped (`"ignore"`), or sets the
-            fields that it gives on the row that is there (`"update"`). An instance gives all of its fields.
-        add: Fields that an update adds to.
-        newer: A field. An update is skipped if its value there is older than the row's.
-        ledger: Record progress in `forebay_ledger`, so that a resent item is not written twice.
+        options: `key`, `on_conflict` and the others that `UpsertOptions` lists. They name fields. An update
+            from an instance sets all of its fields.
 
     Attributes:
         destination: How `forebay dead retry` makes this sink again.
     """
 
-    def __init__(
-        self,
-        model: type[Any],
-        using: str | None = None,
-        *,
-        key: Names = None,
-        on_conflict: OnConflict = "error",
-        add: Names = (),
-        newer: str | None = None,
-        ledger: bool = True,
-    ) -> None:
+    def __init__(self, model: type[Any], using: str | None = None, **options: Unpack[UpsertOptions]) -> None:
         _check_model(model)
-        if using is not None and using not in connections:
-            raise ValueError(f"using is {using!r}; choose from DATABASES: {', '.join(connections)}")
-        self._fields = fields = Fields(model)
-        target = check_target(model._meta.db_table, key, on_conflict, add, newer)
-        # The routers are asked only at the first write, and "default" may be left empty.
-        aliases = [using] if using else connections
-        has_ledger = ledger and any(connections[alias].vendor in DIALECTS for alias in aliases)
+        connector, fields = DjangoConnector(using, model), Fields(model)
+        target = check_target(model._meta.db_table, options, UpsertOptions)
         name = f"django:{fields.label}{f'@{using}' if using else ''}"
-        super().__init__(name, fields, target, has_ledger)
-        self._connections = Connections(partial(_new_connection, model, using), reusable=lambda *_: True)
+        super().__init__(name, connector, fields, target, partial(DjangoWriter, fields))
         if model.__module__ != "__main__":
-            options = {"key": key, "on_conflict": on_conflict, "add": add, "newer": newer, "ledger": ledger}
-            self.destination = {"dest": f"{model.__module__}:{model.__qualname__}", "using": using, **options}
-        fields.defaults = _defaults_at_put(fields, self._target)
-
-    def close(self) -> None:
-        """Close the connections. Writing again opens new ones."""
-        self._connections.close()
-
-    def _run(self, work: Work) -> None:
-        with self._connections.borrow() as own, translating(), _in_use(own) as connection:
-            work(DjangoSession(connection, self._fields, self._target))
+            place = {"dest": f"{model.__module__}:{model.__qualname__}", "using": using}
+            self.destination = place | options
+        fields.defaults = _defaults_at_put(fields, self.target)
 
 
 def _defaults_at_put(fields: Fields, target: Target) -> dict[str, Callable[[], Any]]:
@@ -96,38 +64,3 @@ def _check_model(model: Any) -> None:
     meta = model._meta
     if meta.abstract or meta.concrete_model._meta.parents:
         raise ValueError(f"{meta.label} is abstract or spans several tables, so bulk_create cannot write it")
-
-
-def _new_connection(model: Any, using: str | None) -> Any:
-    connection = connections.create_connection(using or router.db_for_write(model))
-    connection.inc_thread_sharing()  # any of the batcher's threads may borrow or close it
-    return connection
-
-
-@contextmanager
-def _in_use(own: Any) -> Iterator[Any]:
-    """The connection for one write: this thread's if that is open, as in a test, and otherwise `own`.
-
-    Afterwards it is treated as at the end of a request: closed if it has failed or is past `CONN_MAX_AGE`.
-    """
-    threads = connections[own.alias]
-    is_open = threads.connection is not None and (threads.in_atomic_block or threads.autocommit)
-    connection, settings = threads if is_open else own, threads.settings_dict
-    own.settings_dict = settings | {"AUTOCOMMIT": True}  # without it, `atomic` never commits
-    if settings["OPTIONS"].get("pool"):
-        # A pool that was opened in a server's master would be shared by all the workers that it forks.
-        options = {name: value for name, value in settings["OPTIONS"].items() if name != "pool"}
-        own.settings_dict |= {"OPTIONS": options, "CONN_MAX_AGE": None}
-    is_sqlite = own.vendor == "sqlite"
-    with no_fork(str(settings["NAME"])) if is_sqlite else nullcontext():
-        connections[own.alias] = connection
-        try:
-            yield connection
-        finally:
-            connections[own.alias] = threads
-            own.queries_log.clear()  # with DEBUG, it keeps every batch
-            with suppress(Error):
-                if connection is own and is_sqlite:
-                    own.close()
-                elif not connection.in_atomic_block:
-                    connection.close_if_unusable_or_obsolete()

@@ -21,6 +21,10 @@ ENGINE = (
     "LEFT JOIN information_schema.engines USING (engine) "
     "WHERE table_schema = {schema} AND table_name = {table}"
 )
+TRIGGERS = (
+    "SELECT 1 FROM information_schema.triggers "
+    "WHERE event_object_schema = {schema} AND event_object_table = {table} LIMIT 1"
+)
 UNIQUE = (
     "SELECT index_name, column_name FROM information_schema.statistics "
     "WHERE table_schema = {schema} AND table_name = {table} AND NOT non_unique"

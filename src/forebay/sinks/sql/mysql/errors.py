@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import pymysql
 
 from forebay.errors import BadItem, Broken, SinkError, Unavailable
+from forebay.model.spelling import spell
 from forebay.recognition import mysql_numbers
 from forebay.sinks.sql.backend import about_column, unexplained
 
@@ -45,8 +46,10 @@ def meaning(error: pymysql.Error, columns: Iterable[str]) -> SinkError:
     number, text = _parts(error)
     if number == 0:
         return Unavailable("the connection to the database failed", detail=text)
-    if number == _MANY_ROWS:  # see MySQLBackend._on_duplicate
-        return BadItem("a row repeats a unique value, other than key=, that belongs to another row")
+    if number == _MANY_ROWS:  # see MySQLTable._on_duplicate
+        return BadItem(
+            f"a row repeats a unique value, other than {spell('key=')}, that belongs to another row"
+        )
     known = mysql_numbers.meaning(number, text) or unexplained(str(number), text)
     if isinstance(known, BadItem):
         for name in columns:

@@ -1,1 +1,1 @@
-"""What `SQLAlchemy` and `DjangoModel` share: the ledger, upserts and the checks on values."""
+"""What `SQLAlchemy` and `DjangoModel` share: they take a table's columns from a model, and build no SQL."""

@@ -1,8 +1,9 @@
 """Making the application's MySQL connection safe for one write, and giving it back as it was.
 
-Outside strict mode the server cuts and zeroes values without an error. A table that cannot roll back keeps
-part of a failed batch, which is then written again. A TIMESTAMP is read in the session's zone, and in a zone
-with summer time one hour repeats. So the write uses that zone's present offset, which leaves NOW() as it is.
+Outside strict mode the server cuts and zeroes values without an error. A client that is lost in a transaction
+keeps its locks until `wait_timeout`, which is 8 hours by default. A TIMESTAMP is read in the session's zone,
+and in a zone with summer time one hour repeats. So the write uses that zone's present offset, which leaves
+NOW() as it is.
 """
 
 from __future__ import annotations
@@ -12,46 +13,31 @@ from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
-from forebay.errors import Broken
-from forebay.rows import shown
-from forebay.sinks.sql.dialects import MYSQL
 from forebay.sinks.sql.mysql.catalog import WAS_SKIPPED, quarter_hour
 from forebay.sinks.sql.table import Row
 from forebay.values import Misfit, in_column, skipped_time
 
 _SETTINGS = (
     "SELECT @@sql_mode, @@time_zone, TIMESTAMPDIFF(MINUTE, UTC_TIMESTAMP(), NOW()), @@max_allowed_packet, "
-    "(SELECT max(engine) FROM information_schema.tables JOIN information_schema.engines USING (engine) "
-    "WHERE table_schema = {schema} AND table_name = {table} AND transactions <> 'YES')"
+    "@@wait_timeout"
 )
 _MODES = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO"
 _LARGEST_OFFSET = 13 * 60  # that MariaDB takes, in minutes
 
 
 class MySQLSettings:
-    """Owns a session's own settings until `restore`. Making it replaces them.
+    """Owns a session's own settings until `restore`. Making it replaces them."""
 
-    Raises:
-        Broken: The table cannot roll back.
-    """
-
-    def __init__(self, execute: Callable[[str], Sequence[Any]], schema: str | None, table: str) -> None:
+    def __init__(self, execute: Callable[[str], Sequence[Any]], idle_seconds: int) -> None:
         self._execute = execute
-        database = "DATABASE()" if schema is None else _literal(schema)
-        [found] = execute(_SETTINGS.format(schema=database, table=_literal(table)))
-        self._mode, self._zone, minutes, self._packet_limit, engine = found
-        if engine:
-            raise Broken(
-                f"{shown(table)} is a {engine} table, so a failed batch might stay half written; "
-                "write to a table with ENGINE=InnoDB"
-            )
+        [(self._mode, self._zone, minutes, self._packet_limit, self._idle_seconds)] = execute(_SETTINGS)
         self._offset = timezone(timedelta(minutes=min(minutes, _LARGEST_OFFSET)))
         offset = datetime.now(self._offset).isoformat()[-6:]
-        self._set(f"{self._mode},{_MODES}".lstrip(","), offset)
+        self._set(f"{self._mode},{_MODES}".lstrip(","), offset, min(idle_seconds, self._idle_seconds))
 
     def restore(self) -> None:
         with suppress(Exception):  # then the connection is lost, and its settings with it
-            self._set(self._mode, self._zone)
+            self._set(self._mode, self._zone, self._idle_seconds)
 
     def may_exceed_packet_limit(self, batch: Sequence[Any]) -> bool:
         """Past its limit MySQL hangs up, often with no word of why, which would pass for an outage."""
@@ -82,9 +68,5 @@ class MySQLSettings:
                 shifts[start] = timedelta(seconds=seconds)
             row[name] = moment + shifts[start]
 
-    def _set(self, mode: str, zone: str) -> None:
-        self._execute(f"SET sql_mode = '{mode}', time_zone = '{zone}'")
-
-
-def _literal(name: str) -> str:
-    return f"_utf8mb4 {MYSQL.name_literal(name)}"
+    def _set(self, mode: str, zone: str, idle_seconds: int) -> None:
+        self._execute(f"SET sql_mode = '{mode}', time_zone = '{zone}', wait_timeout = {idle_seconds}")

@@ -2,56 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import replace
-from operator import methodcaller
-from typing import Any, TypeAlias
+from typing import Any
 
-from forebay.errors import SinkError
 from forebay.model.spelling import spell
 from forebay.rows import shown
+from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.orm.columns import ModelColumns
-from forebay.sinks.sql.orm.session import OrmSession
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.table_sink import TableSink
+from forebay.sinks.sql.table_writer import IgnoredRows, TableWriter
 from forebay.sinks.sql.target import Target
-
-Work: TypeAlias = Callable[[OrmSession], None]
 
 
 class OrmSink(TableSink):
-    """Turns each batch into work for an `OrmSession`. A subclass provides the connections."""
+    """A sink for the table that a model's `columns` describe."""
 
-    def __init__(self, name: str, columns: ModelColumns, target: Target, has_ledger: bool) -> None:
-        super().__init__(name, _with_names(target, columns), has_ledger)
+    def __init__(
+        self,
+        name: str,
+        connector: Connector,
+        columns: ModelColumns,
+        target: Target,
+        make_writer: Callable[[Target, IgnoredRows, Any], TableWriter],
+    ) -> None:
+        super().__init__(name, connector, _with_names(target, columns), make_writer)
         self._read = columns.read
 
     def snapshot(self, item: Any) -> Row:
         """The item as a dict. Defaults such as the current time are filled in now, and not at the write."""
         return self._read(item)
-
-    def __call__(self, batch: Sequence[Any]) -> Any:
-        if batch:
-            with self._noting_outages():
-                self._run(self._writing(batch))
-
-    def forget(self, streams: Iterable[str]) -> Any:
-        """Delete the ledger's records of streams that will never be sent again, if that can be done now."""
-        if work := self._forgetting(streams):
-            with suppress(SinkError):
-                self._run(work)
-
-    def _run(self, work: Work) -> None:
-        raise NotImplementedError
-
-    def _writing(self, batch: Sequence[Any]) -> Work:
-        claim = self._claim(batch)
-        return lambda session: self._count_ignored(session.write(batch, claim))
-
-    def _forgetting(self, streams: Iterable[str]) -> Work | None:
-        names = list(streams)
-        return methodcaller("forget", names) if names and self._can_forget() else None
 
 
 def _with_names(target: Target, columns: ModelColumns) -> Target:

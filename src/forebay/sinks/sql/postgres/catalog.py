@@ -10,7 +10,6 @@ from zoneinfo import ZoneInfo
 
 from forebay.sinks.sql import creating
 from forebay.sinks.sql.dialects import LONGEST_POSTGRES_NAME, ascii_lower
-from forebay.sinks.sql.ledger import NAME
 from forebay.sinks.sql.postgres.values import psycopgs_own
 from forebay.sinks.sql.table import Column, NameRules
 from forebay.values import ColumnType, integers
@@ -24,17 +23,14 @@ VERSION = """
         (SELECT count(*) FROM pg_trigger WHERE tgrelid = c.oid))
     FROM pg_class c WHERE c.oid = to_regclass({name})"""
 
-TABLE = f"""
+TABLE = """
     SELECT c.relname, n.nspname, c.relkind IN ('r', 'p') AND NOT (c.relhasrules OR c.relrowsecurity),
         EXISTS (SELECT FROM pg_trigger WHERE NOT tgisinternal
-            AND tgrelid IN (SELECT c.oid UNION SELECT relid FROM pg_partition_tree(c.oid))),
-        EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = '{NAME}')
+            AND tgrelid IN (SELECT c.oid UNION SELECT relid FROM pg_partition_tree(c.oid)))
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE c.oid = to_regclass({{name}})"""
+    WHERE c.oid = to_regclass({name})"""
 
-SCHEMA = f"""
-    SELECT nspname, EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = '{NAME}')
-    FROM pg_namespace n WHERE nspname = {{name}}"""
+SCHEMA = "SELECT nspname FROM pg_namespace WHERE nspname = {name}"
 
 # A column's type is followed through domains and arrays, down to a type that is neither.
 COLUMNS = """

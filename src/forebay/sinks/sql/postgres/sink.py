@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from forebay.model.traits import built_in
 from forebay.model.url import URL, URL_REMEDY
 from forebay.sinks import messages
 from forebay.sinks.connections import driver
+from forebay.sinks.sql.backend import Backend
+from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.dialects import LONGEST_POSTGRES_NAME
-from forebay.sinks.sql.server import Login, Password, split_name
-from forebay.sinks.sql.sink import SQLSink
-from forebay.sinks.sql.target import Extra, Names, OnConflict, check_target
+from forebay.sinks.sql.driver.login import Login, Password, locate
+from forebay.sinks.sql.driver.sink import DriverSink
+from forebay.sinks.sql.target import TableOptions, check_target
 
 
 @built_in
-class Postgres(SQLSink):
+class Postgres(DriverSink):
     """Writes mappings or records as rows, each batch in one transaction, exactly once.
 
     It keeps no state in the server's session, so it works through PgBouncer in transaction mode.
@@ -27,17 +28,9 @@ class Postgres(SQLSink):
     Args:
         url: `postgresql://user:password@host:port/database`, with any of libpq's parameters.
         table: `name` or `schema.name`, in the case that the catalog has. With `schema`, a dot is just a dot.
-        create: Make the table, add columns as keys appear, widen those columns, and make `key` unique.
-        key: The column, or tuple of columns, on which rows conflict.
-        on_conflict: Whether such a row is a bad item (`"error"`), is skipped (`"ignore"`), or sets the
-            columns that it gives on the row that is there (`"update"`).
-        add: Columns that an update adds to.
-        newer: An update applies only if its value in this column is not older than the table's.
-        extra: Whether a key that has no column refuses its row (`"error"`) or is dropped (`"ignore"`).
-        extra_column: Keep such keys in this column, as a JSON object.
         password: Replaces the URL's. A function is called for each new connection.
-        ledger: Record progress in `forebay_ledger`, so that a resent item is not written twice.
         timeout: The most seconds that any one statement may take.
+        options: `create`, `key`, `on_conflict` and the others that `TableOptions` lists.
     """
 
     def __init__(
@@ -46,49 +39,49 @@ class Postgres(SQLSink):
         table: str,
         *,
         schema: str | None = None,
-        create: bool = False,
-        key: Names = None,
-        on_conflict: OnConflict = "error",
-        add: Names = (),
-        newer: str | None = None,
-        extra: Extra = "error",
-        extra_column: str | None = None,
         password: Password = None,
-        ledger: bool = True,
         timeout: float = messages.TIMEOUT,
+        **options: Unpack[TableOptions],
     ) -> None:
-        driver("psycopg", "postgres")
-        from forebay.sinks.sql.postgres.backend import PostgresBackend
+        connector = PostgresConnector(url, password, timeout)
+        from forebay.sinks.sql.postgres.table import PostgresTable
 
-        target = check_target(
-            table, key, on_conflict, add, newer, create=create, extra=extra, extra_column=extra_column
-        )
-        place = {"dest": url, "table": table} | ({"schema": schema} if schema else {})
-        schema, table = split_name(table, schema)
-        if any(len(name.encode(errors="replace")) > LONGEST_POSTGRES_NAME for name in (table, schema or "")):
+        place, schema, target = locate(url, check_target(table, options, TableOptions), schema)
+        names = [schema, target.table] if schema else [target.table]
+        if any(len(name.encode(errors="replace")) > LONGEST_POSTGRES_NAME for name in names):
             raise ValueError(
                 f"PostgreSQL keeps only the first {LONGEST_POSTGRES_NAME} bytes of a name, so two tables "
                 "could become one; give a shorter name"
             )
-        timeout = messages.check_timeout(timeout)
+        name = f"{connector.name}/{'.'.join(names)}"
+        super().__init__(name, place, connector, target, partial(PostgresTable, schema))
+
+
+class PostgresConnector(Connector):
+    def __init__(self, url: str, password: Password = None, timeout: float = messages.TIMEOUT) -> None:
+        driver("psycopg", "postgres")
+        self._timeout = timeout = messages.check_timeout(timeout)
         url = _for_libpq(url)
         given = _settings(url)
 
-        # These notice a server that has vanished. The URL may overrule them.
+        # These settings notice a server that has vanished. The URL may overrule them.
         defaults = {
             "application_name": os.environ.get("PGAPPNAME", "forebay"),
             "connect_timeout": math.ceil(min(timeout, 10)),
             "keepalives_idle": 30,
         }
-        settings = defaults | given | {"client_encoding": "UTF8"}
-        connect = partial(PostgresBackend, Login(url, settings, password), schema, timeout)
-        name = f"postgresql://{_place(given)}/{f'{schema}.' if schema else ''}{table}"
-        super().__init__(name, place, connect, replace(target, table=table), ledger)
+        self._login = Login(url, defaults | given | {"client_encoding": "UTF8"}, password)
+        self.name = f"postgresql://{_place(given)}"
+
+    def connect(self) -> Backend:
+        from forebay.sinks.sql.postgres.backend import PostgresBackend
+
+        return PostgresBackend(self._login, self._timeout)
 
 
 def _for_libpq(url: str) -> str:
     parts = URL(url)
-    if parts.scheme.partition("+")[0] not in ("postgresql", "postgres"):
+    if parts.base_scheme not in ("postgresql", "postgres"):
         raise ValueError("the URL must begin with postgresql://")
     # libpq ends the login at the first @, and would take the rest of such a password for the host.
     rest = url.partition("://")[2].removeprefix(parts.login)

@@ -8,32 +8,35 @@ here do that only when the operators will not do.
 from __future__ import annotations
 
 import sqlite3
-from datetime import UTC
 from decimal import MAX_PREC, Context, Decimal
 from typing import Any
 
-from forebay.values import NUMERAL, parse_datetime
+from forebay.sinks.sql.upserts import SQLITE_VALUES, Operators
 
 FAILED = "user-defined function raised exception"
 
 _NO_TEXT = "'text' NOT IN (typeof({stored}), typeof({given}))"
 _NO_OVERFLOW = "(typeof({stored} + {given}) <> 'real' OR 'real' IN (typeof({stored}), typeof({given})))"
-TOTAL = (
+_TOTAL = (
     f"CASE WHEN {_NO_TEXT} AND {_NO_OVERFLOW} THEN COALESCE({{stored}} + {{given}}, {{stored}}, {{given}}) "
     "ELSE forebay_total({stored}, {given}) END"
 )
-NOT_OLDER = (
+_NOT_OLDER = (
     "CASE WHEN {stored} IS NULL OR {given} = {stored} THEN 1 "
     f"WHEN {_NO_TEXT} THEN {{given}} >= {{stored}} "
     "WHEN {given} GLOB '????-*' AND {stored} GLOB '????-*' AND julianday({given}) <> julianday({stored}) "
     "THEN julianday({given}) > julianday({stored}) "  # which sees only milliseconds
     "ELSE forebay_not_older({stored}, {given}) END"
 )
+OPERATORS = Operators(
+    lambda stored, given: _TOTAL.format(stored=stored, given=given),
+    lambda stored, given: _NOT_OLDER.format(stored=stored, given=given),
+)
 
 
 def register(db: sqlite3.Connection) -> None:
     db.create_function("forebay_total", 2, _total, deterministic=True)
-    db.create_function("forebay_not_older", 2, _not_older, deterministic=True)
+    db.create_function("forebay_not_older", 2, SQLITE_VALUES.not_older, deterministic=True)
 
 
 def _total(stored: Any, given: Any) -> Any:
@@ -42,18 +45,3 @@ def _total(stored: Any, given: Any) -> Any:
     if type(stored) is int and type(given) is int:
         raise ValueError("past 64 bits")  # sqlite3 would report an OverflowError as a string too long
     return str(Context(prec=MAX_PREC).add(Decimal(str(stored)), Decimal(str(given))))
-
-
-def _not_older(stored: Any, given: Any) -> bool:
-    """It raises if one is a time and the other is not."""
-    return bool(_comparable(given) >= _comparable(stored))
-
-
-def _comparable(value: Any) -> Any:
-    if not isinstance(value, str) or NUMERAL.fullmatch(value):
-        return Decimal(str(value))
-    try:
-        moment = parse_datetime(value)
-    except ValueError:
-        return value
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

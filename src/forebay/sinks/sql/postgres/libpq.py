@@ -7,7 +7,8 @@ wait has a limit, where a cursor would wait for ever on a server that has stoppe
 from __future__ import annotations
 
 import select
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import psycopg
@@ -17,8 +18,8 @@ from psycopg.pq import DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGresult
 
 
-class Connection:
-    """Owns a psycopg connection.
+class Libpq:
+    """Sends messages on a psycopg connection.
 
     Attributes:
         timeout: The most seconds to wait for the server at a time.
@@ -29,7 +30,6 @@ class Connection:
     """
 
     def __init__(self, connection: psycopg.Connection[Any], timeout: float) -> None:
-        self.psycopg = connection
         self.timeout = timeout
         self.opening: Sequence[str] = ()
         self.message = ""
@@ -38,28 +38,32 @@ class Connection:
         self._libpq = connection.pgconn
         self._loader = Transformer(connection)
 
-    def run(self, statements: Sequence[str], copy: Callable[[], bytes] | None = None) -> list[PGresult]:
-        """Send `statements` in one message, and what `copy` gives when a COPY among them asks for it."""
+    def run(self, statements: Sequence[str], copies: Sequence[Iterable[bytes]] = ()) -> list[PGresult]:
+        """Send `statements` in one message. `copies` has the pieces of data for each COPY among them."""
         opening, self.opening = self.opening, ()
         self.message = ";".join([*opening, *statements])
         self.completed, self.may_have_run = -len(opening), False
         self._libpq.send_query(self.message.encode())
-        self.may_have_run = copy is None
+        self.may_have_run = not copies
         self._flush()
-        # The data is made while the server gets ready. Then its answer needs no wait, and producers get the
-        # GIL later, when the server has the rows to work on.
-        data: bytes | None = None
         failure: Exception | None = None
-        if copy is not None:
+        unsent: list[Iterator[bytes]] = list(map(iter, copies))
+        if unsent:
+            # The first piece is made while the server gets ready. Then the server's answer needs no wait, and
+            # producers get the GIL later, when the server has the rows to work on.
             try:
-                data = copy()
+                unsent[0] = chain(list(islice(unsent[0], 1)), unsent[0])
             except Exception as error:
                 failure = error  # raised once the server has answered
             self._libpq.consume_input()
         results = []
         while (result := self._next_result()) is not None:
             if result.status == ExecStatus.COPY_IN:
-                self._copy(data)
+                failure = failure or self._copy(unsent.pop(0))
+                self.may_have_run = failure is None and not unsent
+                while not self._libpq.put_copy_end(b"a row cannot be sent" if failure else None):
+                    self._flush()
+                self._flush()
             elif result.status == ExecStatus.FATAL_ERROR:
                 failure = failure or error_from_result(result)
                 # An ERROR ends the message there. A connection may be lost at any point, even after COMMIT.
@@ -75,13 +79,16 @@ class Connection:
         self._loader.set_pgresult(result)
         return self._loader.load_rows(0, result.ntuples, tuple)
 
-    def _copy(self, data: bytes | None) -> None:
-        while data and not self._libpq.put_copy_data(data):
-            self._flush()
-        self.may_have_run = data is not None
-        while not self._libpq.put_copy_end(b"a row cannot be sent" if data is None else None):
-            self._flush()
-        self._flush()
+    def _copy(self, pieces: Iterator[bytes]) -> Exception | None:
+        """Gives what making a piece raised, if anything, since the COPY must be ended before it is raised."""
+        while True:
+            try:
+                if (piece := next(pieces, None)) is None:
+                    return None
+            except Exception as error:
+                return error
+            while piece and not self._libpq.put_copy_data(piece):
+                self._flush()
 
     def _next_result(self) -> PGresult | None:
         while self._libpq.is_busy():

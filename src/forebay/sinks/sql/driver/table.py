@@ -1,0 +1,77 @@
+"""What each database must supply for a `DriverWriter` to write one table."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from forebay.sinks.sql.backend import Backend, Outdated
+from forebay.sinks.sql.driver.statements import Statements
+from forebay.sinks.sql.table import Block, Column, Row, TableDefinition
+from forebay.sinks.sql.target import Target
+from forebay.sinks.sql.upserts import Operators
+
+
+class DriverTable(ABC):
+    """Knows one database's catalog, types and statements. Its methods raise the driver's errors."""
+
+    backend: Backend
+    upserts_repeats: ClassVar[bool] = True
+    """One upsert may meet a key twice."""
+
+    @abstractmethod
+    def describe(self) -> TableDefinition:
+        """Read the table's definition, or raise `Broken` if it cannot take rows."""
+
+    @abstractmethod
+    def version(self, table: TableDefinition) -> object:
+        """What `TableDefinition.version` would be now. It is much cheaper than `describe`."""
+
+    def check_version(self, table: TableDefinition) -> None:
+        """Raise `Outdated`, now or before the commit, if the table was altered after it was described.
+
+        It is called after the rows are in, when the transaction's locks keep the table from being altered.
+        """
+        if self.version(table) != table.version:
+            raise Outdated
+
+    @abstractmethod
+    def extend(
+        self,
+        table: TableDefinition,
+        rows: Sequence[Row],
+        keys: Sequence[Any],
+        examples: Mapping[str, Any],
+        on_create: Callable[[], None],
+    ) -> TableDefinition:
+        """Make or alter the table so that it holds `rows`, and describe it. No row has been written yet.
+
+        Args:
+            keys: All that the rows have between them.
+            examples: For some columns that may be new, a value of the type that they should have.
+            on_create: To call just before the table is made.
+        """
+
+    @abstractmethod
+    def operators(self, table: TableDefinition, target: Target) -> Operators:
+        """The SQL for the upsert rule's operations."""
+
+    def blocks(self, rows: Sequence[Row], columns: list[Column]) -> Iterable[Block]:
+        """The rows, in order, in blocks that `insert` can take."""
+        return [Block.of(rows, columns)]
+
+    @abstractmethod
+    def insert(self, sql: Statements, block: Block) -> int:
+        """Insert or upsert, as `sql.target` says. With "ignore", give the number of rows skipped.
+
+        It may put off sending the rows until the backend's `flush` or `commit_if`.
+        """
+
+    def change_each(self, statement: Callable[[Mapping[str, str]], str], block: Block) -> None:
+        """Run `statement` of each row's values. It too may be put off."""
+        self.for_each_row(statement, block)
+
+    @abstractmethod
+    def for_each_row(self, statement: Callable[[Mapping[str, str]], str], block: Block) -> list[Any]:
+        """Run `statement` of each row's values, and give the rows that they return."""

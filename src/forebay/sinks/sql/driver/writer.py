@@ -1,0 +1,216 @@
+"""Choosing the statements that put rows into a table, for a database that applies the upsert rule itself.
+
+Most upserts are one INSERT that updates on a conflict. But a database treats such a row as a new one before
+it looks for the conflict. So it refuses a partial row that leaves out a required column, or a negative
+amount to add to a column that must stay positive, though the update would be valid. It also uses up a row
+number. Rows like those are looked up, and get an UPDATE each if their keys exist. Either way, rows are
+written in the order in which they are given.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, repeat
+from operator import itemgetter
+from typing import Any
+
+from forebay.errors import BadItem, Broken, Refusal, SinkError
+from forebay.rows import as_mapping
+from forebay.sinks.sql import upserts
+from forebay.sinks.sql.backend import Backend
+from forebay.sinks.sql.driver.statements import Statements
+from forebay.sinks.sql.driver.table import DriverTable
+from forebay.sinks.sql.layout import lay_out, resolve
+from forebay.sinks.sql.table import Block, Column, Row, TableDefinition, keys_of
+from forebay.sinks.sql.table_writer import IgnoredRows, TableWriter
+from forebay.sinks.sql.target import OnConflict, Target
+from forebay.sinks.sql.writer import Scope
+from forebay.values import DEFAULT, fit
+
+_OWN_CODES = ("value", "column", "row")
+_SPELT_MANY_WAYS = ("boolean", "date", "time", "timestamp", "timestamptz", "uuid")
+_FEW_NUMBERS = 2**24
+
+
+class DriverWriter(TableWriter):
+    """Remembers the table's definition between transactions.
+
+    Args:
+        make_table: Takes the target and the backend.
+        examples: For some columns that `create=True` may make, a value of the type that they should have.
+    """
+
+    def __init__(
+        self,
+        make_table: Callable[[Target, Any], DriverTable],
+        examples: Mapping[str, Any],
+        target: Target,
+        ignored: IgnoredRows,
+        backend: Backend,
+    ) -> None:
+        super().__init__(target, ignored, backend)
+        self._table = make_table(target, backend)
+        self._options, self._examples = target, examples
+        self._remembered: TableDefinition | None = None
+        # These three are set anew in each transaction.
+        self._keys: Sequence[Any] = ()
+        self._columns: list[Column] = []
+        self._sql: Statements
+        self._upserted = 0
+        """The number of rows upserted in the present transaction, or in one that has just failed."""
+        self._trying_update = False
+        """The last row was refused as an upsert, and is being tried as an UPDATE."""
+        self._looks_up_all = False
+        """True once a row that was refused as an upsert has succeeded as an UPDATE."""
+
+    def definition(self) -> TableDefinition:
+        """Raises `Broken` if the table does not suit the sink's options."""
+        if self._remembered is None:
+            with self.backend.translating():
+                table = self._table.describe()
+            resolve(self._options, table, typed=self.backend.is_server)
+            self._remembered = table
+        return self._remembered
+
+    def scope(self) -> Scope:
+        table = self.definition()
+        return Scope(table.schema, table.name, exists=bool(table.columns))
+
+    def refresh(self, error: SinkError | None = None) -> bool:
+        before = self._remembered
+        if before is not None and isinstance(error, BadItem) and not self._was_altered(before):
+            return False
+        self._remembered = None
+        return self.definition() != before
+
+    def has_another_way(self, error: SinkError) -> bool:
+        """The database may take the same row as an UPDATE."""
+        refused = isinstance(error, Refusal) and error.code not in _OWN_CODES
+        tried = self._trying_update or self._looks_up_all
+        self._trying_update = refused and self._upserted == 1 and not tried
+        return self._trying_update
+
+    def committed(self) -> None:
+        super().committed()
+        self._remembered = self._sql.table
+        self._looks_up_all |= self._trying_update
+        self._trying_update = False
+
+    def fills(self, name: str, *, missing: bool) -> bool:
+        if (column := self.definition().find(name)) is None:
+            return False
+        refuses = not (column.nullable or self.target.create)  # with `create`, that would come after the DDL
+        return refuses or column.numbered or column.generated or (missing and column.has_default)
+
+    def key_columns(self) -> set[str]:
+        return {column.name for column in map(self.definition().find, self.target.key) if column}
+
+    def merges(self) -> bool:
+        return self._sql.table.merges
+
+    def rows_of(self, items: Sequence[Any]) -> Sequence[Row]:
+        self._upserted = 0
+        rows = items if set(map(type, items)) == {dict} else list(map(as_mapping, items))
+        self._keys = keys_of(rows)
+        return rows
+
+    def values_of(self, rows: Sequence[Row], name: str) -> list[Any]:
+        table = self.definition()
+        values: Any = repeat(DEFAULT, len(rows))
+        for key in self._keys:
+            if (
+                isinstance(key, str)
+                and table.fold(key) == table.fold(name)
+                and table.find(key) == table.find(name)
+            ):
+                values = map(dict.get, rows, repeat(key), values)
+        return list(values)
+
+    def lay_out(self, rows: Sequence[Row], on_create: Callable[[], None]) -> Sequence[Row]:
+        table = self.definition()
+        if self._options.create:
+            table = self._table.extend(table, rows, self._keys, self._examples, on_create)
+        target = self.target = resolve(self._options, table, typed=self.backend.is_server)
+        self._sql = Statements(self.backend.dialect, table, target, self._table.operators(table, target))
+        rows, self._columns = lay_out(rows, self._keys, table, target)
+        if self.backend.is_server and target.on_conflict != "error":
+            for name in target.key:
+                rows = _spelt_alike(rows, table.columns[name])
+        return rows
+
+    def exist(self, rows: Sequence[Row]) -> list[bool]:
+        sql = self._sql
+        columns = [
+            sql.table.columns[name]._replace(has_default=False, nullable=True) for name in sql.target.key
+        ]
+        return [bool(found) for (found,) in self._table.for_each_row(sql.exists, Block.of(rows, columns))]
+
+    def insert(self, rows: Sequence[Row], on_conflict: OnConflict) -> int:
+        sql = replace(self._sql, target=replace(self.target, on_conflict=on_conflict))
+        return sum(self._table.insert(sql, block) for block in self._table.blocks(rows, self._columns))
+
+    def upsert(self, rows: Sequence[Row]) -> None:
+        self._upserted += len(rows)
+        sql, columns = self._sql, self._sql.table.columns
+        needed = {name for name, column in columns.items() if column.required or _runs_out(column)}
+        looks_up_all = self._looks_up_all or self._trying_update
+        doubtful = [looks_up_all or not row.keys() >= needed for row in rows]
+        updates = self._updates(rows, doubtful) if any(doubtful) else doubtful
+        for is_update, part in groupby(zip(updates, rows, strict=True), itemgetter(0)):
+            repeats = is_update or self._table.upserts_repeats
+            for run in upserts.statements([row for _, row in part], sql.target, repeats=repeats):
+                block = Block.of(run, map(columns.__getitem__, run[0]))
+                if not is_update:
+                    self._table.insert(sql, block)
+                elif len(block.columns) > len(sql.target.key):
+                    self._table.change_each(sql.update, block)
+
+    def confirm(self) -> None:
+        if self._upserted:
+            # A later error comes from the commit, as a deferred constraint's does. UPDATE cannot avoid it.
+            self.backend.flush()
+            self._upserted = 0
+        self._table.check_version(self._sql.table)
+
+    def _was_altered(self, table: TableDefinition) -> bool:
+        if not table.columns:
+            return True  # another writer may have made the table
+        try:
+            with self.backend.translating():
+                return self._table.version(table) != table.version
+        except Broken:
+            return True
+
+    def _updates(self, rows: Sequence[Row], doubtful: Sequence[bool]) -> list[bool]:
+        """For each row: whether it is `doubtful`, and its key is in the table or in an earlier row."""
+        names = self.target.key
+        firsts: dict[str, int] = {}
+        updates, unknown = [False] * len(rows), []
+        for place, row in enumerate(rows):
+            key = [row.get(name) for name in names]
+            if any(value is None for value in key) and not (self.nulls_conflict and row.keys() >= set(names)):
+                continue
+            if firsts.setdefault(repr(key), place) < place:
+                updates[place] = doubtful[place]
+            elif doubtful[place]:
+                unknown.append(place)
+        for place, exists in zip(unknown, self.exist([rows[place] for place in unknown]), strict=True):
+            updates[place] = exists
+        return updates
+
+
+def _spelt_alike(rows: Sequence[Row], column: Column) -> Sequence[Row]:
+    """The rows with a key's values as the column takes them, so that sorting keeps their repeats in order."""
+    if column.kind not in _SPELT_MANY_WAYS:
+        return rows
+    name, given = column.name, list(map(dict.get, rows, repeat(column.name)))
+    if (fitted := fit(given, column.type, name)) is given:
+        return rows
+    return [row | {name: value} if name in row else row for row, value in zip(rows, fitted, strict=True)]
+
+
+def _runs_out(column: Column) -> bool:
+    """Whether the column numbers rows, and has so few numbers that upserts must not waste them."""
+    limits = column.type.limits
+    return column.numbered and limits is not None and limits[1] < _FEW_NUMBERS

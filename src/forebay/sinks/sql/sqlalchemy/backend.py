@@ -1,0 +1,77 @@
+"""A transaction on a SQLAlchemy connection."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from forebay.sinks.sql.dialects import DIALECTS
+from forebay.sinks.sql.orm.backend import OrmBackend
+
+
+class SQLAlchemyBackend(OrmBackend):
+    """Owns no connection, but is lent one for each use.
+
+    Attributes:
+        connection: The `Connection` of the present use.
+    """
+
+    def __init__(self, database: str) -> None:
+        self.database = database
+        self.connection: Any = None
+
+    @contextmanager
+    def on(self, connection: Any) -> Iterator[None]:
+        self.connection = connection
+        self.nested = self.in_test = connection.in_transaction()  # a connection from the pool never is
+        self.schema = (connection.get_execution_options().get("schema_translate_map") or {}).get(None)
+        try:
+            yield
+        finally:
+            self.connection = None
+
+    def vendor(self) -> str:
+        return "mariadb" if self.database == "mysql" and self.connection.dialect.is_mariadb else self.database
+
+    @contextmanager
+    def atomic(self) -> Iterator[None]:
+        connection = self.connection
+        if self.nested:
+            self._lock_sqlite()
+            with connection.begin_nested():
+                yield
+            return
+        if self.is_server and connection.default_isolation_level:
+            # An engine set to AUTOCOMMIT would have no transaction. The pool restores the engine's setting.
+            level = "READ COMMITTED" if self.database in DIALECTS else connection.default_isolation_level
+            connection.execution_options(isolation_level=level)
+        with connection.begin():
+            self._lock_sqlite()
+            yield
+
+    def execute(self, *statements: str) -> list[Any]:
+        rows: list[Any] = []
+        # A statement by itself would begin a transaction and leave it open.
+        with nullcontext() if self.connection.in_transaction() else self.connection.begin():
+            for result in map(self._run, statements):
+                rows += result.all() if result.returns_rows else []
+        return rows
+
+    def change(self, statement: str) -> int:
+        return int(self._run(statement).rowcount)
+
+    def close(self) -> None:
+        """The application closes its engine."""
+
+    def _run(self, statement: str) -> Any:
+        return self.connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
+
+    def _lock_sqlite(self) -> None:
+        """Python's driver begins a transaction only at the first write, and in autocommit mode never."""
+        if self.database != "sqlite":
+            return
+        if not self.connection.connection.driver_connection.in_transaction:
+            self.execute("BEGIN IMMEDIATE")
+        elif not self.nested:
+            self.execute("ROLLBACK", "BEGIN IMMEDIATE")  # the application's own BEGIN may have taken no lock

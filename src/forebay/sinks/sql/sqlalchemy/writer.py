@@ -1,0 +1,104 @@
+"""The queries that write a SQLAlchemy table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from itertools import groupby
+from operator import eq
+from typing import Any
+
+import sqlalchemy as sa
+
+from forebay.sinks.sql.orm.writer import Match, OrmWriter
+from forebay.sinks.sql.sqlalchemy.backend import SQLAlchemyBackend
+from forebay.sinks.sql.sqlalchemy.columns import Columns
+from forebay.sinks.sql.table import Row
+from forebay.sinks.sql.table_writer import IgnoredRows
+from forebay.sinks.sql.target import Target
+from forebay.sinks.sql.writer import Scope
+from forebay.values import in_column, skipped_time
+
+
+class SQLAlchemyWriter(OrmWriter):
+    """Writes with Core statements, so the columns' types, `default` and `onupdate` apply on any dialect."""
+
+    backend: SQLAlchemyBackend
+
+    def __init__(
+        self, columns: Columns, target: Target, ignored: IgnoredRows, backend: SQLAlchemyBackend
+    ) -> None:
+        super().__init__(columns, target, ignored, backend)
+        self._columns = columns
+
+    def scope(self) -> Scope:
+        return Scope(self.backend.connection.schema_for_object(self._columns.table), self.target.table)
+
+    def has_default(self, name: str) -> bool:
+        column = self._columns.by_name[name]
+        return column.default is not None or column.server_default is not None
+
+    def key_columns(self) -> set[str]:
+        return {self._columns.by_name[name].name for name in self.target.key}
+
+    def lay_out(self, rows: Sequence[Row], on_create: Callable[[], None]) -> Sequence[Row]:
+        rows = super().lay_out(rows, on_create)
+        for name in self._columns.zoned:
+            if (mysql := self.backend.mysql) is not None:
+                mysql.localize(rows, name, self._columns.by_name[name].nullable)
+            elif self.backend.database == "postgresql":
+                self._add_zones(rows, name)
+        return rows
+
+    def _add_zones(self, rows: Sequence[Row], name: str) -> None:
+        """Have the server place each naive time. asyncpg would place it in the client's zone."""
+        if naive := [row for row in rows if isinstance(at := row.get(name), datetime) and not at.tzinfo]:
+            local = sa.ARRAY(sa.DateTime())
+            placed = sa.cast(
+                sa.cast([row[name] for row in naive], local), sa.ARRAY(sa.DateTime(timezone=True))
+            )
+            instants, read_back = self.backend.connection.execute(
+                sa.select(placed, sa.cast(placed, local))
+            ).one()
+            for row, aware, same in zip(naive, instants, read_back, strict=True):
+                if same != row[name]:
+                    with in_column(name):
+                        raise skipped_time()
+                row[name] = aware
+
+    def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:
+        by_name, target = self._columns.by_name, self.target
+        wanted = [*names, *target.add, *([target.newer] if target.newer else [])]
+        query = sa.select(*(by_name[name] for name in wanted)).where(self._condition(matches))
+        if lock:
+            query = query.order_by(*(by_name[name] for name in names)).with_for_update(key_share=True)
+        return [dict(zip(wanted, row, strict=True)) for row in self.backend.connection.execute(query)]
+
+    def create(self, rows: Sequence[Row]) -> None:
+        # A statement takes its columns from its first row, and would drop the other rows' extra keys.
+        rows = [self._columns.subclass | row for row in rows] if self._columns.subclass else rows
+        for _, alike in groupby(rows, dict.keys):
+            self.backend.connection.execute(self._columns.table.insert(), list(map(self._parameters, alike)))
+
+    def update(self, changes: Sequence[tuple[Row, Row]]) -> None:
+        by_name = self._columns.by_name
+        key = {f"forebay_key_{place}": name for place, name in enumerate(self.target.key)}
+        same: Any = sa.ColumnOperators.is_not_distinct_from if self.nulls_conflict else eq
+        statement = self._columns.table.update().where(
+            *(same(by_name[key[at]], sa.bindparam(at)) for at in key)
+        )
+        parameters = [self._parameters(new) | {at: old[key[at]] for at in key} for old, new in changes]
+        self.backend.connection.execute(statement, parameters)
+
+    def _parameters(self, row: Row) -> Row:
+        by_name = self._columns.by_name
+        return {by_name[name].key: value for name, value in row.items()}
+
+    def _condition(self, matches: Sequence[Match]) -> Any:
+        by_name = self._columns.by_name
+        conditions = [
+            [by_name[other] == value for other, value in fixed]
+            + ([by_name[name].in_(values)] if name else [])
+            for fixed, name, values in matches
+        ]
+        return sa.or_(*(sa.and_(*parts) for parts in conditions))

@@ -1,0 +1,176 @@
+"""Writing rows into one table, as its `Target` says, through a driver or an ORM.
+
+A subclass says what the table is like, and sends the rows: `driver.writer` has the database apply the rule in
+`upserts`, and `orm.writer` applies that rule to rows that it has read and locked.
+"""
+
+from __future__ import annotations
+
+import threading
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from types import NoneType
+from typing import Any
+
+from forebay.errors import BadItem, Refusal
+from forebay.model.spelling import spell
+from forebay.rows import native, shown
+from forebay.sinks.sql import upserts
+from forebay.sinks.sql.backend import Backend
+from forebay.sinks.sql.dialects import POSTGRES, postgres_literal
+from forebay.sinks.sql.table import Row
+from forebay.sinks.sql.target import OnConflict, Target
+from forebay.sinks.sql.writer import Writer
+from forebay.values import Default
+
+# Through JSON, the query also runs before PostgreSQL 15, where pg_index has no such column.
+_NULLS_NOT_DISTINCT = """
+    SELECT ARRAY(SELECT attname::text FROM pg_attribute
+        WHERE attrelid = indrelid AND attnum = ANY (indkey[0:indnkeyatts - 1]))
+    FROM pg_index
+    WHERE indrelid = to_regclass({name}) AND to_jsonb(pg_index) ->> 'indnullsnotdistinct' = 'true'"""
+
+
+class IgnoredRows:
+    """Counts the rows that a sink's writers have skipped. Each thread has a count, so it needs no lock."""
+
+    def __init__(self) -> None:
+        self._by_thread = Counter[int]()
+
+    def add(self, count: int) -> None:
+        self._by_thread[threading.get_ident()] += count
+
+    def total(self) -> int:
+        return sum(list(self._by_thread.values()))
+
+
+class TableWriter(Writer):
+    """Owns the order of the steps that put rows into a table.
+
+    Attributes:
+        target: During a write, its columns are spelt as the rows that `lay_out` gives spell them.
+        nulls_conflict: The key's index is known to take NULLs for equal.
+    """
+
+    def __init__(self, target: Target, ignored: IgnoredRows, backend: Backend) -> None:
+        self.target = target
+        self.backend = backend
+        self.nulls_conflict = False
+        self._all_ignored = ignored
+        self._ignored = 0
+        """In the present transaction."""
+        self._stale = False
+
+    def prepare(self, items: Sequence[Any], *, stale: bool) -> Sequence[Row]:
+        target = self.target
+        # With `add` or `newer`, the order in which rows arrive does not matter.
+        self._stale = stale and target.updates and not (target.add or target.newer)
+        self._ignored, self.nulls_conflict = 0, False
+        rows = self.rows_of(items)
+        self._check_given(rows)
+        return rows
+
+    def write(self, prepared: Sequence[Row], on_create: Callable[[], None]) -> None:
+        self.put(self.lay_out(prepared, on_create))
+        self.confirm()
+
+    def committed(self) -> None:
+        self._all_ignored.add(self._ignored)
+
+    def put(self, rows: Sequence[Row]) -> None:
+        """Write rows that `lay_out` gave."""
+        target = self.target
+        if self._stale:
+            rows = upserts.arrange(rows, target, merge=True)
+            if any(self.exist(rows)):
+                raise BadItem(
+                    "the table has a row with this key, which may be newer than this letter; "
+                    "to update it anyway, retry with --overwrite (overwrite=True)"
+                )
+            self.insert(rows, "error")  # a key that turns up from now on is a duplicate
+            return
+        if self.backend.is_server and target.key and target.on_conflict != "error":
+            rows = upserts.arrange(rows, target, merge=target.updates and self.merges())
+        if target.updates:
+            self.upsert(rows)
+        else:
+            self._ignored += self.insert(rows, target.on_conflict)
+
+    def _check_given(self, rows: Sequence[Row]) -> None:
+        """Refuse a row that has no value for `newer`, or for a key that it must have.
+
+        NULLs do not conflict, so each repeat of a row with no key would make a new row.
+        """
+        target = self.target
+        for name in target.key if target.updates or target.create else ():
+            types = set(map(type, native(self.values_of(rows, name))))  # pandas has its own spellings of None
+            has_null = NoneType in types and not self.fills(name, missing=False)
+            if has_null or (Default in types and not self.fills(name, missing=True)):
+                self.nulls_conflict = self.nulls_conflict or self._has_nulls_not_distinct()
+                if not self.nulls_conflict:
+                    raise _no_value(name, "key=")
+        if target.newer and {NoneType, Default} & set(map(type, native(self.values_of(rows, target.newer)))):
+            raise _no_value(target.newer, "newer=")
+
+    def _has_nulls_not_distinct(self) -> bool:
+        if self.backend.database != "postgresql":
+            return False
+        schema, name, _ = self.scope()
+        query = _NULLS_NOT_DISTINCT.format(name=postgres_literal(POSTGRES.quote(schema, name)))
+        with self.backend.translating():
+            return self.key_columns() in [set(names) for (names,) in self.backend.execute(query)]
+
+    # What the table is like.
+
+    @abstractmethod
+    def fills(self, name: str, *, missing: bool) -> bool:
+        """Whether the column is kept from being NULL when a row leaves it out or, if not `missing`, has None.
+
+        The database may supply a value, or refuse the row.
+        """
+
+    @abstractmethod
+    def key_columns(self) -> set[str]:
+        """The database's own names for the columns of the key."""
+
+    def merges(self) -> bool:
+        """Whether to fold the repeats of a key into one row before they are sent."""
+        return False
+
+    # Before the transaction.
+
+    @abstractmethod
+    def rows_of(self, items: Sequence[Any]) -> Sequence[Row]:
+        """One row for each item."""
+
+    @abstractmethod
+    def values_of(self, rows: Sequence[Row], name: str) -> list[Any]:
+        """What each of the rows that `rows_of` gave has for a column, or `DEFAULT`."""
+
+    # In the transaction.
+
+    @abstractmethod
+    def lay_out(self, rows: Sequence[Row], on_create: Callable[[], None]) -> Sequence[Row]:
+        """Get the table ready for the rows, and give them as the methods below take them, one for one."""
+
+    @abstractmethod
+    def exist(self, rows: Sequence[Row]) -> list[bool]:
+        """For each row, whether the table has its key."""
+
+    @abstractmethod
+    def insert(self, rows: Sequence[Row], on_conflict: OnConflict) -> int:
+        """Insert rows, with "error" or "ignore". Gives the number that were skipped."""
+
+    @abstractmethod
+    def upsert(self, rows: Sequence[Row]) -> None:
+        """Leave the table as writing the rows one after another would, by the rule in `upserts`."""
+
+    @abstractmethod
+    def confirm(self) -> None:
+        """The last step, once all rows are written. It checks what the write has assumed."""
+
+
+def _no_value(name: str, option: str) -> Refusal:
+    message = f"a row has no value for {shown(name)}, which {spell(option)} names"
+    return Refusal(message, code="column", column=name)
