@@ -12,6 +12,7 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
+from forebay.sinks.sql.mysql.catalog import ORACLES_JSON
 from forebay.values import ColumnType, fit, integers
 
 UNSIGNED = "unsigned"
@@ -49,7 +50,8 @@ def _in_database(declared: ColumnType, vendor: str) -> ColumnType:
     if column.kind == "decimal":
         return replace(column, finish=lambda number: Decimal(str(number)))
     if column.kind == "json":  # the ORM's `json.dumps` will write these values as the other sinks would
-        return replace(column, doubles=True, finish=json.loads)
+        limits = ORACLES_JSON.limits if vendor == "mysql" else None
+        return replace(column, doubles=True, limits=limits, finish=json.loads)
     return column
 
 

@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import MANYTOONE, Mapper
 
 from forebay.rows import shown
-from forebay.sinks.sql.mysql.catalog import ORACLES_JSON, YEAR
+from forebay.sinks.sql.mysql.catalog import YEAR
 from forebay.sinks.sql.orm.columns import ModelColumns, fields_of_row
 from forebay.sinks.sql.orm.values import CUSTOM, UNSIGNED
 from forebay.sinks.sql.table import Row
@@ -195,9 +195,7 @@ def _declared(given: Any, dialect: Any) -> ColumnType:
     if isinstance(kind, sa.ARRAY):
         return ColumnType("array", element=_declared(kind.item_type, dialect))
     if isinstance(kind, sa.JSON):
-        if getattr(dialect, "_json_serializer", None):
-            return CUSTOM
-        return ORACLES_JSON if is_mysql and not dialect.is_mariadb else ColumnType("json")
+        return CUSTOM if getattr(dialect, "_json_serializer", None) else ColumnType("json")
     if isinstance(kind, sa.Uuid):
         return ColumnType("uuid", finish=None if kind.as_uuid else str)
     if in_sql.endswith("RANGE") and "MULTI" not in in_sql:
