@@ -17,7 +17,7 @@ _ODBC_SQL_SERVER_NUMBER = re.compile(r"(?>.*?\[SQL Server\]).* \((\d{1,9})\) \(S
 _FREETDS_NUMBERS = range(20_000, 21_000)
 """Those of pymssql's own library, such as for a lost connection. The error's class says enough of them."""
 
-# Messages in which the quoted word is sure to be a column's name. In others it may be a value.
+# Messages in which the quoted word is sure to be a column's name. In others the word may be a value.
 _COLUMN = re.compile(
     r"""column "(\w+)" of relation|(?:Column|Field) '(\w+)' (?:cannot be null|doesn't have a default)"""
     r"|Unknown column '(\w+)' in 'INSERT INTO'|Data too long for column '(\w+)'"
@@ -53,7 +53,7 @@ def code_of(error: BaseException) -> Code | None:
                 return Code(f"error {number}", mysql_numbers.meaning(number))
     states = [attribute(error, "sqlstate"), attribute(error, "pgcode")]
     if is_driver_error(error):
-        states += [first, entry(first, "C")]  # where ODBC drivers and pg8000 keep it
+        states += [first, entry(first, "C")]  # where ODBC drivers and pg8000 keep the SQLSTATE
     for state in states:
         if isinstance(state, str) and len(state) == 5 and _SQLSTATE.fullmatch(state):
             return Code(f"SQLSTATE {state}", sqlstate.meaning(state))

@@ -47,7 +47,7 @@ def _by_http_status(error: BaseException) -> SinkError | None:
     holders = [error, *(attribute(error, name) for name in ("response", "resp", "meta"))]
     headers = [found for holder in holders if (found := attribute(holder, "headers")) is not None]
     names = ["status_code", "status", "http_status"]
-    # Many errors have a `code` that means something else, so it counts only with another sign of HTTP.
+    # Many errors have a `code` that means something else, so `code` needs another sign of HTTP.
     if headers or "HTTP" in type(error).__name__.upper() or isinstance(attribute(error, "code"), HTTPStatus):
         names.append("code")
     for holder in holders:

@@ -9,9 +9,8 @@ OVER_LIMIT = frozenset({"53200", "57014"})
 
 _REPLY_LOST = frozenset({"08000", "08003", "08006", "08007", "08S01", "40003", "57P01", "57P02"})
 
-# A type's parser raises these for a bad value (ltree, tsquery, jsonpath and hstore do), and the server
-# raises them for a bad statement too. So they do not say who is at fault. ODBC drivers give 42000 to any
-# error that has no state of its own.
+# States that do not say who is at fault. PostgreSQL uses the last three both for a bad statement and for a
+# bad value of ltree, tsquery, jsonpath or hstore. ODBC drivers give 42000 to any error with no other state.
 _AMBIGUOUS = frozenset({"42000", "42601", "42622", "XX000"})
 
 # By state, or else by its class, which is the first two characters.

@@ -80,7 +80,7 @@ class JSONLines:
             try:
                 yield fd
             finally:
-                fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough: a child forked meanwhile shares it
+                fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough: a forked child shares the lock
         finally:
             os.close(fd)
 

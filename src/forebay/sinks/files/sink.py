@@ -101,7 +101,7 @@ class Files:
             raise
         except Exception as error:
             failure = self._failure(error)
-        raise failure  # out here, so that the driver's error is not its context
+        raise failure  # outside `except`, so that the driver's error is not chained
 
     def _failure(self, error: Exception) -> SinkError:
         """Never a refusal or a `ServerError`: no row is at fault, and a split would multiply the objects."""

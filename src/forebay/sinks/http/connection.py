@@ -60,7 +60,7 @@ class HTTPClient:
         if self._http is not None and self._http.is_connected:
             return
         self.close()
-        # TCP and then TLS may each take this long. Half also leaves time to try a host's second address.
+        # TCP and then TLS may each take half the timeout. That leaves time for a host's second address.
         self._http = self._new_connection(timeout / 2)
         self._http.response_class = self._new_response
         self._http.connect()
@@ -198,7 +198,7 @@ def _proxy_for(url: Any) -> Any:
     proxy = proxies.get(url.scheme)
     if not proxy or _is_exempt(url, proxies.get("no", "")):
         return None
-    with suppress(ValueError):  # its message would quote the proxy's password
+    with suppress(ValueError):  # the parser's message would quote the proxy's password
         parsed = driver("urllib3.util", "http").parse_url(proxy if "://" in proxy else f"http://{proxy}")
         if parsed.scheme in ("http", "https") and parsed.host and parsed.request_uri == "/":
             return parsed

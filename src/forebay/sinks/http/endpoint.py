@@ -56,7 +56,7 @@ class Endpoint:
         parse_url = driver("urllib3.util", "http").parse_url
         parts = URL(url)
         parsed = None
-        with suppress(ValueError):  # its message would quote the URL
+        with suppress(ValueError):  # the parser's message would quote the URL
             parsed = parse_url(f"{parts.server}{parts.path}{parts.query and '?'}{parts.query}")
         if parsed is None or parsed.scheme not in ("http", "https") or not parsed.host:
             raise ValueError("the URL must begin with http:// or https://, a host and perhaps a port")
@@ -105,7 +105,7 @@ class Endpoint:
             failure = self._no_reply(error)
             failure.maybe_written = sent
             failure.detail = hide(error.__cause__ or error, secrets)
-        raise failure  # out here, so that the driver's error is not its context
+        raise failure  # outside `except`, so that the driver's error is not chained
 
     def close(self) -> None:
         self._connections.close()

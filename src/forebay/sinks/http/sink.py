@@ -133,7 +133,7 @@ class HTTP:
     def _outcomes_of_success(self, hook: ResultsHook, response: Response, rows: list[Any]) -> Sequence[Any]:
         if not response.whole:
             raise Unavailable(f"{self.name} sent no whole answer of at most 64 MiB", maybe_written=True)
-        # The server has taken the batch. If the hook's own error escaped, it would be split and sent again.
+        # The server has taken the batch. If the hook's error escaped, the batch would be split and resent.
         try:
             outcomes = list(hook(response.body, rows))
         except SinkError:

@@ -196,7 +196,7 @@ class _Session:
             raise Broken(f"no JetStream stream takes {self._name}; add a stream with that subject")
 
     async def _still_connected(self) -> bool:
-        # While this loop stands idle nothing answers the server's pings, so it may have hung up.
+        # While this loop stands idle nothing answers the server's pings, so the server may have hung up.
         if self._client is None:
             return False
         self._ping = asyncio.create_task(self._client.flush(min(self._timeout, _QUICK_REPLY)))
