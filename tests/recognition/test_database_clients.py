@@ -145,9 +145,15 @@ def test_a_value_that_the_driver_cannot_send_is_a_refusal(postgres):
 
 @pytest.mark.parametrize("run", [with_pymysql, with_sqlalchemy_on_pymysql])
 def test_mysql_errors_go_by_their_number(run, mariadb):
-    kinds = KINDS | {"KILL connection_id()": MAYBE_SENT, "SET no_such_setting = 1": None}
+    kinds = KINDS | {"SET no_such_setting = 1": None}
     assert {statement: kind_of(raised_by(run, mariadb, statement)) for statement in kinds} == kinds
     assert kind_of(raised_by(run, needs.free_port(), "SELECT 1")) == NOT_SENT
+
+
+@pytest.mark.mariadb_only  # Oracle's MySQL first answers that it has interrupted the statement
+@pytest.mark.parametrize("run", [with_pymysql, with_sqlalchemy_on_pymysql])
+def test_a_mariadb_connection_that_is_killed_may_have_written(run, mariadb):
+    assert kind_of(raised_by(run, mariadb, "KILL connection_id()")) == MAYBE_SENT
 
 
 @pytest.mark.parametrize("run", [with_sqlite3, with_sqlalchemy_on_sqlite3])
