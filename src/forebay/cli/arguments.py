@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from forebay.cli.file_input import FileInput
+from forebay.cli.flags import flag_for
 from forebay.cli.inputs import BrokerInput, Input, StreamInput
 from forebay.cli.inquiry import TableInquiry
 from forebay.cli.output import safe
@@ -19,6 +20,7 @@ from forebay.sources.files.cells.columns import Columns
 from forebay.sources.files.formats import FORMATS
 from forebay.sources.files.formats.base import ReadOptions
 from forebay.sources.files.listing import is_pattern
+from forebay.sources.files.options import FileOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -80,7 +82,7 @@ def read_options(
     return ReadOptions(columns=columns, **flags)
 
 
-def choose_input(sources: Sequence[str], *, follow: bool, from_start: bool, group: str | None) -> Input:
+def choose_input(sources: Sequence[str], options: FileOptions, *, group: str | None) -> Input:
     """The input that the SOURCE arguments name. Nothing is opened."""
     if len(sources) > 1 and any("://" in source or source == "-" for source in sources):
         raise click.UsageError("only files can be one of several SOURCE arguments, and DEST comes last")
@@ -88,14 +90,14 @@ def choose_input(sources: Sequence[str], *, follow: bool, from_start: bool, grou
         found: Input = BrokerInput(sources[0], group)
     elif group:
         raise click.UsageError("--group is for a broker's URL; leave it out")
-    elif sources[0] != "-" and all([_names_files(source, follow) for source in sources]):  # noqa: C419
-        return FileInput(sources, follow=follow, from_start=from_start)
+    elif sources[0] != "-" and all([_names_files(source, options.follow) for source in sources]):  # noqa: C419
+        return FileInput(sources, options)
     elif len(sources) > 1:
         raise click.UsageError("a FIFO or device cannot be one of several SOURCE arguments; give it alone")
     else:
         found = StreamInput(sources[0])
-    if follow or from_start:
-        raise click.UsageError(f"{'--follow' if follow else '--from-start'} is for a file; leave it out")
+    if given := [name for name, value in vars(options).items() if value]:
+        raise click.UsageError(f"{flag_for(given[0])} is for a file; leave it out")
     return found
 
 

@@ -9,8 +9,10 @@ from contextlib import ExitStack, closing, suppress
 from forebay import Stats
 from forebay.cli.inputs import Input, Run
 from forebay.cli.output import count
+from forebay.sources.files.feed import Feed
 from forebay.sources.files.listing import Listing
 from forebay.sources.files.loader import Loader
+from forebay.sources.files.options import FileOptions
 from forebay.sources.files.records import InputError, Stopped
 from forebay.sources.files.source import FileSource
 
@@ -22,10 +24,10 @@ _BOOKMARKS_CHECKED = 100
 class FileInput(Input):
     """Owns the run's bookmarks and open files, from `open` until the cleanup."""
 
-    def __init__(self, sources: Sequence[str], *, follow: bool, from_start: bool) -> None:
+    def __init__(self, sources: Sequence[str], options: FileOptions) -> None:
         self.name = sources[0] if len(sources) == 1 else count(len(sources), "source")
-        self.endless = follow
-        self._sources, self._from_start = sources, from_start
+        self.endless = options.follow
+        self._sources, self._options, self._from_start = sources, options, options.from_start
 
     def open(self, run: Run, cleanup: ExitStack) -> None:
         super().open(run, cleanup)
@@ -33,7 +35,8 @@ class FileInput(Input):
         self._listing = Listing(
             self._sources, any_name=bool(run.options.format), excluded=map(str, own_files)
         )
-        self._loader = Loader(run.feed(), run.options, has_ledger=run.sink.has_ledger)
+        feed = Feed(run.batcher, run.stop, run.transform, self._options.source_column)
+        self._loader = Loader(feed, run.options, has_ledger=run.sink.has_ledger)
         cleanup.enter_context(closing(self._loader.bookmarks))
         self._files = FileSource(
             self._listing, self._loader, run.stop, follow=self.endless, from_start=self._from_start

@@ -6,6 +6,7 @@ import gc
 import os
 import time
 from contextlib import ExitStack, closing, suppress
+from dataclasses import fields
 from typing import Any
 
 import click
@@ -24,6 +25,7 @@ from forebay.cli.progress import progress_bar
 from forebay.cli.supervisor import Supervisor, TimeLimits
 from forebay.model.options import Options
 from forebay.model.traits import SinkTraits
+from forebay.sources.files.options import FileOptions
 
 # Giving up is the supervisor's decision, and ends the run instead of making dead letters of good rows.
 _RETRY = Retry(max_delay=5, give_up_after=None)
@@ -40,6 +42,15 @@ _CAPACITY_BYTES = 32 * 2**20
 )
 @click.option("--follow", is_flag=True, help="Keep reading as files grow, are rotated or appear.")
 @click.option("--from-start", is_flag=True, help="Write the files again, whatever --dir remembers.")
+@click.option(
+    "--reload",
+    multiple=True,
+    metavar="PATH",
+    type=click.Path(dir_okay=False),
+    help="Load this file whole if it was edited or replaced, or is a copy. Repeatable.",
+)
+@click.option("--skip-copies", is_flag=True, help="Skip a file with the same text as one that was loaded.")
+@click.option("--source-column", metavar="NAME", help="Add the file's path to each row, in this column.")
 @click.option("--group", metavar="NAME", help="The consumer group, when SOURCE is a broker.")
 @click.option("--dead-letters", metavar="URL", help="Send dead letters to a broker instead of the store.")
 @click.option(
@@ -58,8 +69,6 @@ def pipe(
     sources: tuple[str, ...],
     dest: str,
     map_with: str | None,
-    follow: bool,
-    from_start: bool,
     group: str | None,
     dead_letters: str | None,
     max_outage: float | None,
@@ -78,7 +87,8 @@ def pipe(
       forebay pipe 'sales/*.csv.gz' postgresql:///shop --table sales --create --dir state
       forebay pipe app.log myapp:save --dir state --follow
     """
-    reader = choose_input(sources, follow=follow, from_start=from_start, group=group)
+    file_options = FileOptions(**{option.name: flags.pop(option.name) for option in fields(FileOptions)})
+    reader = choose_input(sources, file_options, group=group)
     sink_flags = {name: flags.pop(name) for name in DESTINATION_FLAGS}
     sink = SinkTraits.of(open_sink(dest, json_text=False, **sink_flags))
     _refuse_loop(sources, sink)

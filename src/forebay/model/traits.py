@@ -104,6 +104,10 @@ class SinkTraits:
     # For `forebay pipe`.
     path: str | os.PathLike[str] | None = _attribute(_instance_of(str, os.PathLike))
     """The local file or folder that the sink writes, which must not be read as input."""
+    is_idempotent: bool = _flag()
+    """A row that is written again replaces itself, as in an upsert that adds to no column."""
+    keeps_newer: bool = _flag()
+    """An older row never overwrites a newer row, whichever is written last."""
     column_types: Callable[[], dict[str, Any]] | None = _method()
     """Describes each column of the table. The result is empty if the table has yet to be made."""
     expect_columns: Callable[[Mapping[str, Any]], object] | None = _method()

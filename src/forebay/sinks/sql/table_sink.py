@@ -34,6 +34,8 @@ class TableSink(SQLSink):
     ) -> None:
         self.target = target
         self.updates = target.updates
+        self.is_idempotent = target.updates and not target.add
+        self.keeps_newer = target.newer is not None
         self.partition_by = partial(partition_of, target.key) if target.updates else None
         self._ignored = IgnoredRows()
         super().__init__(name, connector, partial(make_writer, target, self._ignored), ledger=target.ledger)

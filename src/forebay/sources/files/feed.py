@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ from typing import Any, TypeAlias
 from forebay.batcher import Batcher
 from forebay.errors import StillPending
 from forebay.model.parcel import Parcel, Unreadable
-from forebay.sources.files.records import Chunk, Place, Row
+from forebay.sources.files.records import Chunk, InputError, Place, Row
 
 Transform: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 """Gives an item for each row: another row, an `Unreadable`, or None to leave it out."""
@@ -35,16 +36,25 @@ class _Pending:
 class Feed:
     """Owns the chunks that are not settled. One thread puts, while the batcher's workers settle.
 
+    Args:
+        source_column: The key under which each row gets the name of its file.
+
     Attributes:
         stop: Set when reading should end.
         rows_offered: The rows that `put` has been given, counted before `transform`.
     """
 
-    def __init__(self, batcher: Batcher[Any], stop: threading.Event, transform: Transform | None) -> None:
+    def __init__(
+        self,
+        batcher: Batcher[Any],
+        stop: threading.Event,
+        transform: Transform | None,
+        source_column: str | None = None,
+    ) -> None:
         self.batcher = batcher
         self.stop = stop
         self.rows_offered = 0
-        self._transform = transform
+        self._transform, self._source_column = transform, source_column
         self._offered: Parcel[Any] | None = None
         self._changed = threading.Condition()
         self._pending: deque[_Pending] = deque()
@@ -82,8 +92,14 @@ class Feed:
                 yield number, parcel.origin(number), row
 
     def _parcel(self, chunk: Chunk, name: str, **options: Any) -> Parcel[Any]:
+        if column := self._source_column:
+            if any(type(row) is dict and column in row for row in chunk.rows):
+                raise InputError(f'{name} has a column "{column}" already; give --source-column another name')
+            _add_source(chunk.rows, column, name)
         if self._transform:
             items = self._transform(chunk.rows)
+            if column:  # the transform may have made new rows
+                _add_source(items, column, name)
             kept = [item is not None for item in items]
             chunk = replace(
                 chunk, rows=list(compress(items, kept)), numbers=list(compress(chunk.numbers, kept))
@@ -117,3 +133,10 @@ class Feed:
                 if passed.on_passed:
                     passed.on_passed(passed.chunk_end)
                 self._changed.notify()
+
+
+def _add_source(rows: Iterable[object], column: str, name: str) -> None:
+    path = os.fsencode(os.path.normpath(name)).decode(errors="backslashreplace")
+    for row in rows:
+        if isinstance(row, dict):
+            row.setdefault(column, path)
