@@ -30,7 +30,7 @@ from forebay.values import DEFAULT, fit
 
 _OWN_CODES = ("value", "column", "row")
 _SPELT_MANY_WAYS = ("boolean", "date", "time", "timestamp", "timestamptz", "uuid")
-_FEW_NUMBERS = 2**24
+_SMALL_INTEGERS = ("tinyint", "smallint", "mediumint", "int2")
 
 
 class DriverWriter(TableWriter):
@@ -212,5 +212,4 @@ def _spelt_alike(rows: Sequence[Row], column: Column) -> Sequence[Row]:
 
 def _runs_out(column: Column) -> bool:
     """Whether the column numbers rows, and has so few numbers that upserts must not waste them."""
-    limits = column.type.limits
-    return column.numbered and limits is not None and limits[1] < _FEW_NUMBERS
+    return column.numbered and column.type.name in _SMALL_INTEGERS
