@@ -137,6 +137,11 @@ class Unavailable(SinkError):
         maybe_written: The write may have gone through, as when the reply to a commit is lost.
     """
 
+    timed_out: bool = False
+    """The request left, and no reply came in time. If that lasts, the batch may be the cause."""
+    over_limit: bool = False
+    """The destination undid the write at a limit of time or memory. The third time, the batch is split."""
+
     def __init__(
         self,
         message: str | float | None = "",
@@ -154,7 +159,7 @@ class Unavailable(SinkError):
 
 
 class ServerError(Unavailable):
-    """A 5xx reply. If such replies last, one item may be the cause, so the batch is split."""
+    """A 409, or a 5xx other than 503. If such replies last, one item may be the cause."""
 
 
 class BadItem(SinkError):

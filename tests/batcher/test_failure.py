@@ -143,7 +143,7 @@ def test_a_lone_item_with_an_unknown_error_waits_for_evidence():
     batcher.put("fine")
     batcher.advance(30)
     assert (dead(batcher), sink.items, batcher.stats().suspects) == ([], ["fine"], 1)
-    batcher.put("also fine")
+    batcher.put_many(["also fine", "fine again"])
     batcher.advance(0)
     assert (dead(batcher), batcher.stats().health) == (["odd"], "ok")
 

@@ -30,11 +30,11 @@ async def test_equal_values_keep_their_order_while_batches_mix_values_and_overla
     assert (4, None, True) in seen and {key for _, key, _ in seen} == {None}
 
 
-def test_a_probe_never_overtakes_a_suspect_of_its_own_value():
+def test_a_bad_item_gives_way_to_later_items_of_its_value():
     sink = Sink(lambda batch: Mystery() if "a0" in batch else None)
     with ManualBatcher(sink, partition_by=lambda item: item[0]) as batcher:
         batcher.put_many(["a0", "a1", "a2", "b0", "b1", "a3"])
-    assert (dead(batcher), sink.items) == (["a0"], ["b0", "b1", "a1", "a2", "a3"])
+    assert (dead(batcher), sink.items) == (["a0"], ["a1", "a2", "b0", "b1", "a3"])
     assert batcher.stats().out_of_order == 0
 
 

@@ -6,18 +6,25 @@ from collections import deque
 from functools import lru_cache
 from itertools import count
 
+from forebay import Retry
 from forebay.engine.classify import classify, read_return_value
 from forebay.engine.core import figures
 from forebay.engine.core.admission import NO_ROOM
 from forebay.engine.core.failure import Answer
-from forebay.engine.core.jobs import FindPartitions, Send
-from forebay.engine.measure import measure, partition_values
+from forebay.engine.core.jobs import Send
+from forebay.engine.measure import measure
 from forebay.engine.worker import with_partition_values
 from tests.engine.support import Core, FakeWaiter
 
 
 class Mystery(Exception):
     """An error that nothing recognises."""
+
+
+def bad(items, error=Mystery):
+    """A fault that fails every call with one of `items`."""
+    items = set(items)
+    return lambda batch, now: None if items.isdisjoint(batch) else error
 
 
 @lru_cache
@@ -32,11 +39,16 @@ class Simulation:
     function of its error that says so.
     """
 
-    def __init__(self, fault, *, seconds, seed=0, **options):
+    def __init__(self, fault, *, seconds=0.005, seed=0, stored=False, **options):
+        if stored:  # to the core, `dir` means that it must not give items up
+            options |= {"dir": "unused", "retry": options.get("retry", Retry()).for_stored_items()}
         self.core = Core(seed=seed, **options)
         self.fault, self.seconds = fault, seconds
         self.now, self.offered = 0.0, 0
         self.written, self.letters, self.calls = [], [], []
+        self.written_at, self.dead_at = {}, {}
+        self.batch = None
+        """That of the call for which `fault` is being asked."""
         self._events, self._order = [], count()
         self._idle = [FakeWaiter() for _ in range(self.core.options.concurrency)]
         self._wake_at = 0.0
@@ -106,11 +118,10 @@ class Simulation:
             self._wake_at = self.now
             if isinstance(job, Send):
                 self._call(job.call, self._idle.pop())
-            elif isinstance(job, FindPartitions):
-                core.results.found_partitions(job, partition_values(core.options, job.batch.items))
             else:
                 letters = [letter for each in job.failed for letter in each.letters(self.now)]
                 self.letters += letters
+                self.dead_at |= {letter.item: self.now for letter in letters}
                 core.results.stored(len(letters), None, self.now)
                 return  # so that a blocked producer takes the room
         self._wake_at = self._wake_at if self._idle else math.inf
@@ -118,16 +129,18 @@ class Simulation:
     def _call(self, call, worker):
         items, options = call.batch.items, self.core.options
         self.calls.append((self.now, len(items)))
+        self.batch = call.batch
         error = self.fault(items, self.now)
         if error is None:
             self.written += items
+            self.written_at |= dict.fromkeys(items, self.now)
             answer = Answer()
         elif type(error) is list:
             self.written += [item for item, each in zip(items, error, strict=True) if each is None]
             answer = read_return_value(error, len(items), ())
         else:
             answer = Answer(failure_of(error))
-        answer = with_partition_values(answer, options, call.batch)
+        answer = with_partition_values(answer, options, call)
         ends = self.now + (self.seconds(error) if callable(self.seconds) else self.seconds)
         heapq.heappush(self._events, (ends, next(self._order), worker, call, answer))
 

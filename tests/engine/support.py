@@ -29,8 +29,9 @@ class FakeWaiter(Waiter):
 class Core:
     """The parts of the core. Each method is told the time."""
 
-    def __init__(self, seed=0, **options):
-        parts = LockedCore(Options(**options), clock=None, random=Random(seed), sink=SinkTraits(print))
+    def __init__(self, seed=0, drops_repeats=False, **options):
+        sink = SinkTraits(print, drops_repeats=drops_repeats)
+        parts = LockedCore(Options(**options), clock=None, random=Random(seed), sink=sink)
         self.options, self.state, self.admission = parts.options, parts.state, parts.admission
         self.scheduler, self.results, self.closing = parts.scheduler, parts.results, parts.closing
         self.admission.windows.use_measuring_slots(measuring_slots(self.options))

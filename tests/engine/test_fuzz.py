@@ -40,6 +40,7 @@ class Scenario:
             "capacity": random.choice([500, 500, 500 if self.clear else 30]),
             "max_wait": random.choice([0, 0.1]),
             "size": size_of,
+            "drops_repeats": self.clear or random.random() < 0.5,
             "rate": random.choice([None, None, None, Rate(calls=20), Rate(items=40, size=100, per=0.5)]),
             "retry": random.choice([Retry(), Retry(give_up_after=None), *([] if self.clear else LIMITS)]),
             "overflow": "block" if self.clear else random.choice(["block", "block", "drop_oldest"]),

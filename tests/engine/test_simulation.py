@@ -1,160 +1,17 @@
-"""How many good items each kind of fault makes dead letters. docs/failure.md has the totals.
-
-`pytest -s -m "" tests/engine/test_simulation.py` prints them.
-"""
+"""The corners of the failure rule, each on the simulator. test_rule.py has what the manual promises."""
 
 import math
-from itertools import product
 from random import Random
 
 import pytest
 
-from forebay import BadItem, Retry, Unavailable
+from forebay import Retry, Unavailable
 from forebay.errors import Refusal
-from tests.engine.simulation import Mystery, Simulation
+from tests.engine.simulation import Mystery, Simulation, bad
 
 
 def key_of(item):
     return item % 3
-
-
-def loads(keyed):
-    """Workers, items a second and seconds a call, in every combination."""
-    for workers, per_second, seconds in product([1, 4], [5, 1000], [0.002, 0.1, 1]):
-        yield per_second, {"concurrency": workers, "seconds": seconds, "key": key_of if keyed else None}
-
-
-def keeps_order(run, options):
-    if options["key"] is None and options["concurrency"] > 1:
-        return run.stats.out_of_order == 0  # no order is promised
-    return run.is_in_order(options["key"] or (lambda item: 0))
-
-
-def outage(error, seed, per_second, **options):
-    """Traffic runs into one outage of up to a minute. At most 1,000 items meet it."""
-    random = Random(seed)
-    begins = random.uniform(0, 0.5)
-    ends = begins + math.exp(random.uniform(math.log(0.2), math.log(min(60, 5000 * options["seconds"]))))
-    run = Simulation(lambda items, now: error if begins <= now < ends else None, seed=seed, **options)
-    run.put(count := min(int((ends + 2) * per_second), 1000), per_second)
-    run.run()
-    assert sorted(run.written + run.dead) == list(range(count))
-    return run
-
-
-def flaky(error, share, seed, count, per_second, **options):
-    random = Random(seed)
-    run = Simulation(lambda items, now: error if random.random() < share else None, seed=seed, **options)
-    run.put(count, per_second)
-    run.run()
-    assert sorted(run.written + run.dead) == list(range(count))
-    return run
-
-
-def bad(items, error=Mystery):
-    items = set(items)
-    return lambda batch, now: None if items.isdisjoint(batch) else error
-
-
-@pytest.mark.parametrize("keyed", [False, True])
-def test_a_recognised_error_costs_no_item_and_no_order(keyed):
-    for seed, (per_second, options) in enumerate(loads(keyed)):
-        runs = [outage(ConnectionRefusedError, 5 * seed + n, per_second, **options) for n in range(5)]
-        runs.append(flaky(Unavailable, 0.3, seed, 1000, per_second, **options))
-        assert all(not run.dead and keeps_order(run, options) for run in runs)
-
-
-@pytest.mark.parametrize("each", [5, pytest.param(100, marks=pytest.mark.slow)])
-def test_clean_outages_without_a_key_cost_no_item(each):
-    early = total = 0
-    for index, (per_second, options) in enumerate(loads(keyed=False)):
-        for seed in range(index * each, (index + 1) * each):
-            run = outage(Mystery, seed, per_second, **options)
-            assert (run.dead, run.stats.out_of_order <= 1) == ([], True), seed
-            if options["concurrency"] == 1:
-                assert run.is_in_order() == (run.stats.out_of_order == 0)
-            early, total = early + run.stats.out_of_order, total + 1
-    print(f"\nno key: {total} outages, none dead, one early item in {early}")
-
-
-@pytest.mark.parametrize("each", [25, pytest.param(100, marks=pytest.mark.slow)])
-def test_clean_outages_with_a_key_keep_order_and_seldom_cost_an_item(each):
-    costly = total = dead = 0
-    for index, (per_second, options) in enumerate(loads(keyed=True)):
-        for seed in range(index * each, (index + 1) * each):
-            run = outage(Mystery, seed, per_second, **options)
-            assert run.is_in_order(key_of) and {letter.cause for letter in run.letters} <= {"overtaken"}, seed
-            costly, total, dead = costly + bool(run.dead), total + 1, dead + len(run.dead)
-    print(f"\nkey: {total} outages, {dead} dead letters in {costly} of them")
-    assert costly < total / 20
-
-
-@pytest.mark.parametrize("scale", [1, pytest.param(10, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("keyed", [False, True])
-@pytest.mark.parametrize("share", [0.1, 0.3, 0.5])
-def test_calls_that_fail_at_random(share, keyed, scale):
-    dead = total = 0
-    for seed, (per_second, options) in enumerate(loads(keyed)):
-        count = scale * (200 if per_second == 5 else 2000)
-        run = flaky(Mystery, share, seed, count, per_second, **options)
-        assert not keyed or run.is_in_order(key_of)
-        dead, total = dead + len(run.dead), total + count
-    print(f"\n{share:.0%} fail, key {keyed}: {dead} dead of {total}")
-    assert dead == 0 or (share == 0.5 and dead < total / 10_000)
-
-
-@pytest.mark.parametrize("keyed", [False, True])
-def test_one_bad_item_costs_itself_and_few_calls(keyed):
-    extra = []
-    for (per_second, options), place in product(loads(keyed), [0, 1, 250, 499]):
-        calls = []
-        for error in (BadItem, Mystery):
-            run = Simulation(bad([place], error), max_wait=600, **options)
-            run.put(3000 if keyed else 1000, per_second)
-            run.run(until=lambda run=run: run.offered >= 1000)
-            run.flush()
-            run.run()
-            assert (run.dead, keeps_order(run, options)) == ([place], True)
-            calls.append(len(run.calls))
-        extra.append(calls[1] - calls[0])
-    print(f"\none bad item, key {keyed}: {min(extra)} to {max(extra)} more calls than BadItem")
-    assert max(extra) <= 10
-
-
-@pytest.mark.parametrize("error", [Mystery, ValueError])
-@pytest.mark.parametrize(("key", "limit"), [(None, 90), (key_of, 200), (bool, 200)])
-@pytest.mark.parametrize("workers", [1, 4])
-def test_a_run_of_bad_items_does_not_stall_the_rest(workers, key, limit, error):
-    options = {"concurrency": workers, "key": key}
-    run = Simulation(bad(range(1, 601), error), seconds=0.005, **options)
-    run.put(2601)
-    run.run()
-    print(f"\n600 bad, {workers} workers, key {key is not None}, {error.__name__}: {run.now:.0f} s")
-    assert (sorted(run.dead), keeps_order(run, options)) == (list(range(1, 601)), True)
-    assert run.now <= limit
-
-
-@pytest.mark.parametrize("keyed", [False, True])
-def test_a_destination_that_refuses_everything_is_waited_for(keyed):
-    most_dead = 0
-    refusal = Refusal(code="23502")
-    for per_second, options in loads(keyed):
-        alone = set()
-
-        def refuse(items, now, alone=alone):
-            alone.update(items if len(items) == 1 and now < 300 else ())
-            return refusal if now < 300 else None
-
-        run = Simulation(refuse, **options)
-        run.put(1500, per_second)
-        run.run(until=lambda run=run: run.core.scheduler.history.refusing)
-        assert run.health() == "broken" and 100 <= len(alone) < 100 + options["concurrency"]
-        run.run()
-        refused = [letter for letter in run.letters if letter.cause != "overtaken"]
-        assert len(run.dead) == len(refused) <= 99 and len(run.written + run.dead) == 1500
-        assert not keyed or run.is_in_order(key_of)
-        most_dead = max(most_dead, len(run.dead))
-    print(f"\nall refused for 5 minutes, key {keyed}: at most {most_dead} dead")
 
 
 def test_no_item_of_a_full_batch_is_lost_to_a_destination_that_refuses_everything():
@@ -262,13 +119,6 @@ def test_bad_items_that_cover_every_partition_do_not_stall_the_rest(values, wait
     assert run.is_in_order(options["partition_by"])
 
 
-@pytest.mark.parametrize("error", [Mystery, KeyError])
-def test_a_clean_outage_never_has_a_probe_pass_its_own_partition(error):
-    run = Simulation(lambda items, now: error, seconds=0.005, partition_by=key_of, capacity=500)
-    run.put(1000)
-    assert (run.run(800).dead, run.stats.suspects) == ([], 3)
-
-
 @pytest.mark.parametrize("error", [Mystery, ValueError])
 @pytest.mark.parametrize("waits", ["flush", "producer"])
 @pytest.mark.parametrize("options", [{"key": bool}, {"partition_by": bool}, {"partition_by": key_of}])
@@ -302,7 +152,9 @@ def test_with_a_key_a_flaky_sink_does_not_take_the_item_after_a_bad_one():
 def test_bad_items_that_alternate_with_good_ones_are_blamed():
     run = Simulation(bad(range(1, 200, 2)), seconds=0.005)
     run.put(201)
-    assert len(run.run(30).dead) >= 99 and run.written == list(range(0, 201, 2))
+    assert len(run.run(30).dead) >= 88 and run.written == list(range(0, 201, 2))  # each needs 12 after it
+    run.flush()
+    assert sorted(run.run(5).dead) == list(range(1, 200, 2))
 
 
 def test_a_last_item_with_no_verdict_does_not_delay_the_verdicts_on_others():

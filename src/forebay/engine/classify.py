@@ -55,15 +55,25 @@ def classify(error: BaseException, classifiers: Classifiers = ()) -> Failure:
         wait = getattr(recognized, "retry_after", None)
     # A reply that is not JSON, such as a proxy's error page, says nothing of the items.
     about_json = any("JSONDecode" in family.__name__ for family in type(error).__mro__)
+    code = str(verdict.code) if verdict is not None and verdict.code is not None else None
+    maybe_written = any(each is not None and each.maybe_written for each in (verdict, recognized))
+    is_reply = isinstance(verdict, ServerError)
+    timed_out = isinstance(verdict, Unavailable) and (verdict.timed_out or (is_reply and code == "504"))
     return Failure(
         kind,
         error,
         full_text(error),
         public_text(error),
-        code=str(verdict.code) if verdict is not None and verdict.code is not None else None,
+        code=code,
         retry_after=wait if isinstance(wait, int | float) and 0 < wait < math.inf else 0,
-        maybe_written=any(each is not None and each.maybe_written for each in (verdict, recognized)),
-        server_error=isinstance(verdict, ServerError),
+        maybe_written=maybe_written,
+        # Any error reply but a gateway's timeout shows that the server is done with the request.
+        reply_lost=kind == "unavailable"
+        and maybe_written
+        and (timed_out or not isinstance(recognized, ServerError)),
+        server_error=timed_out or (is_reply and code != "503"),
+        timed_out=timed_out,
+        over_limit=isinstance(verdict, Unavailable) and verdict.over_limit,
         typical_of_bad_item=kind == "unrecognised"
         and isinstance(error, _TYPICAL_OF_BAD_ITEM)
         and not about_json,
@@ -77,7 +87,7 @@ def read_error(error: BaseException, sink: SinkTraits, count: int, classifiers: 
     # Another batcher took some items. Only if its `put_many` is the sink itself is it known which.
     if sink.counts_accepted and error.accepted < count:
         return Answer(results=[None] * count, failures=dict.fromkeys(range(error.accepted, count), failure))
-    return Answer(replace(failure, maybe_written=True))
+    return Answer(replace(failure, maybe_written=True, reply_lost=True))
 
 
 def read_return_value(returned: object, count: int, classifiers: Classifiers) -> Answer:

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from forebay.engine.core.admission import Admission
 from forebay.engine.core.closing import Closing
+from forebay.engine.core.lane import SinkHistory
 from forebay.engine.core.replay import Replay
 from forebay.engine.core.results import ResultRecorder
 from forebay.engine.core.retry import Backoff
 from forebay.engine.core.scheduler import Scheduler
-from forebay.engine.core.sink_history import SinkHistory
 from forebay.engine.core.state import State
 from forebay.engine.core.watchers import Goal
 from forebay.model.options import Options
@@ -48,12 +48,8 @@ class LockedCore:
         self.state = state = State(options, os.urandom(16).hex(), sink_opens=sink.open is not None)
         self.admission = Admission(state)
         self.replay = Replay(state)
-        self.scheduler = Scheduler(
-            state,
-            self.replay,
-            SinkHistory(options, has_ledger=sink.has_ledger),
-            Backoff(options.retry, random),
-        )
+        history, backoff = SinkHistory(options, sink), Backoff(options.retry, random)
+        self.scheduler = Scheduler(state, self.replay, history, backoff)
         self.results = ResultRecorder(state, self.scheduler, self.replay)
         self.closing = Closing(state, self.scheduler, self.results)
         self.deferred: deque[Callable[[], object]] = deque()

@@ -18,7 +18,6 @@ from forebay.engine.classify import classify, read_error, read_return_value
 from forebay.engine.core import figures
 from forebay.engine.core.failure import Answer, Failure
 from forebay.engine.core.jobs import (
-    FindPartitions,
     ForgetStreams,
     Load,
     LookForPeers,
@@ -26,6 +25,7 @@ from forebay.engine.core.jobs import (
     Send,
     StoreDeadLetters,
 )
+from forebay.engine.core.lane import Call
 from forebay.engine.core.lifecycle import CLOSED, DRAINING, SAVING, SinkState
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch
 from forebay.engine.dead_letters import DeadLetterWriter
@@ -54,10 +54,11 @@ def tell_parcels(batches: Iterable[PendingBatch], log: RateLimitedLog) -> None:
                 log.write(logging.ERROR, "a parcel's on_settled raised %s", public_text(error))
 
 
-def with_partition_values(answer: Answer, options: Options, batch: PendingBatch) -> Answer:
-    """Items that failed may become suspects, and the core cannot call `partition_by` itself."""
-    if (answer.failure or answer.failures) and options.partition_by and not batch.has_partition_values():
-        return answer._replace(partition_values=partition_values(options, batch.items))
+def with_partition_values(answer: Answer, options: Options, call: Call) -> Answer:
+    """The core must know whether a probe has a suspect's value, and cannot call `partition_by` itself."""
+    is_needed = (answer.failure or answer.failures or call.is_test) and not call.batch.partition_values
+    if is_needed and options.partition_by and options.key is None:
+        return answer._replace(partition_values=frozenset(partition_values(options, call.batch.items)))
     return answer
 
 
@@ -94,10 +95,6 @@ class JobRunner:
                     await self._send(job, caller)
                 case OpenSink():
                     await self._open(caller)
-                case FindPartitions():
-                    core.run(
-                        core.results.found_partitions, job, partition_values(core.options, job.batch.items)
-                    )
                 case StoreDeadLetters():
                     await self._store(job, caller)
                 case Load():
@@ -196,7 +193,7 @@ class JobRunner:
             if failure.kind != "unavailable":
                 failure = replace(failure, kind="broken")  # no item has been sent, so none is at fault
             # Nor can an item have drawn a 5xx, or have been written.
-            failure = replace(failure, server_error=False, maybe_written=False)
+            failure = replace(failure, server_error=False, maybe_written=False, reply_lost=False)
             self._log.failing(SINK, failure, core.state.held)
         core.run_now(core.results.opened, failure)
 
@@ -219,7 +216,7 @@ class JobRunner:
             failures = answer.failures or {}
             written = batch.part([i for i in range(len(batch)) if i not in failures]) if failures else batch
             await self._spool.settle([written], caller)
-        answer = with_partition_values(answer, options, batch)
+        answer = with_partition_values(answer, options, job.call)
         unreported, retry_cause, recovered = core.run_now(core.results.sent, job.call, answer)
         self.tell_parcels(unreported)
         if retry_cause is not None and figures.is_refusing(core.scheduler):
@@ -262,4 +259,6 @@ async def _call_with_timeout(function: Any, seconds: float, *args: object) -> ob
     except Exception:  # a client may turn the cancellation into an error of its own
         if not timeout.expired():
             raise
-    raise Unavailable(f"the call was cancelled after call_timeout={seconds:g} s", maybe_written=True)
+    failure = Unavailable(f"the call was cancelled after call_timeout={seconds:g} s", maybe_written=True)
+    failure.timed_out = True
+    raise failure

@@ -13,10 +13,11 @@ LONGEST_RETRY_AFTER = 3600.0
 
 _REFUSED = {400, 422}
 _TOO_LARGE = 413
+_GATEWAY_TIMEOUT = 504
 _NOT_HANDLED = {408, 423, 425, 429, 503}
 # 501, 505 and 511 do not pass with time. 409 does if it means that an attempt with the same Idempotency-Key
 # is still running. If it lasts, one item is the likely cause, as with a 500.
-_SERVER_FAULTS = {409, *range(500, 600)} - {501, 505, 511}
+_SERVER_FAULTS = {409, *range(500, 600)} - {501, 503, 505, 511}
 
 
 def failure_for(
@@ -38,7 +39,9 @@ def failure_for(
         return TooLarge(message, code=code, detail=detail)
     if status in _SERVER_FAULTS | _NOT_HANDLED:
         kind = ServerError if status in _SERVER_FAULTS else Unavailable
-        return kind(message, _seconds(retry_after), status not in _NOT_HANDLED, code=code, detail=detail)
+        failure = kind(message, _seconds(retry_after), status not in _NOT_HANDLED, code=code, detail=detail)
+        failure.timed_out = status == _GATEWAY_TIMEOUT
+        return failure
     return Broken(message, code=code, detail=detail)
 
 

@@ -21,6 +21,7 @@ _CONNECTING = re.compile(
     "|^gaierror|^herror|DNS|NameResolution|CertVerification|NoServers|NoBrokersAvailable|ServerSelectionTimeout)$"
 )
 _EMPTY_POOL = re.compile("(PoolTimeout|EmptyPool|PoolExhausted|MaxConnections)$")
+_TIMEOUT = re.compile("Time[dD]?[oO]ut(Expired)?$")
 _IN_TRANSIT = re.compile(
     "(Connection(Closed|Lost|Reset|Failed|Failure)?|Disconnect(ed|ion)?|Reconnect|Network|SSL|TLS|Unavailable"
     "|Time[dD]?[oO]ut(Expired)?|RemoteProtocol|IncompleteRead|BadStatusLine|HttpProcessing|ChunkedEncoding"
@@ -63,7 +64,9 @@ def before_sending(error: BaseException) -> SinkError | None:
 def at_any_time(error: BaseException) -> Unavailable | None:
     """The meaning of an error that can come after the request was sent. One that it wraps may say more."""
     if isinstance(error, StillPending) or _errno(error) in _NETWORK_OR_DISK or _has_name(error, _IN_TRANSIT):
-        return Unavailable("the connection or the disk failed, or timed out", maybe_written=True)
+        failure = Unavailable("the connection or the disk failed, or timed out", maybe_written=True)
+        failure.timed_out = _has_name(error, _TIMEOUT)
+        return failure
     return None
 
 

@@ -102,6 +102,7 @@ def _by_grpc_status(error: BaseException) -> SinkError | None:
     if isinstance(failure, Unavailable):
         turned_away = name in ("RESOURCE_EXHAUSTED", "ABORTED") or _GRPC_NOT_CONNECTED.search(details)
         failure.maybe_written = not turned_away
+        failure.timed_out = name == "DEADLINE_EXCEEDED" and not turned_away
         failure.retry_after = _grpc_pushback(_result_of(error, "trailing_metadata"))
     return failure
 

@@ -127,6 +127,11 @@ class Accumulator:
     def first_ready(self) -> PendingBatch | None:
         return self.lanes[next(iter(self._ready))][0] if self._ready else None
 
+    def first_of(self, key: Hashable) -> PendingBatch | None:
+        """The batch of `key` that leaves next, ready or not, unless it must wait for adopted batches."""
+        lane = self.lanes.get(key)
+        return None if not lane or (self._own_must_wait and lane[0].stream == self._stream) else lane[0]
+
     def oldest(self) -> PendingBatch | None:
         return next(iter(self.batches), None)
 
@@ -163,6 +168,7 @@ class Accumulator:
             self._own_must_wait = must_wait
             for key in self.lanes:
                 self._update_ready(key)
+            self.review_isolated(self.isolated)
 
     def review_isolated(self, keys: Iterable[Hashable]) -> None:
         self.changed_keys.update(keys)
@@ -187,8 +193,8 @@ class Accumulator:
         lane = self.lanes.get(batch.key)
         if lane is None:
             lane = self.lanes[batch.key] = deque()
-            if batch.key in self.isolated:
-                self.review_isolated([batch.key])
+        if batch.key in self.isolated and (not lane or batch.stream != self._stream):
+            self.review_isolated([batch.key])
         lane.insert(self._place_for(batch.stream, lane), batch)
         if batch.trigger is None:
             self._waiting[batch] = None
@@ -209,11 +215,8 @@ class Accumulator:
 
     def _update_ready(self, key: Hashable) -> None:
         """List the lane of `key` as ready, or unlist it."""
-        lane = self.lanes.get(key)
-        waits = (
-            not lane or lane[0].trigger is None or (self._own_must_wait and lane[0].stream == self._stream)
-        )
-        if waits or key in self._busy or key in self.isolated:
+        first = self.first_of(key)
+        if first is None or first.trigger is None or key in self._busy or key in self.isolated:
             self._ready.pop(key, None)
         elif key not in self._ready:
             self._ready[key] = None

@@ -131,7 +131,7 @@ class Closing:
             [*failures, *state.accumulator.batches], key=lambda batch: (batch.serial, batch.numbers[0])
         )
         for lane in state.lanes.values():
-            lane.deliveries, lane.isolation = [], None
+            lane.clear()
         scheduler.reschedule_all()
         state.accumulator.batches.clear()
         text = "not written before close" + (f"; last error: {state.last_error}" if state.last_error else "")

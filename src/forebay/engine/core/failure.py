@@ -20,8 +20,13 @@ class Failure:
     code: str | None = None
     retry_after: float = 0
     maybe_written: bool = False
+    reply_lost: bool = False
+    """The write may still land, so only the batch's unchanged id keeps a resend from doubling it."""
     server_error: bool = False
-    """It is a 5xx reply."""
+    """It is a 409, a 5xx other than 503, or a timeout after the request left."""
+    timed_out: bool = False
+    over_limit: bool = False
+    """The destination stopped the write at a limit of time or memory, which a smaller batch may be within."""
     typical_of_bad_item: bool = False
     """It is unrecognised, but of a class that bad input usually raises, such as `ValueError`."""
 
@@ -38,9 +43,8 @@ class Failure:
         return self.kind in ("refusal", "too_large")
 
     @property
-    def reply_lost(self) -> bool:
-        """The write may still land. Any 5xx but a gateway's timeout shows that the server is done with it."""
-        return self.maybe_written and (not self.server_error or "504" in (self.code or ""))
+    def may_be_too_large(self) -> bool:
+        return self.kind == "too_large" or self.timed_out
 
 
 class Answer(NamedTuple):
@@ -51,5 +55,5 @@ class Answer(NamedTuple):
     results: Sequence[Any] | None = None
     failures: Mapping[int, Failure] | None = None
     """The results that are errors, by index."""
-    partition_values: Sequence[Hashable] = ()
-    """After a failure, what `partition_by` gives for each item."""
+    partition_values: frozenset[Hashable] = frozenset()
+    """What `partition_by` gives for the items, if the call failed or was a probe."""

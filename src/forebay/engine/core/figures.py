@@ -42,7 +42,7 @@ def is_refusing(scheduler: Scheduler) -> bool:
 
 
 def suspects(scheduler: Scheduler) -> int:
-    return sum(len(lane.isolation.suspects) for lane in scheduler.state.lanes.values() if lane.isolation)
+    return sum(len(each.batch) for lane in scheduler.state.failing_lanes for each in lane.suspects)
 
 
 def stats(scheduler: Scheduler, now: float, *, accepted: int, disk_bytes: int, worker_alive: bool) -> Stats:

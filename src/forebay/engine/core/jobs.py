@@ -7,20 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from forebay.engine.core.backlog import StreamBacklog
-from forebay.engine.core.lane import Call, Lane
-from forebay.engine.core.pending_batch import FailedItems, PendingBatch
+from forebay.engine.core.lane import Call
+from forebay.engine.core.pending_batch import FailedItems
 from forebay.model.dead_letter import Cause
 
 
 class OpenSink:
     """Call the sink's `open`."""
-
-
-class FindPartitions(NamedTuple):
-    """Call `partition_by` on items that may be used as probes."""
-
-    lane: Lane
-    batch: PendingBatch
 
 
 @dataclass(slots=True)
@@ -70,6 +63,4 @@ class Loaded(NamedTuple):
     cause: Cause = "bad_item"
 
 
-Job: TypeAlias = (
-    OpenSink | FindPartitions | Send | StoreDeadLetters | ForgetStreams | Load | LookForPeers | CloseSink
-)
+Job: TypeAlias = OpenSink | Send | StoreDeadLetters | ForgetStreams | Load | LookForPeers | CloseSink

@@ -58,10 +58,12 @@ class PendingBatch:
     calls: int = 0
     """Sink calls that carried its items, in any batch."""
     failures: int = 0
-    """Those among them that failed with an unrecognised error."""
+    """Those among them that failed with an unrecognised error or a server error."""
     maybe_written: bool = False
-    partition_values: dict[int, Hashable] | None = None
-    """By number. They are worked out only once a call has failed. Parts share the dict."""
+    keeps_id: bool = False
+    """Its reply was lost, and the destination can tell a resend only by the batch's id."""
+    partition_values: frozenset[Hashable] = frozenset()
+    """They are worked out only for a call that failed or was a probe."""
     _parcels: list[tuple[Parcel[Any], Sequence[int]]] | None = None
 
     def __len__(self) -> int:
@@ -81,7 +83,6 @@ class PendingBatch:
             estimate=self.estimate * len(items) / (len(self.items) or 1),
             calls=self.calls,
             failures=self.failures,
-            partition_values=self.partition_values,
             maybe_written=self.maybe_written,
         )
 
@@ -91,21 +92,6 @@ class PendingBatch:
     def is_awaited(self) -> bool:
         """Whether a caller waits for any of its items."""
         return bool(self.tags) and any(type(tag) is Receipt and tag._awaited for tag in self.each_tag())
-
-    def has_partition_values(self) -> bool:
-        return self.partition_values is not None and self.numbers[0] in self.partition_values
-
-    def set_partition_values(self, values: Sequence[Hashable]) -> None:
-        self.partition_values = dict(zip(self.numbers, values, strict=True))
-
-    def partition_value(self) -> Hashable:
-        """That of its first item."""
-        return (self.partition_values or {}).get(self.numbers[0])
-
-    def partition_run(self) -> int:
-        """How many items, from the first on, have the same value."""
-        _, run = next(groupby(map((self.partition_values or {}).get, self.numbers)))
-        return len(list(run))
 
     def number_from(self, index: int, first: int, count: int) -> None:
         """Give the items from `index` on consecutive numbers. They stay a range for as long as they can."""
@@ -201,10 +187,8 @@ def rejoin(parts: Iterable[PendingBatch]) -> list[PendingBatch]:
             batch.numbers += other.numbers  # type: ignore[operator]
             batch.sizes += other.sizes
             batch.estimate += other.estimate
-            batch.failures = min(batch.failures, other.failures)
         if others:
             batch = batch.part(sorted(range(len(batch)), key=batch.numbers.__getitem__))
-            batch.partition_values = None
         joined.append(batch)
     return joined
 

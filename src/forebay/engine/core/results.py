@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from forebay.engine.core.failure import Answer, Failure
-from forebay.engine.core.jobs import FindPartitions, OpenSink, Send
-from forebay.engine.core.lane import Call
+from forebay.engine.core.jobs import OpenSink, Send
+from forebay.engine.core.lane import PROBE_SHARE, SHORTEST_CALL, Call
 from forebay.engine.core.lifecycle import STOPPED, SinkState
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch
-from forebay.engine.core.probing import PROBE_SHARE, SHORTEST_CALL
 from forebay.engine.core.replay import Replay
 from forebay.engine.core.retry import SEVERAL_KEYS
 from forebay.engine.core.scheduler import Scheduler
@@ -66,13 +65,7 @@ class ResultRecorder:
             state.note_error(failure)
         if call.usage is not None and self._scheduler.rate is not None:
             self._scheduler.rate.end(call.usage, now)
-        if answer.partition_values:
-            call.batch.set_partition_values(answer.partition_values)
         return self._record(call, answer, now)
-
-    def found_partitions(self, job: FindPartitions, values: Sequence[Hashable]) -> None:
-        job.batch.set_partition_values(values)
-        self.state.accumulator.review_isolated([job.lane.key])
 
     def stored(self, count: int, failure: Failure | None, now: float) -> list[PendingBatch]:
         state, scheduler = self.state, self._scheduler
@@ -119,8 +112,6 @@ class ResultRecorder:
             self.state.sink = SinkState.OPEN_FAILED
         elif isinstance(job, Send):
             self.sent(job.call, Answer(failure), now)
-        elif isinstance(job, FindPartitions):
-            self.state.accumulator.review_isolated([job.lane.key])
 
     def _record(self, call: Call, answer: Answer, now: float) -> Report:
         state, scheduler, lane = self.state, self._scheduler, call.lane
@@ -151,7 +142,7 @@ class ResultRecorder:
             self._note_failing(now)
         elif retry_cause is not None:
             self.failing_since = None
-        if lane.is_isolating(answer, scheduler.situation):
+        if lane.is_searching(answer.failure, scheduler.situation):
             self.last_isolated = now
         unreported = self._with_parcels(written)
         return Report(unreported, retry_cause, recovered=bool(outcome.written) and not failing)

@@ -24,9 +24,7 @@ from random import Random
 from forebay.model.deadlines import DEADLINES
 from forebay.model.limits import Retry
 
-WEAK_EVIDENCE_AFTER = 900.0
-"""Where there is no retry limit, how long to wait before acting on weaker evidence."""
-QUICK_DELAY = 0.05
+QUICK_DELAY = 0.01
 SEVERAL_KEYS = 4
 
 
@@ -35,7 +33,7 @@ class Backoff:
 
     def __init__(self, retry: Retry, random: Random) -> None:
         self.quick_delay = min(retry.initial, QUICK_DELAY)
-        self.max_delay = math.inf if retry.max_delay is None else retry.max_delay
+        self._max_delay = math.inf if retry.max_delay is None else retry.max_delay
         self.all_keys_until = -math.inf
         self._initial = retry.initial
         self._random = random
@@ -45,7 +43,7 @@ class Backoff:
 
     def delay(self, failures: int, now: float, shortest_initial: float = 0) -> float:
         delay = min(
-            max(self._initial, shortest_initial) * 2.0 ** min(failures - 1, 60), self.max_delay
+            max(self._initial, shortest_initial) * 2.0 ** min(failures - 1, 60), self._max_delay
         ) * self._random.uniform(0.5, 1)
         return min(delay, DEADLINES.longest_backoff) if now < self._hurry_until else delay
 
@@ -78,16 +76,18 @@ class RetryBudget:
     def deadline(self) -> float:
         return math.inf if self.limits.give_up_after is None else self.since + self.limits.give_up_after
 
-    def spend(self, now: float) -> None:
+    def is_last_try(self, now: float) -> bool:
+        """Whether a try that fails now reaches a limit."""
+        seconds, attempts = self.limits.give_up_after, self.limits.attempts
+        is_late = seconds is not None and now >= min(self.since, now) + seconds
+        return is_late or self.failures + 1 >= (attempts or math.inf)
+
+    def spend(self, now: float) -> bool:
+        """Count a failed try, and say whether another is allowed."""
+        was_last = self.is_last_try(now)
         self.since = min(self.since, now)
         self.failures += 1
-
-    def is_spent(self, now: float) -> bool:
-        return now >= self.deadline or self.failures >= (self.limits.attempts or math.inf)
-
-    def is_overdue(self, now: float) -> bool:
-        """Whether it has no time limit, and has been failing for so long that waiting may never help."""
-        return self.limits.give_up_after is None and now >= self.since + WEAK_EVIDENCE_AFTER
+        return not was_last
 
     def renew(self) -> None:
         self.since, self.failures = math.inf, 0

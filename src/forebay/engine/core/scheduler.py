@@ -16,12 +16,9 @@ import math
 from bisect import bisect_right
 from collections.abc import Hashable
 
-from forebay.engine.core.blame import Situation
 from forebay.engine.core.fast_path import MEASURED_WINDOW_SECONDS, MeasuredWindow
-from forebay.engine.core.isolation import AT_ONCE
 from forebay.engine.core.jobs import (
     CloseSink,
-    FindPartitions,
     ForgetStreams,
     Job,
     Load,
@@ -30,13 +27,12 @@ from forebay.engine.core.jobs import (
     Send,
     StoreDeadLetters,
 )
-from forebay.engine.core.lane import Call, Lane
+from forebay.engine.core.lane import AT_ONCE, Call, Lane, SinkHistory, Situation
 from forebay.engine.core.lifecycle import RUNNING, STOPPED, SinkState
 from forebay.engine.core.pending_batch import PendingBatch
 from forebay.engine.core.rate import RateWindow
 from forebay.engine.core.replay import Replay
 from forebay.engine.core.retry import Backoff
-from forebay.engine.core.sink_history import SinkHistory
 from forebay.engine.core.state import State
 from forebay.waiting import Waiter
 
@@ -120,10 +116,7 @@ class Scheduler:
         self.backoff.hurry(until)
         self.no_storing_until = -math.inf
         for lane in self.state.lanes.values():
-            for delivery in lane.deliveries:
-                delivery.resume_at = -math.inf
-            if lane.isolation is not None:
-                lane.isolation.retry_now()
+            lane.retry_now()
         self.reschedule_all()
 
     def pause(self, change: int) -> None:
@@ -143,34 +136,28 @@ class Scheduler:
 
     def situation(self, lane: Lane) -> Situation:
         state = self.state
-        has_more = lane.source_of_probes() is not None or lane.key in state.accumulator.lanes
-        no_room = state.held >= state.options.capacity or state.out_of_room
+        has_probe = lane.source_of_probes() is not None or state.accumulator.first_of(lane.key) is not None
+        no_room = state.held >= state.options.capacity or state.out_of_room or bool(state.backlog.count)
         may_load = bool(state.backlog.count) and self._replay.next_load() is not None
         return Situation(
-            has_more,
-            someone_waits=(bool(state.watchers) or state.phase not in RUNNING) and not may_load,
-            is_full=(no_room or bool(state.backlog.count))
-            and not (has_more or may_load or state.accumulator.batches),
+            has_probe,
+            caller_waits=(bool(state.watchers) or state.phase not in RUNNING) and not may_load,
+            is_full=no_room and not (has_probe or may_load or state.accumulator.batches),
         )
 
     def reschedule(self, lane: Lane) -> None:
         """Note when `lane` is next due, after anything about it has changed."""
         state = self.state
         self._entries.pop(lane, None)
-        if self._keyed or lane.isolation is not None or state.accumulator.isolated:
-            state.accumulator.set_in_flight(
-                lane.key, bool(lane.deliveries), isolated=lane.isolation is not None
-            )
-        if not lane.deliveries and lane.isolation is None:
+        if self._keyed or lane.suspects or state.accumulator.isolated:
+            state.accumulator.set_in_flight(lane.key, bool(lane.deliveries), isolated=bool(lane.suspects))
+        if not (lane.deliveries or lane.suspects):
             state.failing_lanes.discard(lane)
             del state.lanes[lane.key]
             return
         (state.failing_lanes.add if any(lane.failures()) else state.failing_lanes.discard)(lane)
-        delivery = lane.next_delivery()
-        due = math.inf if delivery is None else delivery.resume_at
-        if lane.isolation is not None and lane.isolation.called is None:
-            due = min(due, lane.isolation.plan(self.situation(lane)).at)
-        if lane.isolation is None or not lane.isolation.in_round:
+        due = lane.plan(self.situation).at
+        if not lane.probe_is_next:
             due = max(due, self._now)  # so that lanes which are due take turns
         if due < math.inf:
             self._entries[lane] = number = next(self._entry_numbers)
@@ -184,12 +171,9 @@ class Scheduler:
 
     def repair(self) -> None:
         """After an interrupt, free what was chosen for a call that no worker has."""
-        sources = [call.source for call in (*self.calls_running(), self._chosen) if call is not None]
+        calls = [call for call in (*self.calls_running(), self._chosen) if call is not None]
         for lane in self.state.lanes.values():
-            for delivery in lane.deliveries:
-                delivery.calling = delivery in sources
-            if lane.isolation is not None and lane.isolation.called not in sources:
-                lane.isolation.called = None
+            lane.keep_only(calls)
         self.reschedule_all()
 
     def rate_allows_at(self) -> float:
@@ -213,7 +197,7 @@ class Scheduler:
             accumulator.mark_all_ready("size" if state.pending >= state.options.capacity else "bytes")
         # With many lanes or suspects, retries alone could keep every worker busy. So they take turns.
         self._new_work_first = not self._new_work_first and (self._keyed or bool(accumulator.isolated))
-        if self._new_work_first and not self._is_mid_round():
+        if self._new_work_first and not self._probe_is_next():
             return self._housekeeping(now) or self._send_new(now) or self._send_due(now)
         return self._send_due(now) or self._housekeeping(now) or self._send_new(now)
 
@@ -236,7 +220,7 @@ class Scheduler:
         if self.state.sink is SinkState.OPENING:
             return math.inf  # the worker that opens it wakes the others
         moment = self.retry_after
-        if self.backoff.all_keys_until > moment and not self._is_mid_round():
+        if self.backoff.all_keys_until > moment and not self._probe_is_next():
             moment = self.backoff.all_keys_until
         return moment if self.rate is None else max(moment, self.rate_allows_at())
 
@@ -248,27 +232,19 @@ class Scheduler:
             job = self._choose_in(lane, now)
             self.reschedule(lane)
             if job is not None:
-                self._entries.pop(lane, None)
                 return job
         return self._send_chosen(now)
 
-    def _choose_in(self, lane: Lane, now: float) -> FindPartitions | None:
-        state, isolation = self.state, lane.isolation
-        if (delivery := lane.next_delivery()) is not None and delivery.resume_at <= now:
-            self._chosen = lane.call_for(delivery)
-        elif isolation is not None and isolation.called is None:
-            at, suspect = isolation.plan(self.situation(lane))
-            if at > now:
-                return None
-            if suspect is None:
-                delivery = lane.source_of_probes() or lane.add(
-                    self._take(state.accumulator.lanes[lane.key][0], math.inf)
-                )
-                if isolation.suspects.by_partition and not delivery.parts[0].has_partition_values():
-                    return FindPartitions(lane, delivery.parts[0])
-                suspect = lane.take_probe(delivery)
-            if suspect is not None:
-                self._chosen = lane.call_for(suspect)
+    def _choose_in(self, lane: Lane, now: float) -> LookForPeers | None:
+        at, source = lane.plan(self.situation)
+        if at > now:
+            return None
+        if source is None and (source := lane.source_of_probes()) is None:
+            batch = self.state.accumulator.lanes[lane.key][0]
+            if (look := self._replay.look_before(batch)) is not None:
+                return look
+            source = lane.add(self._take(batch, self.history.batch_limit.items))
+        self._chosen = lane.call_for(source)
         return None
 
     def _send_new(self, now: float) -> Job | None:
@@ -281,7 +257,7 @@ class Scheduler:
             return None if look is None or self.is_running(LookForPeers) else look
         if (look := self._replay.look_before(batch)) is not None:
             return look
-        limit: float = self.history.batch_limit
+        limit: float = self.history.batch_limit.items
         if self.rate is not None:
             items, size = self.rate.room(now)
             fitting = (
@@ -304,7 +280,7 @@ class Scheduler:
         batch, call.began_at, self._chosen = call.batch, now, None
         batch.attempt += 1
         batch.calls += 1
-        self.history.calls = call.number = self.history.calls + 1
+        self.history.begin_call(call)
         if self.rate is not None:
             call.usage = self.rate.begin(len(batch), sum(batch.sizes), now)
         return Send(call, self._own_floor() if batch.stream == state.stream else math.inf)
@@ -336,12 +312,12 @@ class Scheduler:
             heapq.heappop(heap)
         return heap[0][0] if heap else math.inf
 
-    def _is_mid_round(self) -> bool:
+    def _probe_is_next(self) -> bool:
         """A probe must follow its oldest suspect at once, or an outage could end between the two."""
         lane = (
             self._chosen.lane if self._chosen else self._heap[0][2] if self._first_due() == AT_ONCE else None
         )
-        return lane is not None and lane.isolation is not None and lane.isolation.in_round
+        return lane is not None and lane.probe_is_next
 
     def _own_floor(self) -> int:
         """An older floor is still true, so with many batches in flight it is worked out less often."""

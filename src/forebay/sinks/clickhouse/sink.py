@@ -127,8 +127,7 @@ class ClickHouse:
         else:
             return [None] * len(rows)
         if isinstance(failure, Unavailable):
-            if _QUERY_MEMORY_LIMIT.search(failure.detail) and batch.attempt > 2 and len(rows) > 1:
-                raise TooLarge(str(failure), code=failure.code, detail=failure.detail)
+            failure.over_limit = bool(_QUERY_MEMORY_LIMIT.search(failure.detail))
         elif "while pushing to view" in failure.detail:
             return self._view_failed(client, failure, len(rows))
         elif Table(client, self._quoted_table).types() != table.types():

@@ -102,7 +102,7 @@ class Endpoint:
                 sent = True
                 return Response(connection.post(target or self.target, body, headers), self.name, secrets)
         except driver_errors() as error:
-            failure = self._no_reply(error)
+            failure = self._no_reply(error, sent)
             failure.maybe_written = sent
             failure.detail = hide(error.__cause__ or error, secrets)
         raise failure  # outside `except`, so that the driver's error is not chained
@@ -142,10 +142,12 @@ class Endpoint:
         kept = {name: value for name, value in self._own_headers.items() if name.lower() not in replaced}
         return kept | dict(given)
 
-    def _no_reply(self, error: BaseException) -> SinkError:
+    def _no_reply(self, error: BaseException, sent: bool) -> SinkError:
         cause = error.__cause__ or error
         if isinstance(cause, TimeoutError):
-            return Unavailable(f"the request to {self.name} timed out (timeout={self._timeout:g})")
+            failure = Unavailable(f"the request to {self.name} timed out (timeout={self._timeout:g})")
+            failure.timed_out = sent
+            return failure
         message = f"no answer from {self.name} ({type(cause).__name__})"
         if refusal := _PROXY_REFUSAL.match(str(cause)):
             message = f"the proxy answered {refusal[1]} for {self.name}; check HTTPS_PROXY and NO_PROXY"
