@@ -159,7 +159,7 @@ class Unavailable(SinkError):
 
 
 class ServerError(Unavailable):
-    """A 409, or a 5xx other than 503. If such replies last, one item may be the cause."""
+    """A 409 or a 5xx reply. If any but 503 lasts, one item may be the cause."""
 
 
 class BadItem(SinkError):

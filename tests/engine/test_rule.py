@@ -211,7 +211,7 @@ def test_an_item_that_always_draws_a_500_costs_only_itself(sample):
         assert run.dead == [place], (seed, setup)
         if setup.order:
             later = [item for item in range(place + 1, 2000) if setup.value_of(item - place) == 0]
-            assert LONG_WAIT <= min([run.dead_at[place], *map(run.written_at.get, later)])
+            assert min([run.dead_at[place], *map(run.written_at.get, later)]) >= LONG_WAIT
         assert longest <= (LONG_WAIT + 30 if setup.order else 30), (seed, setup)
     sample.report(f"one item draws a 500: good items wait {longest:.1f} s")
 

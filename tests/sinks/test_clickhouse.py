@@ -238,24 +238,24 @@ def coded(code, text=""):
 
 
 @pytest.mark.parametrize(
-    ("answer", "attempt", "kind"),
+    ("answer", "over_limit", "kind"),
     [
-        ([200, *coded(319)], 1, Unavailable),
-        ([400, *coded(99999)], 1, Broken),
-        ([500, *coded(241, "Query memory limit exceeded")], 1, Unavailable),
-        ([500, *coded(241, "Query memory limit exceeded")], 3, TooLarge),
-        ([500, *coded(241, "(total) memory limit exceeded")], 3, Unavailable),
-        ([303, {"Location": "/ping"}, ""], 1, Broken),
-        ([400, {}, "from a proxy"], 1, Broken),
-        ([413, {}, "from a proxy"], 1, TooLarge),
-        ([502, {}, "from a proxy"], 1, Unavailable),
+        ([200, *coded(319)], False, Unavailable),
+        ([400, *coded(99999)], False, Broken),
+        ([500, *coded(241, "Query memory limit exceeded")], True, Unavailable),
+        ([500, *coded(241, "(total) memory limit exceeded")], False, Unavailable),
+        ([303, {"Location": "/ping"}, ""], False, Broken),
+        ([400, {}, "from a proxy"], False, Broken),
+        ([413, {}, "from a proxy"], False, TooLarge),
+        ([502, {}, "from a proxy"], False, Unavailable),
     ],
 )
-def test_an_answer_is_judged_by_its_code_and_only_then_by_its_status(server, answer, attempt, kind):
+def test_an_answer_is_judged_by_its_code_and_only_then_by_its_status(server, answer, over_limit, kind):
     sink = table(server)
     server.configure(answer_inserts=answer)
-    with pytest.raises(kind):
-        sink(Batch(rows(2), attempt=attempt))
+    with pytest.raises(kind) as caught:
+        sink(Batch(rows(2)))
+    assert getattr(caught.value, "over_limit", False) == over_limit
 
 
 def test_a_missing_table_is_broken_until_it_is_made(server):

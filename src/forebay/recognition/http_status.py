@@ -17,7 +17,7 @@ _GATEWAY_TIMEOUT = 504
 _NOT_HANDLED = {408, 423, 425, 429, 503}
 # 501, 505 and 511 do not pass with time. 409 does if it means that an attempt with the same Idempotency-Key
 # is still running. If it lasts, one item is the likely cause, as with a 500.
-_SERVER_FAULTS = {409, *range(500, 600)} - {501, 503, 505, 511}
+_SERVER_FAULTS = {409, *range(500, 600)} - {501, 505, 511}
 
 
 def failure_for(

@@ -59,7 +59,7 @@ BEYOND_CHANCE = 8
 """Failures in a row that a flaky sink would seldom give one good item."""
 MOST_BLAMED_FOR_CALLER = 7
 
-PROBE_SHARE, CAREFUL_SHARE, LAST_SHARE = 1 / 10, 1 / 50, 1 / 500
+FIRST_SHARE, PROBE_SHARE, CAREFUL_SHARE, LAST_SHARE = 1 / 10, 1 / 15, 1 / 50, 1 / 500
 LAST_SHARE_AFTER = 180.0
 SHORTEST_CALL = 0.001
 """A probe counts as taking at least this long, or a sink that fails at once would be flooded."""
@@ -499,7 +499,7 @@ class Lane:
         """It is smaller where an early probe costs more, or the error more likely means an outage."""
         failure = self.suspects[0].held_for
         if failure.server_error and not self._failed_probes:
-            return PROBE_SHARE
+            return FIRST_SHARE
         if not self._ordered:
             return CAREFUL_SHARE if failure.server_error else PROBE_SHARE
         is_lasting = self._last_ended > self._waiting_since + LAST_SHARE_AFTER
