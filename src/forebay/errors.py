@@ -140,7 +140,7 @@ class Unavailable(SinkError):
     timed_out: bool = False
     """The request left, and no reply came in time. If that lasts, the batch may be the cause."""
     over_limit: bool = False
-    """The destination undid the write at a limit of time or memory. The third time, the batch is split."""
+    """The destination stopped the write at a limit of time or size. The third time, it means `TooLarge`."""
 
     def __init__(
         self,

@@ -164,7 +164,7 @@ class SinkHistory:
             return replace(failure, kind="unavailable")  # the call began before the destination was mended
         if failure.server_error and not self.sink.items_cause_server_errors:
             failure = replace(failure, server_error=False)
-        if failure.over_limit and call.batch.attempt >= WHOLE_TRIES and len(call.batch) > 1:
+        if failure.over_limit and call.batch.attempt >= WHOLE_TRIES:
             return replace(failure, kind="too_large")
         return failure
 
@@ -617,7 +617,7 @@ class Lane:
             self._to_retest.append(self.suspects[1])
 
     def _oldest_cannot_tell(self) -> bool:
-        """With order, whether the oldest suspect looks bad, so that only the next can show an outage's end."""
+        """With order, whether the oldest suspect looks bad, so that it cannot show an outage's end."""
         if not self._ordered or len(self.suspects) < 2:
             return False
         oldest, second = self.suspects[0], self.suspects[1]

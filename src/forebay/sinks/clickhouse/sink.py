@@ -127,7 +127,7 @@ class ClickHouse:
         else:
             return [None] * len(rows)
         if isinstance(failure, Unavailable):
-            failure.over_limit = bool(_QUERY_MEMORY_LIMIT.search(failure.detail))
+            failure.over_limit = len(rows) > 1 and bool(_QUERY_MEMORY_LIMIT.search(failure.detail))
         elif "while pushing to view" in failure.detail:
             return self._view_failed(client, failure, len(rows))
         elif Table(client, self._quoted_table).types() != table.types():

@@ -81,9 +81,9 @@ class Backend(ABC):
         """Whether a commit that raised `error` is known to have had no effect."""
         return False
 
-    def limit_passed(self, error: Unavailable, batch: Sequence[Any]) -> str | None:
-        """Why the size of `batch` may be the cause of `error`, if it may."""
-        return str(error) if len(batch) > 1 and error.code in self.limit_codes else None
+    def note_limit(self, error: Unavailable, batch: Sequence[Any]) -> None:
+        """Mark `error` if the size of `batch` may be its cause."""
+        error.over_limit = len(batch) > 1 and error.code in self.limit_codes
 
     def commit_if(self, update: str | None) -> bool:
         """Run `update`, if any, and commit if it changes a row. If not, give False or raise `Outdated`."""

@@ -16,8 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from forebay.errors import BadItem, Broken, SinkError, TooLarge, Unavailable
-from forebay.model.batch import Batch
+from forebay.errors import BadItem, Broken, SinkError, Unavailable
 from forebay.model.spelling import spell
 from forebay.sinks.sql.backend import Backend, Outdated, cannot_roll_back
 from forebay.sinks.sql.ledger import NAME, Claim, Ledger, Page
@@ -60,9 +59,8 @@ class Session:
         try:
             self._write(batch, claim if self.backend.keeps_ledger else None, stale)
         except Unavailable as error:
-            keeps_failing = isinstance(batch, Batch) and batch.attempt > 2 and not error.maybe_written
-            if keeps_failing and (cause := self.backend.limit_passed(error, batch)):
-                raise TooLarge(cause, code=error.code, detail=error.detail) from None
+            if not error.maybe_written:
+                self.backend.note_limit(error, batch)
             raise
 
     def recorded(self, streams: Sequence[str]) -> set[str]:

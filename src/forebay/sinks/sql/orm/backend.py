@@ -64,10 +64,10 @@ class OrmBackend(Backend):
     def surely_uncommitted(self, error: Unavailable) -> bool:
         return error.code == "SQLITE_BUSY"
 
-    def limit_passed(self, error: Unavailable, batch: Sequence[Any]) -> str | None:
+    def note_limit(self, error: Unavailable, batch: Sequence[Any]) -> None:
+        super().note_limit(error, batch)
         if self.mysql is not None and self.mysql.may_exceed_packet_limit(batch):
-            return "the write keeps failing: it may be over max_allowed_packet"
-        return super().limit_passed(error, batch)
+            error.over_limit, error.args = True, (f"{error}; the write may be over max_allowed_packet",)
 
     def translate(self, error: Exception) -> SinkError | None:
         if (meaning := recognize(error)) is not None:
