@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import pytest
 
-from forebay import Batch, Batcher, Broken, Retry, Unavailable
+from forebay import Batcher, Broken, Retry, Unavailable
 from forebay.errors import SinkError
 from forebay.redaction import full_text
 from tests.servers.process import wait_until
@@ -171,9 +171,9 @@ def test_a_lock_that_is_not_freed_is_an_outage_and_leaves_no_rows(remote):
         other.cursor().execute("BEGIN")
         other.cursor().execute("INSERT INTO events VALUES (2)")
         with pytest.raises(Unavailable) as caught:
-            sink(Batch([{"id": 1}, {"id": 2}], attempt=9))
+            sink([{"id": 1}, {"id": 2}])
         other.rollback()
-    assert (caught.value.maybe_written, remote.ids()) == (False, [0])
+    assert (caught.value.maybe_written, caught.value.over_limit, remote.ids()) == (False, False, [0])
 
 
 def test_a_server_that_stops_answering_is_an_outage(remote):

@@ -4,7 +4,7 @@ from uuid import UUID
 
 import pytest
 
-from forebay import BadItem, Batch, Batcher, Broken, Retry, TooLarge, Unavailable
+from forebay import BadItem, Batcher, Broken, Retry, Unavailable
 from tests.servers.postgres import PgBouncer
 from tests.servers.process import wait_until
 from tests.sinks.sql.databases import numbered
@@ -217,16 +217,13 @@ def test_row_level_security_takes_the_rows_that_it_allows(postgres):
         sink([{"id": 5}])
 
 
-def test_a_batch_that_keeps_timing_out_is_too_large(postgres):
+def test_a_batch_that_times_out_may_be_too_large(postgres):
     postgres.create("id INT CHECK (pg_sleep(id) IS NOT NULL)")
     sink, rows = postgres.sink(timeout=0.3), [{"id": 9}, {"id": 9}]
-    for batch, verdict in [
-        (Batch(rows), Unavailable),
-        (Batch(rows, attempt=3), TooLarge),
-        (Batch(rows[:1], attempt=3), Unavailable),
-    ]:
-        with pytest.raises(verdict):
+    for batch, over_limit in [(rows, True), (rows[:1], False)]:
+        with pytest.raises(Unavailable) as caught:
             sink(batch)
+        assert caught.value.over_limit == over_limit
 
 
 def test_a_standby_is_an_outage(postgres):
