@@ -3,7 +3,7 @@ import pytest
 from forebay import Batch, Batcher
 from forebay.errors import Broken, Refusal, TooLarge, Unavailable
 from forebay.sinks import ClickHouse, from_url
-from forebay.sinks.clickhouse.table import Table
+from forebay.sinks.clickhouse.table import NativeEncoder
 from forebay.testing import check_sink
 from tests import needs
 from tests.servers.process import wait_until
@@ -101,7 +101,7 @@ def test_a_column_that_narrows_is_noticed(server):
     sink = table(server)
     sink(rows(1))
     server.sql("ALTER TABLE t MODIFY COLUMN id UInt8")
-    with pytest.raises(Refusal, match="'id', of type UInt8"):
+    with pytest.raises(Refusal, match='"id" cannot hold a number outside 0 to 255'):
         sink([{"id": 300}])
 
 
@@ -116,14 +116,14 @@ def test_a_column_that_narrows_is_noticed(server):
 def test_a_change_in_the_middle_of_a_call_gives_what_a_fresh_writer_would(
     server, change, stored, monkeypatch
 ):
-    sink, encode = table(server, "id UInt32, n UInt32"), Table.encode
+    sink, encode = table(server, "id UInt32, n UInt32"), NativeEncoder.encode
 
     def alter_first(self, rows):
         monkeypatch.undo()
         server.sql(f"ALTER TABLE t {change}")
         return encode(self, rows)
 
-    monkeypatch.setattr(Table, "encode", alter_first)
+    monkeypatch.setattr(NativeEncoder, "encode", alter_first)
     _, letters = write(sink, [{"id": 0, "n": 300}, {"id": 1, "n": 5}])
     assert (read(server), len(letters)) == (stored, 2 - len(stored))
 
@@ -142,12 +142,13 @@ def test_a_renamed_column_holds_the_rows_until_it_is_back(server):
 
 def test_column_types_name_each_kind(server):
     columns = "a LowCardinality(Nullable(String)), b Decimal(5, 2), c DateTime64(3), d Array(UInt8), e Point"
-    assert table(server, columns).column_types() == {
+    found = table(server, columns).column_types()
+    assert {name: (column.type.kind, column.nullable) for name, column in found.items()} == {
         "a": ("text", True),
         "b": ("decimal", False),
-        "c": ("timestamp", False),
+        "c": ("timestamptz", False),
         "d": ("json", False),
-        "e": ("other", False),
+        "e": ("json", False),
     }
 
 
@@ -166,7 +167,7 @@ def test_a_split_neither_loses_nor_doubles_whatever_the_profile(server, engine):
     items = [{"id": n, "u": "private" if n == 7 else ID} if n % 3 else {"id": n} for n in range(16)]
     _, letters = write(sink, items)
     assert [row["id"] for row in read(server)] == [n for n in range(16) if n not in (7, 13)]
-    assert "column 'u'" in letters[0].error and "private" not in letters[0].error
+    assert 'column "u"' in letters[0].error and "private" not in letters[0].error
     assert "lucky" in letters[1].error
 
 

@@ -32,7 +32,7 @@ def table(server, kind):
         # The row with no value keeps the call from raising if all the others are refused.
         outcomes = sink([*({"id": id, "v": value} for id, value in enumerate(values)), {"id": len(values)}])
         found = {row["id"]: row["x"] for row in server.sql(f"SELECT id, {expression} AS x FROM w")}
-        assert all("column 'v'" in str(outcome) for outcome in outcomes if outcome is not None)
+        assert all('column "v"' in str(outcome) for outcome in outcomes if outcome is not None)
         assert set(found) == {id for id, outcome in enumerate(outcomes) if outcome is None}
         return [outcome or found[id] for id, outcome in enumerate(outcomes[:-1])]
 

@@ -135,7 +135,8 @@ def test_any_fsspec_store_will_do():
 def test_pipe_and_dead_retry_take_its_urls(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("in.jsonl").write_text('{"id": 0}\n{"id": "one"}\n{"id": 2}\n')
-    piped = CliRunner().invoke(main, ["pipe", "in.jsonl", "files:///typed?format=parquet", "--dir", "state"])
+    dest = ["files:///typed?format=parquet", "--type", "id=integer"]
+    piped = CliRunner().invoke(main, ["pipe", "in.jsonl", *dest, "--dir", "state"])
     retried = CliRunner().invoke(main, ["dead", "retry", "state", "--to", "files:///rest"])
     assert (piped.exit_code, retried.exit_code) == (3, 0)
     assert [read(path) for path in objects(tmp_path / "typed")] == [[{"id": 0}, {"id": 2}]]

@@ -74,8 +74,8 @@ def test_with_half_of_the_puts_throttled_each_batch_is_one_object(server, s3, bu
 def test_the_next_run_finds_the_schema_in_the_bucket(s3, bucket):
     url = f"s3://{bucket}/day={{date}}?format=parquet"
     from_url(url)([{"id": 1, "note": "a"}])
-    _, letters = write(from_url(url), [{"id": 2}, {"id": "three"}])
-    assert [letter.item for letter in letters] == [{"id": "three"}]
+    _, letters = write(from_url(url), [{"id": 2}, {"id": b"three"}])
+    assert [letter.item for letter in letters] == [{"id": b"three"}]
     assert [parquet.read_schema(path, filesystem=s3).names for path in s3.find(bucket)] == [
         ["id", "note"]
     ] * 2

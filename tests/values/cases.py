@@ -55,6 +55,7 @@ def utc(*parts):
 
 DELHI = timezone(timedelta(hours=5.5))
 DAY = date(2026, 3, 2)
+LATE = "2026-03-02T23:00:00-05:00"
 ID = UUID("12345678-1234-5678-1234-567812345678")
 
 CASES = {
@@ -163,7 +164,7 @@ CASES = {
         *(case(text, DAY) for text in ("2026-03-02", "2026/3/2", "2 Mar 2026", "March 2, 2026")),
         case("31.12.2026", date(2026, 12, 31)),
         case(datetime(2026, 3, 2, 23), DAY, parquet=REFUSED),
-        case("2026-03-02T23:00:00-05:00", DAY, parquet=REFUSED, django=UNTRIED),
+        case(LATE, DAY, parquet=REFUSED, django=UNTRIED, csv_sqlite=LATE),
         *refused("03/04/2026", csv=UNTRIED),  # a file that has it is refused, unless the order is known
         *refused("2026-02-30", "3 Marbles 1000", "1/2/26", "45293", "now", 20260302, True),
     ],
@@ -176,7 +177,12 @@ CASES = {
         case("31.12.2026 23:59", datetime(2026, 12, 31, 23, 59)),
         case("2026-03-08 02:30:00", datetime(2026, 3, 8, 2, 30)),
         case(datetime(2026, 3, 2, 9, 14, tzinfo=DELHI), datetime(2026, 3, 2, 3, 44), parquet=REFUSED),
-        case("02/Mar/2026:09:14:07 +0530", datetime(2026, 3, 2, 3, 44, 7), parquet=REFUSED),
+        case(
+            "02/Mar/2026:09:14:07 +0530",
+            datetime(2026, 3, 2, 3, 44, 7),
+            parquet=REFUSED,
+            csv_sqlite=datetime(2026, 3, 2, 9, 14, 7, tzinfo=DELHI),
+        ),
         *refused("2026/03/02 25:30 PM", "2026-03-02 13:00 PM", "2026-03-02 09:61", "2026-03-02 09:14 IST"),
         *refused("1701011200", time(9)),
     ],

@@ -64,5 +64,5 @@ def destination(request, tmp_path, open_database):
             found = table(dialect, cleanup.enter_context(closing(orm)))
         if writer == "csv":
             found = destinations.Cells(found, tmp_path)
-        found.words = {writer, store, dialect}
+        found.words = {writer, store, dialect, f"{writer}_{store}"}
         yield cleanup.enter_context(closing(found))

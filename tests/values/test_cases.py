@@ -11,7 +11,6 @@ import pytest
 from forebay.rows import to_json
 from tests.values.cases import CASES, REFUSED, UNTRIED
 from tests.values.destinations import column_name
-from tests.values.pending import PENDING
 
 DATABASES = ["sqlite", "postgres", "mariadb"]
 DESTINATIONS = [
@@ -74,21 +73,15 @@ def is_right(trial, found, refusal, words):
 
 
 @pytest.mark.parametrize("destination", DESTINATIONS, indirect=True)
-def test_each_value_is_stored_as_it_was_meant_or_refused(request, destination):
+def test_each_value_is_stored_as_it_was_meant_or_refused(destination):
     trials, refusals = trials_for(destination), {}
     for batch in batches(trials, destination):
         refusals |= destination.write([trial.row() for trial in batch])
     stored = {type: destination.read(type) for type in destination.types}
-    wrong = {}
+    wrong = []
     for trial in trials:
         found, refusal = stored[trial.type].get(trial.id), refusals.get(trial.id)
         if not is_right(trial, found, refusal, destination.words):
-            wrong[f"{trial.type} {trial.put!r:.60}".partition(" at 0x")[0]] = (
-                f"{refusal or repr(found)}, not {trial.expected!r}"
-            )
-    pending = PENDING.get(request.node.callspec.id, [])
-    assert not [case for case in pending if case not in wrong], "these are right now, so no longer pending"
-    if report := [f"{case} gave {what}" for case, what in wrong.items() if case not in pending]:
-        pytest.fail("\n".join(report), pytrace=False)
-    if pending:
-        pytest.xfail(f"{len(pending)} cases are pending")
+            wrong.append(f"{trial.type} {trial.put!r} gave {refusal or repr(found)}, not {trial.expected!r}")
+    if wrong:
+        pytest.fail("\n".join(wrong), pytrace=False)

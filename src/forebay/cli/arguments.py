@@ -16,11 +16,12 @@ from forebay.cli.flags import flag_for
 from forebay.cli.inputs import BrokerInput, Input, StreamInput
 from forebay.cli.inquiry import TableInquiry
 from forebay.cli.output import safe
-from forebay.sources.files.cells.columns import Columns
+from forebay.sources.files.cells.columns import CellOptions, Columns
 from forebay.sources.files.formats import FORMATS
 from forebay.sources.files.formats.base import ReadOptions
 from forebay.sources.files.listing import is_pattern
 from forebay.sources.files.options import FileOptions
+from forebay.values import Kind, Spelling
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -58,6 +59,19 @@ TEXT_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "--day-first/--month-first",
         {"help": "Whether 01/02/2026 in a CSV is in February or January."},
     ),
+    "nulls": (
+        "--null",
+        {
+            "metavar": "TEXT",
+            "multiple": True,
+            "callback": lambda _context, _option, texts: texts or None,
+            "help": "A cell that means NULL, as an empty one does. Repeatable.  [default: \\N in a TSV]",
+        },
+    ),
+    "keep_empty": (
+        "--keep-empty",
+        {"is_flag": True, "help": 'Read "" in a CSV as empty text. Only a cell with no quotes can be NULL.'},
+    ),
 }
 
 
@@ -68,16 +82,29 @@ def text_flags(command: F) -> F:
 
 
 def read_options(
-    table: TableInquiry, *, mapped: bool, decimal_comma: bool | None, day_first: bool | None, **flags: Any
+    table: TableInquiry,
+    *,
+    mapped: bool,
+    types: dict[str, Kind] | None,
+    decimal_comma: bool | None,
+    day_first: bool | None,
+    nulls: tuple[str, ...] | None,
+    keep_empty: bool | None,
+    **flags: Any,
 ) -> ReadOptions:
     """The options for `TEXT_FLAGS`. If the rows are `mapped`, headers need not be the table's columns."""
-    columns = Columns(
-        table=dict if mapped else table.column_types,
-        declare=table.expect_columns if table.makes_columns and not mapped else None,
-        mixed_types=table.untyped_columns,
-        exact=not (table.untyped_columns or table.is_function),
+    spelling = Spelling(
         mark=None if decimal_comma is None else "," if decimal_comma else ".",
         order=None if day_first is None else "day" if day_first else "month",
+    )
+    makes_columns = table.makes_columns and not mapped
+    columns = Columns(
+        CellOptions(spelling=spelling, types=types or {}, nulls=nulls or (), keep_empty=bool(keep_empty)),
+        table=dict if mapped else table.column_types,
+        declare=table.expect_columns if makes_columns else None,
+        make_table=table.make_table if makes_columns else None,
+        typed=table.has_typed_columns and not mapped,
+        exact=not (table.untyped_columns or table.is_function),
     )
     return ReadOptions(columns=columns, **flags)
 

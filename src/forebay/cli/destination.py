@@ -19,6 +19,7 @@ from forebay.cli.flags import flag_for, flags_in_messages
 from forebay.cli.output import keep_stdout_for_json, safe, usage_errors
 from forebay.model.callables import takes_one_argument
 from forebay.model.traits import set_destination
+from forebay.values import DECLARABLE, Kind, check_types
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,6 +28,18 @@ _IMPORTABLE = re.compile(r"[\w.]+:[\w.]+")
 
 def _columns(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(column for each in given for column in each.split(","))
+
+
+def _types(
+    _context: click.Context, _option: click.Parameter, given: tuple[str, ...]
+) -> dict[str, Kind] | None:
+    pairs = [each.rpartition("=") for each in given]
+    if not all(name for name, _, _ in pairs):
+        raise click.BadParameter("write COLUMN=TYPE, as in zip=text")
+    try:
+        return check_types({name: kind.lower() for name, _, kind in pairs}) or None
+    except ValueError as error:
+        raise click.BadParameter(safe(error)) from None
 
 
 _COLUMNS: dict[str, Any] = {"metavar": "COLUMN", "multiple": True, "callback": _columns}
@@ -39,6 +52,12 @@ DESTINATION_FLAGS: dict[str, dict[str, Any]] = {
         "default": None,
         "help": "Make the table, and add columns as keys appear. SQLite does so unless --extra or "
         "--extra-column is given.",
+    },
+    "types": {
+        "metavar": "COLUMN=TYPE",
+        "multiple": True,
+        "callback": _types,
+        "help": f"The type of a column that is made: {', '.join(DECLARABLE)}. Repeatable.",
     },
     "extra": {
         "type": click.Choice(["error", "ignore"]),
@@ -82,6 +101,7 @@ def open_sink(dest: str, table: str | None = None, *, json_text: bool = True, **
     if "://" in dest:
         sink = _from_url(dest, table, json_text, options)
     elif _IMPORTABLE.fullmatch(dest) and not dest.startswith(("sqlite:", "jsonl:")):
+        options.pop("types", None)
         sink = _from_module(dest, {**options, "table": table} if table else options)
     else:
         # DEST is not repeated: a mistyped URL may hold a password.
@@ -121,6 +141,8 @@ def _from_url(url: str, table: str | None, json_text: bool, options: dict[str, A
     kind = kind_of(url)
     if not json_text and "json_text" in kind.options():
         options["json_text"] = False
+    if "types" not in kind.options():
+        options.pop("types", None)  # --type still says how to read the cells of a CSV
     if kind.name == "SQLite" and not options.keys() & {"extra", "extra_column"}:
         options.setdefault("create", True)
     if not table:

@@ -53,7 +53,6 @@ class FileInput(Input):
     def _check_destination(self) -> None:
         bookmarks = self._loader.bookmarks
         marks = bookmarks.latest(_BOOKMARKS_CHECKED)
-        self._run.options.columns.continuing = any(mark.written for mark in marks)
         if self._run.table.has_lost(marks):
             if not self._from_start:
                 raise InputError(

@@ -84,7 +84,7 @@ def batcher_flags(command: F) -> F:
 
 
 def flag_for(option: str) -> str:
-    return "--no-ledger" if option == "ledger" else f"--{option.replace('_', '-')}"
+    return {"ledger": "--no-ledger", "types": "--type"}.get(option, f"--{option.replace('_', '-')}")
 
 
 def flags_in_messages(command: F) -> F:

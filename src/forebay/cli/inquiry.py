@@ -26,6 +26,7 @@ class TableInquiry:
     def __init__(self, sink: SinkTraits, stop: threading.Event, max_outage: float) -> None:
         self._sink, self._stop, self._max_outage = sink, stop, max_outage
         self.untyped_columns, self.makes_columns = sink.untyped_columns, sink.makes_columns
+        self.has_typed_columns = sink.column_types is not None and not sink.untyped_columns
         self.is_function = "://" not in (sink.destination or {}).get("dest", "") and not sink.column_types
 
     def column_types(self) -> ColumnTypes:
@@ -33,6 +34,9 @@ class TableInquiry:
 
     def expect_columns(self, examples: dict[str, object]) -> None:
         self._ask(self._sink.expect_columns, examples)
+
+    def make_table(self, names: list[str]) -> None:
+        self._ask(self._sink.make_table, names)
 
     def keeps_every_digit(self) -> bool:
         """Whether to send a `Decimal` for a number such as 0.10000000000000001, which a float would shorten.
@@ -42,15 +46,15 @@ class TableInquiry:
         if not self.untyped_columns:
             return not self.is_function
         try:
-            kinds = {kind for kind, _ in self.column_types().values()}
+            columns = self.column_types().values()
         except Broken:
             return False  # the first write reports it
-        return bool(kinds) and "any" not in kinds
+        return bool(columns) and not any(column.made for column in columns)
 
     def has_lost(self, marks: Sequence[Bookmark]) -> bool:
         """Whether the rows that earlier runs wrote are gone, along with their table or their ledger."""
         written = [mark for mark in marks if mark.written]
-        if written and self._ask(self._sink.column_types) == {}:
+        if written and self._sink.recorded_streams and self._ask(self._sink.column_types) == {}:
             return True
         recorded = [mark.stream for mark in written if mark.in_ledger]
         return bool(recorded) and self._ask(self._sink.recorded_streams, recorded) == set()

@@ -107,7 +107,8 @@ def pipe(
 
             letters = RetryingLetters(dead_letters, supervisor.stop)
             options["dead_letters"] = cleanup.enter_context(closing(letters))
-        reading = read_options(table, mapped=mapper is not None, stop=supervisor.stop, **text_options)
+        text_options |= {"types": sink_flags["types"], "stop": supervisor.stop}
+        reading = read_options(table, mapped=mapper is not None, **text_options)
         run = Run(sink, _batcher(sink, options, reader), table, reading, mapper, supervisor.stop)
         began = time.monotonic()
         stats = _run(reader, run, supervisor, cleanup)
@@ -118,7 +119,8 @@ def pipe(
         has_figures = stats.accepted or stats.recovered or any(counts.values())
         if has_figures or not (supervisor.bad_input or reader.errors()):
             summary = output.closing_line(stats, time.monotonic() - began, **counts)
-            say(" ".join([summary, *reader.remarks(stats), *_letter_remarks(run.batcher, stats)]))
+            remarks = [*_widening_remarks(run), *reader.remarks(stats), *_letter_remarks(run.batcher, stats)]
+            say(" ".join([summary, *remarks]))
         if as_json:
             output.print_json(output.figures(stats, read=stats.accepted + counts.get("skipped", 0), **counts))
         for error in errors:
@@ -190,6 +192,11 @@ def _run(reader: Input, run: Run, supervisor: Supervisor, cleanup: ExitStack) ->
     except (ForebayError, OSError) as error:
         supervisor.errors.append(str(error))
         return stats
+
+
+def _widening_remarks(run: Run) -> list[str]:
+    widenings = run.options.columns.widenings + (run.sink.list_widenings() if run.sink.list_widenings else [])
+    return [f"{sentence[0].upper()}{sentence[1:]}." for sentence in widenings]
 
 
 def _letter_remarks(batcher: Batcher[Any], stats: Stats) -> list[str]:

@@ -113,6 +113,10 @@ class SinkTraits:
     expect_columns: Callable[[Mapping[str, Any]], object] | None = _method()
     """Told an example value for each column that the sink may have to make."""
     makes_columns: bool = _flag()
+    make_table: Callable[[list[str]], object] | None = _method()
+    """Told the names in a header that has no rows below it."""
+    list_widenings: Callable[[], list[str]] | None = _method()
+    """Gives a sentence for each column that the sink has widened."""
     untyped_columns: bool = _flag()
     """One column can hold values of several types, as in SQLite."""
     recorded_streams: Callable[[list[str]], set[str] | None] | None = _method()

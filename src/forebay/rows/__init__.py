@@ -5,12 +5,13 @@ recognised by what their classes look like. None of them is imported.
 """
 
 from forebay.rows.copying import deep_copy, snapshot
-from forebay.rows.json_text import LONE_SURROGATE, each_to_json, plain, to_json
+from forebay.rows.json_text import LONE_SURROGATE, JSONText, each_to_json, plain, to_json
 from forebay.rows.records import as_mapping, fields_of, shown
 from forebay.rows.scalars import native
 
 __all__ = [
     "LONE_SURROGATE",
+    "JSONText",
     "as_mapping",
     "deep_copy",
     "each_to_json",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import json
 import sys
 from collections import deque
 from collections.abc import Set
@@ -27,6 +28,22 @@ _BASES: list[tuple[type, Any]] = [(str, str.__str__), (int, int.__int__), (float
 _TEXT_LIKE = (Decimal, UUID, PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 
 
+class JSONText:
+    """A JSON value as a CSV cell spells it. A JSON column gets that spelling, in which `null` is not NULL."""
+
+    __module__ = "forebay.rows"  # the name that a spool or a dead letter stores
+    __slots__ = ("_text",)
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __reduce__(self) -> tuple[type[JSONText], tuple[str]]:
+        return JSONText, (self._text,)
+
+
 def plain(value: Any) -> Any:
     """One step from a value that JSON lacks towards one that it has. The step may give None.
 
@@ -38,6 +55,8 @@ def plain(value: Any) -> Any:
     """
     if (converted := native(value)) is not value:
         return converted
+    if isinstance(value, JSONText):
+        return json.loads(str(value), parse_float=Decimal)
     if isinstance(value, Enum):
         return value.value
     for base, exactly in _BASES:

@@ -12,11 +12,20 @@ or refuses them, and the destination encodes the result. A CSV cell is a string 
 | `comparing` | the number or instant that a value means, whatever its spelling |
 """
 
-from forebay.values.column_type import DEFAULT, ColumnType, Default, Kind, Spelling, integers
+from forebay.values.column_type import DEFAULT, ColumnType, Default, Kind, Spelling, TableColumn, integers
 from forebay.values.comparing import comparable
 from forebay.values.fitting import as_text, fit, fit_value, fit_with_types, simplified, skipped_time
-from forebay.values.inference import narrowest, read_cell, sorts_of, widened
-from forebay.values.misfit import Misfit, in_column
+from forebay.values.inference import (
+    DECLARABLE,
+    EXAMPLES,
+    check_types,
+    declared_kind,
+    narrowest,
+    read_cell,
+    sorts_of,
+    widened,
+)
+from forebay.values.misfit import Misfit, in_column, naming_column
 from forebay.values.numbers import BOOLEANS, MARKS, NUMERAL, DecimalMark, is_code, parse_number, plain_number
 from forebay.values.times import (
     DateOrder,
@@ -30,7 +39,9 @@ from forebay.values.times import (
 
 __all__ = [
     "BOOLEANS",
+    "DECLARABLE",
     "DEFAULT",
+    "EXAMPLES",
     "MARKS",
     "NUMERAL",
     "ColumnType",
@@ -40,9 +51,12 @@ __all__ = [
     "Kind",
     "Misfit",
     "Spelling",
+    "TableColumn",
     "as_text",
+    "check_types",
     "comparable",
     "date_orders",
+    "declared_kind",
     "duration_text",
     "fit",
     "fit_value",
@@ -50,6 +64,7 @@ __all__ = [
     "in_column",
     "integers",
     "is_code",
+    "naming_column",
     "nanoseconds",
     "narrowest",
     "parse_date",

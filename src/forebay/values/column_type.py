@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from datetime import tzinfo
@@ -51,8 +52,10 @@ class ColumnType:
         json_text: A `str` is JSON text, and not a JSON string.
         zone: Where the destination places a time that has no offset. A time that it skipped is refused.
         epoch: A number for a timestamp is seconds since 1970 in UTC.
-        reads_text: The destination reads its own text for intervals, UUIDs, arrays and infinite dates.
-        reads_json: A type of the kind "other" reads the JSON text of a dict or list.
+        reads_text: The destination reads its own text for intervals, UUIDs and arrays.
+        reads_json: A type of the kind "other" reads the JSON text of a dict or list. For the kind "json", the
+            destination needs the values themselves, and not their text.
+        own_text: Text that the destination writes for values that Python has none for, and reads back alike.
         element: What an array holds.
         own: Gives what to send for a value of one of the driver's own types, and None for any other value.
         finish: The destination's last step for each fitted value. It may raise `Misfit`.
@@ -76,9 +79,24 @@ class ColumnType:
     epoch: bool = False
     reads_text: bool = False
     reads_json: bool = False
+    own_text: re.Pattern[str] | None = None
     element: ColumnType | None = None
     own: Callable[[Any], Any] | None = None
     finish: Callable[[Any], Any] | None = None
+
+
+class TableColumn(NamedTuple):
+    """What a sink tells a loader of a column that exists.
+
+    Attributes:
+        made: forebay chose its type from its values, and widens it for a value that it cannot hold.
+        is_named_by: Whether a row's key goes to this column, which may have a shortened name.
+    """
+
+    type: ColumnType
+    nullable: bool = True
+    made: bool = False
+    is_named_by: Callable[[str], bool] = lambda key: False
 
 
 class Spelling(NamedTuple):

@@ -15,7 +15,7 @@ spelling. Only what a column itself declares, such as its scale, may alter a val
 | interval | a timedelta |
 | array | a list of what its element gives |
 
-With `reads_text`, an interval, a UUID, an array or an infinite date may also stay text.
+With `reads_text`, an interval, a UUID or an array may also stay text. So does a column's `own_text`.
 
 To support a new kind of column, name it in `Kind` and give it a function in `_FITTERS`.
 """
@@ -28,6 +28,7 @@ import re
 import struct
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import MAX_PREC, ROUND_FLOOR, ROUND_HALF_UP, Context, Decimal
 from functools import lru_cache
@@ -36,7 +37,7 @@ from types import NoneType
 from typing import Any
 from uuid import UUID
 
-from forebay.rows import each_to_json, native, plain, to_json
+from forebay.rows import JSONText, each_to_json, native, plain, to_json
 from forebay.rows.scalars import STANDARD_SCALARS
 from forebay.values.column_type import DEFAULT, ColumnType, Default, Kind, Spelling
 from forebay.values.misfit import Misfit, in_column
@@ -100,9 +101,12 @@ def fit_value(value: Any, column: ColumnType, spelling: Spelling = _UNKNOWN_SPEL
         if type(value) not in STANDARD_SCALARS:
             if column.own and (own := column.own(value)) is not None:
                 return _checked_text(own, column) if type(own) is str else own
-            if column.kind != "any" and (value := simplified(value)) is None:
+            if type(value) is JSONText and column.kind == "json":
+                value, column = str(value), replace(column, json_text=True)
+            elif column.kind != "any" and (value := simplified(value)) is None:
                 return None
-        value = _FITTERS[column.kind](value, column, spelling)
+        if not (column.own_text and type(value) is str and column.own_text.fullmatch(value)):
+            value = _FITTERS[column.kind](value, column, spelling)
         if type(value) is str:
             _checked_text(value, column)
         return column.finish(value) if column.finish else value
@@ -225,6 +229,8 @@ def _integer(value: Any, column: ColumnType, spelling: Spelling) -> int:
     number = _number(value, spelling)
     if not _is_finite(number, column):
         raise Misfit("NaN or infinity", "put None")
+    if type(number) is float and abs(number) > 2**53:
+        number = Decimal(repr(number))  # 1e23 means 10**23, though the nearest float is another integer
     _check_range(number, column.limits or _ANY_INTEGER, "a number")
     if number != int(number):
         raise Misfit("a fraction", "round it, or use a decimal column")
@@ -397,22 +403,14 @@ def _moment(value: Any, column: ColumnType, spelling: Spelling) -> datetime:
     return as_datetime(value)
 
 
-def _is_infinite(value: Any, column: ColumnType) -> bool:
-    return column.reads_text and value in ("infinity", "-infinity")
-
-
-def _date(value: Any, column: ColumnType, spelling: Spelling) -> date | str:
+def _date(value: Any, column: ColumnType, spelling: Spelling) -> date:
     """A time gives the date that it spells, whatever its offset."""
-    if _is_infinite(value, column):
-        return str(value)
     day = _moment(value, column, spelling).date()
     _check_range(day, column.limits, "a date")
     return day
 
 
-def _timestamp(value: Any, column: ColumnType, spelling: Spelling) -> datetime | str:
-    if _is_infinite(value, column):
-        return str(value)
+def _timestamp(value: Any, column: ColumnType, spelling: Spelling) -> datetime:
     moment = _moment(value, column, spelling)
     if moment.utcoffset() is not None:
         moment = moment.astimezone(UTC).replace(tzinfo=None)
@@ -420,9 +418,7 @@ def _timestamp(value: Any, column: ColumnType, spelling: Spelling) -> datetime |
     return moment
 
 
-def _timestamptz(value: Any, column: ColumnType, spelling: Spelling) -> datetime | str:
-    if _is_infinite(value, column):
-        return str(value)
+def _timestamptz(value: Any, column: ColumnType, spelling: Spelling) -> datetime:
     instant = moment = _moment(value, column, spelling)
     if moment.utcoffset() is None:
         instant = moment.replace(tzinfo=column.zone or UTC)

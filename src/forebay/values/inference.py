@@ -11,9 +11,9 @@ turns out to be text, the cell itself is stored, and not what was read from it.
 from __future__ import annotations
 
 import math
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from contextlib import suppress
-from datetime import date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
@@ -47,6 +47,21 @@ _SORTS: dict[type, str] = {
     bytes: "bytes",
 }
 """The types whose values all have one sort."""
+
+DECLARABLE: tuple[Kind, ...] = ("text", "integer", "decimal", "float", "boolean", "date", "timestamp", "json")
+"""The kinds that `types=` may give a column."""
+
+EXAMPLES: dict[Kind, Any] = {
+    "text": "",
+    "integer": 0,
+    "decimal": Decimal(0),
+    "float": 0.0,
+    "boolean": False,
+    "date": date(2000, 1, 1),
+    "timestamp": datetime(2000, 1, 1),
+    "timestamptz": datetime(2000, 1, 1, tzinfo=UTC),
+}
+"""For each kind that a cell can have, a value for which `narrowest` chooses that kind."""
 
 _FLOAT_INTEGERS = 2**53
 _LEAST, _GREATEST = integers(64)
@@ -92,6 +107,28 @@ def widened(kind: Kind, sorts: Set[str]) -> Kind:
     if kind not in _HOLDS or kind == "bytes" or sorts <= _HOLDS[kind]:
         return kind
     return "decimal" if _HOLDS[kind] | sorts <= _HOLDS["decimal"] else "text"
+
+
+def check_types(types: object) -> dict[str, Kind]:
+    """The option `types`, which maps the names of columns to `DECLARABLE` kinds. Raises `ValueError`."""
+    if types is None:
+        return {}
+    if not isinstance(types, Mapping) or not all(isinstance(name, str) and name for name in types):
+        raise ValueError(f'types must map names of columns to types, as in {{"zip": "text"}}, not {types!r}')
+    for name, kind in types.items():
+        if kind not in DECLARABLE:
+            raise ValueError(f"the type of {name!r} is {kind!r}; choose from {', '.join(DECLARABLE)}")
+    return dict(types)
+
+
+def declared_kind(kind: Kind, values: list[Any]) -> Kind:
+    """The kind to make for a column that `types=` declares. A timestamp has a zone if its first time does."""
+    for value in values if kind == "timestamp" else ():
+        with suppress(ValueError):
+            moment = parse_date(value) if type(value) is str else value
+            if isinstance(moment, datetime):
+                return "timestamp" if moment.tzinfo is None else "timestamptz"
+    return kind
 
 
 def read_cell(cell: str, spelling: Spelling) -> Any:
@@ -141,6 +178,8 @@ def _sort_of(value: Any) -> str:
 def _as_json_spells(text: str) -> date | time | UUID | None:
     """The value for which `to_json` would write this text."""
     with suppress(ValueError):
+        if nanoseconds(text):
+            return None  # no column for times would keep them
         if text[4:5] == "-" and text[7:8] == "-":
             return parse_date(text)
         if text[2:3] == ":":

@@ -26,6 +26,9 @@ def in_column(name: str) -> Iterator[None]:
     try:
         yield
     except Refusal as error:
-        joint = " " if isinstance(error, Misfit) else ": "
-        message = f"column {shown(name)}{joint}{error}"
-        raise Refusal(message, code=error.code, detail=error.detail, column=name) from None
+        raise naming_column(error, name) from None
+
+
+def naming_column(error: Refusal, name: str) -> Refusal:
+    joint = " " if isinstance(error, Misfit) else ": "
+    return Refusal(f"column {shown(name)}{joint}{error}", code=error.code, detail=error.detail, column=name)

@@ -109,6 +109,10 @@ class MariaDBDatabase(ServerDatabase):
         return self.sql("SELECT 1 FROM information_schema.processlist WHERE info LIKE 'INSERT%'")
 
 
+def kinds_of(sink):
+    return {name: (column.type.kind, column.nullable) for name, column in sink.column_types().items()}
+
+
 def numbered(numbers, stream="s", floor=None):
     """A batch of rows whose ids are their numbers in `stream`."""
     numbers = list(numbers)

@@ -10,7 +10,7 @@ from uuid import UUID
 import pytest
 
 from forebay import BadItem, Batcher, Broken
-from tests.sinks.sql.databases import PostgresDatabase, numbered
+from tests.sinks.sql.databases import PostgresDatabase, kinds_of, numbered
 
 
 def test_each_value_gets_a_type_that_gives_it_back(remote):
@@ -38,7 +38,7 @@ def test_each_value_gets_a_type_that_gives_it_back(remote):
     assert (at if at.tzinfo else at.replace(tzinfo=UTC)) == datetime(2050, 1, 1, tzinfo=UTC)
     assert (json.loads(data) if isinstance(data, str) else data) == {"a": [1]}
     assert (str(uuid), str(clock).zfill(8)) == (str(UUID(int=1)), "09:00:00")
-    assert sink.column_types()["zip"] == ("text", True)
+    assert kinds_of(sink)["zip"] == ("text", True)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_an_example_decides_a_new_columns_type(db):
     sink.expect_columns({"zip": "", "n": 0.0})
     sink([{"zip": None, "n": 1}])
     sink([{"zip": 10001, "n": 0.1}])
-    assert (db.rows(order="n"), sink.column_types()["zip"]) == ([("10001", 0.1), (None, 1)], ("text", True))
+    assert (db.rows(order="n"), kinds_of(sink)["zip"]) == ([("10001", 0.1), (None, 1)], ("text", True))
 
 
 def test_the_key_is_unique_exact_and_required(db):

@@ -12,6 +12,7 @@ import pytest
 from forebay import BadItem, Batch, Batcher, Broken, Span
 from forebay.sinks import from_url
 from forebay.testing import check_sink
+from tests.sinks.sql.databases import kinds_of
 
 
 def test_it_conforms(db):
@@ -112,7 +113,7 @@ def test_what_a_loader_asks(db):
     db.create("id BIGINT NOT NULL, ok BOOLEAN, price DECIMAL(9, 2), day DATE, data JSON, note TEXT")
     sink = db.sink()
     kinds = {"ok": "boolean", "price": "decimal", "day": "date", "data": "json", "note": "text"}
-    assert sink.column_types() == {"id": ("integer", False)} | {k: (v, True) for k, v in kinds.items()}
+    assert kinds_of(sink) == {"id": ("integer", False)} | {k: (v, True) for k, v in kinds.items()}
     assert sink.recorded_streams(["s"]) == set()
     sink(Batch([{"id": 1}], spans=[Span("s", 0, 0)]))
     assert (sink.recorded_streams(["s", "t"]), db.sink(ledger=False).recorded_streams(["s"])) == ({"s"}, None)

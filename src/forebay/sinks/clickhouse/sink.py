@@ -18,8 +18,9 @@ from forebay.rows import snapshot
 from forebay.sinks import messages
 from forebay.sinks.clickhouse.client import client_options, open_client
 from forebay.sinks.clickhouse.errors import failure_for
-from forebay.sinks.clickhouse.table import Table, deduplicates, quote
+from forebay.sinks.clickhouse.table import NativeEncoder, deduplicates, quote
 from forebay.sinks.connections import Connections, driver
+from forebay.values import TableColumn
 
 log = logging.getLogger("forebay")
 
@@ -85,14 +86,17 @@ class ClickHouse:
 
     def __call__(self, batch: Sequence[Any]) -> Results:
         with self._client() as client:
-            table = Table(client, self._quoted_table)  # read for every batch, since it may have been altered
+            table = NativeEncoder(
+                client, self._quoted_table
+            )  # read for every batch, since it may have been altered
             send = partial(self._insert, client, table, messages.as_batch(batch))
             return messages.deliver(batch, table.fit, send)
 
-    def column_types(self) -> dict[str, tuple[str, bool]]:
-        """Each column's kind and whether it is nullable, by which `forebay pipe` converts cells of text."""
+    def column_types(self) -> dict[str, TableColumn]:
+        """The table's columns, by which `forebay pipe` converts cells of text."""
         with self._client() as client:
-            return {name: column.kind() for name, column in Table(client, self._quoted_table).columns.items()}
+            columns = NativeEncoder(client, self._quoted_table).columns
+        return {name: column.described for name, column in columns.items()}
 
     def close(self) -> None:
         self._clients.close()
@@ -108,7 +112,9 @@ class ClickHouse:
             kind = Unavailable if isinstance(failure, Unavailable) else Broken
             raise kind(str(failure), code=failure.code, detail=failure.detail) from None
 
-    def _insert(self, client: Any, table: Table, batch: Batch[Any], rows: list[dict[str, Any]]) -> list[Any]:
+    def _insert(
+        self, client: Any, table: NativeEncoder, batch: Batch[Any], rows: list[dict[str, Any]]
+    ) -> list[Any]:
         # With no conversion, the server refuses rows that were fitted to a type that has since changed.
         convert = any(column.converted for column in table.columns.values())
         wanted = _SETTINGS | {"input_format_native_allow_types_conversion": int(convert)}
@@ -130,7 +136,7 @@ class ClickHouse:
             failure.over_limit = len(rows) > 1 and bool(_QUERY_MEMORY_LIMIT.search(failure.detail))
         elif "while pushing to view" in failure.detail:
             return self._view_failed(client, failure, len(rows))
-        elif Table(client, self._quoted_table).types() != table.types():
+        elif NativeEncoder(client, self._quoted_table).types() != table.types():
             raise Unavailable(f"{self.name} was altered during the insert")
         raise failure
 

@@ -16,14 +16,15 @@ from typing import Any
 
 from forebay.errors import Refusal
 from forebay.rows import as_mapping
-from forebay.sinks.clickhouse.types import MISFITS, Column, column_for, insert_context
+from forebay.sinks.clickhouse.types import Column, column_for, insert_context
 from forebay.sinks.connections import driver
+from forebay.values import naming_column
 
 _MOST_KEYS_NAMED = 20
 
 
-class Table:
-    """The columns that can be inserted into, as they were when it was read. It never changes."""
+class NativeEncoder:
+    """Encodes rows for the insertable columns of one table, as they were when this object was made."""
 
     def __init__(self, client: Any, name: str) -> None:
         self._client, self._name = client, name
@@ -59,11 +60,9 @@ class Table:
                 named = ", ".join(unknown[:_MOST_KEYS_NAMED]) + ", ..." * (len(unknown) > _MOST_KEYS_NAMED)
                 raise Refusal(f"table {self._name} has no column {named} to insert into; add it", code="key")
             try:
-                fitted[key] = columns[key].fit(value)
-            except MISFITS:
-                what = "None" if value is None else f"this {type(value).__name__}"
-                message = f"column {key!r}, of type {columns[key].declared}, cannot hold {what} unaltered"
-                raise Refusal(message, code="value") from None
+                fitted[key] = columns[key].encode(value)
+            except Refusal as error:
+                raise naming_column(error, key) from None
         return fitted
 
     def _spelt(self, key: Any) -> Any:
@@ -108,8 +107,8 @@ class Table:
             types, iso = [self.columns[name].declared for name in names], {"date_time_output_format": "iso"}
             values = json.loads(self._client.raw_query(query, types, iso, fmt="JSONCompactEachRow"))
             for name, value in zip(names, values, strict=True):
-                with suppress(*MISFITS):
-                    defaults[name] = self.columns[name].fit(value)
+                with suppress(Refusal):
+                    defaults[name] = self.columns[name].encode(value)
         return defaults
 
 

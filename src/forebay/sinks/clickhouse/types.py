@@ -1,30 +1,29 @@
-"""Choosing how values are checked for each of ClickHouse's column types.
+"""An encoder for each of ClickHouse's column types, and the types that hold other types.
 
-Neither the server nor the driver checks a value: left to them, 300 in a UInt8 is 44. So each column has a
-`Fit` function, which gives the value in a form that the driver writes unchanged, or else raises.
+Neither the server nor the driver checks a value: left to them, 300 in a UInt8 is 44. So every value is fitted
+here, and given to the driver in a form that it writes unchanged.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
 from datetime import tzinfo
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jiter
 
 from forebay.errors import Refusal
-from forebay.rows import as_mapping, plain, to_json
-from forebay.sinks.clickhouse import scalars, times
+from forebay.rows import as_mapping, to_json
+from forebay.rows.scalars import STANDARD_SCALARS
+from forebay.sinks.clickhouse import scalars
+from forebay.sinks.clickhouse.scalars import Encoder
 from forebay.sinks.connections import driver
-
-Fit: TypeAlias = Callable[[Any], Any]
-"""Gives the value to send, or raises one of `MISFITS`, whose message may quote the value."""
-
-MISFITS = (ValueError, TypeError, ArithmeticError, LookupError, Refusal)
+from forebay.values import ColumnType, Misfit, TableColumn, fit_value, simplified
 
 # The driver would send every value of a Dynamic column as text. The server converts this type without loss.
 _DYNAMIC = re.compile(r"\bDynamic(\([^()]*\))?(?=[,)]|$)")
@@ -32,42 +31,21 @@ _DYNAMIC_AS = (
     "Variant(String, Bool, Int64, Int256, Float64, JSON, "
     "Array(Nullable(String)), Array(Nullable(Bool)), Array(Nullable(Int64)), Array(Nullable(Float64)))"
 )
-_PLAIN_FITS: dict[str, Fit] = {
-    "String": scalars.string,
-    "Bool": scalars.boolean,
-    "UUID": scalars.uuid,
-    "IPv4": scalars.ipv4,
-    "IPv6": scalars.ipv6,
-}
-_KINDS = {
-    "integer": r"U?Int\d+",
-    "decimal": r"Decimal\d*",
-    "float": r"B?Float\d+",
-    "boolean": "Bool",
-    "date": r"Date\d*",
-    "timestamp": r"DateTime\d*",
-    "json": "JSON|Array|Map|Tuple|Nested",
-    "text": r"String|FixedString|Enum\d+|UUID|IPv\d",
-}
+_NESTED = ColumnType("json", reads_json=True)
+# Outside its typed paths, a JSON column has only 64-bit integers and floats.
+_JSON_INTEGER = ColumnType("integer", limits=(-(2**63), 2**64 - 1))
+_JSON_FRACTION = ColumnType("decimal", doubles=True)
 
 
 class Column(NamedTuple):
     declared: str
     """Its type, as the server spells it."""
-    fit: Fit
+    encode: Encoder
+    described: TableColumn = TableColumn(ColumnType("other"), nullable=False)
     sent_as: Any = None
     """The driver's object for the type that values are sent in."""
     converted: bool = False
     """The server must convert what is sent to the declared type."""
-
-    def kind(self) -> tuple[str, bool]:
-        """What sort of value it holds, in words that all sinks share, and whether it is nullable."""
-        inner = self.sent_as
-        if inner is None:
-            return "other", False
-        inner = inner.element_type if inner.base_type == "SimpleAggregateFunction" else inner
-        kinds = (kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, inner.base_type))
-        return next(kinds, "other"), _is_nullable(inner)
 
 
 @lru_cache(maxsize=1024)
@@ -79,7 +57,9 @@ def column_for(declared: str, server_zone: tzinfo) -> Column:
             sent_as = parse(_DYNAMIC.sub(_DYNAMIC_AS, declared))
     except driver("clickhouse_connect.driver.exceptions", "clickhouse").Error:
         return Column(declared, _unknown_to_driver)
-    return Column(declared, _fit(sent_as, server_zone), sent_as, converted)
+    held = _held_type(sent_as)
+    described = TableColumn(scalars.describe(held, server_zone) or _NESTED, _is_nullable(held))
+    return Column(declared, _encoder(sent_as, server_zone), described, sent_as, converted)
 
 
 def insert_context() -> Any:
@@ -91,63 +71,52 @@ def _is_nullable(column: Any) -> bool:
     return bool(column.nullable or column.base_type == "Variant")
 
 
-def _fit(column: Any, zone: tzinfo) -> Fit:
-    if column.base_type == "SimpleAggregateFunction":
-        return _fit(column.element_type, zone)
-    fit, nullable = _fit_present(column, zone), _is_nullable(column)
+def _held_type(column: Any) -> Any:
+    return column.element_type if column.base_type == "SimpleAggregateFunction" else column
 
-    def fit_value(value: Any) -> Any:
-        if isinstance(value, Enum):
-            value = plain(value)
+
+def _encoder(column: Any, zone: tzinfo) -> Encoder:
+    column = _held_type(column)
+    described, nullable = scalars.describe(column, zone), _is_nullable(column)
+    encode = scalars.encoder(column, described) if described else _collection_encoder(column, zone)
+
+    def encode_or_null(value: Any) -> Any:
+        # An enum's value or pandas' NA may be None. A record stays whole, for the names of its fields.
+        if type(value) not in STANDARD_SCALARS and (described or isinstance(value, Enum)):
+            value = simplified(value)
         if value is not None:
-            return fit(value)
+            return encode(value)
         if not nullable:
-            raise ValueError("not nullable")
+            raise Misfit("None", "put a value, or make the column Nullable")
         return None
 
-    return fit_value
+    return encode_or_null
 
 
-def _fit_present(column: Any, zone: tzinfo) -> Fit:
-    kind = column.base_type
-    if sized := re.fullmatch(r"(U?)Int(\d+)", kind):
-        count = 2 ** int(sized[2])
-        return partial(scalars.integer, range(count) if sized[1] else range(-count // 2, count // 2))
-    if kind.startswith("Decimal"):
-        return partial(scalars.decimal, column.prec, column.scale)
-    match kind:
-        case "FixedString":
-            return partial(scalars.fixed_string, column.byte_size)
-        case "Enum8" | "Enum16":
-            return partial(scalars.enum, dict(zip(column.type_def.keys, column.type_def.values, strict=True)))
-        case "Float32" | "Float64" | "BFloat16":
-            return partial(scalars.floating, kind)
-        case "Date" | "Date32":
-            return partial(times.days, times.DAYS[kind])
-        case "DateTime" | "DateTime64":
-            scale = getattr(column, "scale", 0)
-            return partial(times.ticks_since_epoch, times.SECONDS[kind], scale, column.tzinfo or zone)
-        case "Time" | "Time64":
-            return partial(times.ticks_since_midnight, getattr(column, "scale", 0))
+def _collection_encoder(column: Any, zone: tzinfo) -> Encoder:
+    def encoders(types: list[Any]) -> list[Encoder]:
+        return [_encoder(each, zone) for each in types]
+
+    match column.base_type:
         case "Array":
-            return partial(_array, _fit(column.element_type, zone))
+            return partial(_array, _encoder(column.element_type, zone))
         case "Nested":
-            names, fits = column.element_names, [_fit(each, zone) for each in column.element_types]
-            return partial(_array, lambda row: dict(zip(names, _tuple(names, fits, row), strict=True)))
+            names, each = column.element_names, encoders(column.element_types)
+            return partial(_array, lambda row: dict(zip(names, _tuple(names, each, row), strict=True)))
         case "Map":
-            return partial(_map, _fit(column.key_type, zone), _fit(column.value_type, zone))
+            return partial(_map, _encoder(column.key_type, zone), _encoder(column.value_type, zone))
         case "Tuple":
-            return partial(_tuple, column.element_names, [_fit(each, zone) for each in column.element_types])
+            return partial(_tuple, column.element_names, encoders(column.element_types))
         case "Variant":
-            return partial(_variant, [(member, _fit(member, zone)) for member in column.element_types])
+            members = column.element_types
+            return partial(_variant, list(zip(members, encoders(members), strict=True)))
         case "JSON":
-            fits = [_fit(typed, zone) for typed in column.typed_types]
-            return partial(_json, dict(zip(column.typed_paths, fits, strict=True)))
-    return _PLAIN_FITS.get(kind) or partial(_checked_by_driver, column)
+            return partial(_json, dict(zip(column.typed_paths, encoders(column.typed_types), strict=True)))
+    return partial(_checked_by_driver, column)
 
 
 def _unknown_to_driver(value: Any) -> None:
-    raise TypeError("the type is newer than the driver")
+    raise Misfit("any value, since the driver does not know its type", "upgrade clickhouse-connect")
 
 
 def _checked_by_driver(column: Any, value: Any) -> Any:
@@ -155,46 +124,53 @@ def _checked_by_driver(column: Any, value: Any) -> Any:
     try:
         column.write_column([value], bytearray(), insert_context())
     except Exception:
-        raise ValueError("the driver cannot write it") from None
+        raise Misfit(f"this {type(value).__name__}") from None
     return value
 
 
-def _array(fit: Fit, value: Any) -> list[Any]:
+def _fields(value: Any) -> Mapping[Any, Any]:
+    try:
+        return as_mapping(value)
+    except (TypeError, Refusal):
+        raise Misfit(f"a value of type {type(value).__name__}", "put a mapping") from None
+
+
+def _array(encode: Encoder, value: Any) -> list[Any]:
     if not isinstance(value, list | tuple | Set):
-        raise TypeError("not a list")
-    return [fit(element) for element in value]
+        raise Misfit(f"a value of type {type(value).__name__}", "put a list")
+    return [encode(element) for element in value]
 
 
-def _map(fit_key: Fit, fit_value: Fit, value: Any) -> dict[Any, Any]:
-    fields = as_mapping(value)
-    fitted = {fit_key(key): fit_value(inner) for key, inner in fields.items()}
-    if len(fitted) < len(fields):
-        raise ValueError("two keys are the same in this type")
-    return fitted
+def _map(encode_key: Encoder, encode_value: Encoder, value: Any) -> dict[Any, Any]:
+    fields = _fields(value)
+    encoded = {encode_key(key): encode_value(inner) for key, inner in fields.items()}
+    if len(encoded) < len(fields):
+        raise Misfit("two keys that are the same in its type", "rename one")
+    return encoded
 
 
-def _tuple(names: tuple[str, ...], fits: list[Fit], value: Any) -> tuple[Any, ...]:
+def _tuple(names: tuple[str, ...], encoders: list[Encoder], value: Any) -> tuple[Any, ...]:
     if not isinstance(value, list | tuple) or (names and hasattr(value, "_fields")):
-        fields = as_mapping(value)
+        fields = _fields(value)
         if not names or fields.keys() != set(names):
-            raise ValueError("other keys than the tuple's")
+            raise Misfit("other keys than its tuple's")
         value = [fields[name] for name in names]
-    return tuple(fit(element) for fit, element in zip(fits, value, strict=True))
+    if len(value) != len(encoders):
+        raise Misfit(f"{len(value)} values in a tuple of {len(encoders)}")
+    return tuple(encode(element) for encode, element in zip(encoders, value, strict=True))
 
 
-def _variant(members: list[tuple[Any, Fit]], value: Any) -> Any:
+def _variant(members: list[tuple[Any, Encoder]], value: Any) -> Any:
     """The smallest member of the value's own type that holds it; else text; else any member that does."""
 
-    def preference(pair: tuple[Any, Fit]) -> tuple[bool, bool, int]:
+    def preference(pair: tuple[Any, Encoder]) -> tuple[bool, bool, int]:
         return not _is_own_type(pair[0], value), pair[0].base_type != "String", pair[0].byte_size
 
     typed = driver("clickhouse_connect.datatypes.dynamic", "clickhouse").typed_variant
-    for member, fit in sorted(members, key=preference):
-        try:
-            return typed(fit(value), member.name)
-        except MISFITS:
-            continue
-    raise ValueError("no member holds it")
+    for member, encode in sorted(members, key=preference):
+        with suppress(Refusal):
+            return typed(encode(value), member.name)
+    raise Misfit(f"this {type(value).__name__} in any of its types")
 
 
 def _is_own_type(column: Any, value: Any) -> bool:
@@ -203,9 +179,9 @@ def _is_own_type(column: Any, value: Any) -> bool:
     return type(value) is column.python_type
 
 
-def _json(typed_paths: Mapping[str, Fit], value: Any) -> str:
+def _json(typed_paths: Mapping[str, Encoder], value: Any) -> str:
     """The server parses this text itself, so what it would alter is refused here."""
-    text = to_json(as_mapping(value))
+    text = to_json(_fields(value))
     for path, leaf in _paths(jiter.from_json(text.encode(), float_mode="decimal"), ""):
         if leaf is not None:
             typed_paths.get(path, _check_json_numbers)(leaf)
@@ -220,7 +196,6 @@ def _paths(fields: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _check_json_numbers(value: Any, in_array: bool = False) -> None:
-    """Outside its typed paths, JSON has only 64-bit integers and floats."""
     if isinstance(value, list):
         if any(isinstance(each, Decimal) for each in value):  # then all its numbers become floats
             value = [Decimal(each) if type(each) is int else each for each in value]
@@ -229,7 +204,5 @@ def _check_json_numbers(value: Any, in_array: bool = False) -> None:
     elif isinstance(value, dict) and in_array:  # `_paths` visits any other
         for each in value.values():
             _check_json_numbers(each, True)
-    elif isinstance(value, int):
-        scalars.integer(range(-(2**63), 2**64), value)
-    elif isinstance(value, Decimal) and Decimal(repr(float(value))) != value:
-        raise ValueError("too many digits")
+    elif isinstance(value, int | Decimal):
+        fit_value(value, _JSON_INTEGER if isinstance(value, int) else _JSON_FRACTION)

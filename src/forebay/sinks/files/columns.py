@@ -1,40 +1,65 @@
-"""Rows as an Arrow table: choosing a schema for them, and finding those that do not fit one.
+"""Rows as an Arrow table, without those that do not fit its schema.
 
 pyarrow cannot be left to decide what fits. It drops a key that the schema lacks, reads an integer as a time,
-takes a naive time for UTC, and aborts the process on some values of the wrong shape. So each value's type is
-checked first, and pyarrow is trusted only to refuse what is out of range.
+takes a naive time for UTC, and aborts the process on some values of the wrong shape. So each value is fitted
+first, and pyarrow is trusted only to refuse what is out of range. Only a float column rounds.
 """
 
 from __future__ import annotations
 
-import math
 import re
-from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from functools import partial
 from typing import Any, TypeAlias
+from uuid import UUID
 
 from forebay.errors import Refusal
-from forebay.rows import as_mapping, native, plain
+from forebay.rows import JSONText, as_mapping
 from forebay.sinks.connections import driver
-from forebay.values import parse_datetime
+from forebay.values import (
+    ColumnType,
+    Kind,
+    Misfit,
+    fit,
+    fit_value,
+    naming_column,
+    nanoseconds,
+    parse_date,
+    simplified,
+)
 
 Row: TypeAlias = dict[str, Any]
-Check: TypeAlias = Callable[[Any], bool]
+Encoder: TypeAlias = Callable[[Any], Any]
+"""Gives a value in a form that pyarrow takes unaltered, or raises `Refusal`."""
 
-MOST_COLUMNS = 1000
 DEEPEST = 20
+DECLARED = b"forebay"
+"""In a field's metadata, the key for the kind that `types=` declared."""
 
-_MOST_STRUCT_FIELDS = 200
-"""With more, the keys are taken for data, such as user ids, and the column is a map."""
-_DECIMAL_PLACES = 18
-_LARGEST_FLOAT32 = 3.4e38
 _MICROSECONDS = {"s": 10**6, "ms": 1000, "us": 1, "ns": 1}
-_PAST_MICROSECONDS = re.compile(r"[.,]\d{6}0*[1-9]")
+_IN_UTC = ColumnType("timestamp")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SCALARS = frozenset({type(None), bool, int, float, Decimal, str, bytes, date, timedelta})
+_SCALARS = frozenset(
+    {type(None), bool, int, float, Decimal, str, bytes, date, datetime, time, timedelta, JSONText}
+)
+# By the start of the name that Arrow gives a type, less any "large_" or "fixed_size_".
+_KINDS: dict[str, Kind] = {
+    "bool": "boolean",
+    "int": "integer",
+    "uint": "integer",
+    "float": "float",
+    "double": "float",
+    "decimal": "decimal",
+    "string": "text",
+    "binary": "bytes",
+    "date": "date",
+    "time": "time",
+    "timestamp": "timestamptz",  # which keeps a time as it is given, with or without an offset
+    "duration": "interval",
+}
 
 
 def normal_row(row: Any) -> Row:
@@ -53,123 +78,83 @@ def _normal(value: Any, depth: int) -> Any:
         raise Refusal(
             f"a value holds itself or is nested over {DEEPEST} levels deep; flatten it", code="value"
         )
-    if kind is dict:
+    if isinstance(value, dict):
         if not all(isinstance(key, str) and (key.isascii() or not _SURROGATE.search(key)) for key in value):
             raise Refusal("a key is not valid text, so it cannot name a Parquet column", code="value")
-        return {key: _normal(inner, depth + 1) for key, inner in value.items()}
-    if kind is list or kind is tuple:
+        fields = {}
+        for key, inner in value.items():
+            try:
+                fields[key] = inner if type(inner) in _SCALARS else _normal(inner, depth + 1)
+            except Refusal as error:
+                raise error if depth else naming_column(error, key) from None
+        return fields
+    if isinstance(value, list):
         return [_normal(inner, depth + 1) for inner in value]
-    if (converted := native(value)) is not value:
-        return _normal(converted, depth + 1)
-    if isinstance(value, datetime) and value.utcoffset() is not None:
-        try:
-            return value.astimezone(UTC)
-        except OverflowError:
-            raise Refusal("a time is out of range in UTC", code="value") from None
-    if isinstance(value, date | time):
-        return value
-    return bytes(value) if isinstance(value, bytearray) else _normal(plain(value), depth + 1)
+    return _normal(str(value) if kind is UUID else simplified(value), depth + 1)
 
 
-def infer_schema(rows: Sequence[Row]) -> Any:
-    """The schema that most of the values have, so that an odd row does not decide it."""
-    columns = _by_key(rows)
-    kept = set(sorted(columns, key=lambda name: -len(columns[name]))[:MOST_COLUMNS])
-    return _arrow().schema([(name, _type_of(values)) for name, values in columns.items() if name in kept])
+def describe(field: Any) -> ColumnType | None:
+    """What the field holds, or None if its type is not one for single values."""
+    if (field.metadata or {}).get(DECLARED) == b"json":
+        return ColumnType("json")
+    name = str(_held_type(field)).removeprefix("large_").removeprefix("fixed_size_")
+    kind = _KINDS.get(re.split("[^a-z_]", name)[0])
+    return ColumnType(kind, bits=32 if name == "float" else 64) if kind else None
 
 
-def _by_key(mappings: Sequence[Row]) -> dict[str, list[Any]]:
-    columns = defaultdict(list)
-    for mapping in mappings:
-        for key, value in mapping.items():
-            columns[key].append(value)
-    return columns
+def is_printed_float(number: Decimal) -> bool:
+    """Whether `number` is a float, printed to some number of digits that tells it from every other float."""
+    nearest, digits = float(number), len(number.as_tuple().digits)
+    return number.is_finite() and number in (Decimal(repr(nearest)), Decimal(f"{nearest:.{digits - 1}e}"))
 
 
-def _type_of(values: list[Any]) -> Any:
-    pa = _arrow()
-    counts = Counter(map(type, values))
-    del counts[type(None)]
-    kind = max(counts, key=counts.__getitem__, default=str)  # a column of nothing but None is text
-    if kind is int and all(abs(value) <= 2**53 for value in values if type(value) is int):
-        kind = max((float, Decimal), key=counts.__getitem__) if counts[float] or counts[Decimal] else int
-    values = [value for value in values if type(value) is kind]
-    if kind is dict:
-        fields = _by_key(values)
-        if 0 < len(fields) <= _MOST_STRUCT_FIELDS:
-            return pa.struct([(name, _type_of(inner)) for name, inner in fields.items()])
-        return pa.map_(pa.string(), _type_of([each for inner in fields.values() for each in inner]))
-    if kind is list:
-        return pa.list_(_type_of([each for inner in values for each in inner]))
-    if issubclass(kind, datetime):
-        aware = sum(value.tzinfo is not None for value in values)
-        return pa.timestamp("us", "UTC" if 2 * aware >= len(values) else None)
-    types = {
-        bool: pa.bool_(),
-        int: pa.int64(),
-        float: pa.float64(),
-        Decimal: pa.decimal128(38, _DECIMAL_PLACES),
-        bytes: pa.binary(),
-        date: pa.date32(),
-        time: pa.time64("us"),
-        timedelta: pa.duration("us"),
-    }
-    return types.get(kind, pa.string())
+def to_table(rows: Sequence[Row], schema: Any, remedy: str) -> tuple[Any, list[Refusal | None]]:
+    """The table of those rows that fit `schema`, and for each row None or the reason that it does not.
 
-
-def to_table(rows: Sequence[Row], schema: Any) -> tuple[Any, list[Refusal | None]]:
-    """The table of those rows that fit `schema`, and for each row None or the reason that it does not."""
-    pa = _arrow()
+    Args:
+        remedy: For a row that has a value for a key with no column.
+    """
+    pa = arrow()
     refusals: list[Refusal | None] = [None] * len(rows)
     names = set(schema.names)
     for place, row in enumerate(rows):
-        if not names.issuperset(row):
+        if not names.issuperset(row) and (
+            keys := [k for k in row.keys() - names if row[k] not in (None, {})]
+        ):
             # The key may be data, so it is not logged.
-            message = "a row has a key that the Parquet schema lacks; pass a schema= that has it"
-            refusals[place] = Refusal(message, code="column", detail=", ".join(sorted(row.keys() - names)))
+            message = f"a row has a key that the Parquet schema lacks; {remedy}"
+            refusals[place] = Refusal(message, code="column", detail=", ".join(sorted(keys)))
     arrays = []
     for field in schema:
-        values, fits = [row.get(field.name) for row in rows], _check_for(field)
-        misfits = []
-        for place in [place for place, value in enumerate(values) if not fits(value)]:
-            values[place] = _respelt(values[place], field.type)
-            if not fits(values[place]):
-                values[place] = None
-                misfits.append(place)
-        arrays.append(pa.chunked_array(_convert(values, field.type, 0, misfits), field.type))
-        message = f'a value does not fit the column "{field.name}"; convert it, or pass schema='
-        refusal = Refusal(message, code="value", detail=f"its type is {field.type}")
-        for place in misfits:
-            refusals[place] = refusals[place] or refusal
+        values, misfits = _encoded([row.get(field.name) for row in rows], field)
+        out_of_range: list[int] = []
+        arrays.append(pa.chunked_array(_convert(values, field.type, 0, out_of_range), field.type))
+        misfits |= dict.fromkeys(out_of_range, Misfit(f"a value that its type, {field.type}, would alter"))
+        for place, misfit in misfits.items():
+            refusals[place] = refusals[place] or naming_column(misfit, field.name)
     kept = pa.array([each is None for each in refusals], pa.bool_())
     return pa.Table.from_arrays([array.filter(kept) for array in arrays], schema=schema), refusals
 
 
-def _respelt(value: Any, kind: Any) -> Any:
-    """What JSON has no type for, as Arrow's `kind` takes it: a time as text, or a number with its digits."""
-    types = _arrow().types
-    with suppress(ValueError, ArithmeticError):
-        if type(value) is dict and types.is_struct(kind):
-            kinds = {field.name: field.type for field in kind}
-            return {key: _respelt(each, kinds[key]) if key in kinds else each for key, each in value.items()}
-        if type(value) is list and types.is_list(kind):
-            return [_respelt(each, kind.value_type) for each in value]
-        if type(value) is str and types.is_timestamp(kind) and not _PAST_MICROSECONDS.search(value):
-            moment = parse_datetime(value)
-            return moment.astimezone(UTC) if moment.tzinfo else moment
-        if type(value) is str and types.is_date(kind):
-            return date.fromisoformat(value)
-        if type(value) is float and types.is_decimal(kind):
-            return Decimal(repr(value))
-        if type(value) is Decimal and types.is_float64(kind):
-            nearest = float(value)
-            return nearest if value in (Decimal(repr(nearest)), Decimal(f"{nearest:.17g}")) else value
-    return value
+def _encoded(values: list[Any], field: Any) -> tuple[list[Any], dict[int, Refusal]]:
+    """A column's values for pyarrow, with None for each that does not fit, and the reasons for those."""
+    described = describe(field)
+    if field.nullable and described and described.kind in ("boolean", "integer", "text", "bytes"):
+        with suppress(Refusal):
+            return fit(values, described, field.name), {}
+    encode, encoded, misfits = _encoder(field), [], {}
+    for place, value in enumerate(values):
+        try:
+            encoded.append(encode(value))
+        except Refusal as error:
+            encoded.append(None)
+            misfits[place] = error
+    return encoded, misfits
 
 
 def _convert(values: list[Any], kind: Any, offset: int, misfits: list[int]) -> list[Any]:
     """`values` as a series of arrays. Those that pyarrow refuses are found by halving, and join `misfits`."""
-    pa = _arrow()
+    pa = arrow()
     with suppress(ValueError, TypeError, ArithmeticError, pa.ArrowException):
         array = pa.array(values, kind)
         return list(getattr(array, "chunks", [array]))
@@ -182,59 +167,96 @@ def _convert(values: list[Any], kind: Any, offset: int, misfits: list[int]) -> l
     )
 
 
-def _check_for(field: Any) -> Check:
-    """A function that says whether `field` can hold a value without changing its meaning."""
-    fits, nullable = _check_for_type(field.type), field.nullable
-    return lambda value: nullable if value is None else fits(value)
+def _held_type(field: Any) -> Any:
+    return field.type.value_type if arrow().types.is_dictionary(field.type) else field.type
 
 
-def _check_for_type(kind: Any) -> Check:
-    types = _arrow().types
-    if types.is_dictionary(kind):
-        return _check_for_type(kind.value_type)
-    if types.is_struct(kind):
-        checks = {field.name: _check_for(field) for field in kind}
-        return lambda value: (
-            type(value) is dict
-            and value.keys() <= checks.keys()
-            and all(fits(value.get(name)) for name, fits in checks.items())
-        )
-    if types.is_map(kind):
-        key_fits, item_fits = _check_for(kind.key_field), _check_for(kind.item_field)
-        return lambda value: (
-            type(value) is dict and all(map(key_fits, value)) and all(map(item_fits, value.values()))
-        )
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        element_fits = _check_for(kind.value_field)
-        return lambda value: type(value) is list and all(map(element_fits, value))
-    if types.is_date(kind):
-        return lambda value: isinstance(value, date) and not isinstance(value, datetime)
-    if types.is_duration(kind):
-        step = _MICROSECONDS[kind.unit]
-        return lambda value: type(value) is timedelta and value.microseconds % step == 0
-    if types.is_timestamp(kind) or types.is_time(kind):
-        clock = datetime if types.is_timestamp(kind) else time
-        step, naive = _MICROSECONDS[kind.unit], getattr(kind, "tz", None) is None
-        return lambda value: (
-            isinstance(value, clock) and (value.tzinfo is None) == naive and value.microsecond % step == 0
-        )
-    if types.is_float32(kind):  # which rounds, as its user expects, but must not overflow
-        return lambda value: type(value) in (int, float) and not _LARGEST_FLOAT32 < abs(value) < math.inf
-    if types.is_integer(kind):
-        return lambda value: type(value) is int or (type(value) is float and value.is_integer())
-    python_types: tuple[type, ...] = ()  # so a column of a type that is not known here takes only None
-    if types.is_boolean(kind):
-        python_types = (bool,)
-    elif types.is_float64(kind):
-        python_types = (float, int)
-    elif types.is_decimal(kind):
-        python_types = (Decimal, int)
-    elif types.is_string(kind) or types.is_large_string(kind):
-        python_types = (str,)
-    elif types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
-        python_types = (bytes,)
-    return lambda value: type(value) in python_types
+def _encoder(field: Any) -> Encoder:
+    described, nullable = describe(field), field.nullable
+    encode = _scalar_encoder(described, _held_type(field)) if described else _collection_encoder(field.type)
+
+    def encode_or_null(value: Any) -> Any:
+        if value is None and not nullable:
+            raise Misfit("None", "put a value")
+        return None if value is None else encode(value)
+
+    return encode_or_null
 
 
-def _arrow() -> Any:
+def _scalar_encoder(described: ColumnType, arrow_type: Any) -> Encoder:
+    match described.kind:
+        case "decimal":
+            return lambda value: Decimal(str(fit_value(value, described)))
+        case "float" if described.bits == 64:
+            return partial(_double, described)
+        case "date":
+            return partial(_date, described)
+        case "time" | "timestamptz" | "interval":
+            has_zone = getattr(arrow_type, "tz", None) is not None
+            return partial(_time, described, _MICROSECONDS[arrow_type.unit], has_zone)
+    return lambda value: fit_value(value, described)
+
+
+def _double(described: ColumnType, value: Any) -> Any:
+    if type(value) is Decimal and value.is_finite() and not is_printed_float(value):
+        raise Misfit("every digit of this number", "round it, or use a decimal column")
+    return value if type(value) is float else fit_value(value, described)
+
+
+def _date(described: ColumnType, value: Any) -> Any:
+    day = fit_value(value, described)
+    if type(parse_date(value) if type(value) is str else value) is datetime:
+        raise Misfit("a time of day", "put a date, or use a timestamp column")
+    return day
+
+
+def _time(described: ColumnType, step: int, has_zone: bool, value: Any) -> Any:
+    """A timestamp, a time of day or a duration, which must be a whole number of `step` microseconds."""
+    fitted = fit_value(value, described)
+    micros = fitted.microseconds if type(fitted) is timedelta else fitted.microsecond
+    if micros % step or nanoseconds(value):
+        raise Misfit("so many digits of a second", "round the time")
+    if type(fitted) is datetime and (fitted.utcoffset() is not None) != has_zone:
+        raise Misfit(f"a time {'without' if has_zone else 'with'} an offset")
+    return fit_value(fitted, _IN_UTC).replace(tzinfo=UTC) if has_zone else fitted
+
+
+def _collection_encoder(arrow_type: Any) -> Encoder:
+    types = arrow().types
+    if types.is_struct(arrow_type):
+        return partial(_struct, {field.name: _encoder(field) for field in arrow_type})
+    if types.is_map(arrow_type):
+        return partial(_map, _encoder(arrow_type.key_field), _encoder(arrow_type.item_field))
+    if types.is_list(arrow_type) or types.is_large_list(arrow_type) or types.is_fixed_size_list(arrow_type):
+        element = _encoder(arrow_type.value_field)
+        return lambda value: list(map(element, _shaped(list, value)))
+    return _nothing
+
+
+def _shaped(shape: type, value: Any) -> Any:
+    if type(value) is not shape:
+        raise Misfit(f"a value of type {type(value).__name__} in place of a {shape.__name__}")
+    return value
+
+
+def _struct(encoders: dict[str, Encoder], value: Any) -> Row:
+    if not _shaped(dict, value).keys() <= encoders.keys():
+        raise Misfit("a key that its struct lacks", "remove the key, or use JSON Lines")
+    return {name: encode(value.get(name)) for name, encode in encoders.items()}
+
+
+def _map(encode_key: Encoder, encode_item: Encoder, value: Any) -> dict[Any, Any]:
+    encoded = {encode_key(key): encode_item(item) for key, item in _shaped(dict, value).items()}
+    if len(encoded) < len(value):
+        raise Misfit("two keys that are the same in its type", "rename one")
+    return encoded
+
+
+def _nothing(value: Any) -> None:
+    """For the null type, which stands for empty mappings too, and for a type that is not known here."""
+    if value != {}:
+        raise Misfit(f"a value of type {type(value).__name__}")
+
+
+def arrow() -> Any:
     return driver("pyarrow", "files")

@@ -6,13 +6,14 @@ import errno
 import gzip
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 from urllib.parse import parse_qsl
 
 from forebay.errors import Broken, SinkError, Unavailable
 from forebay.model.batch import Batch, Results
+from forebay.model.spelling import spell
 from forebay.model.traits import built_in
 from forebay.model.url import URL, hide, secrets_in
 from forebay.recognition import recognize
@@ -24,7 +25,9 @@ from forebay.sinks.files.parquet import ParquetWriter
 from forebay.sinks.files.paths import Paths
 from forebay.sinks.files.store import ABANDONED_AFTER, Store
 from forebay.sinks.urls import local_path
+from forebay.values import check_types
 
+R = TypeVar("R")
 Format = Literal["jsonl.gz", "jsonl", "parquet"]
 
 
@@ -39,8 +42,9 @@ class Files:
             batch's key, and `{date}` or such as `{date:%Y/%m/%d/%H}` for the time of the write, in UTC.
             A URL's query may give `format` and `endpoint_url`.
         format: "jsonl.gz" (the default), "jsonl" or "parquet".
-        schema: A `pyarrow.Schema`, for Parquet. By default it is that of the objects already there, or is
-            inferred from the first batch. A row that does not fit it is refused.
+        schema: A `pyarrow.Schema`, for Parquet. A row that does not fit it is refused. Without it, the
+            schema starts as that of the objects already there, and grows to hold new keys and values.
+        types: For Parquet without `schema`, the types of some new columns, as in `{"zip": "text"}`.
         storage_options: For the fsspec file system, such as its credentials.
         timeout: The longest that an upload to an object store may take, in seconds.
     """
@@ -56,6 +60,7 @@ class Files:
         *,
         format: Format | None = None,
         schema: Any = None,
+        types: Mapping[str, str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         timeout: float = messages.TIMEOUT,
     ) -> None:
@@ -65,10 +70,17 @@ class Files:
             raise ValueError('format must be "jsonl.gz", "jsonl" or "parquet", and be given only once')
         if schema is not None and self._format != "parquet":
             raise ValueError('schema is for format="parquet"; leave it out')
+        if types and (schema is not None or self._format != "parquet"):
+            raise ValueError(f"{spell('types=')} is for Parquet that has no schema; leave it out")
         self.name = place.name
         self.path = place.folder.partition("{")[0] if place.protocol == "file" else None
         self._paths = Paths(place.folder, self._format)
-        self._parquet = ParquetWriter(self._paths, schema) if self._format == "parquet" else None
+        self._parquet: ParquetWriter | None = None
+        if self._format == "parquet":
+            parquet = self._parquet = ParquetWriter(self._paths, schema, check_types(types))
+            self.column_types = partial(self._using_store, parquet.column_types)
+            self.expect_columns, self.list_widenings = parquet.examples.update, parquet.widenings.copy
+            self.makes_columns = schema is None
         options = place.options | dict(storage_options or {})
         self._secrets = [*place.secrets, *secrets_in(options)]
         connect = partial(Store, place.protocol, options, messages.check_timeout(timeout))
@@ -86,17 +98,22 @@ class Files:
         self._stores.close()
 
     def _write(self, batch: Batch[Any], packed: list[Any]) -> Sequence[Any]:
-        path = self._paths.of(batch)
+        return self._using_store(partial(self._put, self._paths.of(batch), packed))
+
+    def _put(self, path: str, packed: list[Any], store: Store) -> Sequence[Any]:
+        if time.monotonic() >= self._next_sweep:
+            self._next_sweep = time.monotonic() + ABANDONED_AFTER
+            store.sweep(*self._paths.pattern())
+        if self._parquet:
+            return [refusal or path for refusal in self._parquet.write(store, path, packed)]
+        data = b"\n".join(packed) + b"\n"
+        store.put(path, data if self._format == "jsonl" else gzip.compress(data, 6, mtime=0))
+        return [path] * len(packed)
+
+    def _using_store(self, work: Callable[[Store], R]) -> R:
         try:
             with self._stores.borrow() as store:
-                if time.monotonic() >= self._next_sweep:
-                    self._next_sweep = time.monotonic() + ABANDONED_AFTER
-                    store.sweep(*self._paths.pattern())
-                if self._parquet:
-                    return [refusal or path for refusal in self._parquet.write(store, path, packed)]
-                data = b"\n".join(packed) + b"\n"
-                store.put(path, data if self._format == "jsonl" else gzip.compress(data, 6, mtime=0))
-                return [path] * len(packed)
+                return work(store)
         except SinkError:
             raise
         except Exception as error:

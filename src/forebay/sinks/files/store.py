@@ -59,7 +59,7 @@ class Store:
             raise
 
     def find(self, folder: str, patterns: list[str]) -> Iterator[str]:
-        """The paths below `folder` that match a pattern at each level, those that sort last first.
+        """The paths below `folder` that match a pattern at each level, the latest first.
 
         Unlike `glob`, it lists a folder only when it is reached, so finding one object is cheap.
         """
@@ -92,13 +92,20 @@ class Store:
         return bool(time.time() - self.fs.modified(path).timestamp() > ABANDONED_AFTER)
 
     def _entries(self, folder: str) -> list[str]:
-        """The paths in `folder`, those that sort last first."""
+        """The paths in `folder`: its objects, newest first, and its folders, those that sort last first."""
         self.fs.invalidate_cache()
         try:
-            entries = self.fs.ls(folder, detail=False)
+            entries = self.fs.ls(folder, detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return []
-        return sorted({entry.rstrip("/") for entry in entries} - {folder}, reverse=True)
+        times = {entry["name"].rstrip("/"): _modified(entry) for entry in entries}
+        return sorted(times.keys() - {folder}, key=lambda path: (times[path], path), reverse=True)
+
+
+def _modified(entry: Mapping[str, Any]) -> str:
+    """Text that sorts by the time at which an object was written. Each store has its own name for that."""
+    names = ("mtime", "LastModified", "last_modified") if entry["type"] == "file" else ()
+    return next((str(entry[name]) for name in names if entry.get(name)), "")
 
 
 def _matches(path: str, pattern: str) -> bool:

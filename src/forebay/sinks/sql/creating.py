@@ -6,6 +6,7 @@ declared by someone else. It is never altered, and values are converted to its t
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime
@@ -13,11 +14,24 @@ from decimal import Decimal
 from typing import Any, NamedTuple, cast
 
 from forebay.errors import Refusal
+from forebay.rows import shown
 from forebay.rows.scalars import STANDARD_SCALARS
 from forebay.sinks.sql.layout import addend
 from forebay.sinks.sql.table import Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
-from forebay.values import NUMERAL, Kind, in_column, narrowest, parse_date, simplified, sorts_of, widened
+from forebay.values import (
+    NUMERAL,
+    Kind,
+    declared_kind,
+    in_column,
+    narrowest,
+    parse_date,
+    simplified,
+    sorts_of,
+    widened,
+)
+
+log = logging.getLogger("forebay")
 
 COMMENT = "made by forebay: "
 UNDECIDED = "null"
@@ -25,11 +39,44 @@ UNDECIDED = "null"
 
 
 class Change(NamedTuple):
-    """A column to add, or one to widen from the kind `was`."""
+    """A column to add, or one to widen from the kind `was`. If `declared`, it is never widened again."""
 
     name: str
     kind: str
     was: str | None = None
+    declared: bool = False
+
+    @property
+    def comment(self) -> str:
+        return "" if self.declared else COMMENT + self.kind
+
+
+class MadeColumns:
+    """What one sink's sessions share about the columns that `create=True` makes.
+
+    Attributes:
+        examples: For some columns that may be new, a value that they must hold.
+        widenings: A sentence for each column that has been widened while the sink has been writing.
+    """
+
+    def __init__(self) -> None:
+        self.examples: dict[str, Any] = {}
+        self.widenings: list[str] = []
+        self._kinds: dict[str, str] = {}
+
+    def note(self, table: TableDefinition) -> None:
+        """Log the widenings that a committed definition shows. One that is rolled back is never seen here."""
+        for name, column in table.columns.items():
+            was, kind = self._kinds.get(name, ""), column.made_as or column.kind
+            self._kinds[name] = column.made_as
+            if was not in ("", UNDECIDED, kind) and kind in ("decimal", "text", "timestamp"):
+                self.widenings.append(message := f"widened column {shown(name)} from {was} to {kind}")
+                log.warning("table %s: %s", shown(table.name), message)
+
+
+def declared_as(name: str, table: TableDefinition, target: Target) -> Kind | None:
+    """The kind that `types=` gives the column `name`."""
+    return next((kind for given, kind in target.types.items() if table.fold(given) == table.fold(name)), None)
 
 
 def wanted_keys(keys: Sequence[Any], table: TableDefinition, target: Target) -> dict[str, list[str]]:
@@ -80,19 +127,25 @@ def plan(
     def new_kind(name: str, spellings: Sequence[str], values: list[Any]) -> str:
         if named(name, target.extra_column):
             return "json"
+        if declared := declared_as(name, table, target):
+            return declared_kind(declared, values)
         if given := [examples[key] for key in {name, *spellings} if examples.get(key) is not None]:
             values = [*given, *values]
             values = _as_compared(values) if named(name, target.newer) else values
         return with_room(narrowest(sorts_of(values)) or UNDECIDED, values)
 
-    changes = [
-        Change(name, new_kind(name, spellings, values_of(name, spellings)))
-        for name, spellings in wanted_keys(keys, table, target).items()
-    ]
+    changes = []
+    for name, spellings in wanted_keys(keys, table, target).items():
+        kind = new_kind(name, spellings, values_of(name, spellings))
+        changes.append(Change(name, kind, declared=declared_as(name, table, target) is not None))
     for column, spellings in _widenable(keys, table):
         was, values = column.made_as, values_of(column.name, spellings)
+        declared = declared_as(column.name, table, target)
         if was == UNDECIDED:
             kind = new_kind(column.name, spellings, values)
+        elif declared:
+            is_wider = declared == "text" or (declared == "decimal" and was in ("integer", "float"))
+            kind = declared if is_wider else was
         elif was == "float" and set(map(type, values)) <= {float}:
             continue  # a short cut, since `sorts_of` would look at each float
         elif was == "date" and named(column.name, target.newer) and datetime in map(type, values):
@@ -101,7 +154,7 @@ def plan(
             kind = with_room(widened(cast(Kind, was), sorts_of(values)), values)
         # Text can be neither added to nor compared, so an `add` or `newer` column refuses a stray value.
         if kind != was and not (kind == "text" and named(column.name, *target.add, target.newer)):
-            changes.append(Change(column.name, kind, was))
+            changes.append(Change(column.name, kind, was, declared is not None))
     return changes
 
 

@@ -12,7 +12,7 @@ remembered. Each transaction checks both before it commits, and both are read ag
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -62,6 +62,13 @@ class Session:
             if not error.maybe_written:
                 self.backend.note_limit(error, batch)
             raise
+
+    def define(self, work: Callable[[Callable[[], None]], None]) -> None:
+        """Run DDL in a transaction of its own. `work` takes the `on_create` that `Writer.write` does."""
+        with self.backend.translating(), self.backend.transaction():
+            work(self._clear_records)
+            self.backend.commit_if(None)
+        self._refresh()
 
     def recorded(self, streams: Sequence[str]) -> set[str]:
         """Those of `streams` that the ledger has any record of."""

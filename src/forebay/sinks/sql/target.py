@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 from forebay.model.checks import check_choice, check_switch
 from forebay.model.spelling import spell
 from forebay.sinks.sql import ledger
+from forebay.values import Kind, check_types
 
 OnConflict: TypeAlias = Literal["error", "ignore", "update"]
 Extra: TypeAlias = Literal["error", "ignore"]
@@ -39,11 +40,13 @@ class TableOptions(UpsertOptions, total=False):
 
     Attributes:
         create: Make the table, add columns as keys appear, widen those columns, and make `key` unique.
+        types: The types of some columns that `create` makes, as in `{"zip": "text"}`. They are never widened.
         extra: Whether a key that has no column refuses its row (`"error"`) or is dropped (`"ignore"`).
         extra_column: Keep such keys in this column, as a JSON object.
     """
 
     create: bool
+    types: Mapping[str, str] | None
     extra: Extra
     extra_column: str | None
 
@@ -69,6 +72,7 @@ class Target:
     newer: str | None = None
     ledger: bool = True
     create: bool = False
+    types: dict[str, Kind] = field(default_factory=dict)
     extra: Extra = "error"
     extra_column: str | None = None
     json_text: bool = True
@@ -94,9 +98,10 @@ def check_target(table: str, options: Mapping[str, Any], allowed: type[Any]) -> 
     if unknown := options.keys() - allowed.__annotations__.keys():
         raise TypeError(f"this sink got an unexpected keyword argument {min(unknown)!r}")
     given = {**options, **{option: _names(option, options.get(option)) for option in ("key", "add")}}
-    for switch in given.keys() & {field.name for field in fields(Target) if field.type == "bool"}:
+    for switch in given.keys() & {each.name for each in fields(Target) if each.type == "bool"}:
         check_switch(switch, given[switch])
         given[switch] = bool(given[switch])
+    given["types"] = check_types(options.get("types"))
     target = Target(table, **given)
     _check(target)
     return target

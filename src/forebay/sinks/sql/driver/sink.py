@@ -8,18 +8,13 @@ from typing import Any
 
 from forebay.rows import snapshot
 from forebay.sinks.sql.connector import Connector
+from forebay.sinks.sql.creating import MadeColumns
 from forebay.sinks.sql.driver.table import DriverTable
 from forebay.sinks.sql.driver.writer import DriverWriter
 from forebay.sinks.sql.session import Session
-from forebay.sinks.sql.table import Column
 from forebay.sinks.sql.table_sink import TableSink
 from forebay.sinks.sql.target import Target
-
-_LOADER_KINDS = {
-    **{kind: kind for kind in ("integer", "decimal", "float", "boolean", "date", "timestamp", "text", "any")},
-    "json": "json",
-    "timestamptz": "timestamp",
-}
+from forebay.values import TableColumn
 
 
 class DriverSink(TableSink):
@@ -46,21 +41,25 @@ class DriverSink(TableSink):
     ) -> None:
         self.destination = target.changed_options() | {"create": target.create} | place
         self.makes_columns = target.create
-        self._examples: dict[str, Any] = {}
-        super().__init__(name, connector, target, partial(DriverWriter, make_table, self._examples))
+        self._made = MadeColumns()
+        super().__init__(name, connector, target, partial(DriverWriter, make_table, self._made))
 
-    # These three serve a loader such as `forebay pipe`.
+    # The rest serve a loader such as `forebay pipe`.
 
-    def column_types(self) -> dict[str, tuple[str, bool]]:
-        """Each column's kind and whether it takes NULL. It is empty if the table has yet to be made."""
-        columns = self._run(_present_columns)
-        return {
-            name: (_LOADER_KINDS.get(each.kind, "other"), each.nullable) for name, each in columns.items()
-        }
+    def column_types(self) -> dict[str, TableColumn]:
+        """The table's columns. It is empty if the table has yet to be made."""
+        return self._run(lambda session: _writer(session).loader_columns())
 
     def expect_columns(self, examples: Mapping[str, Any]) -> None:
         """If `create=True` makes one of these columns, it gets a type that holds its example too."""
-        self._examples.update(examples)
+        self._made.examples.update(examples)
+
+    def make_table(self, names: list[str]) -> None:
+        """Make the table with these columns and no rows. The first values to arrive choose their types."""
+        self._run(lambda session: session.define(partial(_writer(session).make_table, names)))
+
+    def list_widenings(self) -> list[str]:
+        return list(self._made.widenings)
 
     def recorded_streams(self, streams: Iterable[str]) -> set[str] | None:
         """Those of `streams` that have written to the table as it is now, or None without a ledger."""
@@ -68,7 +67,6 @@ class DriverSink(TableSink):
         return self._run(lambda session: session.recorded(names)) if self.has_ledger else None
 
 
-def _present_columns(session: Session) -> dict[str, Column]:
+def _writer(session: Session) -> DriverWriter:
     assert isinstance(session.writer, DriverWriter)
-    session.writer.refresh()
-    return session.writer.definition().columns
+    return session.writer

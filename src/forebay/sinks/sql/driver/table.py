@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from forebay.sinks.sql.backend import Backend, Outdated
+from forebay.sinks.sql.creating import UNDECIDED
 from forebay.sinks.sql.driver.statements import Statements
 from forebay.sinks.sql.table import Block, Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
 from forebay.sinks.sql.upserts import Operators
+from forebay.values import ColumnType, Kind, TableColumn
 
 
 class DriverTable(ABC):
@@ -23,6 +25,10 @@ class DriverTable(ABC):
     @abstractmethod
     def describe(self) -> TableDefinition:
         """Read the table's definition, or raise `Broken` if it cannot take rows."""
+
+    def loader_columns(self, table: TableDefinition) -> dict[str, TableColumn]:
+        """The columns, as a loader such as `forebay pipe` needs to know them."""
+        return {name: _for_loader(table, column) for name, column in table.columns.items()}
 
     @abstractmethod
     def version(self, table: TableDefinition) -> object:
@@ -75,3 +81,10 @@ class DriverTable(ABC):
     @abstractmethod
     def for_each_row(self, statement: Callable[[Mapping[str, str]], str], block: Block) -> list[Any]:
         """Run `statement` of each row's values, and give the rows that they return."""
+
+
+def _for_loader(table: TableDefinition, column: Column) -> TableColumn:
+    """A column that forebay made is described by what it was made for, which its SQL type may not show."""
+    made_as = cast(Kind, "any" if column.made_as == UNDECIDED else column.made_as)
+    described = ColumnType(made_as) if made_as else column.type
+    return TableColumn(described, column.nullable, bool(made_as), lambda key: table.find(key) is column)

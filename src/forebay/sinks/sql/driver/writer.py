@@ -9,7 +9,7 @@ written in the order in which they are given.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby, repeat
 from operator import itemgetter
@@ -19,6 +19,7 @@ from forebay.errors import BadItem, Broken, Refusal, SinkError
 from forebay.rows import as_mapping
 from forebay.sinks.sql import upserts
 from forebay.sinks.sql.backend import Backend
+from forebay.sinks.sql.creating import MadeColumns
 from forebay.sinks.sql.driver.statements import Statements
 from forebay.sinks.sql.driver.table import DriverTable
 from forebay.sinks.sql.layout import lay_out, resolve
@@ -26,7 +27,7 @@ from forebay.sinks.sql.table import Block, Column, Row, TableDefinition, keys_of
 from forebay.sinks.sql.table_writer import IgnoredRows, TableWriter
 from forebay.sinks.sql.target import OnConflict, Target
 from forebay.sinks.sql.writer import Scope
-from forebay.values import DEFAULT, fit
+from forebay.values import DEFAULT, TableColumn, fit
 
 _OWN_CODES = ("value", "column", "row")
 _SPELT_MANY_WAYS = ("boolean", "date", "time", "timestamp", "timestamptz", "uuid")
@@ -38,20 +39,19 @@ class DriverWriter(TableWriter):
 
     Args:
         make_table: Takes the target and the backend.
-        examples: For some columns that `create=True` may make, a value of the type that they should have.
     """
 
     def __init__(
         self,
         make_table: Callable[[Target, Any], DriverTable],
-        examples: Mapping[str, Any],
+        made: MadeColumns,
         target: Target,
         ignored: IgnoredRows,
         backend: Backend,
     ) -> None:
         super().__init__(target, ignored, backend)
         self._table = make_table(target, backend)
-        self._options, self._examples = target, examples
+        self._options, self._made = target, made
         self._remembered: TableDefinition | None = None
         # These three are set anew in each transaction.
         self._keys: Sequence[Any] = ()
@@ -71,7 +71,17 @@ class DriverWriter(TableWriter):
                 table = self._table.describe()
             resolve(self._options, table, typed=self.backend.is_server)
             self._remembered = table
+            self._made.note(table)
         return self._remembered
+
+    def loader_columns(self) -> dict[str, TableColumn]:
+        self.refresh()
+        with self.backend.translating():
+            return self._table.loader_columns(self.definition())
+
+    def make_table(self, names: list[str], on_create: Callable[[], None]) -> None:
+        """Make a column for each name, as a row of NULLs would."""
+        self._table.extend(self.definition(), [], names, self._made.examples, on_create)
 
     def scope(self) -> Scope:
         table = self.definition()
@@ -93,7 +103,9 @@ class DriverWriter(TableWriter):
 
     def committed(self) -> None:
         super().committed()
-        self._remembered = self._sql.table
+        if self._sql.table is not self._remembered:
+            self._remembered = self._sql.table
+            self._made.note(self._remembered)
         self._looks_up_all |= self._trying_update
         self._trying_update = False
 
@@ -130,7 +142,7 @@ class DriverWriter(TableWriter):
     def lay_out(self, rows: Sequence[Row], on_create: Callable[[], None]) -> Sequence[Row]:
         table = self.definition()
         if self._options.create:
-            table = self._table.extend(table, rows, self._keys, self._examples, on_create)
+            table = self._table.extend(table, rows, self._keys, self._made.examples, on_create)
         target = self.target = resolve(self._options, table, typed=self.backend.is_server)
         self._sql = Statements(self.backend.dialect, table, target, self._table.operators(table, target))
         rows, self._columns = lay_out(rows, self._keys, table, target)

@@ -108,9 +108,9 @@ def column_from(row: Any, definition: str, json_text: bool) -> Column:
     has_json_check = f"CHECK (json_valid(`{name.replace('`', '``')}`))" in definition
     is_json_in_text = has_json_check or (declared, comment) == ("longtext", f"{creating.COMMENT}json")
     described = ColumnType("json") if is_json_in_text else _column_type(declared)
-    made_as = creating.made_as(
-        comment, "json" if is_json_in_text else declared.replace("bigint(20)", "bigint"), TYPES
-    )
+    # `create=True` makes a VARCHAR in place of a LONGTEXT for a column of the key.
+    as_made = "longtext" if declared.startswith("varchar") else declared.replace("bigint(20)", "bigint")
+    made_as = creating.made_as(comment, "json" if is_json_in_text else as_made, TYPES)
     draws_a_number = "auto_increment" in extra
     return Column(
         name,

@@ -113,10 +113,12 @@ class MySQLTable(ServerTable):
     def alter(self, table: TableDefinition, changes: list[Change]) -> None:
         quote, key = self.dialect.quote, creating.key_among(changes, table, self.target)
         parts, respellings = [], []
-        for name, kind, was in changes:
+        for change in changes:
+            name, kind, was, _ = change
             verb = "MODIFY " if was else "ADD " if table.columns else ""
-            declared = self._declared(kind, is_key=name in key)
-            parts.append(f"{verb}{quote(name)} {declared} COMMENT '{creating.COMMENT}{kind}'")
+            is_json = change.declared and kind == "json"
+            declared = "json" if is_json else self._declared(kind, is_key=name in key)
+            parts.append(f"{verb}{quote(name)} {declared} COMMENT '{change.comment}'")
             if kind == "text" and was in catalog.AS_TEXT:
                 respellings.append(f"{quote(name)} = {catalog.AS_TEXT[was].format(quote(name))}")
         if respellings:

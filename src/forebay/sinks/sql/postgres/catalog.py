@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta, tzinfo
@@ -97,6 +98,20 @@ _COLUMN_TYPES = {
     **dict.fromkeys(["vector", "halfvec", "geometry", "geography"], ColumnType("other", reads_json=True)),
 }
 """By the server's name for a type. A type that is not here takes only text."""
+
+_CLOCK = r"\d\d:\d\d:\d\d(\.\d+)?"
+_DATE_TEXT = r"-?infinity|\d{{4}}-\d\d-\d\d{0} BC|\d{{5,7}}-\d\d-\d\d{0}"
+_ARRAY_TEXT = r'\{{(?:[{{}},"]|NULL|-?infinity|{0})++'
+_OWN_TEXT = {
+    "money": r"-?\$\d{1,3}(,\d{3})*\.\d\d",
+    "date": _DATE_TEXT.format(""),
+    "timestamp": _DATE_TEXT.format(f" {_CLOCK}"),
+    "timestamptz": _DATE_TEXT.format(rf" {_CLOCK}[+-][\d:]+"),
+    "_date": _ARRAY_TEXT.format(r"\d{4}-\d\d-\d\d"),
+    "_time": _ARRAY_TEXT.format(_CLOCK),
+    "_timestamp": _ARRAY_TEXT.format(rf"\d{{4}}-\d\d-\d\d {_CLOCK}"),
+}
+"""By type: text that the server exports and cannot misread, and that `fit` would otherwise refuse."""
 _LENGTH_HEADER = 4  # which a varchar's modifier includes
 
 
@@ -109,12 +124,15 @@ def column_from(row: Any, *, ordinary: bool) -> Column:
         takes_nul=False,
         zone=_zone(zone),
         reads_text=True,
+        own_text=_own_text(base),
         own=psycopgs_own,
     )
     if base in ("varchar", "bpchar") and modifier >= 0:
         described = replace(described, size=modifier - _LENGTH_HEADER)
     for array in reversed(arrays):
-        described = replace(described, kind="array", name=array, size=None, element=described)
+        described = replace(
+            described, kind="array", name=array, size=None, own_text=_own_text(array), element=described
+        )
     return Column(
         name,
         described,
@@ -124,6 +142,10 @@ def column_from(row: Any, *, ordinary: bool) -> Column:
         numbered=numbered,
         made_as=creating.made_as(comment, described.name if modifier < 0 else "", TYPES),
     )
+
+
+def _own_text(type_name: str) -> re.Pattern[str] | None:
+    return re.compile(_OWN_TEXT[type_name], re.ASCII) if type_name in _OWN_TEXT else None
 
 
 def _zone(name: str) -> tzinfo | None:

@@ -112,7 +112,8 @@ class PostgresTable(ServerTable):
     def alter(self, table: TableDefinition, changes: list[Change]) -> None:
         # This is part of the rows' transaction, so a bad row leaves no column behind.
         quote, parts, comments = self.dialect.quote, [], []
-        for name, kind, was in changes:
+        for change in changes:
+            name, kind, was, _ = change
             column, declared = quote(name), catalog.TYPES[kind]
             if was is None:
                 parts.append(f"{'ADD ' if table.columns else ''}{column} {declared}")
@@ -121,7 +122,7 @@ class PostgresTable(ServerTable):
                 parts.append(
                     f"ALTER {column} TYPE {declared} USING (to_json({column}) #>> '{{}}')::{declared}"
                 )
-            comments.append(f"COMMENT ON COLUMN {table.sql}.{column} IS '{creating.COMMENT}{kind}'")
+            comments.append(f"COMMENT ON COLUMN {table.sql}.{column} IS '{change.comment}'")
         if table.columns:
             statements = [f"ALTER TABLE {table.sql} {', '.join(parts)}"] if parts else []
         else:
@@ -136,7 +137,7 @@ class PostgresTable(ServerTable):
             refusal = Refusal(
                 "it is too narrow for a value, and a view keeps it from being widened", code="value"
             )
-            raise about_column(refusal, next((name for name, _, was in changes if was), None)) from None
+            raise about_column(refusal, next((name for name, _, was, _ in changes if was), None)) from None
 
     def is_column_name(self, name: str) -> bool:
         return bool(name) and "\0" not in name and name not in _SYSTEM_COLUMNS

@@ -15,13 +15,13 @@ from forebay.errors import Broken, Refusal
 from forebay.model.spelling import spell
 from forebay.rows import shown
 from forebay.sinks.sql.backend import about_column
-from forebay.sinks.sql.creating import wanted_keys
+from forebay.sinks.sql.creating import declared_as, wanted_keys
 from forebay.sinks.sql.dialects import SQLITE, ascii_lower
 from forebay.sinks.sql.driver.statements import Statements
 from forebay.sinks.sql.driver.table import DriverTable
 from forebay.sinks.sql.sqlite import functions
 from forebay.sinks.sql.sqlite.backend import SQLiteBackend
-from forebay.sinks.sql.sqlite.values import bindable, column_type
+from forebay.sinks.sql.sqlite.values import bindable, column_type, converting, kind_held
 from forebay.sinks.sql.table import (
     Block,
     Column,
@@ -33,7 +33,9 @@ from forebay.sinks.sql.table import (
 )
 from forebay.sinks.sql.target import Target
 from forebay.sinks.sql.upserts import Operators
+from forebay.values import ColumnType, TableColumn
 
+_ROWS_SAMPLED = 1000
 _MOST_VARIABLES = 32_766  # some builds allow more, but a prepared statement's memory grows with them
 _NAMES_A_COLUMN = re.compile(
     r"(?:NOT NULL constraint failed:|cannot store \w+ value in \w+ column) (.*)", re.S
@@ -77,9 +79,22 @@ class SQLiteTable(DriverTable):
         ):
             unique.setdefault(index, set()).add(column)
         indexes = (primary, *map(frozenset, unique.values()))
-        return TableDefinition(
-            name, None, SQLITE.quote(name), columns, NameRules(ascii_lower), version, indexes
-        )
+        rules = NameRules(ascii_lower)
+        table = TableDefinition(name, None, SQLITE.quote(name), columns, rules, version, indexes)
+        for each in list(columns.values()):
+            if kind := declared_as(each.name, table, self._target):
+                columns[each.name] = each._replace(type=converting(each.type, kind))
+        return table
+
+    def loader_columns(self, table: TableDefinition) -> dict[str, TableColumn]:
+        """A column with no type is described by the values in the table's first rows."""
+        described = super().loader_columns(table)
+        for name in [name for name, column in table.columns.items() if column.kind == "any"]:
+            first_rows = f"SELECT {SQLITE.quote(name)} AS v FROM {table.sql} LIMIT {_ROWS_SAMPLED}"
+            start = "CASE WHEN typeof(v) IN ('text', 'blob') THEN substr(v, 1, 50) ELSE v END"
+            values = [value for (value,) in self.backend.execute(f"SELECT {start} FROM ({first_rows})")]
+            described[name] = described[name]._replace(type=ColumnType(kind_held(values)), made=True)
+        return described
 
     def version(self, table: TableDefinition) -> object:
         return self.backend.execute("PRAGMA schema_version")
@@ -158,7 +173,10 @@ class SQLiteTable(DriverTable):
                 message = f"the key {shown(name)} holds a NUL, which no column's name can; rename it"
                 raise Refusal(message, code="column")
             # A column with no type keeps each value as it is given: "007" stays text and 1.0 stays real.
-            declared = " TEXT" if isinstance(examples.get(name), str) else ""
+            kind = declared_as(name, table, self._target)
+            if kind is None and isinstance(examples.get(name), str):
+                kind = "text"
+            declared = f" {kind.upper()}" if kind else ""
             required = " NOT NULL" if ascii_lower(name) in key and not table.columns else ""
             definitions.append(SQLITE.quote(name) + declared + required)
         if table.columns:

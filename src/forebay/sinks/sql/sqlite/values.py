@@ -10,14 +10,16 @@ from __future__ import annotations
 import math
 import re
 import struct
+from dataclasses import replace
 from datetime import timedelta
 from decimal import Decimal
+from functools import partial
 from operator import ne
 from types import NoneType
 from typing import Any
 
 from forebay.errors import Refusal
-from forebay.rows import each_to_json
+from forebay.rows import JSONText, each_to_json
 from forebay.sinks.sql.table import Column
 from forebay.values import (
     NUMERAL,
@@ -29,6 +31,7 @@ from forebay.values import (
     in_column,
     integers,
     simplified,
+    sorts_of,
 )
 
 # sqlite3 searches for an adapter for each None and bool, which takes ten times as long as binding a number.
@@ -73,6 +76,25 @@ def column_type(declared: str, json_text: bool) -> ColumnType:
     return ColumnType("other", "NUMERIC")
 
 
+def converting(column: ColumnType, kind: Kind) -> ColumnType:
+    """The type of a column that `types=` declares. It refuses a value that SQLite would keep unconverted."""
+    if kind != column.kind or kind in ("text", "json"):
+        return column
+    strict = ColumnType("timestamptz" if kind == "timestamp" else kind)  # a time keeps its offset
+    return replace(column, finish=partial(fit_value, column=strict))
+
+
+def kind_held(values: list[Any]) -> Kind:
+    """What a column with no type is for, judged by some of its values. It is "any" if they are all NULL."""
+    types = set(map(type, values))
+    if types & {int, float}:
+        return "float" if float in types else "integer"
+    sorts = sorts_of([value for value in values if value is not None][:1])
+    if sorts & {"date text", "timestamp text", "timestamptz text"}:
+        return "timestamp"
+    return "text" if sorts else "any"
+
+
 def bindable(values: list[Any], column: Column, *, thorough: bool = False) -> list[Any]:
     """A column's values as parameters.
 
@@ -92,7 +114,12 @@ def bindable(values: list[Any], column: Column, *, thorough: bool = False) -> li
     if column.kind == "any" and int in types and not _are_64_bits(values, types):
         thorough = True
     with in_column(column.name):
-        if thorough or column.kind == "json" or not types <= _UNALTERED[column.type.name]:
+        if (
+            thorough
+            or column.kind == "json"
+            or column.type.finish
+            or not types <= _UNALTERED[column.type.name]
+        ):
             values = [_convert(value, column.type) for value in values]
             types = set(map(type, values))
         # A sum is the quickest way to rule out NaN.
@@ -114,7 +141,9 @@ def _are_64_bits(values: list[Any], types: set[type]) -> bool:
 
 
 def _convert(value: Any, column: ColumnType) -> Any:
-    value, affinity = simplified(value), column.name
+    if type(value) is not JSONText or column.kind != "json":
+        value = column.finish(value) if column.finish else simplified(value)
+    affinity = column.name
     if column.kind == "json" and not (column.json_text and type(value) is bytes):
         value = fit_value(value, column)
     if value is None or type(value) is bytes or (type(value) is float and value != value):

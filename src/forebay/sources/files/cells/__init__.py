@@ -1,5 +1,9 @@
-"""Gives the text cells of CSV their types.
+"""Gives the text cells of CSV their types, by the rule of `forebay.values`.
 
-`spellings` reads one number or date, `profile` gathers what the cells of a column have in common, and
-`columns` decides from that, and from the destination's table, how each column is converted.
+| module | job |
+|---|---|
+| `columns` | matches headers to the destination's columns, and chooses a conversion for each |
+| `profile` | gathers what the cells of one column have in common, before the file is loaded |
+| `convert` | converts the cells of a declared column, and of a column whose cells choose its type |
+| `reading` | what cells mean when no column says, and short cuts for their usual spellings |
 """

@@ -1,31 +1,51 @@
 """Decides which column each header of a CSV goes to, and how its cells are converted.
 
-A column of the destination's table has a type, which its cells follow. Any other column is numeric only if
-that loses nothing of any cell, so the file is read through once before it is loaded. That pass also looks
-for a cell that settles the decimal mark and the date order. If a value depends on one that nothing settles,
-the file is refused before any of it is written.
+| the column | its cells |
+|---|---|
+| is declared, by the table or by `--type` | are converted to its type, or refused |
+| is text | stay as they are |
+| is new | get one type, which loses nothing of any cell in any file of the run |
+| was made by forebay | are converted if that loses nothing. Otherwise the column is widened |
+
+So a file is read through once before it is loaded. That pass also looks for a cell that settles the decimal
+mark and the date order. If a value depends on one that nothing settles, the file is refused before any of it
+is written.
 """
 
 from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from decimal import Decimal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from forebay.sources.files.cells.convert import Conversion
-from forebay.sources.files.cells.profile import DATES, UNTYPED, Example, Profile, widest
-from forebay.sources.files.cells.spellings import MARKS, DateOrder, DecimalMark
+from forebay.rows import shown
+from forebay.sources.files.cells.convert import Cell, Conversion, Declared, Inferred
+from forebay.sources.files.cells.profile import Example, Profile
+from forebay.sources.files.cells.reading import DATES, NUMBERS, Inference
 from forebay.sources.files.records import InputError
+from forebay.values import (
+    EXAMPLES,
+    MARKS,
+    ColumnType,
+    DateOrder,
+    DecimalMark,
+    Kind,
+    Misfit,
+    Spelling,
+    TableColumn,
+    narrowest,
+    widened,
+)
 
-ColumnTypes: TypeAlias = dict[str, tuple[str, bool]]
-"""Each column's kind, and whether it takes NULL."""
+ColumnTypes: TypeAlias = dict[str, TableColumn]
 
 log = logging.getLogger("forebay")
 
-_EXAMPLES = {"integer": 0, "float": 0.0, "decimal": Decimal(0), "text": ""}
 _ORDERS: tuple[DateOrder, ...] = ("day", "month")
+_NEW = TableColumn(ColumnType("any"), made=True)
 
 
 class Sheet(NamedTuple):
@@ -34,38 +54,62 @@ class Sheet(NamedTuple):
     name: str
     headers: Sequence[str]
     delimiter: str
-    blocks: Callable[[], Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]]
+    blocks: Callable[[], Iterator[tuple[Sequence[int], Sequence[Sequence[Cell]]]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellOptions:
+    """What the user has said about the cells.
+
+    Attributes:
+        types: The kind of each column that `--type` names.
+        nulls: The cells that are NULL, besides an empty one.
+        keep_empty: A quoted cell is never NULL, so the parser must give None for each cell that is.
+    """
+
+    spelling: Spelling = Spelling()
+    types: Mapping[str, Kind] = field(default_factory=dict)
+    nulls: tuple[str, ...] = ()
+    keep_empty: bool = False
+
+    def null_cells(self, delimiter: str) -> frozenset[str]:
+        return frozenset(["", *(self.nulls or (["\\N"] if delimiter == "\t" else []))])
 
 
 class Columns:
     """Owns what one run has learnt of the destination's columns. Only the reader's thread uses it.
 
     Args:
-        table: Asks the destination for its columns. Without it, no column has a type.
+        table: Asks the destination for its columns. Without it, every column is new in every file.
         declare: Gives the destination an example of each column that it will have to make.
-        mixed_types: A column that the destination makes can hold both numbers and text.
+        make_table: Has the destination make its table from the names in a header.
+        typed: The destination's columns each have one type, and may have a type for booleans or times.
         exact: See `float_if_it_fits`.
-        continuing: Earlier runs have written to the table. A column with no type then holds their numbers, so
-            a stray word must not turn the numbers of this run into text.
+
+    Attributes:
+        widenings: A sentence for each column of numbers that has been given text, if the columns are not
+            `typed`. Other destinations report their own.
     """
 
     def __init__(
         self,
+        options: CellOptions = CellOptions(),
         *,
         table: Callable[[], ColumnTypes] = dict,
         declare: Callable[[dict[str, object]], object] | None = None,
-        mixed_types: bool = True,
+        make_table: Callable[[list[str]], object] | None = None,
+        typed: bool = False,
         exact: bool = False,
-        mark: DecimalMark | None = None,
-        order: DateOrder | None = None,
     ) -> None:
+        self.options, self._ask, self._declare = options, table, declare
+        self._make_table = make_table
+        self.widenings: list[str] = []
+        self._inference = Inference(typed, exact, local_dates=options.spelling.order is not None)
         self._all_sheets: Callable[[], Iterable[Sheet]] = tuple
-        self.continuing = False
-        self._ask, self._declare, self._mixed_types = table, declare, mixed_types
-        self._exact, self._mark, self._order = exact, mark, order
         self._table: ColumnTypes | None = None
-        self._new_names: dict[str, str] = {}
-        self._declared: dict[str, str] = {}
+        self._new_names = {_loosely(name): name for name in options.types}
+        self._names: dict[str, str] = {}
+        self._new_kinds: dict[str, Kind | None] = {}
         self._profiled_ahead: dict[str, list[Profile]] = {}
         self._said: set[str] = set()
 
@@ -88,41 +132,84 @@ class Columns:
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise InputError(f'{sheet.name} has two headers for the column "{twice}"; rename one')
+        for name in self.options.types:
+            if self._column_name(name) not in names:
+                self._say(f"--type names the column {shown(name)}, which {sheet.name} does not have")
         profiles = self._profiled_ahead.pop(sheet.name, None) or self._profile(sheet)
-        marks = self._marks(sheet, profiles)
-        orders = self._orders(sheet, profiles)
-        if self._declare and set(names) - self.table().keys() - self._declared.keys():
-            self._declare(self._new_columns(sheet, profiles))
-        return [self._conversion(sheet, *each) for each in zip(names, profiles, marks, orders, strict=True)]
+        spellings = list(map(Spelling, self._marks(sheet, profiles), self._orders(sheet, profiles)))
+        if self._declare and any(map(self._is_undecided, names)):
+            self._decide_new_columns(sheet, profiles)
+            self._declare({name: kind and EXAMPLES[kind] for name, kind in self._new_kinds.items()})
+        return [self._conversion(sheet, *each) for each in zip(names, profiles, spellings, strict=True)]
+
+    def no_rows(self, sheet: Sheet) -> None:
+        """The sheet has only a header, which is enough to make the table."""
+        if self._make_table and not self.table():
+            self.plan(sheet)  # for the columns that the run's other sheets have too
+            self._make_table(list(map(self._column_name, sheet.headers)))
 
     def _column_name(self, header: str) -> str:
-        """The table's own spelling if it has one, and otherwise the first that this run met."""
-        for fold in (str, str.casefold, lambda name: re.sub(r"[\s_-]+", "_", name).casefold()):
+        if header not in self._names:
+            self._names[header] = self._find_column(header)
+        return self._names[header]
+
+    def _find_column(self, header: str) -> str:
+        """The table's own spelling if it has one. Otherwise that of `--type`, or the first that was met."""
+        for fold in (str, str.casefold, _loosely):
             alike = [name for name in self.table() if fold(name) == fold(header)]
             if len(alike) == 1:
                 return alike[0]
+        for name, column in self.table().items():
+            if column.is_named_by(header):
+                return name
+        if (given := self._new_names.get(_loosely(header), header)) in self.options.types:
+            return given
         return self._new_names.setdefault(header.casefold(), header)
 
+    def _column(self, name: str) -> TableColumn:
+        column = self.table().get(name, _NEW)
+        for given, kind in self.options.types.items():
+            if self._column_name(given) == name and (column.made or column.type.kind == "text"):
+                # Only a column for JSON takes its text. Anything else gets the value.
+                is_parsed = self._declare is None or name in self.table()
+                return TableColumn(ColumnType(kind, reads_json=is_parsed), column.nullable)
+        return column
+
+    def _inference_for(self, name: str) -> Inference:
+        """A header that will have no column goes to a function, or into JSON."""
+        has_column = self._declare is not None or name in self.table()
+        return self._inference if has_column else replace(self._inference, typed=False)
+
+    def _is_undecided(self, name: str) -> bool:
+        return self._column(name).type.kind == "any" and name not in self._new_kinds
+
+    def _nulls(self, sheet: Sheet, column: TableColumn) -> frozenset[Cell]:
+        if self.options.keep_empty:
+            return frozenset([None])
+        nulls = self.options.null_cells(sheet.delimiter)
+        return nulls - {""} if column.type.kind == "text" and not column.nullable else nulls
+
     def _profile(self, sheet: Sheet) -> list[Profile]:
-        profiles = [
-            Profile(self.table()[name][0], self._exact, lenient=self.continuing)
-            if name in self.table()
-            else Profile(UNTYPED, self._exact)
-            for name in map(self._column_name, sheet.headers)
-        ]
+        profiles, widens = [], self._inference.typed and self._declare is not None
+        for name in map(self._column_name, sheet.headers):
+            kind = (column := self._column(name)).type.kind
+            # A column of numbers that is widened to text has no decimal mark, so there the cells decide.
+            cells_decide = kind == "any" or (column.made and kind in NUMBERS and widens)
+            nulls, order = self._nulls(sheet, column), self.options.spelling.order
+            profiles.append(Profile(None if cells_decide else kind, nulls, self._inference_for(name), order))
         for lines, columns in sheet.blocks():
             for profile, cells in zip(profiles, columns, strict=True):
                 profile.add(cells, lines)
         return profiles
 
-    def _new_columns(self, sheet: Sheet, profiles: list[Profile]) -> dict[str, object]:
-        kinds: dict[str, set[str]] = {}
+    def _decide_new_columns(self, sheet: Sheet, profiles: list[Profile]) -> None:
+        sorts: dict[str, set[str]] = {}
 
         def add(sheet: Sheet, profiles: list[Profile]) -> None:
-            for header, profile, mark in zip(
-                sheet.headers, profiles, self._marks(sheet, profiles), strict=True
-            ):
-                kinds.setdefault(self._column_name(header), set()).update(profile.kinds[mark or "."])
+            marks = self._marks(sheet, profiles)
+            for header, profile, mark in zip(sheet.headers, profiles, marks, strict=True):
+                if self._is_undecided(name := self._column_name(header)):
+                    sorts.setdefault(name, set()).update(_sorts_if_new(profile, mark))
 
         add(sheet, profiles)
         others, self._all_sheets = self._all_sheets, tuple  # they are read only once
@@ -132,78 +219,97 @@ class Columns:
                 try:
                     add(other, self._profiled_ahead[other.name])
                 except InputError:
-                    continue  # it is refused when its turn comes
-        for name in kinds.keys() - self.table().keys():
-            self._declared.setdefault(name, widest(kinds[name]))
-        return {name: _EXAMPLES[kind] for name, kind in self._declared.items()}
+                    continue  # that file is refused when its turn comes
+        self._new_kinds |= {name: narrowest(found) for name, found in sorts.items()}
 
-    def _conversion(
-        self, sheet: Sheet, name: str, profile: Profile, mark: DecimalMark | None, order: DateOrder | None
-    ) -> Conversion:
-        if profile.kind != UNTYPED:
-            kind, nullable = self.table()[name]
-            empty = "" if kind == "text" and not nullable else None
-            return Conversion(name=name, kind=kind, empty=empty, mark=mark, order=order)
+    def _conversion(self, sheet: Sheet, name: str, profile: Profile, spelling: Spelling) -> Conversion:
+        column, inference = self._column(name), self._inference_for(name)
+        kind: Kind | None = column.type.kind
+        nulls = self._nulls(sheet, column)
+        if kind == "any":
+            kind = self._new_kinds.get(name) or narrowest(_sorts_if_new(profile, spelling.mark))
+            self._explain(sheet, name, profile)
+        elif not column.made or kind == "json":
+            return Declared(name, nulls, spelling, column)
+        elif kind in DATES:
+            inference = replace(inference, local_dates=True)
+        elif kind in (*NUMBERS, "boolean"):
+            kind = widened(kind, profile.sorts[spelling.mark or "."])
+        else:
+            kind = "text"  # the sink widens a column of UUIDs, say, for text that is no UUID
+        if not inference.typed:
+            return Inferred(name, nulls, spelling, kind, inference, partial(self._note_widening, name))
+        return Inferred(name, nulls, spelling, kind, inference, None if self._declare else _refuse_text)
+
+    def _explain(self, sheet: Sheet, name: str, profile: Profile) -> None:
         if profile.odd_one:
             self._say(
-                f'column "{name}" is text, since {sheet.name}:{profile.odd_one.line} has no number there'
+                f"column {shown(name)} is text, since {sheet.name}:{profile.odd_one.line} has no number "
+                "there; if that cell means NULL, name it with --null"
             )
-        if profile.has_local_dates and not order:
+        if profile.has_local_dates:
             self._say(
-                f'the dates in column "{name}" stay as they are spelt; '
+                f"the dates in column {shown(name)} stay as they are spelt; "
                 "to store them as YYYY-MM-DD, pass --day-first or --month-first"
             )
-        kind = self._declared.get(name) or widest(profile.kinds[mark or "."])
-        takes_text = self._mixed_types or name not in self._declared
-        return Conversion(name=name, kind=kind, inferred=True, takes_text=takes_text, mark=mark, order=order)
+
+    def _note_widening(self, name: str, kind: Kind) -> None:
+        message = f"widened column {shown(name)} to hold text among its numbers"
+        if kind in NUMBERS and self._say(message):
+            self.widenings.append(message)
 
     def _marks(self, sheet: Sheet, profiles: Sequence[Profile]) -> list[DecimalMark | None]:
-        if self._mark:
-            return [self._mark] * len(profiles)
-        proven = [[mark for mark in each.numeric_marks() if mark in each.proofs] for each in profiles]
+        if self.options.spelling.mark:
+            return [self.options.spelling.mark] * len(profiles)
+        proven = [[mark for mark in each.possible_marks() if mark in each.proofs] for each in profiles]
         in_file = {mark for marks in proven for mark in marks}
         chosen: list[DecimalMark | None] = []
         for header, profile, own in zip(sheet.headers, profiles, proven, strict=True):
-            possible = profile.numeric_marks() if profile.kind not in DATES else []
+            possible = profile.possible_marks()
             marks = own or [mark for mark in possible if mark in in_file]
             doubt = profile.doubt if possible and len(marks) != 1 else None
             if doubt and "," not in doubt.cell and sheet.delimiter != ";" and "," not in in_file:
                 marks, doubt = ["."], None
-            if own == [","] and profile.kind == UNTYPED and sheet.delimiter != ";":
-                doubt = profile.proofs[","]  # "1,2" may be a list
+            is_declared = not self._column(self._column_name(header)).made
+            if own == [","] and not is_declared and sheet.delimiter != ";" and profile.may_be_lists():
+                doubt = profile.proofs[","]
             if doubt:
-                raise _ambiguous(
-                    sheet,
-                    header,
-                    doubt,
-                    "may or may not use a decimal comma",
-                    "--decimal-comma or --decimal-point",
-                )
+                flags = "--decimal-comma or --decimal-point"
+                raise _ambiguous(sheet, header, doubt, "may or may not use a decimal comma", flags)
             chosen.append(next((mark for mark in MARKS if mark in marks), None))
         return chosen
 
     def _orders(self, sheet: Sheet, profiles: Sequence[Profile]) -> list[DateOrder | None]:
-        if self._order:
-            return [self._order] * len(profiles)
+        if self.options.spelling.order:
+            return [self.options.spelling.order] * len(profiles)
         in_file = [order for order in _ORDERS if any(order in each.proofs for each in profiles)]
         chosen: list[DateOrder | None] = []
         for header, profile in zip(sheet.headers, profiles, strict=True):
             orders = [order for order in _ORDERS if order in profile.proofs] or in_file
             if profile.kind in DATES and profile.doubt and len(orders) != 1:
-                raise _ambiguous(
-                    sheet,
-                    header,
-                    profile.doubt,
-                    "could have its day or its month first",
-                    "--day-first or --month-first",
-                )
+                flags = "--day-first or --month-first"
+                raise _ambiguous(sheet, header, profile.doubt, "could have its day or its month first", flags)
             chosen.append(orders[0] if profile.kind in DATES and len(orders) == 1 else None)
         return chosen
 
-    def _say(self, message: str) -> None:
-        if message not in self._said:
+    def _say(self, message: str) -> bool:
+        """Log the message unless it has been logged, and say whether it was new."""
+        if is_new := message not in self._said:
             self._said.add(message)
             log.warning("%s", message)
+        return is_new
+
+
+def _refuse_text(kind: Kind) -> None:
+    raise Misfit(f"this cell unaltered, since it was made as {kind}", "pass --create to widen it")
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name).casefold()
+
+
+def _sorts_if_new(profile: Profile, mark: DecimalMark | None) -> set[str]:
+    return {"text"} if profile.like_versions and mark != "," else profile.sorts[mark or "."]
 
 
 def _ambiguous(sheet: Sheet, header: str, example: Example, doubt: str, flags: str) -> InputError:

@@ -1,128 +1,198 @@
-"""Converts the cells of a column, once its type is known."""
+"""Converts the cells under one header into the values of a column."""
 
 from __future__ import annotations
 
-import math
+import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from datetime import date
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeAlias
 
+from forebay.errors import Refusal
 from forebay.model.parcel import Unreadable
-from forebay.sources.files.cells.profile import (
-    DATES,
-    FLOATS,
-    INTEGERS,
-    ISO_DATES,
-    NUMERIC,
-    all_match,
-    lossless_kind,
-)
-from forebay.sources.files.cells.spellings import (
-    BOOLEANS,
-    DateOrder,
-    DecimalMark,
-    is_local_date,
-    iso_date,
-    plain_number,
-)
+from forebay.rows import JSONText
+from forebay.sources.files.cells.reading import DATES, ISO_DAY, NUMBERS, Inference, read_usual, usual_kind
 from forebay.sources.files.decode import decode_line
+from forebay.values import (
+    MARKS,
+    ColumnType,
+    Kind,
+    Spelling,
+    TableColumn,
+    date_orders,
+    fit_value,
+    naming_column,
+    narrowest,
+    parse_date,
+    plain_number,
+    widened,
+)
 
-_NUMBER_TYPES: dict[str, Callable[[str], Any]] = {"integer": int, "float": float, "decimal": Decimal}
+Cell: TypeAlias = str | None
+"""None is NULL, where the text itself tells that from an empty cell."""
+
+_ANY_TIME = ColumnType("timestamptz")
+_TEXTS = ("text", "set", "bytes", "other", "any")
+"""The kinds for which a cell of spaces is a value."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Conversion:
-    """How the cells under one header become the values of the column `name`.
+class Conversion(ABC):
+    """Gives each cell its value in the column `name`. The cells in `nulls` are NULL."""
 
-    Attributes:
-        kind: The column's type, as a sink's `column_types` names it.
-        inferred: The cells chose `kind`, so a number is converted only if that loses nothing.
-        takes_text: An inferred column can also hold a cell that does not fit, as text.
-        empty: The value of an empty cell.
-        mark, order: The decimal mark and the date order, if they are known. A text column has an order only
-            if the user gave one, and then its dates are converted.
+    def __init__(self, name: str, nulls: frozenset[Cell], spelling: Spelling) -> None:
+        self.name, self._nulls, self._spelling = name, nulls, spelling
+
+    def values(self, cells: Sequence[Any], errors: dict[int, str]) -> Sequence[Any]:
+        """The value of each cell. `errors` gains the reason, by index, for each cell that has none."""
+        has_nulls = any(null in cells for null in self._nulls)
+        given = [cell for cell in cells if cell not in self._nulls] if has_nulls else cells
+        if not given or (values := self._all(given)) is None:
+            return [self._value_or_error(cell, index, errors) for index, cell in enumerate(cells)]
+        if not has_nulls:
+            return values
+        each = iter(values)
+        return [None if cell in self._nulls else next(each) for cell in cells]
+
+    def as_read(self, cell: Any) -> str | None:
+        """A cell that has no value, as its dead letter shows it."""
+        return None if cell in self._nulls else cell.strip() or None
+
+    def _value_or_error(self, cell: Any, index: int, errors: dict[int, str]) -> Any:
+        try:
+            return None if cell in self._nulls else self._one(cell)
+        except Refusal as error:
+            errors.setdefault(index, str(naming_column(error, self.name)))
+            return None
+
+    @abstractmethod
+    def _all(self, cells: Sequence[str]) -> Sequence[Any] | None:
+        """The values of cells that are not NULL, or None if each cell must be given to `_one`."""
+
+    @abstractmethod
+    def _one(self, cell: str) -> Any:
+        """Raises `Refusal` if the cell has no value."""
+
+
+class Declared(Conversion):
+    """For a column whose type is settled. A cell is converted to that type, or refused."""
+
+    def __init__(self, name: str, nulls: frozenset[Cell], spelling: Spelling, column: TableColumn) -> None:
+        super().__init__(name, nulls, spelling)
+        self._column = whole = column.type
+        # The sink checks sizes and ranges. Its dead letters can be retried once the column has been widened.
+        limits = whole.limits if whole.kind == "boolean" else None
+        self._type = ColumnType(whole.kind, bits=whole.bits, limits=limits)
+
+    def _all(self, cells: Sequence[str]) -> Sequence[Any] | None:
+        kind = self._type.kind
+        if kind in _TEXTS:
+            return cells
+        usual = usual_kind(cells)
+        if kind in DATES and usual in DATES:
+            return cells if read_usual(cells, usual) else None
+        if kind in NUMBERS and usual == "integer":
+            return read_usual(cells, "float" if kind == "float" and self._type.bits == 64 else "integer")
+        if usual != "float" or self._spelling.mark == ",":
+            return None
+        if kind == "decimal":
+            return list(map(Decimal, cells))
+        return read_usual(cells, "float") if kind == "float" and self._type.bits == 64 else None
+
+    def _one(self, cell: str) -> Any:
+        kind = self._type.kind
+        if cell.isspace():
+            return None
+        if kind == "json":
+            return _parsed(cell) if self._column.reads_json else _json_value(cell)
+        if self._column.own_text and self._column.own_text.fullmatch(cell):
+            return cell
+        if kind in DATES:
+            return _iso_text(cell, self._spelling)
+        return fit_value(cell, self._type, self._spelling) if kind in (*NUMBERS, "boolean") else cell
+
+
+class Inferred(Conversion):
+    """For a column whose cells choose its type. No cell loses anything.
+
+    Args:
+        kind: What the column holds so far, or None if it has had no value.
+        on_text: Without it, a cell that does not fit widens the whole column. With it, only that cell
+            is text. `on_text` is then called with the column's kind, and may refuse the cell.
     """
 
-    name: str
-    kind: str
-    inferred: bool = False
-    takes_text: bool = False
-    empty: str | None = None
-    mark: DecimalMark | None = None
-    order: DateOrder | None = None
+    def __init__(
+        self,
+        name: str,
+        nulls: frozenset[Cell],
+        spelling: Spelling,
+        kind: Kind | None,
+        inference: Inference,
+        on_text: Callable[[Kind], object] | None,
+    ) -> None:
+        super().__init__(name, nulls, spelling)
+        self._kind, self._inference, self._on_text = kind, inference, on_text
 
-    def values(self, cells: Sequence[str], errors: dict[int, str]) -> Sequence[Any]:
-        """The value of each cell. `errors` gains the reason, by index, for each cell that has none."""
-        if convert := self._shortcut(cells):
-            if "" in cells:
-                return [convert(cell) if cell else self.empty for cell in cells]
-            return cells if convert is str else list(map(convert, cells))
-        values = []
-        for index, cell in enumerate(cells):
-            try:
-                values.append(self._value(cell))
-            except ValueError as error:
-                errors.setdefault(index, f'the value in column "{self.name}" {error}')
-                values.append(None)
-        return values
+    def _all(self, cells: Sequence[str]) -> Sequence[Any] | None:
+        if self._kind == "text":
+            return cells
+        usual = usual_kind(cells)
+        if usual == "integer" and self._kind == "float":
+            usual = "float"
+        if usual and usual == self._kind and not (usual == "float" and self._spelling.mark == ","):
+            values = read_usual(cells, usual)
+            return cells if values and usual in DATES and not self._inference.typed else values
+        if self._kind is None or self._on_text is None:
+            given = [cell for cell in cells if not (cell.isspace() or self._is_ambiguous(cell))]
+            sorts = self._inference.sorts(given, self._spelling)
+            self._kind = widened(self._kind, sorts) if self._kind else narrowest(sorts)
+        return cells if self._kind == "text" else None
 
-    def _shortcut(self, cells: Sequence[str]) -> Callable[[str], Any] | None:
-        """A built-in that converts all of these cells, if they have the usual spelling."""
-        if self.kind in NUMERIC:
-            usual = FLOATS if self.mark == "." and self.kind != "integer" else INTEGERS
-            return _NUMBER_TYPES[self.kind] if all_match(usual, cells) else None
-        if self.kind in DATES:
-            return str if all_match(ISO_DATES, cells) else None
-        return None if self.kind in ("boolean", "json") or (self.kind == "text" and self.order) else str
+    def _is_ambiguous(self, cell: str) -> bool:
+        """Such a cell is refused. As text, it would widen the column for want of a flag."""
+        if self._kind in DATES:
+            return self._spelling.order is None and len(date_orders(cell)) > 1
+        is_number = self._kind in NUMBERS and "," in cell and plain_number(cell.strip(), MARKS[1]) is not None
+        return is_number and self._spelling.mark is None
 
-    def _value(self, cell: str) -> Any:
-        text = cell.strip()
-        if not text:
-            return self.empty
-        if self.kind in DATES or (self.kind == "text" and is_local_date(text)):
-            return iso_date(text, self.order)
-        if self.kind == "json":
-            row = decode_line(b'{"":%b}' % text.encode(), exact=True)
-            return cell if isinstance(row, Unreadable) or len(row) > 1 else row[""]
-        if self.kind == "boolean":
-            return self._boolean(text)
-        return self._number(text) if self.kind in NUMERIC else cell
-
-    def _boolean(self, text: str) -> bool | int:
-        if text.lower() in BOOLEANS:
-            return BOOLEANS[text.lower()]
-        if not (text.isascii() and text.isdigit() and len(text) < 4):
-            raise ValueError("is neither true nor false")
-        return bool(int(text)) if int(text) < 2 else int(text)  # MySQL's BOOLEAN is a small integer
-
-    def _number(self, text: str) -> Any:
-        plain = plain_number(text, self.mark or ".")
-        if self.mark is None and plain_number(text, ",") not in (None, plain) and "," in text:
-            raise ValueError("may have a decimal comma; pass --decimal-comma or --decimal-point")
-        if self.inferred:
-            return self._lossless_number(text, plain)
-        if plain is None:
-            if self.kind == "integer" and text.lower() in ("true", "false"):
-                return int(BOOLEANS[text.lower()])
-            if self.kind != "integer" and text.lower().lstrip("+-") in ("nan", "inf", "infinity"):
-                return float(text)
-            raise ValueError("is not a number")
-        number = Decimal(plain)
-        if self.kind == "integer" and number != number.to_integral_value():
-            raise ValueError("is not a whole number")
-        if self.kind != "decimal" and math.isinf(float(number)):
-            raise ValueError("is out of range")
-        return _NUMBER_TYPES[self.kind](number)  # type: ignore[arg-type]
-
-    def _lossless_number(self, text: str, plain: str | None) -> Any:
-        kind = lossless_kind(text, self.mark or ".", exact=False)
-        if plain is None or kind == "text":
-            if self.takes_text:
-                return text
-            raise ValueError(
-                "would change if stored as a number, as the rows before it were; alter the column"
+    def _one(self, cell: str) -> Any:
+        if cell.isspace():
+            return None
+        if self._kind and self._is_ambiguous(cell):
+            return fit_value(cell, ColumnType(self._kind), self._spelling)  # which raises, naming the flags
+        value = self._inference.read(cell, self._spelling)
+        if isinstance(value, date) and self._kind in DATES:
+            return value if self._inference.typed else _iso_text(cell, self._spelling)
+        if type(value) in (int, float, Decimal) and self._kind in NUMBERS:
+            if self._kind == "decimal":
+                return fit_value(cell, ColumnType("decimal"), self._spelling)
+            return (
+                float(value)
+                if self._kind == "float" and type(value) is int and abs(value) <= 2**53
+                else value
             )
-        if kind == "long":
-            return int(plain)
-        return _NUMBER_TYPES[max(kind, self.kind, key=NUMERIC.index)](plain)
+        if type(value) is bool:
+            return value
+        if self._on_text and self._kind:
+            self._on_text(self._kind)
+        return cell
+
+
+def _iso_text(cell: str, spelling: Spelling) -> str:
+    """A date or time as text that every sink reads alike. ISO 8601 stays as it is, with its nanoseconds."""
+    fit_value(cell, _ANY_TIME, spelling)
+    return cell.strip() if ISO_DAY.match(cell) else str(parse_date(cell, spelling.order))
+
+
+def _json_value(cell: str) -> JSONText | str:
+    """A cell that is not JSON is a JSON string."""
+    with suppress(ValueError, RecursionError):
+        json.loads(cell, parse_float=str, parse_int=str, parse_constant=int)  # `int` refuses NaN
+        return JSONText(cell)
+    return cell
+
+
+def _parsed(cell: str) -> Any:
+    row = decode_line(b'{"":%b}' % cell.encode(), exact=True)
+    return cell if isinstance(row, Unreadable) or len(row) > 1 else row[""]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forebay.model.parcel import Unreadable
 from forebay.sources.files.decode import MAX_LINE, MAX_STRUCTURES, too_long, unreadable
@@ -27,11 +27,16 @@ class Records(NamedTuple):
 
 
 class Splitter:
-    """Owns the text after the last complete record. Of a line that is too long, it keeps only the start."""
+    """Owns the text after the last complete record. Of a line that is too long, it keeps only the start.
 
-    def __init__(self, layout: Layout, most_lines: int) -> None:
+    Args:
+        bare_nulls: If given, a cell that is one of these and has no quotes becomes None. A row of such cells
+            is then a row of NULLs, and not an empty row.
+    """
+
+    def __init__(self, layout: Layout, most_lines: int, bare_nulls: frozenset[str] = frozenset()) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-        self._layout, self._most_lines = layout, most_lines
+        self._layout, self._most_lines, self._bare_nulls = layout, most_lines, bare_nulls
         self._width = len(layout.headers)
         self._place = Place()
         self._mid_line = False
@@ -116,6 +121,8 @@ class Splitter:
                     "" not in starts or all(map(str.strip, map("".join, cells)))
                 ):
                     end = Place(self._place.offset + size, first + len(lines) - 1)
+                    if self._bare_nulls:
+                        cells = list(map(self._with_nulls, cells, lines))
                     return Records(cells, range(first, end.number + 1), {}, size, end)
         return None
 
@@ -190,16 +197,31 @@ class Splitter:
     def _fitted(self, cells: list[str], text: bytes) -> list[str] | Unreadable | None:
         """The cells if they fit the header. None for an empty row, and for the header of a joined file."""
         headers, stripped = self._layout.headers, [cell.strip(" \t\ufeff\0\x1a") for cell in cells]
-        if not any(stripped) or (self._width > 1 and stripped == headers):
+        is_empty = not any(stripped) and not (self._bare_nulls and max(len(cells), 1) == self._width)
+        if is_empty or (self._width > 1 and stripped == headers):
             return None
         if "\ufffd" in "".join(cells) and isinstance((fault := unreadable(text, "")).data, bytes):
             return fault
         needed = max((place for place, header in enumerate(headers, 1) if header), default=0)
-        if len(cells) < needed or any(stripped[self._width :]):
+        if max(len(cells), 1) < needed or any(stripped[self._width :]):
             return unreadable(text, f"the header has {needed:,} cells, but the row has {len(cells):,}")
         if any(cell and not header for cell, header in zip(stripped, headers, strict=False)):
             return unreadable(text, "the row has a value in a column that has no header; give it one")
-        return (cells + [""] * self._width)[: self._width]
+        cells = (cells + [""] * self._width)[: self._width]
+        return self._with_nulls(cells, text) if self._bare_nulls else cells
+
+    def _with_nulls(self, cells: list[str], record: bytes) -> list[Any]:
+        """The `csv` module does not say which cells had quotes, so they are found again in the record."""
+        if self._bare_nulls.isdisjoint(cells):
+            return cells
+        text, at, marked = record.decode(errors="replace"), 0, []
+        for cell in cells:
+            while self._layout.spaced and text.startswith(" ", at):
+                at += 1
+            is_quoted = text.startswith('"' + cell.replace('"', '""') + '"', at)
+            marked.append(None if cell in self._bare_nulls and not is_quoted else cell)
+            at += len(cell) + (cell.count('"') + 2 if is_quoted else 0) + 1
+        return marked
 
     def _reader(self, lines: Iterator[str]) -> csv.Reader:  # type: ignore[name-defined]
         layout = self._layout

@@ -17,6 +17,7 @@ from typing import Any
 from jiter import to_json
 
 from forebay.model.parcel import Unreadable
+from forebay.rows import plain
 from forebay.sources.files.cells.columns import Sheet
 from forebay.sources.files.cells.convert import Conversion
 from forebay.sources.files.content import CutShort
@@ -42,7 +43,9 @@ class CSVParser(Parser):
         self._head = lines
         texts = [line.decode(errors="replace") for line in lines[: (options.header_line or 0) + 10_000]]
         self._layout = find_layout(texts, self._delimiters(), options.header_line)
-        self._splitter = Splitter(self._layout, options.chunk_records)
+        cells = options.columns.options
+        self._bare_nulls = cells.null_cells(self._layout.delimiter) if cells.keep_empty else frozenset()
+        self._splitter = Splitter(self._layout, options.chunk_records, self._bare_nulls)
         self._conversions: list[Conversion] | None = None
         self._totals_line: int | None = None
 
@@ -85,7 +88,10 @@ class CSVParser(Parser):
         return list(map(self._chunk, self._splitter.feed(text)))
 
     def finish(self) -> list[Chunk]:
-        return list(map(self._chunk, self._splitter.finish()))
+        chunks = list(map(self._chunk, self._splitter.finish()))
+        if self._conversions is None and self._layout.headers:
+            self.options.columns.no_rows(self.sheet())
+        return chunks
 
     def holds_a_record(self) -> bool:
         return self._splitter.holds_a_record()
@@ -100,7 +106,7 @@ class CSVParser(Parser):
 
     def _all_cells(self) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
         """The rows of the whole input, column by column, without a row of totals at its end."""
-        splitter = Splitter(self._layout, 1000)
+        splitter = Splitter(self._layout, 1000, self._bare_nulls)
 
         def everything() -> Iterator[Records]:
             with suppress(CutShort):  # which the load reports, when it gets there
@@ -122,9 +128,10 @@ class CSVParser(Parser):
 
     def _is_totals(self, last: Records) -> bool:
         *above, cells = last.cells
-        label = next(cell for cell in cells if cell.strip())
-        under_numbers = bool(above) and above[-1][cells.index(label)].strip().isdigit()
-        return _TOTALS.fullmatch(label) is not None and ("" in cells or under_numbers)
+        label = next((cell for cell in cells if cell and cell.strip()), "")
+        if not _TOTALS.fullmatch(label):
+            return False
+        return "" in cells or (bool(above) and (above[-1][cells.index(label)] or "").strip().isdigit())
 
     def _by_column(self, cells: Sequence[Sequence[str]]) -> list[Sequence[str]]:
         return list(compress(zip(*cells, strict=True), self._layout.headers))
@@ -151,10 +158,12 @@ class CSVParser(Parser):
                 # As JSON, the row can be exported, mended and piped in. Its other cells stay converted, since
                 # the file's decimal mark and date order are not known then.
                 row = {
-                    name: (cells[index].strip() or None) if value is None else value
-                    for (name, value), cells in zip(rows[index].items(), columns, strict=True)
+                    name: conversion.as_read(cells[index]) if value is None else value
+                    for (name, value), conversion, cells in zip(
+                        rows[index].items(), conversions, columns, strict=True
+                    )
                 }
-                rows[index] = Unreadable(to_json(row).decode(), error)
+                rows[index] = Unreadable(to_json(row, fallback=plain).decode(), error)
         numbers = records.numbers
         if records.faults:
             merged = dict(zip(numbers, rows, strict=True)) | records.faults
