@@ -121,6 +121,7 @@ def test_advice_for_a_program_is_given_as_flags():
         ("--batch-bytes", 17),
         ("--rate", "items=2,per=0.01"),
         ("--rate", "size=17,per=0.01"),
+        ("--rate", "items=2,shared=a,b.rate,per=0.01"),
     ],
 )
 def test_a_function_gets_batches_as_the_flags_ask(flags):
@@ -195,6 +196,7 @@ def test_text_from_the_user_never_acts_on_the_terminal():
         (("in.jsonl", *DB, "--batch-size", 0), "--batch-size is 0"),
         (("in.jsonl", *DB, "--put-timeout", -1), "--put-timeout is -1"),
         (("in.jsonl", *DB, "--rate", "rows=5"), "give calls=, items= or size="),
+        (("in.jsonl", *DB, "--rate", "5,shared=redis://:hunter2@localhost/0"), "not of a Redis key"),
         (("in.jsonl", *DB, "--fsync"), "pass --dir"),
         (("in.jsonl", *DB, "--group", "g"), "--group is for a broker"),
         (("-", *DB, "--follow"), "--follow is for a file"),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial, wraps
 from typing import Any, TypeVar, cast, get_args
 
@@ -15,6 +16,9 @@ from forebay.model.spelling import spelled_by
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_SHARED = re.compile(r"(?:^|,)\s*shared=(.*?)(?=,\s*(?:calls|items|size|per)=|$)", re.DOTALL)
+"""Within `--rate`. A path or a password may hold commas, so the value ends only where a limit begins."""
+
 
 def _not_a_url(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
     if text and "://" in text:  # its password would become the name of a folder
@@ -25,16 +29,21 @@ def _not_a_url(_context: click.Context, _option: click.Parameter, text: str | No
 def _rate(_context: click.Context, _option: click.Parameter, text: str | None) -> Rate | None:
     if text is None:
         return None
+    shared = _SHARED.search(text)
     try:
-        pairs = (part.strip().rpartition("=") for part in text.split(","))
+        pairs = (part.strip().rpartition("=") for part in _SHARED.sub("", text).strip(",").split(","))
         limits: dict[str, Any] = {
             name or "items": (float if name == "per" else int)(n) for name, _, n in pairs
         }
-        return Rate(**limits)
+        rate = Rate(**limits)
     except (TypeError, ValueError):
         raise click.BadParameter(
             "give calls=, items= or size= above 0, and per= in seconds if it is not 1, as in calls=60,per=60"
         ) from None
+    try:
+        return rate if shared is None else replace(rate, shared=shared[1])
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 _BY_KIND: dict[str, dict[str, Any]] = {
@@ -71,7 +80,8 @@ def batcher_flags(command: F) -> F:
         "--rate",
         metavar="LIMITS",
         callback=_rate,
-        help="The most to send DEST, as in calls=10,items=500,size=1000000,per=1. A bare N is items=N.",
+        help="The most to send DEST, as in calls=10,items=500,size=1000000,per=1. A bare N is items=N. "
+        "Add shared=FILE or shared=redis://HOST/0/KEY to share it with other processes.",
     )(command)
     for option in reversed(_DECLARED):
         kind, default = option.metadata["flag"], option.metadata["shown"] or option.default

@@ -18,6 +18,7 @@ from forebay.engine.classify import classify, read_error, read_return_value
 from forebay.engine.core import figures
 from forebay.engine.core.failure import Answer, Failure
 from forebay.engine.core.jobs import (
+    AskRate,
     ForgetStreams,
     Load,
     LookForPeers,
@@ -35,10 +36,11 @@ from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import SINK, RateLimitedLog
 from forebay.engine.measure import partition_values
 from forebay.engine.stall_watch import StallWatch
-from forebay.errors import Unavailable
+from forebay.errors import SinkError, Unavailable
 from forebay.model.callables import is_async
 from forebay.model.options import Options
 from forebay.redaction import public_text
+from forebay.storage.rate import shared_count
 
 PAUSE_AFTER_ERROR = 1.0
 WORKER_STOPPED = classify(Unavailable("the worker was stopped during the call", maybe_written=True))
@@ -80,6 +82,7 @@ class JobRunner:
         self._log = log
         self._stalls = stalls
         self._call_sink = self._with_timeout(core.sink.sink)
+        self._shared_count = shared_count(core.options.rate)
         self._classifiers = (core.options.classify, core.sink.classify)
 
     async def run_next(self, caller: Caller) -> float | None:
@@ -93,6 +96,8 @@ class JobRunner:
             match job:
                 case Send():
                     await self._send(job, caller)
+                case AskRate():
+                    await self._ask_rate(job, caller)
                 case OpenSink():
                     await self._open(caller)
                 case StoreDeadLetters():
@@ -130,6 +135,8 @@ class JobRunner:
                 if state.counters.written:
                     await self._forget([*core.replay.finished_streams, *gone], caller)
                 await self._call_hook("close", self._sink.close, caller)
+            if self._shared_count is not None:
+                self._shared_count.close()
         finally:
             marker.clear()
 
@@ -196,6 +203,18 @@ class JobRunner:
             failure = replace(failure, server_error=False, maybe_written=False, reply_lost=False)
             self._log.failing(SINK, failure, core.state.held)
         core.run_now(core.results.opened, failure)
+
+    async def _ask_rate(self, job: AskRate, caller: Caller) -> None:
+        assert self._shared_count is not None
+        core = self._core
+        try:
+            reply = await caller.call_blocking(self._shared_count.take, job.request)
+        except SinkError as error:
+            core.run_now(core.results.rate_answered, None, failure := classify(error))
+            self._log.failing("the shared rate", failure, core.state.held)
+        else:
+            core.run_now(core.results.rate_answered, reply, None)
+            self._log.recovered("the shared rate")
 
     async def _send(self, job: Send, caller: Caller) -> None:
         core, options, batch = self._core, self._core.options, job.call.batch

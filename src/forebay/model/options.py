@@ -115,7 +115,9 @@ class Options:
     size: Callable[[Any], int] | None = _option(
         None, check_function, "A function that measures an item, for bytes and rates."
     )
-    concurrency: int = _option(1, check_count, "Most sink calls at once.", flag="N")
+    concurrency: int = _option(
+        1, check_count, "Most sink calls at once. Fewer run while the sink is busy.", flag="N"
+    )
     key: Callable[[Any], Hashable] | None = _option(
         None, check_function, "A function of the item. A batch holds one key, and each key keeps its order."
     )
@@ -126,7 +128,7 @@ class Options:
         shown="the sink's own",
     )
     rate: Rate | None = _option(
-        None, _check_rate, "A `Rate`: the most that this process sends, retries included."
+        None, _check_rate, "A `Rate`: the most that is sent, retries included. Processes can share one."
     )
     overflow: Overflow = _option(
         "block", _check_overflow, "What a put does when the batcher is full.", flag="CHOICE"

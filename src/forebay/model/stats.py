@@ -47,6 +47,7 @@ class Stats:
     on_disk: int = gauge("Items held on disk alone")
     suspects: int = gauge("Items in flight that failed alone, held until it is clear whether they are bad")
     refusing: int = gauge("1 while the destination refuses every item alike, and the items are held")
+    concurrency_limit: int = gauge("Most sink calls at once for now. It falls while the sink is busy")
     disk_bytes: int = gauge("Size of this process's spool files")
     blocked_producers: int = gauge("Producers that wait for room")
     high_watermark: int = gauge("Most items ever held in memory")

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import json
 import logging
 import mmap
 import os
 import stat
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +18,7 @@ from forebay.model.batch import Results
 from forebay.model.traits import built_in
 from forebay.rows import snapshot
 from forebay.sinks import messages
-from forebay.storage.disk import Disk, full_sync
+from forebay.storage.disk import Disk, full_sync, locked_within
 
 log = logging.getLogger("forebay")
 
@@ -76,24 +74,12 @@ class JSONLines:
         try:
             if not stat.S_ISREG(os.fstat(fd).st_mode):
                 raise Broken(f"{self.path} is not a regular file, so a failed write could not be undone")
-            self._lock(fd)
-            try:
+            with locked_within(fd, self._timeout):
                 yield fd
-            finally:
-                fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough: a forked child shares the lock
+        except BlockingIOError:
+            raise Unavailable(f"another writer has kept {self.path} locked") from None
         finally:
             os.close(fd)
-
-    def _lock(self, fd: int) -> None:
-        # Polled, because a blocking flock has no timeout and would block every other greenlet.
-        deadline = time.monotonic() + self._timeout
-        while True:
-            try:
-                return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise Unavailable(f"another writer has kept {self.path} locked") from None
-                time.sleep(0.002)
 
     def _repair_last_line(self, fd: int) -> None:
         """Make the file end in a line break: add one to a whole line, or move a torn line aside."""

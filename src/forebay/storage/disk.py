@@ -7,6 +7,7 @@ import fcntl
 import io
 import mmap
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -134,6 +135,25 @@ class Disk:
         except FileNotFoundError:
             pass
         return False
+
+
+@contextmanager
+def locked_within(descriptor: int, seconds: float) -> Iterator[None]:
+    """Hold an open file's lock. Raises `BlockingIOError` if another has held it for `seconds`."""
+    # The lock is polled, because a blocking flock has no timeout and would block every other greenlet.
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.002)
+    try:
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough: a forked child shares the lock
 
 
 def full_sync(descriptor: int) -> None:

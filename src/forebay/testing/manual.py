@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from random import Random
 from typing import TypeVar, Unpack
 
@@ -12,6 +13,7 @@ from forebay.engine.pool import InlineWaiter, WorkerPool
 from forebay.model.batch import Sink
 from forebay.model.checks import check_seconds
 from forebay.model.dead_letter import DeadLetter
+from forebay.model.limits import Rate
 from forebay.model.options import OptionArguments
 from forebay.process.host import ProcessHost
 from forebay.waiting import FOREVER, Waiter, run_blocking
@@ -23,7 +25,8 @@ class ManualBatcher(Batcher[T]):
     """The sink is called only inside `advance`, or inside a call that would wait, and on the caller's thread.
 
     A call that would wait, such as `flush`, `write`, `close` or a put on a full batcher, moves the clock
-    instead of sleeping. Backoff is jittered from a fixed seed.
+    instead of sleeping. Backoff is jittered from a fixed seed. A shared rate is counted here alone, since
+    other processes do not follow this clock.
 
     Attributes:
         now: The clock, in seconds from 0.
@@ -36,6 +39,8 @@ class ManualBatcher(Batcher[T]):
         self._time = _Clock()
         self.dead_letters: list[DeadLetter] = []
         options["handle_sigterm"] = False
+        if isinstance(rate := options.get("rate"), Rate):
+            options["rate"] = replace(rate, shared=None)
         options["dead_letters"] = options.get("dead_letters") or self.dead_letters.append
         super().__init__(sink, **options)
 

@@ -38,6 +38,13 @@ class Failure:
         return self.kind in ("unavailable", "broken")
 
     @property
+    def pushes_back(self) -> bool:
+        """The destination turned the call away, as with a 429 or a 503, or gave no reply in time."""
+        return self.kind == "unavailable" and (
+            self.timed_out or not (self.maybe_written or self.server_error)
+        )
+
+    @property
     def is_refusal(self) -> bool:
         """Ask only of a call with one item."""
         return self.kind in ("refusal", "too_large")

@@ -70,5 +70,6 @@ def stats(scheduler: Scheduler, now: float, *, accepted: int, disk_bytes: int, w
         out_of_order=scheduler.history.out_of_order,
         suspects=suspects(scheduler),
         refusing=int(is_refusing(scheduler)),
+        concurrency_limit=scheduler.concurrency.limit,
         health=health(scheduler, now),
     )

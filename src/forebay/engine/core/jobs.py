@@ -10,6 +10,7 @@ from forebay.engine.core.backlog import StreamBacklog
 from forebay.engine.core.lane import Call
 from forebay.engine.core.pending_batch import FailedItems
 from forebay.model.dead_letter import Cause
+from forebay.model.limits import RateRequest
 
 
 class OpenSink:
@@ -21,6 +22,12 @@ class Send:
     call: Call
     floor: float
     """No item of the batch's stream that is in memory has a lower number."""
+
+
+class AskRate(NamedTuple):
+    """Ask the count of a shared rate whether the next call may begin."""
+
+    request: RateRequest
 
 
 class StoreDeadLetters(NamedTuple):
@@ -63,4 +70,6 @@ class Loaded(NamedTuple):
     cause: Cause = "bad_item"
 
 
-Job: TypeAlias = OpenSink | Send | StoreDeadLetters | ForgetStreams | Load | LookForPeers | CloseSink
+Job: TypeAlias = (
+    OpenSink | AskRate | Send | StoreDeadLetters | ForgetStreams | Load | LookForPeers | CloseSink
+)

@@ -16,6 +16,7 @@ from forebay.engine.core.retry import SEVERAL_KEYS
 from forebay.engine.core.scheduler import Scheduler
 from forebay.engine.core.state import State, resolve_receipts
 from forebay.model.deadlines import DEADLINES
+from forebay.model.limits import RateReply
 from forebay.waiting import Waiter
 
 
@@ -48,13 +49,13 @@ class ResultRecorder:
         self._store_failures = 0
 
     def opened(self, failure: Failure | None, now: float) -> None:
-        state = self.state
-        state.sink = SinkState.OPEN_FAILED if failure else SinkState.OPEN
-        state.note_working("open")
-        if failure and state.phase not in STOPPED:
-            state.note_error(failure, "open", "broken" if failure.kind == "broken" else "retrying")
-            if (call := self._scheduler.take_chosen_call()) is not None:
-                self._record(call, Answer(failure), now)
+        self.state.sink = SinkState.OPEN_FAILED if failure else SinkState.OPEN
+        self._before_call("open", failure, now)
+
+    def rate_answered(self, reply: RateReply | None, failure: Failure | None, now: float) -> None:
+        assert self._scheduler.shared_rate is not None
+        self._scheduler.shared_rate.answered(reply, now)
+        self._before_call("rate", failure, now)
 
     def sent(self, call: Call, answer: Answer, now: float) -> Report:
         state = self.state
@@ -65,6 +66,7 @@ class ResultRecorder:
             state.note_error(failure)
         if call.usage is not None and self._scheduler.rate is not None:
             self._scheduler.rate.end(call.usage, now)
+        self._adapt_concurrency(call, answer, now)
         return self._record(call, answer, now)
 
     def stored(self, count: int, failure: Failure | None, now: float) -> list[PendingBatch]:
@@ -112,6 +114,23 @@ class ResultRecorder:
             self.state.sink = SinkState.OPEN_FAILED
         elif isinstance(job, Send):
             self.sent(job.call, Answer(failure), now)
+
+    def _before_call(self, step: str, failure: Failure | None, now: float) -> None:
+        """Record a step that must work before a sink call. If it failed, so has the call that waited."""
+        state = self.state
+        state.note_working(step)
+        if failure and state.phase not in STOPPED:
+            state.note_error(failure, step, "broken" if failure.kind == "broken" else "retrying")
+            if (call := self._scheduler.take_chosen_call()) is not None:
+                self._record(call, Answer(failure), now)
+
+    def _adapt_concurrency(self, call: Call, answer: Answer, now: float) -> None:
+        concurrency = self._scheduler.concurrency
+        failures = [answer.failure] if answer.failure else (answer.failures or {}).values()
+        if waits := [each.retry_after for each in failures if each.pushes_back]:
+            concurrency.pushed_back(call.lane.key, max(waits), now)
+        elif len(answer.failures or ()) < len(call.batch) and answer.failure is None:
+            concurrency.succeeded(now)
 
     def _record(self, call: Call, answer: Answer, now: float) -> Report:
         state, scheduler, lane = self.state, self._scheduler, call.lane

@@ -1,8 +1,8 @@
 """Decides each worker's next job, or when it should wake.
 
-Everything that delays a sink call meets here and nowhere else: `max_wait`, backoff, `Retry-After` and the
-rate. `_next_call` asks whether a call may begin now, and `_next_event` says when that could change. The two
-must agree, or a worker would spin or oversleep.
+Everything that delays a sink call meets here and nowhere else: `max_wait`, backoff, `Retry-After`, the
+rate and the limit on concurrency. `_pick` asks whether a call may begin now, and `_next_event` says when that
+could change. The two must agree, or a worker would spin or oversleep.
 
 A call is either for a lane that is already in flight (a retry, a part of a split batch, or a suspect), or for
 a new batch. Lanes wait in a heap, by when they are due, so that thousands of failing keys cost little.
@@ -16,8 +16,10 @@ import math
 from bisect import bisect_right
 from collections.abc import Hashable
 
+from forebay.engine.core.concurrency import ConcurrencyLimit
 from forebay.engine.core.fast_path import MEASURED_WINDOW_SECONDS, MeasuredWindow
 from forebay.engine.core.jobs import (
+    AskRate,
     CloseSink,
     ForgetStreams,
     Job,
@@ -30,7 +32,7 @@ from forebay.engine.core.jobs import (
 from forebay.engine.core.lane import AT_ONCE, Call, Lane, SinkHistory, Situation
 from forebay.engine.core.lifecycle import RUNNING, STOPPED, SinkState
 from forebay.engine.core.pending_batch import PendingBatch
-from forebay.engine.core.rate import RateWindow
+from forebay.engine.core.rate import SharedRate, rate_counter
 from forebay.engine.core.replay import Replay
 from forebay.engine.core.retry import Backoff
 from forebay.engine.core.state import State
@@ -46,10 +48,14 @@ class Scheduler:
         self.state = state
         self.history = history
         self.backoff = backoff
-        self.rate = None if state.options.rate is None else RateWindow(state.options.rate)
+        self.rate = rate_counter(state.options.rate)
+        self.shared_rate = self.rate if isinstance(self.rate, SharedRate) else None
+        self.concurrency = ConcurrencyLimit(state.options.concurrency, by_key=state.options.key is not None)
         self.running: dict[Waiter, tuple[float, Job]] = {}
         """Each worker that is not idle, with when its job began."""
         self.retry_after = self.no_storing_until = -math.inf
+        self._sending: set[Waiter] = set()
+        """The workers in `running` whose job is a sink call."""
         self._replay = replay
         self._keyed = state.options.keyed
         self._pauses = 0
@@ -87,6 +93,9 @@ class Scheduler:
                 )
             return math.inf if self._pauses else self._next_event(now) - now
         self.running[worker] = (now, job)
+        if isinstance(job, Send):
+            self._sending.add(worker)
+            self.concurrency.call_began(len(self._sending))
         if state.idle_workers and (
             state.accumulator.batches or state.failed or self._entries or self._chosen
         ):
@@ -97,6 +106,7 @@ class Scheduler:
         """Note that a worker is neither idle nor running a job. Gives the job that it had."""
         self.state.idle_workers.pop(worker, None)
         self.state.window_polled_until = -math.inf
+        self._sending.discard(worker)
         return self.running.pop(worker, (0, None))[1]
 
     def begin_closing_sink(self, worker: Waiter, now: float) -> None:
@@ -195,6 +205,10 @@ class Scheduler:
                 self.reschedule(lane)
         if state.producer_blocked and self._sink_is_free() and accumulator.next_ready(now) is None:
             accumulator.mark_all_ready("size" if state.pending >= state.options.capacity else "bytes")
+        # A permit is for the call that asked for it, and soon lapses, so that call goes first.
+        has_permit = self.shared_rate is not None and self.shared_rate.has_permit(now)
+        if has_permit and (job := self._send_chosen(now) or self._send_new(now)):
+            return job
         # With many lanes or suspects, retries alone could keep every worker busy. So they take turns.
         self._new_work_first = not self._new_work_first and (self._keyed or bool(accumulator.isolated))
         if self._new_work_first and not self._probe_is_next():
@@ -219,6 +233,8 @@ class Scheduler:
         """The gates that every call must pass."""
         if self.state.sink is SinkState.OPENING:
             return math.inf  # the worker that opens it wakes the others
+        if len(self._sending) >= self.concurrency.limit or (self.shared_rate and self.is_running(AskRate)):
+            return math.inf  # the worker whose job ends first looks for the next
         moment = self.retry_after
         if self.backoff.all_keys_until > moment and not self._probe_is_next():
             moment = self.backoff.all_keys_until
@@ -258,6 +274,10 @@ class Scheduler:
         if (look := self._replay.look_before(batch)) is not None:
             return look
         limit: float = self.history.batch_limit.items
+        # While a shared count is down, a call is chosen before asking, so that the retry limit applies.
+        is_reachable = self.shared_rate is not None and self.shared_rate.is_reachable
+        if is_reachable and (ask := self._ask_rate(batch, 1, int(min(limit, len(batch))), now)):
+            return ask
         if self.rate is not None:
             items, size = self.rate.room(now)
             fitting = (
@@ -277,6 +297,8 @@ class Scheduler:
         if state.sink is SinkState.OPEN_FAILED:
             state.sink = SinkState.OPENING
             return OpenSink()
+        if ask := self._ask_rate(call.batch, len(call.batch), len(call.batch), now):
+            return ask
         batch, call.began_at, self._chosen = call.batch, now, None
         batch.attempt += 1
         batch.calls += 1
@@ -284,6 +306,10 @@ class Scheduler:
         if self.rate is not None:
             call.usage = self.rate.begin(len(batch), sum(batch.sizes), now)
         return Send(call, self._own_floor() if batch.stream == state.stream else math.inf)
+
+    def _ask_rate(self, batch: PendingBatch, least: int, most: int, now: float) -> AskRate | None:
+        request = self.shared_rate and self.shared_rate.request(batch.sizes, least, most, now)
+        return AskRate(request) if request else None
 
     def _sink_is_free(self) -> bool:
         return not self.is_running(Send) if self._keyed else not self.state.lanes
