@@ -207,6 +207,11 @@ class BaseBatcher(Generic[T]):
         entry = engine.producer.prepare(copy, receipt)
         return None if engine.producer.try_put(entry, urgent, then_sync=not urgent) else entry
 
+    def _set_source_waits(self, source: object, waits: bool) -> None:
+        """Say whether `source` can give no more items until some that are pending are settled."""
+        core = self._engine_for_pid().core
+        core.run(core.state.set_source_waits, source, waits)
+
     async def _write(self, engine: Engine, item: T, copy: Any, waiter: Waiter, timeout: float | None) -> Any:
         producer, seconds = engine.producer, seconds_allowed(timeout)
         deadline = engine.core.clock() + seconds

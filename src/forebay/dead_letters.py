@@ -12,18 +12,16 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from itertools import groupby, islice
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from forebay.batcher import Batcher
-from forebay.errors import BadItem, PutTimeout, SinkError, StorageError
+from forebay.errors import PutTimeout, StorageError
 from forebay.model.batch import Sink
 from forebay.model.dead_letter import Cause, DeadLetter
-from forebay.model.options import Classifier
 from forebay.model.parcel import Parcel
 from forebay.model.spelling import spell
 from forebay.model.stats import Stats
 from forebay.model.traits import SinkTraits
-from forebay.recognition import recognize
 from forebay.storage.letters import retries
 from forebay.storage.letters.programs import other_programs
 from forebay.storage.letters.rows import Row
@@ -32,6 +30,8 @@ from forebay.storage.letters.streams import RetriedStreams, RetryStream
 from forebay.storage.letters.table import LetterTable
 
 _PARCEL_SIZE = 500
+_BLAMED = ("bad_item", "overtaken")
+"""The causes of letters that failed alone while other items got in."""
 
 
 class Retried(NamedTuple):
@@ -101,7 +101,6 @@ class DeadLetters(LetterStore):
         others = [each for each in others if self.count(**only | {"program": each})]
         for each in others:
             where, values = f"{where} AND program IS NOT ?", [*values, each]
-        options["classify"] = _refused_again(self.table, options.get("classify"), target)
         with retries.only_retry(self.table):
             keyed = retries.has_keys(self.table, where, values)
             run = _RetryRun(self.table, RetriedStreams(self.table, where, values), target, options, keyed)
@@ -116,23 +115,6 @@ class DeadLetters(LetterStore):
         left = max(total - stats.written - stats.dead - run.unreplayable, 0)
         last_error = (stats.last_error if left else None) or run.error or _not_sent(others)
         return Retried(stats.written, stats.dead, run.unreplayable, left, last_error)
-
-
-def _refused_again(table: LetterTable, given: Classifier | None, sink: SinkTraits) -> Classifier:
-    """Take an unrecognised error for a bad item if its class has made a letter before.
-
-    Otherwise the batcher would look for proof that the sink works, and among letters there may be none.
-    """
-    classes = retries.error_classes(table)
-
-    def classify(error: BaseException) -> SinkError | type[SinkError] | None:
-        for classifier in filter(None, (given, sink.classify)):
-            if (kind := classifier(error)) is not None:
-                return cast("SinkError | type[SinkError]", kind)
-        unrecognised = not isinstance(error, SinkError) and recognize(error) is None
-        return BadItem if unrecognised and type(error).__name__ in classes else None
-
-    return classify
 
 
 def _not_sent(programs: list[str]) -> str | None:
@@ -187,9 +169,10 @@ class _RetryRun:
         """How many letters parcels have reported, and how many the batcher had settled when last asked."""
 
     def parcels(self, letters: Iterable[tuple[Row, DeadLetter]]) -> Iterator[Parcel[Any]]:
-        for stream, run in groupby(self._replayable(letters), key=lambda each: each[0]):
+        runs = groupby(self._replayable(letters), key=lambda each: (each[0], each[2].cause in _BLAMED))
+        for (stream, blamed), run in runs:
             while self.store_error is None and (some := list(islice(run, _PARCEL_SIZE))):
-                yield self._parcel(stream, some)
+                yield self._parcel(stream, some, blamed)
 
     def close(self) -> Stats:
         try:
@@ -215,7 +198,7 @@ class _RetryRun:
                     self.error = f"letter {row.id}: {letter.error}"
 
     def _parcel(
-        self, stream: RetryStream, some: Sequence[tuple[RetryStream, int, DeadLetter]]
+        self, stream: RetryStream, some: Sequence[tuple[RetryStream, int, DeadLetter]], blamed: bool
     ) -> Parcel[Any]:
         ids = {position: letter.id or 0 for _, position, letter in some}
         self._keys = {id(letter.item): letter.key for _, _, letter in some}
@@ -226,6 +209,7 @@ class _RetryRun:
             stream=stream.name,
             floor=stream.floor,
             kept=True,
+            blamed=blamed,
             on_settled=lambda positions: self._settle([ids[position] for position in positions]),
         )
 

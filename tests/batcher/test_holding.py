@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import re
 
 import pytest
 
@@ -295,3 +296,64 @@ async def test_a_batcher_whose_put_many_is_cancelled_in_mid_batch_gets_each_item
         await sender.put_many(range(200))
         await sender.flush()
     assert written == list(range(200))
+
+
+def test_the_log_and_the_figures_say_which_items_are_held_why_and_until_when(caplog):
+    batcher, _, _ = down_until(math.inf, Mystery("about secret"), name="rows")
+    batcher.put_parcel(Parcel(["secret"] * 5, range(5), origin="rows.csv:{}".format))
+    batcher.advance(200)
+    holding = batcher.stats().holding
+    assert holding.startswith("5 items (rows.csv:0, rows.csv:1, rows.csv:2 and 2 more), since either they")
+    assert "Mystery" in holding and holding.endswith("the time limit is in 700 s")
+    lines = [line for line in caplog.messages if line.startswith("rows: holding 5 items (rows.csv:0, ")]
+    assert 2 <= len(lines) <= 4 and "secret" not in holding + caplog.text
+
+
+@pytest.mark.parametrize(
+    ("error", "options", "says"),
+    [
+        (Refusal(), {}, r"^200 items \(\w{8}-0, .* every item is refused .* the time limit is in 800 s$"),
+        (TimeoutError(), {"key": type}, r"^200 items \(a batch of 200 from \w{8}-0\), .* another 800 s; the"),
+        (
+            Mystery(),
+            {"retry": Retry(give_up_after=None)},
+            "until later items show which; there is no time limit",
+        ),
+    ],
+)
+def test_each_kind_of_hold_says_what_ends_it(error, options, says):
+    batcher, _, _ = down_until(150, error, max_wait=0, **options)
+    batcher.put_many(range(200))
+    batcher.advance(100)
+    assert re.search(says, batcher.stats().holding), batcher.stats().holding
+    batcher.advance(100)
+    assert batcher.stats().holding is None
+
+
+def test_an_item_that_was_blamed_before_needs_no_new_proof():
+    batcher = ManualBatcher(sink := Sink(poison(*range(50), error=Mystery)))
+    batcher.put_parcel(Parcel(range(51), range(51), blamed=True))
+    batcher.advance(1)
+    assert (dead(batcher), sink.items) == (list(range(50)), [50])
+
+
+def test_the_third_stop_at_a_limit_means_too_large():
+    (over_limit := Unavailable()).over_limit = True
+    with ManualBatcher(sink := Sink(lambda batch: over_limit if len(batch) > 5 else None)) as batcher:
+        batcher.put_many(range(10))
+    assert ([len(call) for call in sink.calls], sink.items) == ([10, 10, 10, 5, 5], list(range(10)))
+
+
+def test_a_sink_can_declare_that_no_item_causes_its_server_errors():
+    sink = Sink()
+    sink.items_cause_server_errors = False
+    batcher = ManualBatcher(sink)
+    sink.fault = lambda batch: ServerError() if batcher.now < 300 else None
+    batcher.put_many(range(10))
+    assert (batcher.flush(400).splits, sink.items) == (0, list(range(10)))
+
+
+def test_close_finds_the_item_that_draws_a_500():
+    with ManualBatcher(sink := Sink(lambda batch: http_error(500) if 70 in batch else None)) as batcher:
+        batcher.put_many(range(100))
+    assert (dead(batcher), len(sink.items)) == ([70], 99)

@@ -194,3 +194,8 @@ def test_on_a_terminal_it_follows_changes_until_ctrl_c(tmp_path):
             live.wait()
             os.close(screen)
             os.close(terminal)
+
+
+def test_it_says_which_items_are_held():
+    shown = drawn(overview(process(suspects=1, holding="1 item (rows.csv:7), since \x1b[2J[bold]")))
+    assert "1 item (rows.csv:7), since" in shown and "\x1b" not in shown and "[bold]" in shown

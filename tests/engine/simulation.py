@@ -9,7 +9,7 @@ from itertools import count
 from forebay import Retry
 from forebay.engine.classify import classify, read_return_value
 from forebay.engine.core import figures
-from forebay.engine.core.admission import NO_ROOM
+from forebay.engine.core.admission import KEY_IS_FULL, NO_ROOM
 from forebay.engine.core.failure import Answer
 from forebay.engine.core.jobs import Send
 from forebay.engine.measure import measure
@@ -104,7 +104,7 @@ class Simulation:
             self._wake_at = self.now
         while self._arrivals and self._arrivals[0] <= self.now:
             key, size = measure(core.options, self.offered)
-            if core.offer(self.offered, self.now, key=key, size=size) is NO_ROOM:
+            if core.offer(self.offered, self.now, key=key, size=size) in (NO_ROOM, KEY_IS_FULL):
                 break
             self._arrivals.popleft()
             self.offered += 1

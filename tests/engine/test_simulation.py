@@ -187,3 +187,37 @@ def test_a_refusal_that_began_before_the_destination_was_mended_costs_no_item():
         )
         run.put(1500)
         assert {letter.cause for letter in run.run().letters} <= {"overtaken"}
+
+
+def test_good_items_that_failed_in_an_outage_are_tried_though_the_oldest_is_bad():
+    for key in (None, type):
+        run = Simulation(lambda items, now: Mystery if now < 100 or 0 in items else None, key=key)
+        run.put(20)
+        assert sorted(run.run(140).written) == list(range(1, 20))
+
+
+def test_batches_that_keep_costing_letters_grow_back_slowly():
+    run = Simulation(lambda items, now: TimeoutError if len(items) > 100 else None)
+    run.put(30_000)
+    assert len(run.run().dead) == 500 + 250 + 125
+
+
+def test_a_probe_whose_reply_was_lost_is_never_followed_by_an_earlier_item():
+    def fault(items, now):
+        if items == [1] and not landed:
+            landed.append(now)
+            return ConnectionResetError
+        return None if landed else Mystery
+
+    landed = []
+    run = Simulation(fault, key=type)
+    run.put(5)
+    assert (run.run().dead, run.written) == ([0], [1, 2, 3, 4])
+
+
+def test_a_source_that_can_give_no_more_has_its_bad_item_decided():
+    run = Simulation(bad([0], ValueError), stored=True)
+    run.put(1)
+    assert run.run(100).dead == []
+    run.core.state.set_source_waits("source", True)
+    assert run.run(1).dead == [0]

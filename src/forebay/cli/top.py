@@ -78,6 +78,9 @@ def render(view: Overview) -> Group:
     if suspects := view.total("suspects"):
         held = f"{count(suspects, 'item')} held, to find out whether the item or the sink is at fault"
         lines.append(Text(f"Suspects: {held}", "yellow"))
+    for process in view.processes:
+        if holding := process.stats.holding:
+            lines.append(Text(f"Holding (pid {safe(process.status.pid)}): {safe(holding, 600)}", "yellow"))
     if early := view.total("out_of_order"):
         lines.append(Text(f"Out of order: {count(early, 'item')} written early, to test the sink", "yellow"))
     if view.dead_letters:

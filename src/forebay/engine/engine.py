@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from random import Random
 
 from forebay.engine.callers import current_job
@@ -18,7 +19,7 @@ from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.spool_manager import SpoolManager
 from forebay.engine.host import Host
 from forebay.engine.locked_core import LockedCore
-from forebay.engine.log import RateLimitedLog
+from forebay.engine.log import RateLimitedLog, describe_hold
 from forebay.engine.loop_end import LoopEnd
 from forebay.engine.pool import InlineWaiter, WorkerPool
 from forebay.engine.producer import Producer
@@ -129,7 +130,12 @@ class Engine:
             state.gather()
             return read(state.counters.accepted)
 
-        return read(state.implied_accepted()) if core.lock.held_here() else core.run(gather_and_read)
+        if core.lock.held_here():
+            return read(state.implied_accepted())
+        stats = core.run(gather_and_read)
+        if stats.suspects and (hold := core.run_now(figures.hold, core.scheduler)):
+            return replace(stats, holding=describe_hold(hold))
+        return stats
 
     def histograms(self) -> Histograms:
         return self.core.run(lambda: copy.deepcopy(self.core.state.counters.histograms))

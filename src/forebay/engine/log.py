@@ -9,12 +9,35 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from forebay.engine.core.failure import Failure
+from forebay.engine.core.figures import Hold
 
 logger = logging.getLogger("forebay")
 
 REMINDER_SECONDS = 60
 COUNT_SECONDS = 10
+HOLD_SECONDS = 1
 SINK = "the sink"
+
+
+def describe_hold(hold: Hold) -> str:
+    """Which items are held, why, and until when. It names items by origin or identity, and quotes none."""
+    names = [
+        batch.name_of_first() if len(batch) == 1 else f"a batch of {len(batch)} from {batch.name_of_first()}"
+        for batch in hold.oldest
+    ]
+    more = hold.items - sum(map(len, hold.oldest))
+    which = f"{hold.items} {'item' if hold.items == 1 else 'items'} ({', '.join(names)}"
+    which += f" and {more} more)" if more else ")"
+    if hold.failure.is_refusal:
+        why, until = "every item is refused", "until the destination takes an item"
+    else:
+        why, until = "either they or the sink may be at fault", "until later items show which"
+        if hold.seconds_until_probes > 0:
+            until += f"; to keep order, none is sent for another {hold.seconds_until_probes:.0f} s"
+    limit = "there is no time limit"
+    if hold.seconds_left < math.inf:
+        limit = f"the time limit is in {max(hold.seconds_left, 0):.0f} s"
+    return f"{which}, since {why} ({hold.failure.summary}), {until}; {limit}"
 
 
 @dataclass(slots=True)
@@ -32,6 +55,7 @@ class RateLimitedLog:
         self._clock = clock
         self._failing: dict[str, _Failing] = {}
         self._recovered_at: dict[str, float] = {}
+        self._hold_due_at = math.inf
         self._counts: dict[str, tuple[float, int]] = {}
 
     def write(self, level: int, message: str, *args: object, topic: str | None = None) -> None:
@@ -39,18 +63,29 @@ class RateLimitedLog:
         with suppress(Exception):  # a faulty handler must not stop a worker
             logger.log(level, "%s: " + message, self._name, *args, extra={"forebay_topic": topic})
 
-    def failing(self, what: str, failure: Failure, pending: int, suspects: Callable[[], int] = int) -> None:
+    def failing(self, what: str, failure: Failure, pending: int) -> None:
         state = "broken" if failure.kind == "broken" else "failing"
         level = logging.ERROR if state == "broken" else logging.WARNING
         if (seconds := self._due(what, state)) is None:
             return
-        held = f", {count} of them as suspects," if (count := suspects()) else ""
         if seconds:
-            message = "%s is still failing after %.0f s (%s); %d items%s wait"
-            self.write(level, message, what, seconds, failure.summary, pending, held)
+            message = "%s is still failing after %.0f s (%s); %d items wait"
+            self.write(level, message, what, seconds, failure.summary, pending)
         else:
-            message = "%s is %s (%s); keeping %d items%s and retrying"
-            self.write(level, message, what, state, failure.summary, pending, held, topic=state)
+            message = "%s is %s (%s); keeping %d items and retrying"
+            self.write(level, message, what, state, failure.summary, pending, topic=state)
+
+    def holding(self, find: Callable[[], Hold | None]) -> None:
+        """Say what is held, once the hold has outlasted a quick verdict, and then once a minute."""
+        now = self._clock()
+        if self._hold_due_at == math.inf:
+            self._hold_due_at = now + HOLD_SECONDS
+        elif now >= self._hold_due_at and (hold := find()) is not None:
+            self._hold_due_at = now + REMINDER_SECONDS
+            self.write(logging.WARNING, "holding %s", describe_hold(hold), topic="holding")
+
+    def holding_nothing(self) -> None:
+        self._hold_due_at = math.inf
 
     def refusing(self, failure: Failure, pending: int) -> None:
         if self._due(SINK, "refusing") is not None:

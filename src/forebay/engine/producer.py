@@ -21,6 +21,7 @@ from forebay.engine.core.admission import (
     ACCEPTED,
     CLOSED,
     DROPPED,
+    KEY_IS_FULL,
     NEEDS_SEGMENT,
     NO_ROOM,
     OFFER_AGAIN,
@@ -42,8 +43,9 @@ from forebay.model.parcel import Parcel, Unreadable
 from forebay.redaction import full_text
 from forebay.waiting import TaskWaiter, ThreadWaiter, Waiter
 
-DISK_POLL = 0.25
-"""Other programs can free disk space, and nothing announces it."""
+POLL = 0.25
+"""Nothing announces that another program has freed disk space, or that a failing key has room."""
+KEY_FAILS = "its key is failing, and such keys may hold only half of the capacity while others are written"
 INTERRUPTING = "a signal handler or destructor that interrupted it cannot wait"
 
 Offer: TypeAlias = Callable[[float, Waiter | None], Decision]
@@ -185,15 +187,14 @@ class Producer:
             if (allocator := self._spool.allocator) is not None:
                 allocator.leave_queue(waiter)
             self._after_offer()
-        if decision is NO_ROOM and queues:
+        if decision in (NO_ROOM, KEY_IS_FULL) and queues:
             core.run(self._admission.count_timed_out)
-            raise PutTimeout(
-                f"batcher {self._options.name!r} had no room for {seconds:g} s: {self._why()}", item
-            )
+            why = self._why(decision)
+            raise PutTimeout(f"batcher {self._options.name!r} had no room for {seconds:g} s: {why}", item)
         if decision is CLOSED and self._state.terminating and current_job.owner() is None:
             await self._block_until_killed(item, waiter)
-        if decision is NO_ROOM or decision is CLOSED:
-            self.refuse(item, decision, self._why())
+        if decision in (NO_ROOM, KEY_IS_FULL, CLOSED):
+            self.refuse(item, decision, self._why(decision))
 
     async def _keep_offering(
         self, offer: Offer, size: float, waiter: Waiter | None, seconds: float, queues: bool
@@ -206,6 +207,8 @@ class Producer:
             decision = offer(now, in_queue)
             if in_queue is not None and decision is NO_ROOM:
                 admission.start_waiting(in_queue, size)
+            elif in_queue is not None and decision is KEY_IS_FULL:
+                admission.wait_for_key(in_queue)
             elif in_queue is not None and decision not in (OFFER_AGAIN, NEEDS_SEGMENT):
                 admission.stop_waiting(in_queue, now - began, served=True)
             return decision
@@ -218,12 +221,14 @@ class Producer:
                 self._after_offer()
                 if decision is NEEDS_SEGMENT and allocator is not None:
                     await allocator.allocate(waiter, seconds, began + seconds)
-            elif decision is not NO_ROOM or in_queue is None:
+            elif decision not in (NO_ROOM, KEY_IS_FULL) or in_queue is None:
                 return decision
             elif (left := began + seconds - core.clock()) > 0:
                 if allocator is not None:
                     allocator.leave_queue(waiter)  # its place in the queue for room now keeps its order
-                await in_queue.wait(min(left, DISK_POLL) if admission.disk_error else left)
+                await in_queue.wait(
+                    min(left, POLL) if admission.disk_error or decision is KEY_IS_FULL else left
+                )
             else:
                 core.run(admission.stop_waiting, in_queue, core.clock() - began, False)
                 return decision
@@ -247,7 +252,9 @@ class Producer:
             return False
         return waiter.owner in self._core.run(lambda: [other.owner for other in waiting])
 
-    def _why(self) -> str:
+    def _why(self, decision: Decision) -> str:
+        if decision is KEY_IS_FULL:
+            return KEY_FAILS
         full = self._admission.disk_error or f"it is full, with {self._state.pending} items pending"
         if (
             not self._admission.disk_error

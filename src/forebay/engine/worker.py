@@ -241,11 +241,13 @@ class JobRunner:
         if retry_cause is not None and figures.is_refusing(core.scheduler):
             self._log.refusing(retry_cause, core.state.pending)
         elif retry_cause is not None:
-            self._log.failing(
-                SINK, retry_cause, core.state.pending, partial(core.run, figures.suspects, core.scheduler)
-            )
+            self._log.failing(SINK, retry_cause, core.state.pending)
         elif recovered:
             self._log.recovered(SINK)
+        if core.state.accumulator.isolated:
+            self._log.holding(partial(core.run_now, figures.hold, core.scheduler))
+        else:
+            self._log.holding_nothing()
         if early := core.scheduler.history.out_of_order:
             self._log.out_of_order(early)
 

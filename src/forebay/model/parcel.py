@@ -31,6 +31,8 @@ class Parcel(Generic[T]):
         floor: No position of `stream` below this will be put again, so the ledger may drop them.
         kept: The source still has the items and can deliver them again. They are then never spooled or
             dropped, and those unwritten at close are left with the source instead of becoming dead letters.
+        blamed: The items have been found bad before. One that fails alone with an unrecognised error is then
+            a dead letter at once, with no proof that the sink works.
         on_settled: Called on a worker with positions that have been written, or stored as dead letters, or
             dropped. It must be quick.
         accepted: How many items have been accepted. Putting the parcel again carries on from there.
@@ -43,6 +45,7 @@ class Parcel(Generic[T]):
     stream: str | None = None
     floor: int | None = None
     kept: bool = False
+    blamed: bool = False
     on_settled: Callable[[Sequence[int]], object] | None = None
     accepted: int = field(default=0, init=False)
 

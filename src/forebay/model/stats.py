@@ -64,6 +64,9 @@ class Stats:
     error_summary: str | None = field(
         default=None, metadata={"help": "Its class, code and place, which are safe to show"}
     )
+    holding: str | None = field(
+        default=None, metadata={"help": "Which items are suspects, why, and until when. It is safe to show"}
+    )
     health: Health = field(default="ok", metadata={"help": "ok, retrying, stalled, broken or closed"})
 
 

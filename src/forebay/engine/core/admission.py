@@ -2,7 +2,7 @@
 
 What must stay true: the items in memory never exceed `capacity`, counting the slots of an open window.
 Blocked producers get free room first, in the order they arrived. While any item is on disk alone, new items
-go behind it.
+go behind it. With `key`, the keys that are failing have only a share of the capacity (`failing_keys`).
 
 Nothing here waits. A producer that must wait joins `State.producers`, and offers its item again when woken.
 """
@@ -39,12 +39,13 @@ class Decision(Enum):
     ACCEPTED = "accepted"
     DROPPED = "accepted, at the cost of dropping it or older items"
     NO_ROOM = "no room"
+    KEY_IS_FULL = "there is room, but not for a key that is failing"
     OFFER_AGAIN = "there may be room once the items that were dropped are settled in the spool"
     NEEDS_SEGMENT = "there is room once the spool has a new segment, which is too slow to make under the lock"
     CLOSED = "closed"
 
 
-ACCEPTED, DROPPED, NO_ROOM, OFFER_AGAIN, NEEDS_SEGMENT, CLOSED = Decision
+ACCEPTED, DROPPED, NO_ROOM, KEY_IS_FULL, OFFER_AGAIN, NEEDS_SEGMENT, CLOSED = Decision
 
 
 class Admission:
@@ -140,15 +141,24 @@ class Admission:
 
     def start_waiting(self, waiter: Waiter, size: float) -> None:
         state = self.state
+        state.producers_of_failing_keys.discard(waiter)
         state.producers.join(waiter, size)
         if not state.producer_blocked and not state.producers.ahead_of(waiter):
             state.producer_blocked = True
             if not state.lanes or self.options.keyed:
                 state.wake_worker()
 
+    def wait_for_key(self, waiter: Waiter) -> None:
+        """Nothing wakes such a producer. It offers its item again after a short wait."""
+        state = self.state
+        state.producers_of_failing_keys.add(waiter)
+        state.producers.leave(waiter)
+        state.producers.wake_first()
+
     def stop_waiting(self, waiter: Waiter, waited: float, served: bool) -> None:
         state = self.state
-        if waiter in state.producers.waiters:
+        if waiter in state.producers.waiters or waiter in state.producers_of_failing_keys:
+            state.producers_of_failing_keys.discard(waiter)
             state.counters.put_wait_max = max(state.counters.put_wait_max, waited)
             state.counters.histograms.put_wait_seconds.observe(waited)
             state.producers.leave(waiter, served=served)
@@ -200,6 +210,15 @@ class Admission:
         item, key, size, payload, tag, estimate = entry
         needed = size if self.options.capacity_bytes else estimate
         decision = ACCEPTED
+        # A source that keeps its items gives them in order, so to refuse one would hold up every key.
+        if state.failing_keys.held and state.failing_keys.has_no_room(key, now) and not is_kept(tag):
+            if not self.options.overflow.startswith("drop"):
+                return KEY_IS_FULL
+            oldest = state.accumulator.first_of(key)
+            if self.options.overflow == "drop_newest" or oldest is None or oldest.is_kept():
+                return self._drop(item, tag)
+            self._evict(oldest)
+            decision = DROPPED
         fits = self._room(ahead) >= 1 and self._bytes_fit(needed, ahead)
         if not fits:
             state.out_of_room = True

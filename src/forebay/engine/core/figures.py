@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import fields
+from itertools import islice
+from typing import NamedTuple
 
+from forebay.engine.core.failure import Failure
 from forebay.engine.core.jobs import OpenSink, Send
 from forebay.engine.core.lifecycle import STOPPED
+from forebay.engine.core.pending_batch import PendingBatch
 from forebay.engine.core.scheduler import Scheduler
 from forebay.engine.core.state import Counters
 from forebay.model.stats import Health, Stats
@@ -45,6 +49,26 @@ def suspects(scheduler: Scheduler) -> int:
     return sum(len(each.batch) for lane in scheduler.state.failing_lanes for each in lane.suspects)
 
 
+class Hold(NamedTuple):
+    """What is held as suspects. All but the count are of the lane that has held its suspects longest."""
+
+    items: int
+    oldest: list[PendingBatch]
+    failure: Failure
+    seconds_left: float
+    seconds_until_probes: float
+
+
+def hold(scheduler: Scheduler, now: float) -> Hold | None:
+    lanes = [lane for lane in scheduler.state.failing_lanes if lane.suspects]
+    if not lanes:
+        return None
+    lane = min(lanes, key=lambda each: each.suspects[0].batch.serial)
+    oldest = [each.batch for each in islice(lane.suspects, 3)]
+    failure = lane.suspects[0].held_for
+    return Hold(suspects(scheduler), oldest, failure, lane.held_until() - now, lane.no_probe_before() - now)
+
+
 def stats(scheduler: Scheduler, now: float, *, accepted: int, disk_bytes: int, worker_alive: bool) -> Stats:
     state, counters = scheduler.state, scheduler.state.counters
     in_flight = sum(map(len, state.in_flight()))
@@ -61,7 +85,7 @@ def stats(scheduler: Scheduler, now: float, *, accepted: int, disk_bytes: int, w
         in_flight=in_flight,
         on_disk=state.backlog.count,
         disk_bytes=disk_bytes,
-        blocked_producers=len(state.producers),
+        blocked_producers=len(state.producers) + len(state.producers_of_failing_keys),
         oldest_age=now - min(times, default=now),
         triggers=dict(counters.triggers),
         worker_alive=worker_alive,

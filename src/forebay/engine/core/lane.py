@@ -164,6 +164,8 @@ class SinkHistory:
             return replace(failure, kind="unavailable")  # the call began before the destination was mended
         if failure.server_error and not self.sink.items_cause_server_errors:
             failure = replace(failure, server_error=False)
+        if failure.kind == "unrecognised" and len(call.batch) == 1 and call.batch.was_blamed():
+            return replace(failure, kind="bad_item")
         if failure.over_limit and call.batch.attempt >= WHOLE_TRIES:
             return replace(failure, kind="too_large")
         return failure
@@ -359,8 +361,6 @@ class Lane:
         self.deliveries: list[Delivery] = []
         self.suspects: deque[Suspect] = deque()
         """Oldest first. All of them are older than the deliveries that their probes come from."""
-        self.count = 0
-        """Of the items in both."""
         self.retry_after = -math.inf
         self._options = options
         self._ordered = options.key is not None or options.partition_by is not None
@@ -392,8 +392,22 @@ class Lane:
             yield self._outage or self.suspects[0].held_for
         yield from (delivery.failure for delivery in self.deliveries if delivery.failure is not None)
 
+    def held_until(self) -> float:
+        """When the oldest suspect stops waiting for evidence. It may be never."""
+        oldest = self.suspects[0]
+        if oldest.held_for.is_refusal:
+            return self._history.refusing_since + oldest.longest_hold(oldest.batch)
+        return oldest.budget.deadline
+
+    def no_probe_before(self) -> float:
+        """With order, nothing passes an item that is held for a server error until it has waited long."""
+        return (
+            self.suspects[0].budget.since + LONG_WAIT
+            if self._ordered and self._holds_server_error()
+            else AT_ONCE
+        )
+
     def add(self, batch: PendingBatch) -> Delivery:
-        self.count += len(batch)
         self.deliveries.append(self._new_delivery(batch))
         return self.deliveries[-1]
 
@@ -487,9 +501,7 @@ class Lane:
 
     def _probe_earned_at(self) -> float:
         earned_at = self._paid_until() + self._call_seconds / self._probe_share()
-        if self._ordered and self._holds_server_error():
-            return max(earned_at, self.suspects[0].budget.since + LONG_WAIT)
-        return earned_at
+        return max(earned_at, self.no_probe_before())
 
     def _paid_until(self) -> float:
         """Lanes share the time for probes, so that more keys do not mean more risk."""
@@ -530,8 +542,6 @@ class Lane:
             self._tested(call, failure, now, situation, outcome)
         else:
             self._hold(source, now, outcome)  # a call that was already running is no evidence
-        self.count -= sum(len(batch) for batch, _ in outcome.written)
-        self.count -= sum(len(each.batch) for each in outcome.failed)
         return outcome
 
     def _drop_finished(self, outcome: Outcome) -> None:
@@ -605,8 +615,7 @@ class Lane:
             return
         is_new = self._outage is None and self._is_new(oldest)
         self._retries += not (is_new or self._to_retest or (is_probe and self._outage is None))
-        hold_ends = self._history.refusing_since + oldest.longest_hold(oldest.batch)
-        limits = oldest.budget.deadline, hold_ends, oldest.budget.since + LONG_WAIT
+        limits = self.held_until(), oldest.budget.since + LONG_WAIT
         after_backoff = now + self._backoff.delay(self._retries, now, 2 * self._call_seconds)
         self._retry_at = min([after_backoff, *(each for each in limits if each > now)])
         if self._outage is not None or is_new:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, groupby, repeat
 from operator import itemgetter
@@ -88,6 +89,17 @@ class PendingBatch:
 
     def is_kept(self) -> bool:
         return is_kept(self.tags.get(self.numbers[0]))
+
+    def was_blamed(self) -> bool:
+        return type(tag := self.tags.get(self.numbers[0])) is ParcelTag and tag.parcel.blamed
+
+    def name_of_first(self) -> str:
+        """Its first item's origin or identity. Call it without the lock: `origin` may be users' code."""
+        number = self.numbers[0]
+        if type(tag := self.tags.get(number)) is ParcelTag:
+            with suppress(Exception):
+                return tag.parcel.origin(tag.positions[number - tag.first])
+        return f"{self.stream[:8]}-{number}"
 
     def is_awaited(self) -> bool:
         """Whether a caller waits for any of its items."""

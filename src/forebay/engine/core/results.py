@@ -150,6 +150,7 @@ class ResultRecorder:
             written.append(batch)
         if outcome.written and state.options.keyed:
             scheduler.backoff.key_succeeded()
+            state.failing_keys.note_written(lane.key, now)
         if (retry_cause := outcome.retry_cause) is not None:
             self._hold_back(call, retry_cause, seconds, now)
         scheduler.reschedule(lane)

@@ -149,11 +149,10 @@ class Scheduler:
         has_probe = lane.source_of_probes() is not None or state.accumulator.first_of(lane.key) is not None
         no_room = state.held >= state.options.capacity or state.out_of_room or bool(state.backlog.count)
         may_load = bool(state.backlog.count) and self._replay.next_load() is not None
-        return Situation(
-            has_probe,
-            caller_waits=(bool(state.watchers) or state.phase not in RUNNING) and not may_load,
-            is_full=no_room and not (has_probe or may_load or state.accumulator.batches),
-        )
+        is_full = no_room and not (may_load or state.accumulator.batches)
+        is_full |= bool(state.waiting_sources) or state.failing_keys.has_no_room(lane.key, self._now)
+        is_awaited = bool(state.watchers or state.waiting_sources) or state.phase not in RUNNING
+        return Situation(has_probe, is_awaited and not may_load, is_full and not has_probe)
 
     def reschedule(self, lane: Lane) -> None:
         """Note when `lane` is next due, after anything about it has changed."""
@@ -162,10 +161,10 @@ class Scheduler:
         if self._keyed or lane.suspects or state.accumulator.isolated:
             state.accumulator.set_in_flight(lane.key, bool(lane.deliveries), isolated=bool(lane.suspects))
         if not (lane.deliveries or lane.suspects):
-            state.failing_lanes.discard(lane)
+            state.set_failing(lane, False)
             del state.lanes[lane.key]
             return
-        (state.failing_lanes.add if any(lane.failures()) else state.failing_lanes.discard)(lane)
+        state.set_failing(lane, any(lane.failures()))
         due = lane.plan(self.situation).at
         if not lane.probe_is_next:
             due = max(due, self._now)  # so that lanes which are due take turns

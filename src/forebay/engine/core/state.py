@@ -26,6 +26,7 @@ from typing import Any
 
 from forebay.engine.core.accumulator import Accumulator
 from forebay.engine.core.backlog import Backlog
+from forebay.engine.core.failing_keys import FailingKeys
 from forebay.engine.core.failure import Failure
 from forebay.engine.core.fast_path import Window
 from forebay.engine.core.lane import Lane
@@ -86,6 +87,7 @@ class State:
         self.lanes: dict[Hashable, Lane] = {}
         self.failing_lanes: set[Lane] = set()
         """Those whose items wait because of a failure."""
+        self.failing_keys = FailingKeys(options.capacity)
         self.failed: list[FailedItems] = []
         self.backlog = Backlog(stream)
         self.held = 0
@@ -99,6 +101,10 @@ class State:
         self.next_number = 0
 
         self.producers = WaitQueue()
+        self.producers_of_failing_keys: set[Waiter] = set()
+        """These wait apart from `producers`, or they would hold up the other keys' puts."""
+        self.waiting_sources: set[Hashable] = set()
+        """Sources that can give no more items until some that are pending are settled."""
         self.idle_workers: dict[Waiter, None] = {}
         self.watchers = Watchers()
         self.producer_blocked = False
@@ -163,6 +169,8 @@ class State:
         batch.items.append(item)
         self.grow(1, size if self.options.capacity_bytes else estimate)
         self.accumulator.grew(batch)
+        if self.failing_keys.held:
+            self.failing_keys.change(batch.key, 1)
 
     def mark_dead(
         self, item: Any, stream: str, number: int, tag: Tag | None, cause: Cause, text: str, now: float
@@ -195,6 +203,7 @@ class State:
         self.held -= len(batch)
         self.held_bytes = self.held_bytes - self.bytes_of(batch) if self.held else 0
         self.producer_blocked = self.out_of_room = False
+        self.failing_keys.change(batch.key, -len(batch))
         resolve_receipts(batch, outcome, details)
         self.producers.wake_first()
         self.wake_watchers()
@@ -208,6 +217,21 @@ class State:
     def note_working(self, part: str) -> bool:
         """True if `part` had been failing."""
         return self.problems.pop(part, None) is not None
+
+    def set_failing(self, lane: Lane, is_failing: bool) -> None:
+        if not is_failing:
+            self.failing_lanes.discard(lane)
+            self.failing_keys.discard(lane.key)
+        elif lane not in self.failing_lanes:
+            self.failing_lanes.add(lane)
+            if self.options.key is not None and self.options.overflow != "spill":
+                dead = (each.batch for each in self.failed if each.batch.key == lane.key)
+                batches = chain(lane.batches(), self.accumulator.lanes.get(lane.key, ()), dead)
+                self.failing_keys.add(lane.key, sum(map(len, batches)))
+
+    def set_source_waits(self, source: Hashable, waits: bool) -> None:
+        (self.waiting_sources.add if waits else self.waiting_sources.discard)(source)
+        self.accumulator.review_isolated(self.accumulator.isolated)
 
     def wake_worker(self) -> None:
         """Wake one idle worker. If there is work for more, it wakes the next."""

@@ -70,7 +70,8 @@ class WindowOpener:
     ) -> None:
         """Perhaps open one, after an item was added to `batch`. `free` gives the room in items and bytes."""
         state, options = self._state, self._state.options
-        if not self._allowed or not (wanted := self._slots_wanted(batch, now)):
+        # Items in a window would not be counted against the share of failing keys.
+        if not self._allowed or state.failing_keys.held or not (wanted := self._slots_wanted(batch, now)):
             return
         state.reserved = wanted
         room, free_bytes = free()

@@ -20,7 +20,7 @@ from forebay.waiting.stuck import Outage, Stall
 
 FETCH_COUNT = 2000
 
-_IDLE_WAIT = _SUSPECT_WAIT = 0.25
+_IDLE_WAIT = 0.25
 _TRICKLE, _TRICKLE_WAIT = 50, 0.01
 
 log = logging.getLogger("forebay")
@@ -39,8 +39,10 @@ class ConsumerLoop:
         try:
             while not (self._stopping() or self._prefetch.batcher_closed or self._batcher_closed()):
                 self._with_retry(self._step)
-            self._drain(math.inf, self._while_stopping)
+            self._prefetch.set_no_more_can_come(True)
+            self._drain(math.inf, lambda: self._with_retry(self._reader.maintain))
         finally:
+            self._prefetch.set_no_more_can_come(False)
             self._leave()
 
     def _step(self) -> None:
@@ -48,8 +50,13 @@ class ConsumerLoop:
         prefetch.put()
         prefetch.collect(reader.settle)
         reader.maintain()
-        if reader.at_limit and prefetch.needs_probe():
-            self._wait_for_suspects()
+        prefetch.set_no_more_can_come(reader.at_limit)
+        if reader.at_limit and self._logging.due() and prefetch.needs_probe():
+            self._logging.done()
+            message = (
+                "%s: failing messages fill the consumer's limit, so none can follow; raise max_ack_pending"
+            )
+            log.warning(message, self._source.name)
         if not (room := prefetch.room()):
             prefetch.wait()
             return
@@ -59,22 +66,6 @@ class ConsumerLoop:
         if 0 < prefetch.count - before < min(room, _TRICKLE):
             prefetch.put()
             time.sleep(_TRICKLE_WAIT)  # or a trickle would cost the broker a request for every message
-
-    def _while_stopping(self) -> None:
-        self._with_retry(self._reader.maintain)
-        if self._prefetch.needs_probe():
-            # Left to `close`, they would become dead letters when they can no longer be acknowledged.
-            self._prefetch.flush(_SUSPECT_WAIT)
-
-    def _wait_for_suspects(self) -> None:
-        """No probe can come. For a caller who waits, the batcher decides on the evidence that it has."""
-        if self._logging.due():
-            self._logging.done()
-            message = (
-                "%s: failing messages fill the consumer's limit, so none can follow; raise max_ack_pending"
-            )
-            log.warning(message, self._source.name)
-        self._prefetch.flush(_SUSPECT_WAIT)
 
     def _with_retry(self, step: Callable[[], None]) -> None:
         if self._outage.backoff_left():

@@ -66,6 +66,7 @@ class Prefetch:
         self._call, self._decoder, self._max_bytes = call, decoder, max_bytes
         self._already_dead = AlreadyDead(batcher.options)
         self._bytes = 0
+        self._no_more = False
         self._waiting: deque[Parcel[Any]] = deque()
         self._reports: deque[tuple[_Unsettled, Sequence[int]]] = deque()
         self._reported = threading.Event()
@@ -81,6 +82,12 @@ class Prefetch:
         """Whether the batcher holds suspects, and has no other message to test the sink with."""
         stats = self.batcher.stats()
         return bool(stats.suspects and not stats.queued)
+
+    def set_no_more_can_come(self, no_more: bool) -> None:
+        """Tell the batcher whether it is any use to hold suspects until later messages come."""
+        if no_more != self._no_more:
+            self._no_more = no_more
+            self.batcher._set_source_waits(self, no_more)
 
     def add(self, fetched: Fetched) -> int:
         """Decode the messages, and queue them for `put`. Gives how many tombstones were skipped."""
@@ -141,12 +148,9 @@ class Prefetch:
         if not self._reported.is_set():
             stats = self.batcher.stats()
             if stats.queued and stats.in_flight <= stats.suspects:
-                self.flush(0)
+                with suppress(StillPending, Closed):
+                    self._call(self.batcher.flush, timeout=0)
         self._reported.wait(0 if self._waiting else TICK)
-
-    def flush(self, seconds: float) -> None:
-        with suppress(StillPending, Closed):
-            self._call(self.batcher.flush, timeout=seconds)
 
     def _report(self, unsettled: _Unsettled, positions: Sequence[int]) -> None:
         self._reports.append((unsettled, positions))

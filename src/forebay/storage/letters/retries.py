@@ -31,12 +31,6 @@ def only_retry(table: LetterTable) -> Iterator[None]:
         os.close(descriptor)
 
 
-def error_classes(table: LetterTable) -> set[str]:
-    """The names of the classes of error for which items were blamed."""
-    name = "substr(error, 1, instr(error || ':', ':') - 1)"
-    return {each for (each,) in table.query(f"SELECT DISTINCT {name} FROM letters WHERE cause = 'bad_item'")}
-
-
 def has_keys(table: LetterTable, where: str, values: Sequence[object]) -> bool:
     """Whether any of the matching letters came from a batcher with `key`."""
     sql = f"SELECT 1 FROM letters WHERE key NOTNULL AND {where} LIMIT 1"
