@@ -7,7 +7,7 @@ import platform
 
 import benchmarks
 
-NOT_TOPICS = {"__main__", "harness"}
+NOT_TOPICS = {"__main__", "harness", "loading"}
 
 
 def main() -> None:

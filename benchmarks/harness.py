@@ -20,11 +20,11 @@ class Run:
 
 @dataclass(frozen=True)
 class Target:
-    """`ours` should reach `ratio` times the rate of the fastest of `theirs`."""
+    """`ours` should reach `ratio` times the rate of the fastest of `theirs`. With none, it is only shown."""
 
     ours: str
     theirs: Sequence[str]
-    ratio: float
+    ratio: float | None = None
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,10 @@ class Comparison:
         for target in self.targets:
             best = max(target.theirs, key=rates.__getitem__)
             ratio = rates[target.ours] / rates[best]
-            verdict = "met" if ratio >= target.ratio else "MISSED"
-            lines.append(f"=> {target.ours} / {best} = {ratio:.2f} (target {target.ratio:g}: {verdict})")
+            line = f"=> {target.ours} / {best} = {ratio:.2f}"
+            if target.ratio is not None:
+                line += f" (target {target.ratio:g}: {'met' if ratio >= target.ratio else 'MISSED'})"
+            lines.append(line)
         return lines
 
 

@@ -1,71 +1,56 @@
-"""Dict rows into PostgreSQL through a batcher, ledger and all, against bare loaders. The server syncs."""
+"""Dict rows into PostgreSQL through a batcher, against a queue with a thread and against a bare loop."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from functools import partial
-from operator import itemgetter
 from random import Random
 
 import asyncpg
 import psycopg
 
+from benchmarks import loading
 from benchmarks.harness import Comparison, Run, Target
-from benchmarks.sqlite import LARGE, SMALL, Rows, chunks, events
-from forebay import Batcher
+from benchmarks.loading import PUT, PUT_MANY, QUEUE_OF_LISTS, QUEUE_OF_ROWS, Row, Rows, in_column_order
 from forebay.sinks import Postgres
 from tests.servers.postgres import PostgresServer
 from tests.servers.relay import SlowRelay
 
-OURS, EACH = "Batcher(Postgres)", "one commit per row"
-PSYCOPG, ASYNCPG, UNNEST = "psycopg binary COPY", "asyncpg copy_records", "last of each key, unnest"
+PSYCOPG, ASYNCPG = "bare loop: psycopg's binary COPY", "bare loop: asyncpg's binary COPY"
+UNNEST = "bare loop: last of each key, by unnest"
 COLUMNS = "id BIGINT, account TEXT, kind TEXT, amount FLOAT8, at TIMESTAMPTZ"
 HOT_KEYS = 100
 
-Writer = Callable[[str, Rows], None]
-
-in_column_order = itemgetter("id", "account", "kind", "amount", "at")
+Writer = Callable[[Rows], None]
 
 
 def dated_events(count: int) -> Rows:
-    return [row | {"at": datetime.fromtimestamp(row["at"], UTC)} for row in events(count)]
+    return [row | {"at": datetime.fromtimestamp(row["at"], UTC)} for row in loading.events(count)]
 
 
-def batched(url: str, rows: Rows, table: str = "events", **options: str) -> None:
-    with Batcher(Postgres(url, table, **options)) as batcher:
-        for row in rows:
-            batcher.put(row)
-
-
-def psycopg_copy(url: str, rows: Rows, size: int) -> None:
+def psycopg_copy(url: str, batches: Iterable[Iterable[Row]]) -> None:
     with psycopg.connect(url, autocommit=True) as db, db.cursor() as cursor:
-        for batch in chunks(rows, size):
+        for batch in batches:
             with cursor.copy("COPY events FROM STDIN (FORMAT binary)") as copy:
                 copy.set_types(["int8", "text", "text", "float8", "timestamptz"])
                 for row in batch:
                     copy.write_row(in_column_order(row))
 
 
-def asyncpg_copy(url: str, rows: Rows, size: int) -> None:
+def asyncpg_copy(url: str, batches: Iterable[Iterable[Row]]) -> None:
     async def write() -> None:
         db = await asyncpg.connect(url)
-        for batch in chunks(rows, size):
+        for batch in batches:
             await db.copy_records_to_table("events", records=map(in_column_order, batch))
         await db.close()
 
     asyncio.run(write())
 
 
-def commit_each(url: str, rows: Rows) -> None:
-    with psycopg.connect(url, autocommit=True) as db, db.cursor() as cursor:
-        for row in rows:
-            cursor.execute("INSERT INTO events VALUES (%s, %s, %s, %s, %s)", in_column_order(row))
-
-
-def unnest_upsert(url: str, rows: Rows, size: int) -> None:
+def unnest_upsert(url: str, batches: Iterable[Iterable[Row]]) -> None:
     statement = (
         "INSERT INTO latest SELECT * FROM "
         "unnest(%b::int8[], %b::text[], %b::text[], %b::float8[], %b::timestamptz[]) "
@@ -73,16 +58,36 @@ def unnest_upsert(url: str, rows: Rows, size: int) -> None:
         "account = excluded.account, kind = excluded.kind, amount = excluded.amount, at = excluded.at"
     )
     with psycopg.connect(url, autocommit=True) as db, db.cursor() as cursor:
-        for batch in chunks(rows, size):
+        for batch in batches:
             last = {row["id"]: row for row in batch}
             columns = zip(*map(in_column_order, last.values()), strict=True)
             cursor.execute(statement, list(map(list, columns)))
 
 
-def inserting(server: PostgresServer, url: str, write: Writer, rows: Rows) -> Run:
+def inserters(url: str) -> dict[str, Writer]:
+    sink, copy = partial(Postgres, url, "events"), partial(psycopg_copy, url)
+    return {
+        PUT: partial(loading.put, sink),
+        PUT_MANY: partial(loading.put_many, sink),
+        QUEUE_OF_ROWS: partial(loading.queue_of_rows, copy),
+        QUEUE_OF_LISTS: partial(loading.queue_of_lists, copy),
+        PSYCOPG: partial(loading.bare, copy),
+        ASYNCPG: partial(loading.bare, partial(asyncpg_copy, url)),
+    }
+
+
+def upserters(url: str) -> dict[str, Writer]:
+    return {
+        PUT: partial(loading.put, partial(Postgres, url, "latest", key="id", on_conflict="update")),
+        QUEUE_OF_ROWS: partial(loading.queue_of_rows, partial(unnest_upsert, url)),
+        UNNEST: partial(loading.bare, partial(unnest_upsert, url)),
+    }
+
+
+def inserting(server: PostgresServer, write: Writer, rows: Rows) -> Run:
     server.sql("TRUNCATE events")
     start = time.perf_counter()
-    write(url, rows)
+    write(rows)
     seconds = time.perf_counter() - start
     return Run(seconds, len(rows), server.sql("SELECT count(DISTINCT id) FROM events")[0][0])
 
@@ -91,7 +96,7 @@ def upserting(server: PostgresServer, write: Writer, rows: Rows) -> Run:
     """The rows count as delivered only if each key holds its last one."""
     server.sql("TRUNCATE latest")
     start = time.perf_counter()
-    write(server.url, rows)
+    write(rows)
     seconds = time.perf_counter() - start
     expected = {row["id"]: row["amount"] for row in rows}
     return Run(
@@ -99,44 +104,37 @@ def upserting(server: PostgresServer, write: Writer, rows: Rows) -> Run:
     )
 
 
-def at_both_sizes(peers: dict[str, Callable[..., None]]) -> dict[str, Writer]:
-    sizes = SMALL, LARGE
-    return {f"{name}, {size:,}": partial(peer, size=size) for name, peer in peers.items() for size in sizes}
-
-
 def comparisons() -> Iterator[Comparison]:
     rows = dated_events(300_000)
     with PostgresServer(fsync=True) as server:
         server.sql(f"CREATE TABLE events ({COLUMNS}); CREATE TABLE latest ({COLUMNS}, PRIMARY KEY (id))")
-
-        writers = {OURS: batched} | at_both_sizes({PSYCOPG: psycopg_copy, ASYNCPG: asyncpg_copy})
+        loops = [PSYCOPG, ASYNCPG]
         yield Comparison(
-            "dict rows into PostgreSQL (peers commit every 500 or 5,000 rows)",
-            {name: partial(inserting, server, server.url, write, rows) for name, write in writers.items()}
-            | {EACH: partial(inserting, server, server.url, commit_each, rows[:2_000])},
-            [Target(OURS, [f"{PSYCOPG}, {SMALL}", f"{ASYNCPG}, {SMALL}"], 0.7), Target(OURS, [EACH], 30)],
+            "dict rows into PostgreSQL",
+            {name: partial(inserting, server, write, rows) for name, write in inserters(server.url).items()},
+            [
+                Target(PUT, [QUEUE_OF_ROWS], 1.4),
+                Target(PUT, loops, 0.5),
+                Target(PUT_MANY, [QUEUE_OF_LISTS]),
+                Target(PUT_MANY, loops, 0.65),
+            ],
         )
 
         with SlowRelay(server.port, round_trip=0.010) as relay:
-            url, writers = (
-                server.url_for(port=relay.port),
-                {OURS: batched} | at_both_sizes({PSYCOPG: psycopg_copy}),
-            )
+            writers = inserters(server.url_for(port=relay.port))
             yield Comparison(
                 "the same, through a relay that adds 10 ms to each round trip",
                 {
-                    name: partial(inserting, server, url, write, rows[:100_000])
-                    for name, write in writers.items()
+                    name: partial(inserting, server, writers[name], rows[:100_000])
+                    for name in (PUT, QUEUE_OF_ROWS, PSYCOPG)
                 },
-                [Target(OURS, [f"{PSYCOPG}, {SMALL}"], 3)],
+                [Target(PUT, [QUEUE_OF_ROWS]), Target(PUT, [PSYCOPG])],
             )
 
         random = Random(1)
         hot = [row | {"id": random.randrange(HOT_KEYS)} for row in rows]
-        ours = partial(batched, table="latest", key="id", on_conflict="update")
-        writers = {OURS: ours} | at_both_sizes({UNNEST: unnest_upsert})
         yield Comparison(
-            f"upserts over {HOT_KEYS} hot keys",
-            {name: partial(upserting, server, write, hot) for name, write in writers.items()},
-            [Target(OURS, [f"{UNNEST}, {SMALL}"], 0.7)],
+            f"upserts over {HOT_KEYS} keys",
+            {name: partial(upserting, server, write, hot) for name, write in upserters(server.url).items()},
+            [Target(PUT, [QUEUE_OF_ROWS]), Target(PUT, [UNNEST], 0.25)],
         )

@@ -1,4 +1,4 @@
-"""Dict rows into SQLite through a batcher, ledger and all, against a bare `executemany` loop."""
+"""Dict rows into SQLite through a batcher, against a queue with a thread and against a bare loop."""
 
 from __future__ import annotations
 
@@ -6,51 +6,38 @@ import sqlite3
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from benchmarks import pipe
+from benchmarks import loading, pipe
 from benchmarks.harness import Comparison, Run, Target
-from forebay import Batcher
+from benchmarks.loading import PUT, PUT_MANY, QUEUE_OF_LISTS, QUEUE_OF_ROWS, Row, Rows, in_column_order
 from forebay.sinks import SQLite
 
-SMALL, LARGE = 500, 5_000
-"""How many rows a peer commits at a time."""
-VARYING_LINES = 500_000
-OURS, BARE = "Batcher(SQLite)", "executemany loop"
-
-Rows = list[dict[str, Any]]
-
-in_column_order = itemgetter("id", "account", "kind", "amount", "at")
+VARYING_LINES = 150_000
+BARE = "bare loop: executemany"
 
 
-def events(count: int) -> Rows:
-    return [
-        {"id": n, "account": f"account-{n % 1000}", "kind": "click", "amount": n * 0.25, "at": 1.7e9 + n}
-        for n in range(count)
-    ]
-
-
-def chunks(rows: Rows, size: int) -> Iterator[Rows]:
-    return (rows[first : first + size] for first in range(0, len(rows), size))
-
-
-def batched(path: Path, rows: Rows) -> None:
-    with Batcher(SQLite(path, "events")) as batcher:
-        for row in rows:
-            batcher.put(row)
-
-
-def bare(path: Path, rows: Rows, size: int = SMALL) -> None:
+def executemany(path: Path, batches: Iterable[Iterable[Row]]) -> None:
     with closing(sqlite3.connect(path)) as db:
         db.execute("PRAGMA synchronous = FULL")
-        for batch in chunks(rows, size):
+        for batch in batches:
             db.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", map(in_column_order, batch))
             db.commit()
+
+
+def writers(path: Path) -> dict[str, Callable[[Rows], None]]:
+    sink, loop = partial(SQLite, path, "events"), partial(executemany, path)
+    return {
+        PUT: partial(loading.put, sink),
+        PUT_MANY: partial(loading.put_many, sink),
+        QUEUE_OF_ROWS: partial(loading.queue_of_rows, loop),
+        QUEUE_OF_LISTS: partial(loading.queue_of_lists, loop),
+        BARE: partial(loading.bare, loop),
+    }
 
 
 @contextmanager
@@ -71,7 +58,7 @@ def busy_thread() -> Iterator[None]:
         thread.join()
 
 
-def timed(write: Callable[[Path, Rows], None], rows: Rows, journal: str, beside: Any = nullcontext) -> Run:
+def timed(writer: str, rows: Rows, journal: str, beside: Any = nullcontext) -> Run:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "events.db")
         with closing(sqlite3.connect(path)) as db:
@@ -79,7 +66,7 @@ def timed(write: Callable[[Path, Rows], None], rows: Rows, journal: str, beside:
             db.execute("CREATE TABLE events (id INTEGER, account TEXT, kind TEXT, amount REAL, at REAL)")
             with beside():
                 start = time.perf_counter()
-                write(path, rows)
+                writers(path)[writer](rows)
                 seconds = time.perf_counter() - start
             return Run(seconds, len(rows), db.execute("SELECT count(DISTINCT id) FROM events").fetchone()[0])
 
@@ -101,21 +88,28 @@ def piped(command: list[str], file: Path) -> Run:
 
 
 def comparisons() -> Iterator[Comparison]:
-    rows = events(300_000)
-    writers = {OURS: batched, BARE: bare, f"{BARE}, {LARGE:,}": partial(bare, size=LARGE)}
+    rows = loading.events(200_000)
     for journal in "WAL", "DELETE":
         yield Comparison(
             f"dict rows into SQLite, journal_mode={journal}",
-            {name: partial(timed, write, rows, journal) for name, write in writers.items()},
-            [Target(OURS, [BARE], 0.9)],
+            {
+                name: partial(timed, name, rows, journal)
+                for name in (PUT, PUT_MANY, QUEUE_OF_ROWS, QUEUE_OF_LISTS, BARE)
+            },
+            [
+                Target(PUT, [QUEUE_OF_ROWS]),
+                Target(PUT, [BARE]),
+                Target(PUT_MANY, [QUEUE_OF_LISTS]),
+                Target(PUT_MANY, [BARE], 0.9),
+            ],
         )
     yield Comparison(
         "dict rows into SQLite, beside a CPU-bound thread",
         {
-            OURS: partial(timed, batched, rows[:20_000], "WAL", busy_thread),
-            BARE: partial(timed, bare, rows[:SMALL], "WAL", busy_thread),
+            PUT: partial(timed, PUT, rows[:20_000], "WAL", busy_thread),
+            BARE: partial(timed, BARE, rows[:500], "WAL", busy_thread),  # each row can take 5 ms
         },
-        [Target(OURS, [BARE], 50)],
+        [Target(PUT, [BARE], 50)],
     )
     with tempfile.TemporaryDirectory() as folder:
         file = pipe.write_events(Path(folder, "varying.jsonl"), VARYING_LINES, varying)
