@@ -13,7 +13,7 @@ from random import Random
 from typing import Any, Generic, TypeVar, Unpack
 
 from forebay.engine.callers import current_job
-from forebay.engine.core.admission import NO_ROOM, Entry
+from forebay.engine.core.intake.admission import NO_ROOM, Entry
 from forebay.engine.engine import Engine
 from forebay.errors import Closed, Full
 from forebay.model.batch import Batch, Sink

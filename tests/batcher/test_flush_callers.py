@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from forebay import AsyncBatcher
-from forebay.engine.core.flush import Flush
+from forebay.engine.core.draining.flush import Flush
 
 
 @pytest.mark.parametrize("spill", [False, True])

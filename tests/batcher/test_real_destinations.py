@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from forebay import Batcher, Retry
-from forebay.engine.core import lane
+from forebay.engine.core.sending import lane
 from forebay.sinks import HTTP, SQLite
 from tests.batcher.support import until
 

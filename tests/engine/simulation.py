@@ -9,9 +9,9 @@ from itertools import count
 from forebay import Retry
 from forebay.engine.classify import classify, read_return_value
 from forebay.engine.core import figures
-from forebay.engine.core.admission import KEY_IS_FULL, NO_ROOM
-from forebay.engine.core.failure import Answer
-from forebay.engine.core.jobs import Send
+from forebay.engine.core.intake.admission import KEY_IS_FULL, NO_ROOM
+from forebay.engine.core.scheduling.jobs import Send
+from forebay.engine.core.sending.failure import Answer
 from forebay.engine.measure import measure
 from forebay.engine.worker import with_partition_values
 from tests.engine.support import Core, FakeWaiter

@@ -4,8 +4,8 @@ from random import Random
 
 from forebay.engine.classify import classify
 from forebay.engine.core import figures
-from forebay.engine.core.failure import Answer
-from forebay.engine.core.jobs import Send, StoreDeadLetters
+from forebay.engine.core.scheduling.jobs import Send, StoreDeadLetters
+from forebay.engine.core.sending.failure import Answer
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.measure import measuring_slots
 from forebay.model.options import Options

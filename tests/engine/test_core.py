@@ -5,10 +5,10 @@ import math
 import pytest
 
 from forebay import BadItem, Unavailable
-from forebay.engine.core import lifecycle
-from forebay.engine.core.admission import ACCEPTED, CLOSED, DROPPED, NO_ROOM
-from forebay.engine.core.flush import Flush
-from forebay.engine.core.lifecycle import Event, Phase
+from forebay.engine.core.draining.flush import Flush
+from forebay.engine.core.intake.admission import ACCEPTED, CLOSED, DROPPED, NO_ROOM
+from forebay.engine.core.pending import lifecycle
+from forebay.engine.core.pending.lifecycle import Event, Phase
 from tests.engine.support import Core, FakeWaiter
 
 

@@ -29,14 +29,14 @@ def test_the_check_finds_an_assignment_to_the_state():
 
 
 def test_no_part_assigns_to_the_core_or_to_another_part():
-    files = [*SOURCE.glob("*batcher.py"), *set(SOURCE.glob("engine/**/*.py")) - set(CORE.glob("*.py"))]
+    files = [*SOURCE.glob("*batcher.py"), *set(SOURCE.glob("engine/**/*.py")) - set(CORE.rglob("*.py"))]
     assert [found for file in files for found in foreign_assignments(file.read_text())] == []
 
 
 @pytest.mark.parametrize("module", ["time", "threading", "_thread", "asyncio", "os", "logging"])
 def test_the_core_has_no_clock_thread_or_io(module):
     pattern = rf"^\s*(import|from) {module}\b"
-    assert [file.name for file in CORE.glob("*.py") if re.search(pattern, file.read_text(), re.M)] == []
+    assert [file.name for file in CORE.rglob("*.py") if re.search(pattern, file.read_text(), re.M)] == []
 
 
 def test_only_process_and_integrations_name_a_server():

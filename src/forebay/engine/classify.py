@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from forebay.engine.core.failure import Answer, Failure, Kind
+from forebay.engine.core.sending.failure import Answer, Failure, Kind
 from forebay.errors import (
     BadItem,
     Broken,

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from forebay.engine.callers import Caller
 from forebay.engine.classify import classify
-from forebay.engine.core.failure import Failure
 from forebay.engine.core.pending_batch import FailedItems, is_kept
+from forebay.engine.core.sending.failure import Failure
 from forebay.engine.log import RateLimitedLog
 from forebay.errors import StorageError
 from forebay.model.options import Options

@@ -13,8 +13,8 @@ from random import Random
 
 from forebay.engine.callers import current_job
 from forebay.engine.core import figures
-from forebay.engine.core.flush import Flush
-from forebay.engine.core.lifecycle import DRAINING, FINISHED, OPEN, STOPPED
+from forebay.engine.core.draining.flush import Flush
+from forebay.engine.core.pending.lifecycle import DRAINING, FINISHED, OPEN, STOPPED
 from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.spool_manager import SpoolManager
 from forebay.engine.host import Host

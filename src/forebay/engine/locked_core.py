@@ -9,15 +9,15 @@ from functools import partial
 from random import Random
 from typing import Any, TypeVar
 
-from forebay.engine.core.admission import Admission
-from forebay.engine.core.closing import Closing
-from forebay.engine.core.lane import SinkHistory
-from forebay.engine.core.replay import Replay
-from forebay.engine.core.results import ResultRecorder
-from forebay.engine.core.retry import Backoff
-from forebay.engine.core.scheduler import Scheduler
-from forebay.engine.core.state import State
-from forebay.engine.core.watchers import Goal
+from forebay.engine.core.draining.closing import Closing
+from forebay.engine.core.intake.admission import Admission
+from forebay.engine.core.pending.state import State
+from forebay.engine.core.pending.watchers import Goal
+from forebay.engine.core.scheduling.replay import Replay
+from forebay.engine.core.scheduling.results import ResultRecorder
+from forebay.engine.core.scheduling.scheduler import Scheduler
+from forebay.engine.core.sending.lane import SinkHistory
+from forebay.engine.core.sending.retry import Backoff
 from forebay.model.options import Options
 from forebay.model.per_process import this_process
 from forebay.model.traits import SinkTraits

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from forebay.engine.core.failure import Failure
 from forebay.engine.core.figures import Hold
+from forebay.engine.core.sending.failure import Failure
 
 logger = logging.getLogger("forebay")
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, SupportsIndex
 
-from forebay.engine.core.fast_path import Slots
+from forebay.engine.core.pending.fast_path import Slots
 from forebay.model.options import Options
 
 

@@ -24,7 +24,7 @@ from time import perf_counter
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, SupportsIndex
 
-from forebay.engine.core.fast_path import CHECK_EVERY, LARGEST, TICKETS
+from forebay.engine.core.pending.fast_path import CHECK_EVERY, LARGEST, TICKETS
 from forebay.engine.core.pending_batch import PendingBatch
 from forebay.engine.locked_core import LockedCore
 

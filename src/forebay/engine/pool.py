@@ -17,7 +17,7 @@ from contextvars import Context
 from functools import partial
 
 from forebay.engine.callers import Caller, TaskCaller
-from forebay.engine.core.lifecycle import DRAINING
+from forebay.engine.core.pending.lifecycle import DRAINING
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import RateLimitedLog
 from forebay.engine.worker import WORKER_STOPPED, JobRunner

@@ -17,7 +17,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from forebay.engine.callers import current_job
 from forebay.engine.core import figures
-from forebay.engine.core.admission import (
+from forebay.engine.core.intake.admission import (
     ACCEPTED,
     CLOSED,
     DROPPED,
@@ -28,7 +28,7 @@ from forebay.engine.core.admission import (
     Decision,
     Entry,
 )
-from forebay.engine.core.lifecycle import OPEN
+from forebay.engine.core.pending.lifecycle import OPEN
 from forebay.engine.core.pending_batch import ParcelTag, Tag
 from forebay.engine.durability.spool_manager import SpoolManager
 from forebay.engine.locked_core import LockedCore

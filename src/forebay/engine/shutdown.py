@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from forebay.engine.callers import Caller, current_job
-from forebay.engine.core.lifecycle import FINISHED, SAVING, STOPPED, SinkState
+from forebay.engine.core.pending.lifecycle import FINISHED, SAVING, STOPPED, SinkState
 from forebay.engine.core.pending_batch import FailedItems
 from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.spool_manager import SpoolManager

@@ -16,8 +16,9 @@ from typing import Any
 from forebay.engine.callers import Caller, current_job
 from forebay.engine.classify import classify, read_error, read_return_value
 from forebay.engine.core import figures
-from forebay.engine.core.failure import Answer, Failure
-from forebay.engine.core.jobs import (
+from forebay.engine.core.pending.lifecycle import CLOSED, DRAINING, SAVING, SinkState
+from forebay.engine.core.pending_batch import FailedItems, PendingBatch
+from forebay.engine.core.scheduling.jobs import (
     AskRate,
     ForgetStreams,
     Load,
@@ -26,9 +27,8 @@ from forebay.engine.core.jobs import (
     Send,
     StoreDeadLetters,
 )
-from forebay.engine.core.lane import Call
-from forebay.engine.core.lifecycle import CLOSED, DRAINING, SAVING, SinkState
-from forebay.engine.core.pending_batch import FailedItems, PendingBatch
+from forebay.engine.core.sending.failure import Answer, Failure
+from forebay.engine.core.sending.lane import Call
 from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.replayer import Replayer
 from forebay.engine.durability.spool_manager import SpoolManager

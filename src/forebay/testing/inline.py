@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 from forebay.base_batcher import BaseBatcher, all_batchers, on_creation
 from forebay.engine.callers import Caller, TaskCaller
-from forebay.engine.core.admission import Entry
-from forebay.engine.core.lifecycle import SinkState
+from forebay.engine.core.intake.admission import Entry
+from forebay.engine.core.pending.lifecycle import SinkState
 from forebay.engine.engine import Engine
 from forebay.engine.producer import Producer
 from forebay.model.batch import Batch, Sink

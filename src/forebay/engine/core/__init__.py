@@ -4,11 +4,14 @@ Nothing here does I/O, starts a thread, reads a clock, takes a lock, waits or ca
 holds the lock, and passes the time as `now`. There are two side effects, and neither can block: waking a
 waiter, and appending to the spool's mapped memory.
 
-The rest of the engine asks for five kinds of thing:
+Each folder imports only from those below it. The rest of the engine asks for five kinds of thing:
 
-    offer an item      admission.offer
-    take the next job  scheduler.next_job
-    report a result    results.sent, results.stored, results.opened, replay.loaded
-    begin closing      closing.begin, closing.give_up
-    read the figures   figures.stats
+    figures.py        read the figures    figures.stats
+    draining/         begin closing       closing.begin, closing.give_up
+    scheduling/       take the next job   scheduler.next_job
+                      report a result     results.sent, results.stored, results.opened, replay.loaded
+    intake/           offer an item       admission.offer
+    pending/          where each item is
+    sending/          the failure rule, backoff, and the limits on calls
+    pending_batch.py  a batch, as all of these hold it
 """

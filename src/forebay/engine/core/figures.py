@@ -6,12 +6,12 @@ from dataclasses import fields
 from itertools import islice
 from typing import NamedTuple
 
-from forebay.engine.core.failure import Failure
-from forebay.engine.core.jobs import OpenSink, Send
-from forebay.engine.core.lifecycle import STOPPED
+from forebay.engine.core.pending.lifecycle import STOPPED
+from forebay.engine.core.pending.state import Counters
 from forebay.engine.core.pending_batch import PendingBatch
-from forebay.engine.core.scheduler import Scheduler
-from forebay.engine.core.state import Counters
+from forebay.engine.core.scheduling.jobs import OpenSink, Send
+from forebay.engine.core.scheduling.scheduler import Scheduler
+from forebay.engine.core.sending.failure import Failure
 from forebay.model.stats import Health, Stats
 
 _COPIED = {field.name for field in fields(Counters)} - {"accepted", "triggers", "histograms"}

@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 from forebay.engine.callers import Caller
-from forebay.engine.core.jobs import Load, Loaded, LookForPeers
-from forebay.engine.core.lifecycle import STOPPED
+from forebay.engine.core.pending.lifecycle import STOPPED
 from forebay.engine.core.pending_batch import PendingBatch
+from forebay.engine.core.scheduling.jobs import Load, Loaded, LookForPeers
 from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.crashes import CRASHED, CrashNotes
 from forebay.engine.locked_core import LockedCore

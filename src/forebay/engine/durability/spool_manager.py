@@ -17,10 +17,10 @@ from typing import Any, SupportsIndex
 
 from forebay.engine.callers import Caller
 from forebay.engine.classify import classify
-from forebay.engine.core.fast_path import SpooledWindow
-from forebay.engine.core.jobs import Load
-from forebay.engine.core.lifecycle import RUNNING
+from forebay.engine.core.pending.fast_path import SpooledWindow
+from forebay.engine.core.pending.lifecycle import RUNNING
 from forebay.engine.core.pending_batch import PendingBatch
+from forebay.engine.core.scheduling.jobs import Load
 from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.allocator import Allocator
 from forebay.engine.durability.crashes import CrashNotes

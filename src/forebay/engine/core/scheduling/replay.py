@@ -10,10 +10,10 @@ from __future__ import annotations
 import math
 from itertools import chain
 
-from forebay.engine.core.jobs import Load, Loaded, LookForPeers
-from forebay.engine.core.lifecycle import RUNNING, STOPPED
+from forebay.engine.core.pending.lifecycle import RUNNING, STOPPED
+from forebay.engine.core.pending.state import State
 from forebay.engine.core.pending_batch import PendingBatch
-from forebay.engine.core.state import State
+from forebay.engine.core.scheduling.jobs import Load, Loaded, LookForPeers
 
 FEWEST_READ = 64
 

@@ -16,12 +16,12 @@ from enum import Enum
 from itertools import chain, repeat
 from typing import Any, TypeAlias
 
-from forebay.engine.core.accumulator import OldestItemFinder
-from forebay.engine.core.fast_path import Slots, SpoolAppender, SpooledWindow
-from forebay.engine.core.lifecycle import OPEN
+from forebay.engine.core.intake.window_opener import WindowOpener
+from forebay.engine.core.pending.accumulator import OldestItemFinder
+from forebay.engine.core.pending.fast_path import Slots, SpoolAppender, SpooledWindow
+from forebay.engine.core.pending.lifecycle import OPEN
+from forebay.engine.core.pending.state import NestedPut, State, resolve_receipts
 from forebay.engine.core.pending_batch import ParcelTag, PendingBatch, Tag, is_kept
-from forebay.engine.core.state import NestedPut, State, resolve_receipts
-from forebay.engine.core.window_opener import WindowOpener
 from forebay.model.parcel import Parcel
 from forebay.storage.spool.spool import SpoolFull
 from forebay.waiting import Waiter

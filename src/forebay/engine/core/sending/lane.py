@@ -37,11 +37,11 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from forebay.engine.core.batch_limit import BatchLimit
-from forebay.engine.core.failure import Answer, Failure
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch, rejoin
-from forebay.engine.core.rate import Usage
-from forebay.engine.core.retry import Backoff, RetryBudget
+from forebay.engine.core.sending.batch_limit import BatchLimit
+from forebay.engine.core.sending.failure import Answer, Failure
+from forebay.engine.core.sending.rate import Usage
+from forebay.engine.core.sending.retry import Backoff, RetryBudget
 from forebay.model.dead_letter import Cause
 from forebay.model.options import Options
 from forebay.model.traits import SinkTraits

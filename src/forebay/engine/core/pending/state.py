@@ -24,15 +24,15 @@ from dataclasses import dataclass, field
 from itertools import chain, repeat
 from typing import Any
 
-from forebay.engine.core.accumulator import Accumulator
-from forebay.engine.core.backlog import Backlog
-from forebay.engine.core.failing_keys import FailingKeys
-from forebay.engine.core.failure import Failure
-from forebay.engine.core.fast_path import Window
-from forebay.engine.core.lane import Lane
-from forebay.engine.core.lifecycle import OPEN, STOPPED, TRANSITIONS, Event, SinkState
+from forebay.engine.core.pending.accumulator import Accumulator
+from forebay.engine.core.pending.backlog import Backlog
+from forebay.engine.core.pending.failing_keys import FailingKeys
+from forebay.engine.core.pending.fast_path import Window
+from forebay.engine.core.pending.lifecycle import OPEN, STOPPED, TRANSITIONS, Event, SinkState
+from forebay.engine.core.pending.watchers import Goal, Watchers
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch, Tag
-from forebay.engine.core.watchers import Goal, Watchers
+from forebay.engine.core.sending.failure import Failure
+from forebay.engine.core.sending.lane import Lane
 from forebay.model.dead_letter import Cause
 from forebay.model.options import Options
 from forebay.model.stats import Health, Histograms

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, SupportsIndex
 
-from forebay.engine.core.fast_path import (
+from forebay.engine.core.pending.fast_path import (
     LARGEST,
     TICKETS,
     MeasuredWindow,
@@ -17,8 +17,8 @@ from forebay.engine.core.fast_path import (
     SpooledWindow,
     Window,
 )
+from forebay.engine.core.pending.state import State
 from forebay.engine.core.pending_batch import PendingBatch
-from forebay.engine.core.state import State
 
 BUSY_AFTER = 16
 """Items in a batch after which opening a window saves more time than it costs."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from itertools import chain
 
-from forebay.engine.core.lifecycle import STOPPED
-from forebay.engine.core.results import ResultRecorder
-from forebay.engine.core.watchers import Goal
+from forebay.engine.core.pending.lifecycle import STOPPED
+from forebay.engine.core.pending.watchers import Goal
+from forebay.engine.core.scheduling.results import ResultRecorder
 
 
 class Flush:

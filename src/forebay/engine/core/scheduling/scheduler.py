@@ -16,9 +16,11 @@ import math
 from bisect import bisect_right
 from collections.abc import Hashable
 
-from forebay.engine.core.concurrency import ConcurrencyLimit
-from forebay.engine.core.fast_path import MEASURED_WINDOW_SECONDS, MeasuredWindow
-from forebay.engine.core.jobs import (
+from forebay.engine.core.pending.fast_path import MEASURED_WINDOW_SECONDS, MeasuredWindow
+from forebay.engine.core.pending.lifecycle import RUNNING, STOPPED, SinkState
+from forebay.engine.core.pending.state import State
+from forebay.engine.core.pending_batch import PendingBatch
+from forebay.engine.core.scheduling.jobs import (
     AskRate,
     CloseSink,
     ForgetStreams,
@@ -29,13 +31,11 @@ from forebay.engine.core.jobs import (
     Send,
     StoreDeadLetters,
 )
-from forebay.engine.core.lane import AT_ONCE, Call, Lane, SinkHistory, Situation
-from forebay.engine.core.lifecycle import RUNNING, STOPPED, SinkState
-from forebay.engine.core.pending_batch import PendingBatch
-from forebay.engine.core.rate import SharedRate, rate_counter
-from forebay.engine.core.replay import Replay
-from forebay.engine.core.retry import Backoff
-from forebay.engine.core.state import State
+from forebay.engine.core.scheduling.replay import Replay
+from forebay.engine.core.sending.concurrency import ConcurrencyLimit
+from forebay.engine.core.sending.lane import AT_ONCE, Call, Lane, SinkHistory, Situation
+from forebay.engine.core.sending.rate import SharedRate, rate_counter
+from forebay.engine.core.sending.retry import Backoff
 from forebay.waiting import Waiter
 
 MOST_STORED_AT_ONCE = 1000

@@ -6,9 +6,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from forebay.engine.core.backlog import StreamBacklog
-from forebay.engine.core.lane import Call
+from forebay.engine.core.pending.backlog import StreamBacklog
 from forebay.engine.core.pending_batch import FailedItems
+from forebay.engine.core.sending.lane import Call
 from forebay.model.dead_letter import Cause
 from forebay.model.limits import RateRequest
 

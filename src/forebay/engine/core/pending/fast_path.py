@@ -23,7 +23,7 @@ from itertools import repeat
 from operator import index, is_, itemgetter
 from typing import Any, Protocol, SupportsIndex
 
-from forebay.engine.core.accumulator import Accumulator
+from forebay.engine.core.pending.accumulator import Accumulator
 from forebay.engine.core.pending_batch import PendingBatch
 from forebay.model.options import Options
 from forebay.waiting.receipt import Receipt

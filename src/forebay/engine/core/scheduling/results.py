@@ -6,15 +6,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forebay.engine.core.failure import Answer, Failure
-from forebay.engine.core.jobs import OpenSink, Send
-from forebay.engine.core.lane import PROBE_SHARE, SHORTEST_CALL, Call
-from forebay.engine.core.lifecycle import STOPPED, SinkState
+from forebay.engine.core.pending.lifecycle import STOPPED, SinkState
+from forebay.engine.core.pending.state import State, resolve_receipts
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch
-from forebay.engine.core.replay import Replay
-from forebay.engine.core.retry import SEVERAL_KEYS
-from forebay.engine.core.scheduler import Scheduler
-from forebay.engine.core.state import State, resolve_receipts
+from forebay.engine.core.scheduling.jobs import OpenSink, Send
+from forebay.engine.core.scheduling.replay import Replay
+from forebay.engine.core.scheduling.scheduler import Scheduler
+from forebay.engine.core.sending.failure import Answer, Failure
+from forebay.engine.core.sending.lane import PROBE_SHARE, SHORTEST_CALL, Call
+from forebay.engine.core.sending.retry import SEVERAL_KEYS
 from forebay.model.deadlines import DEADLINES
 from forebay.model.limits import RateReply
 from forebay.waiting import Waiter

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
-from forebay.engine.core.retry import SEVERAL_KEYS
+from forebay.engine.core.sending.retry import SEVERAL_KEYS
 
 FIRST_ROUNDS, MOST_ROUNDS = 4, 64
 RETRY_AFTERS_BETWEEN_TRIES = 10

@@ -6,13 +6,13 @@ import math
 from itertools import repeat
 from typing import Any
 
-from forebay.engine.core.flush import Flush
-from forebay.engine.core.jobs import StoreDeadLetters
-from forebay.engine.core.lifecycle import STOPPED, Event, SinkState
+from forebay.engine.core.draining.flush import Flush
+from forebay.engine.core.pending.lifecycle import STOPPED, Event, SinkState
+from forebay.engine.core.pending.state import State, resolve_receipts
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch, is_kept
-from forebay.engine.core.results import ResultRecorder
-from forebay.engine.core.scheduler import Scheduler
-from forebay.engine.core.state import State, resolve_receipts
+from forebay.engine.core.scheduling.jobs import StoreDeadLetters
+from forebay.engine.core.scheduling.results import ResultRecorder
+from forebay.engine.core.scheduling.scheduler import Scheduler
 from forebay.model.deadlines import DEADLINES
 from forebay.model.parcel import Unreadable
 from forebay.waiting.receipt import resolve_all

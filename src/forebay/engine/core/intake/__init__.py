@@ -1,0 +1,1 @@
+"""Whether an item is accepted, and when producers may skip the lock."""

@@ -1,0 +1,1 @@
+"""Each worker's next job, and what its result changes."""

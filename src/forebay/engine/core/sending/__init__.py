@@ -1,0 +1,1 @@
+"""What becomes of a batch in flight: the failure rule (`lane`), backoff, and the limits on calls."""
