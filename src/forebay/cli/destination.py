@@ -71,6 +71,10 @@ DESTINATION_FLAGS: dict[str, dict[str, Any]] = {
     },
     "add": {**_COLUMNS, "help": "On update, add to this column. Repeatable."},
     "newer": {"metavar": "COLUMN", "help": "Update only if this column is not older than the table's."},
+    "delete": {
+        "metavar": "COLUMN",
+        "help": "A row that is true in this column deletes the row with its key.",
+    },
     "ledger": {
         "flag_value": False,
         "default": None,

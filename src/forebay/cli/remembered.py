@@ -18,7 +18,7 @@ from forebay.storage.letters.store import Filter, LetterStore
 
 # A flag that is given replaces these too, since the sinks would refuse the mixture.
 _REPLACES = {
-    "on_conflict": ("add", "newer"),
+    "on_conflict": ("add", "newer", "delete"),
     "create": ("extra", "extra_column"),
     "extra": ("create", "extra_column"),
     "extra_column": ("create", "extra"),

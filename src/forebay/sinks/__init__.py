@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from forebay.sinks.sql.postgres import Postgres as Postgres
     from forebay.sinks.sql.sqlalchemy import SQLAlchemy as SQLAlchemy
     from forebay.sinks.sql.sqlite import SQLite as SQLite
+    from forebay.sinks.sql.tables import Tables as Tables
 else:  # hidden from type checkers, which would let any misspelt name pass
     __all__ = [*BY_NAME, "from_url"]
 

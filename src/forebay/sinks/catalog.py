@@ -47,6 +47,7 @@ SINKS = (
     SinkKind("Postgres", "sql.postgres", ("postgresql", "postgres"), "table"),
     SinkKind("MySQL", "sql.mysql", ("mysql", "mariadb"), "table"),
     SinkKind("SQLAlchemy", "sql.sqlalchemy"),
+    SinkKind("Tables", "sql.tables"),
     SinkKind("ClickHouse", "clickhouse", ("clickhouse", "clickhouses", "clickhousedb"), "table"),
     SinkKind("HTTP", "http", ("http", "https")),
     SinkKind("Elasticsearch", "elasticsearch", ("elasticsearch", "opensearch"), "index"),

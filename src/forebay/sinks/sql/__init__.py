@@ -15,7 +15,8 @@ in `upserts`, which also merges and sorts rows by their `keys`. The writers in `
 definition, extend it (`creating`), match rows to it (`layout`) and build SQL. The writers in `orm` take the
 columns from a model, and use the ORM's queries.
 
-**A named sink** (`named`) keeps its records under `name=`. To run a function in the transaction, give
+**A named sink** (`named`) keeps its records under `name=`. `tables` has a table writer for each of its
+sinks. To run a function in the transaction, give
 `NamedSink` a connector and `partial(FunctionWriter, function)`. The function gets the backend, whose
 `connection` is the driver's or the ORM's, and the items that are not yet written. If the connector
 `is_async`, mix in `sink.AsyncSQLSink`, as `AsyncSQLAlchemy` does.

@@ -33,6 +33,10 @@ class Connector(ABC):
     @abstractmethod
     def connect(self) -> Backend: ...
 
+    @abstractmethod
+    def identity(self) -> object:
+        """Equal for two connectors of one class only if either would reach the same tables."""
+
     def run(self, sessions: Connections[Session], work: Callable[[Session], R], *, wait: bool = True) -> R:
         """Do `work` on one of `sessions`. Unless `wait`, a locked database fails it at once."""
         try:

@@ -51,7 +51,7 @@ class SQLSink:
     def open(self) -> None:
         """Connect, and check that the destination can take rows. Writing does so if this is not called."""
         if self.connector.connects_at_open:
-            self._run(lambda session: session.writer.scope())
+            self._run(lambda session: session.writer.refresh())
 
     def __call__(self, batch: Sequence[Any]) -> Any:
         if batch:

@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import threading
 from abc import abstractmethod
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import groupby, repeat
+from operator import itemgetter
 from types import NoneType
 from typing import Any
 
@@ -21,9 +24,10 @@ from forebay.sinks.sql.backend import Backend
 from forebay.sinks.sql.dialects import POSTGRES, postgres_literal
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.target import OnConflict, Target
-from forebay.sinks.sql.writer import Writer
-from forebay.values import Default
+from forebay.sinks.sql.writer import Scope, Writer
+from forebay.values import ColumnType, Default, fit
 
+_BOOLEAN = ColumnType("boolean")
 # Through JSON, the query also runs before PostgreSQL 15, where pg_index has no such column.
 _NULLS_NOT_DISTINCT = """
     SELECT ARRAY(SELECT attname::text FROM pg_attribute
@@ -51,35 +55,49 @@ class TableWriter(Writer):
     Attributes:
         target: During a write, its columns are spelt as the rows that `lay_out` gives spell them.
         nulls_conflict: The key's index is known to take NULLs for equal.
+        deletes: For each row of the present attempt, whether it deletes. It is empty if none does.
+        one_item: The present attempt is for a lone item, so a failure will make a dead letter.
     """
 
     def __init__(self, target: Target, ignored: IgnoredRows, backend: Backend) -> None:
         self.target = target
         self.backend = backend
-        self.nulls_conflict = False
+        self.nulls_conflict = self.one_item = False
+        self.deletes: list[bool] = []
+        self._given = target
         self._all_ignored = ignored
         self._ignored = 0
         """In the present transaction."""
         self._stale = False
 
-    def prepare(self, items: Sequence[Any], *, stale: bool) -> Sequence[Row]:
+    def prepare(self, items: Sequence[Any], *, stale: bool, one_item: bool | None = None) -> Sequence[Row]:
+        """As for any `Writer`. `one_item` says whether the rows come from one item of another sink."""
         target = self.target
+        if stale and target.delete:
+            raise BadItem(
+                "rows of this table may have been deleted or replaced since this letter was made; "
+                "to apply it anyway, retry with --overwrite (overwrite=True)"
+            )
         # With `add` or `newer`, the order in which rows arrive does not matter.
         self._stale = stale and target.updates and not (target.add or target.newer)
         self._ignored, self.nulls_conflict = 0, False
-        rows = self.rows_of(items)
+        self.one_item = len(items) == 1 if one_item is None else one_item
+        rows = self.rows_of(self._without_flags(items, target.delete) if target.delete else items)
         self._check_given(rows)
         return rows
 
     def write(self, prepared: Sequence[Row], on_create: Callable[[], None]) -> None:
-        self.put(self.lay_out(prepared, on_create))
+        if self.target.delete:
+            take_turns(self.backend, self.scope(), [self])
+        for _, step in steps({self: self.lay_out(prepared, on_create)}, repeat(self, len(prepared))):
+            step()
         self.confirm()
 
     def committed(self) -> None:
         self._all_ignored.add(self._ignored)
 
     def put(self, rows: Sequence[Row]) -> None:
-        """Write rows that `lay_out` gave."""
+        """Insert or upsert rows that `lay_out` gave."""
         target = self.target
         if self._stale:
             rows = upserts.arrange(rows, target, merge=True)
@@ -96,6 +114,31 @@ class TableWriter(Writer):
             self.upsert(rows)
         else:
             self._ignored += self.insert(rows, target.on_conflict)
+
+    def remove(self, rows: Sequence[Row]) -> None:
+        """Delete the stored rows that have the keys of rows that `lay_out` gave."""
+        for name in self.target.key:
+            # What the database would fill in for a new row says nothing of which row to delete.
+            if any(
+                name not in row or (native(row[name]) is None and not self.nulls_conflict) for row in rows
+            ):
+                raise _no_value(name, "key=")
+        self.delete(rows)
+
+    def _without_flags(self, items: Sequence[Any], flag: str) -> list[Row]:
+        """Set `deletes`, and give the rows without `flag`. A delete keeps only its key and its `newer`."""
+        rows = self.as_dicts(items)
+        lowered = {key: key.lower() for key in set[Any]().union(*rows) if isinstance(key, str)}
+        flags = {key for key, lower in lowered.items() if lower == flag.lower()}
+        needed = {name.lower() for name in (*self._given.key, self._given.newer) if name}
+        kept = {key for key, lower in lowered.items() if lower in needed}
+        truths = [fit([row.get(key) for row in rows], _BOOLEAN, key) for key in flags]
+        deletes = list(map(any, zip(repeat(False, len(rows)), *truths, strict=True)))
+        self.deletes = deletes if any(deletes) else []
+        return [
+            {key: value for key, value in row.items() if (key in kept if deleted else key not in flags)}
+            for row, deleted in zip(rows, deletes, strict=True)
+        ]
 
     def _check_given(self, rows: Sequence[Row]) -> None:
         """Refuse a row that has no value for `newer`, or for a key that it must have.
@@ -141,6 +184,10 @@ class TableWriter(Writer):
     # Before the transaction.
 
     @abstractmethod
+    def as_dicts(self, items: Sequence[Any]) -> Sequence[Row]:
+        """The items' keys and values, in a form that `rows_of` takes too."""
+
+    @abstractmethod
     def rows_of(self, items: Sequence[Any]) -> Sequence[Row]:
         """One row for each item."""
 
@@ -167,8 +214,51 @@ class TableWriter(Writer):
         """Leave the table as writing the rows one after another would, by the rule in `upserts`."""
 
     @abstractmethod
+    def delete(self, rows: Sequence[Row]) -> None:
+        """Delete the stored row that has each key, unless the rule in `upserts` finds the delete older."""
+
+    @abstractmethod
     def confirm(self) -> None:
         """The last step, once all rows are written. It checks what the write has assumed."""
+
+
+def steps(
+    laid_out: Mapping[TableWriter, Sequence[Row]], order: Iterable[TableWriter]
+) -> Iterator[tuple[TableWriter, Callable[[], None]]]:
+    """The calls that leave some tables as applying their rows one by one would, each with its writer.
+
+    A delete can cascade, or be refused, because of any row before or after it. So no row passes a delete, and
+    no delete passes a row. Between those points rows go table by table: parents first, or last for deletes.
+
+    Args:
+        laid_out: Each writer's rows, as its `lay_out` gave them. Parents come first.
+        order: The writer of each row, in the order of the rows.
+    """
+    if not any(writer.deletes for writer in laid_out):
+        yield from ((writer, partial(writer.put, rows)) for writer, rows in laid_out.items())
+        return
+    unread = {
+        writer: zip(writer.deletes or repeat(False), rows, strict=False) for writer, rows in laid_out.items()
+    }
+    for deletes, run in groupby(((*next(unread[writer]), writer) for writer in order), itemgetter(0)):
+        by_writer = defaultdict(list)
+        for _, row, writer in run:
+            by_writer[writer].append(row)
+        for writer in list(laid_out)[:: -1 if deletes else 1]:
+            if writer in by_writer:
+                yield writer, partial(writer.remove if deletes else writer.put, by_writer[writer])
+
+
+def take_turns(backend: Backend, scope: Scope, writers: Iterable[TableWriter]) -> None:
+    """Have a batch that holds deletes run alone, since it cannot lock its rows in the order that others do.
+
+    Only PostgreSQL needs this. It takes a second to notice a deadlock, and may then end the batch that was
+    nearly done. MySQL at once ends the batch that has done least.
+    """
+    if backend.database == "postgresql":
+        lock = "pg_advisory_xact_lock" + ("" if any(writer.deletes for writer in writers) else "_shared")
+        name = postgres_literal(POSTGRES.quote(scope.schema, scope.name))
+        backend.execute(f"SELECT 1 FROM {lock}(hashtext('forebay deletes'), hashtext({name}))")
 
 
 def _no_value(name: str, option: str) -> Refusal:

@@ -25,6 +25,7 @@ class UpsertOptions(TypedDict, total=False):
             columns that it gives on the row that is there (`"update"`).
         add: Columns that an update adds to.
         newer: An update sets the other columns only if its value in this one is not older than the table's.
+        delete: A row whose value under this name is true deletes the row with its key. It is not stored.
         ledger: Record progress in `forebay_ledger`, so that a resent item is not written twice.
     """
 
@@ -32,6 +33,7 @@ class UpsertOptions(TypedDict, total=False):
     on_conflict: OnConflict
     add: Names
     newer: str | None
+    delete: str | None
     ledger: bool
 
 
@@ -70,6 +72,7 @@ class Target:
     on_conflict: OnConflict = "error"
     add: tuple[str, ...] = ()
     newer: str | None = None
+    delete: str | None = None
     ledger: bool = True
     create: bool = False
     types: dict[str, Kind] = field(default_factory=dict)
@@ -116,13 +119,13 @@ def _check(target: Target) -> None:
         raise ValueError(f"{ledger.NAME} is forebay's own table; choose another name")
     check_choice("on_conflict", on_conflict, get_args(OnConflict))
     check_choice("extra", extra, get_args(Extra))
-    single = {"newer": newer, "extra_column": extra_column}
+    single = {"newer": newer, "delete": target.delete, "extra_column": extra_column}
     for option, name in single.items():
         if name is not None and not _is_name(name):
             raise ValueError(f"{spell(option)} is {name!r}; give a column's name")
     named = [name.lower() for name in (*key, *add, *single.values()) if name is not None]
     if len(set(named)) < len(named):
-        options = ", ".join(map(spell, ("key=", "add=", "newer=")))
+        options = ", ".join(map(spell, ("key=", "add=", "newer=", "delete=")))
         raise ValueError(f"{options} and {spell('extra_column=')} must each name different columns")
     if on_conflict == "update" and not key:
         example = spell('key="id"')
@@ -130,9 +133,10 @@ def _check(target: Target) -> None:
             f'{spell("on_conflict")} "update" must know which row to update; '
             f"pass {spell('key=')}, such as {example}"
         )
-    if on_conflict != "update" and (add or newer):
+    given = [option for option in ("add", "newer", "delete") if getattr(target, option)]
+    if on_conflict != "update" and given:
         update = spell('on_conflict="update"')
-        raise ValueError(f"{spell('add=' if add else 'newer=')} applies to updates; pass {update}")
+        raise ValueError(f"{spell(given[0] + '=')} applies to updates; pass {update}")
     if extra == "ignore" and extra_column:
         ignore = spell('extra="ignore"')
         raise ValueError(f"{ignore} drops the keys that {spell('extra_column=')} would keep; pass only one")

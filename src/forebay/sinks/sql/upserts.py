@@ -6,6 +6,7 @@ The rule, for a row that meets a stored row with the same key:
 - Each other column that the row gives is set, and the rest are left alone.
 - With `newer`, those other columns are not set if the row's value there is older. An equal value wins, and
   any value beats NULL.
+- A row that is a delete removes the stored row, on the same condition.
 
 `update_for` is its only statement in code. It is given `Operators`, which build SQL or work on values.
 

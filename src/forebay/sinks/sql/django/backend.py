@@ -47,6 +47,9 @@ class DjangoConnector(Connector):
     def alias(self) -> str:
         return self._using or (router.db_for_write(self._model) if self._model else DEFAULT_DB_ALIAS)
 
+    def identity(self) -> object:
+        return self.alias()
+
     def connect(self) -> DjangoBackend:
         return DjangoBackend(self.alias())
 
@@ -108,6 +111,9 @@ class DjangoBackend(OrmBackend):
             elif self.database == "mysql":
                 self.reads_committed = self.connection.isolation_level == "read committed"
             yield
+
+    def savepoint(self) -> Any:
+        return transaction.atomic(using=self.connection.alias)
 
     def execute(self, *statements: str) -> list[Any]:
         rows: list[Any] = []

@@ -46,7 +46,7 @@ class DjangoWriter(OrmWriter):
         return {self._fields.by_name[name].column for name in self.target.key}
 
     def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:
-        found = self._objects.filter(reduce(or_, map(_condition, matches))).order_by(*names)
+        found = self._matching(matches).order_by(*names)
         if not lock:
             return list(found.values(*names))
         no_key = self.backend.connection.features.has_select_for_no_key_update
@@ -66,9 +66,15 @@ class DjangoWriter(OrmWriter):
             unique_fields=self._fields.primary_key if names_key else None,
         )
 
+    def destroy(self, matches: Sequence[Match]) -> None:
+        self._matching(matches).delete()  # Django, and not the database, applies `on_delete`
+
     def confirm(self) -> None:
         if self.backend.in_test:  # foreign keys are deferred to a commit that may never come
             self.backend.connection.check_constraints(table_names=[self.target.table])
+
+    def _matching(self, matches: Sequence[Match]) -> Any:
+        return self._objects.filter(reduce(or_, map(_condition, matches)))
 
     def _insertable(self, current: Row) -> Row:
         """Django reads JSON's null as None, but writes None as NULL."""

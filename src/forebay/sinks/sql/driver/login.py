@@ -29,6 +29,10 @@ class Login:
         if not (self.password is None or isinstance(self.password, str) or callable(self.password)):
             raise ValueError("password must be text, or a function that takes no arguments and gives text")
 
+    def identity(self) -> dict[str, Any]:
+        """The settings that can decide which tables a connection reaches."""
+        return {name: v for name, v in self.settings.items() if name not in ("password", "connect_timeout")}
+
     def current_password(self) -> str | None:
         if not callable(self.password):
             return self.password

@@ -57,6 +57,10 @@ class Statements:
         """Updates the row that has the key, which must not be all that is given."""
         return f"UPDATE {self.table.sql} {self._set_where(given, self._same_key(given))}"
 
+    def delete(self, given: Mapping[str, str]) -> str:
+        condition = f" AND {self._update(given).condition}" if self.target.newer else ""
+        return f"DELETE FROM {self.table.sql} WHERE {self._same_key(given)}{condition}"
+
     def exists(self, given: Mapping[str, str]) -> str:
         """A query that gives one row, which says whether the table has the key."""
         return f"SELECT EXISTS (SELECT 1 FROM {self.table.sql} WHERE {self._same_key(given)})"

@@ -57,10 +57,10 @@ class DriverWriter(TableWriter):
         self._keys: Sequence[Any] = ()
         self._columns: list[Column] = []
         self._sql: Statements
-        self._upserted = 0
-        """The number of rows upserted in the present transaction, or in one that has just failed."""
+        self._upserting_one_item = False
+        """A lone item's rows are being upserted, or have just been refused."""
         self._trying_update = False
-        """The last row was refused as an upsert, and is being tried as an UPDATE."""
+        """Those rows are being tried again, as UPDATEs."""
         self._looks_up_all = False
         """True once a row that was refused as an upsert has succeeded as an UPDATE."""
 
@@ -81,7 +81,8 @@ class DriverWriter(TableWriter):
 
     def make_table(self, names: list[str], on_create: Callable[[], None]) -> None:
         """Make a column for each name, as a row of NULLs would."""
-        self._table.extend(self.definition(), [], names, self._made.examples, on_create)
+        stored = [name for name in names if name.lower() != (self.target.delete or "").lower()]
+        self._table.extend(self.definition(), [], stored, self._made.examples, on_create)
 
     def scope(self) -> Scope:
         table = self.definition()
@@ -95,10 +96,12 @@ class DriverWriter(TableWriter):
         return self.definition() != before
 
     def has_another_way(self, error: SinkError) -> bool:
-        """The database may take the same row as an UPDATE."""
+        """The database may take the same rows as UPDATEs."""
+        if not self._upserting_one_item:
+            return False
         refused = isinstance(error, Refusal) and error.code not in _OWN_CODES
-        tried = self._trying_update or self._looks_up_all
-        self._trying_update = refused and self._upserted == 1 and not tried
+        self._trying_update = refused and not (self._trying_update or self._looks_up_all)
+        self._upserting_one_item = False
         return self._trying_update
 
     def committed(self) -> None:
@@ -106,8 +109,6 @@ class DriverWriter(TableWriter):
         if self._sql.table is not self._remembered:
             self._remembered = self._sql.table
             self._made.note(self._remembered)
-        self._looks_up_all |= self._trying_update
-        self._trying_update = False
 
     def fills(self, name: str, *, missing: bool) -> bool:
         if (column := self.definition().find(name)) is None:
@@ -121,9 +122,12 @@ class DriverWriter(TableWriter):
     def merges(self) -> bool:
         return self._sql.table.merges
 
+    def as_dicts(self, items: Sequence[Any]) -> Sequence[Row]:
+        return items if set(map(type, items)) == {dict} else list(map(as_mapping, items))
+
     def rows_of(self, items: Sequence[Any]) -> Sequence[Row]:
-        self._upserted = 0
-        rows = items if set(map(type, items)) == {dict} else list(map(as_mapping, items))
+        self._upserting_one_item = False
+        rows = self.as_dicts(items)
         self._keys = keys_of(rows)
         return rows
 
@@ -163,7 +167,7 @@ class DriverWriter(TableWriter):
         return sum(self._table.insert(sql, block) for block in self._table.blocks(rows, self._columns))
 
     def upsert(self, rows: Sequence[Row]) -> None:
-        self._upserted += len(rows)
+        self._upserting_one_item = self.one_item
         sql, columns = self._sql, self._sql.table.columns
         needed = {name for name, column in columns.items() if column.required or _runs_out(column)}
         looks_up_all = self._looks_up_all or self._trying_update
@@ -177,12 +181,21 @@ class DriverWriter(TableWriter):
                     self._table.insert(sql, block)
                 elif len(block.columns) > len(sql.target.key):
                     self._table.change_each(sql.update, block)
+        if self.one_item:
+            self.backend.flush()  # so that a refusal is known to be the upsert's
+            self._looks_up_all |= self._trying_update
+            self._upserting_one_item = self._trying_update = False
+
+    def delete(self, rows: Sequence[Row]) -> None:
+        names = filter(None, [*self.target.key, self.target.newer])
+        self._table.change_each(
+            self._sql.delete, Block.of(rows, map(self._sql.table.columns.__getitem__, names))
+        )
 
     def confirm(self) -> None:
-        if self._upserted:
-            # A later error comes from the commit, as a deferred constraint's does. UPDATE cannot avoid it.
+        if self.target.updates:
+            # Upserts can be slow. If COMMIT shared their message, a timeout would leave the outcome unknown.
             self.backend.flush()
-            self._upserted = 0
         self._table.check_version(self._sql.table)
 
     def _was_altered(self, table: TableDefinition) -> bool:

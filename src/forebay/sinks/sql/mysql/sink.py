@@ -83,6 +83,9 @@ class MySQLConnector(Connector):
         self.server = "mysql://" + (settings.get("unix_socket") or f"{settings['host']}:{settings['port']}")
         self.name = f"{self.server}/{self.schema}"
 
+    def identity(self) -> object:
+        return self._login.identity()
+
     def connect(self) -> Backend:
         from forebay.sinks.sql.mysql.backend import MySQLBackend
 

@@ -47,6 +47,9 @@ class OrmBackend(Backend):
     def atomic(self) -> AbstractContextManager[object]:
         """The ORM's transaction, or savepoint. A transaction in SQLite has the write lock from its start."""
 
+    @abstractmethod
+    def savepoint(self) -> AbstractContextManager[object]: ...
+
     @contextmanager
     def transaction(self, *, wait: bool = True) -> Iterator[None]:
         with ExitStack() as afterwards, ExitStack() as self._atomic:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from forebay.model.spelling import spell
 from forebay.rows import shown
 from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.orm.columns import ModelColumns
+from forebay.sinks.sql.orm.writer import read_item
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.table_sink import TableSink
 from forebay.sinks.sql.table_writer import IgnoredRows, TableWriter
@@ -28,7 +30,7 @@ class OrmSink(TableSink):
         make_writer: Callable[[Target, IgnoredRows, Any], TableWriter],
     ) -> None:
         super().__init__(name, connector, _with_names(target, columns), make_writer)
-        self._read = columns.read
+        self._read = partial(read_item, columns, self.target.delete)
 
     def snapshot(self, item: Any) -> Row:
         """The item as a dict. Defaults such as the current time are filled in now, and not at the write."""
@@ -57,4 +59,5 @@ def _with_names(target: Target, columns: ModelColumns) -> Target:
             "so rows would never conflict on it; add one"
         )
     add = tuple(spelt("add", name) for name in target.add)
-    return replace(target, key=key, add=add, newer=target.newer and spelt("newer", target.newer))
+    newer, delete = target.newer and spelt("newer", target.newer), target.delete
+    return replace(target, key=key, add=add, newer=newer, delete=delete and names.get(delete, delete))

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -59,11 +59,10 @@ class OrmWriter(TableWriter):
     ) -> None:
         super().__init__(target, ignored, backend)
         self._model = columns
-        self._inserting = 0
-        """The number of rows in the INSERT that is under way, or that has just failed."""
+        self._operators = upserts.SERVER_VALUES if backend.is_server else upserts.SQLITE_VALUES
+        self._inserting = False
+        """An INSERT is under way, or has just failed."""
         self._races_lost = 0
-        self._repeats_unknown_index = False
-        """The next write is of one row, which has failed on a unique index that the model lacks."""
 
     @abstractmethod
     def has_default(self, name: str) -> bool:
@@ -80,16 +79,14 @@ class OrmWriter(TableWriter):
     def update(self, changes: Sequence[tuple[Row, Row]]) -> None:
         """Apply pairs of a row that `find` gave and its new values. They all set the same columns."""
 
+    @abstractmethod
+    def destroy(self, matches: Sequence[Match]) -> None:
+        """Delete the rows that meet any of `matches`."""
+
     def has_another_way(self, error: SinkError) -> bool:
         """A duplicate key may be one that another writer has inserted since it was looked for."""
-        is_duplicate = (
-            isinstance(error, BadItem) and not isinstance(error, Refusal) and error.code is not None
-        )
-        if not (is_duplicate and self._inserting) or self.target.on_conflict == "error":
+        if not (self._inserting and _is_duplicate(error)) or self.target.on_conflict == "error":
             return False
-        if self.target.on_conflict == "ignore" and not self.target.key and self._inserting == 1:
-            self._repeats_unknown_index = True
-            return True
         self._races_lost = (self._races_lost + 1) % _TRIES_PER_KEY_RACE
         return self._races_lost > 0
 
@@ -100,8 +97,12 @@ class OrmWriter(TableWriter):
     def fills(self, name: str, *, missing: bool) -> bool:
         return name in self._model.primary_key or (missing and self.has_default(name))
 
+    def as_dicts(self, items: Sequence[Any]) -> Sequence[Row]:
+        with _refusing_values():
+            return [read_item(self._model, self.target.delete, item) for item in items]
+
     def rows_of(self, items: Sequence[Any]) -> Sequence[Row]:
-        self._inserting = 0
+        self._inserting = False
         with _refusing_values():
             return self._model.converted(items, self.backend.vendor())
 
@@ -120,6 +121,10 @@ class OrmWriter(TableWriter):
         with _refusing_values():
             super().put(rows)
 
+    def remove(self, rows: Sequence[Row]) -> None:
+        with _refusing_values():
+            super().remove(rows)
+
     def confirm(self) -> None:
         """Nothing about the table is remembered, so nothing can be out of date."""
 
@@ -129,8 +134,8 @@ class OrmWriter(TableWriter):
 
     def insert(self, rows: Sequence[Row], on_conflict: OnConflict) -> int:
         new = self._unseen(rows) if on_conflict == "ignore" else rows
-        skips, self._repeats_unknown_index = self._repeats_unknown_index, False
-        new = [] if skips and len(new) == 1 else new
+        if on_conflict == "ignore" and not self.target.key and self.one_item:
+            return len(rows) - sum(map(self._create_unless_duplicate, new))
         self._create(new)
         return len(rows) - len(new)
 
@@ -138,10 +143,36 @@ class OrmWriter(TableWriter):
         while rows:
             rows = self._upsert(rows)
 
+    def delete(self, rows: Sequence[Row]) -> None:
+        names = self.target.key
+        if self.target.newer:
+            existing = self._existing(rows, names, lock=True)
+            rows = [row for row in rows if self._is_not_older(row, existing)]
+        for keys in _in_queries([tuple(row[name] for name in names) for row in rows]):
+            self.destroy(_matches(names, keys))
+
+    def _is_not_older(self, row: Row, existing: dict[Key, Row]) -> bool:
+        names = self.target.key
+        key = tuple(row[name] for name in names)
+        # A key that the database spells differently is found only when it is looked for alone.
+        stored = existing.get(key) or self._existing([row], names, lock=True).get(key)
+        return stored is not None and upserts.update_for(stored, row, self.target, self._operators).condition
+
+    def _create_unless_duplicate(self, row: Row) -> bool:
+        """The row may repeat a unique index that the model does not describe."""
+        try:
+            with self.backend.translating(), _refusing_values(), self.backend.savepoint():
+                self.create([row])
+        except BadItem as error:
+            if _is_duplicate(error):
+                return False
+            raise
+        return True
+
     def _create(self, rows: Sequence[Row]) -> None:
-        self._inserting = len(rows)
+        self._inserting = True
         self.create(rows)
-        self._inserting = 0
+        self._inserting = False
 
     def _unseen(self, rows: Sequence[Row]) -> list[Row]:
         """The rows that repeat no key of the table's, or of an earlier row's."""
@@ -158,7 +189,6 @@ class OrmWriter(TableWriter):
     def _upsert(self, rows: Sequence[Row]) -> list[Row]:
         """Write the rows, but for later repeats of a new key. Give those back: they need its defaults."""
         target = self.target
-        operators = upserts.SERVER_VALUES if self.backend.is_server else upserts.SQLITE_VALUES
         existing = self._existing(rows, target.key, lock=True)
         changes: dict[Key, Row] = {}
         new_keys: set[Key | None] = set()
@@ -167,7 +197,7 @@ class OrmWriter(TableWriter):
             key = self._key(row, target.key)
             if key is not None and key in existing:
                 changed = changes.setdefault(key, {})
-                changed |= upserts.update_for(existing[key] | changed, row, target, operators).changes()
+                changed |= upserts.update_for(existing[key] | changed, row, target, self._operators).changes()
             elif key is not None and key in new_keys:
                 repeats.append(row)
             else:
@@ -189,9 +219,7 @@ class OrmWriter(TableWriter):
         wanted = dict.fromkeys(key for row in rows if (key := self._key(row, names)) is not None)
         keys = list(wanted)
         found = [
-            row
-            for start in range(0, len(keys), _KEYS_PER_QUERY)
-            for row in self.find(names, _matches(names, keys[start : start + _KEYS_PER_QUERY]), lock=lock)
+            row for some in _in_queries(keys) for row in self.find(names, _matches(names, some), lock=lock)
         ]
         if len(keys) == len(found) == 1:
             return {keys[0]: found[0]}  # the database may spell the key differently, as MySQL does its case
@@ -204,6 +232,23 @@ class OrmWriter(TableWriter):
             return key
         is_known = self.nulls_conflict and all(name in row or not self.has_default(name) for name in names)
         return key if is_known else None
+
+
+def read_item(columns: ModelColumns, flag: str | None, item: Any) -> Row:
+    """An item as a new dict. An instance may have the `flag` for deletes as a plain attribute."""
+    row = columns.read(item)
+    if flag and flag not in row and not isinstance(item, Mapping):
+        value = getattr(item, flag, None)
+        row[flag] = None if callable(value) else value  # Django's models have a method named delete
+    return row
+
+
+def _is_duplicate(error: SinkError) -> bool:
+    return isinstance(error, BadItem) and not isinstance(error, Refusal) and error.code is not None
+
+
+def _in_queries(keys: list[Key]) -> Iterator[list[Key]]:
+    return (keys[start : start + _KEYS_PER_QUERY] for start in range(0, len(keys), _KEYS_PER_QUERY))
 
 
 def _matches(names: tuple[str, ...], keys: Sequence[Key]) -> list[Match]:

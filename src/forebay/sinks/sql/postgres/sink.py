@@ -73,6 +73,9 @@ class PostgresConnector(Connector):
         self._login = Login(url, defaults | given | {"client_encoding": "UTF8"}, password)
         self.name = f"postgresql://{_place(given)}"
 
+    def identity(self) -> object:
+        return self._login.identity()
+
     def connect(self) -> Backend:
         from forebay.sinks.sql.postgres.backend import PostgresBackend
 

@@ -39,7 +39,7 @@ class SQLAlchemyBackend(OrmBackend):
         connection = self.connection
         if self.nested:
             self._lock_sqlite()
-            with connection.begin_nested():
+            with self.savepoint():
                 yield
             return
         if self.is_server and connection.default_isolation_level:
@@ -49,6 +49,9 @@ class SQLAlchemyBackend(OrmBackend):
         with connection.begin():
             self._lock_sqlite()
             yield
+
+    def savepoint(self) -> Any:
+        return self.connection.begin_nested()
 
     def execute(self, *statements: str) -> list[Any]:
         rows: list[Any] = []

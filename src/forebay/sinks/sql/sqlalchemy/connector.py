@@ -47,10 +47,17 @@ class SQLAlchemyConnector(Connector):
         self.name = URL(database.render_as_string(), strict=False).name(database=True)
         self.has_ledger = self._vendor in DIALECTS
         self.is_async = self._engine is not engine
-        in_memory = url.database in (None, ":memory:", "file::memory:") or url.query.get("mode") == "memory"
-        self._sqlite_file = url.database if self._vendor == "sqlite" and not in_memory else None
+        self._in_memory = (
+            url.database in (None, ":memory:", "file::memory:") or url.query.get("mode") == "memory"
+        )
+        self._sqlite_file = url.database if self._vendor == "sqlite" and not self._in_memory else None
         self._applications_loop: asyncio.AbstractEventLoop | None = None
         _pool_owners.setdefault(self._engine, this_process())
+
+    def identity(self) -> object:
+        engine = self._engine
+        place = engine.pool if self._in_memory else engine.url
+        return place, self.is_async, engine.get_execution_options().get("schema_translate_map")
 
     def connect(self) -> SQLAlchemyBackend:
         return SQLAlchemyBackend(self._vendor)

@@ -90,6 +90,9 @@ class SQLAlchemyWriter(OrmWriter):
         parameters = [self._parameters(new) | {at: old[key[at]] for at in key} for old, new in changes]
         self.backend.connection.execute(statement, parameters)
 
+    def destroy(self, matches: Sequence[Match]) -> None:
+        self.backend.connection.execute(self._columns.table.delete().where(self._condition(matches)))
+
     def _parameters(self, row: Row) -> Row:
         by_name = self._columns.by_name
         return {by_name[name].key: value for name, value in row.items()}

@@ -55,6 +55,9 @@ class SQLiteConnector(Connector):
         self.name = f"sqlite://{self.path}"
         self._create = create
 
+    def identity(self) -> object:
+        return os.path.realpath(self.path)
+
     def connect(self) -> SQLiteBackend:
         return SQLiteBackend(self.path, self._create)
 

@@ -52,7 +52,7 @@ class SQLiteTable(DriverTable):
         self.backend.check_file()
         name, literal = self._target.table, SQLITE.name_literal(self._target.table)
         # Read first, so that a change in between makes the description look older than it is, not newer.
-        version = self.backend.execute("PRAGMA schema_version")
+        version = self._version()
         found = self.backend.execute(
             f'SELECT name, type, "notnull", dflt_value, hidden, pk FROM pragma_table_xinfo({literal})'
         )
@@ -97,7 +97,14 @@ class SQLiteTable(DriverTable):
         return described
 
     def version(self, table: TableDefinition) -> object:
-        return self.backend.execute("PRAGMA schema_version")
+        return self._version()
+
+    def _version(self) -> object:
+        """The DDL of this table alone, since a transaction may also alter other tables."""
+        name = SQLITE.name_literal(self._target.table)
+        return self.backend.execute(
+            f"SELECT group_concat(sql) FROM sqlite_master WHERE tbl_name = {name} COLLATE NOCASE"
+        )
 
     def extend(
         self,
