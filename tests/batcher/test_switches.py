@@ -39,6 +39,10 @@ def test_every_switch_of_a_sink_or_helper_refuses_text():
             with pytest.raises(ValueError, match=f"{switch.name} is 'false'; give True or False"):
                 function(**{switch.name: "false"})
             seen.add(switch.name)
+    for name in ("create", "ledger", "json_text"):  # the SQL sinks take these as **options
+        with pytest.raises(ValueError, match=f"{name} is 'false'; give True or False"):
+            SQLite("app.db", "events", **{name: "false"})
+        seen.add(name)
     assert {"create", "ledger", "json_text", "gzip", "fsync", "close"} <= seen
 
 
