@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import Comparison, Run, Target
+from benchmarks.loading import Rows, events
 from benchmarks.postgres import COLUMNS, dated_events
-from benchmarks.sqlite import Rows, events
 from forebay import Batcher
 from forebay.sinks import Postgres, SQLite, Tables
 from tests.servers.postgres import PostgresServer
