@@ -121,7 +121,6 @@ def test_advice_for_a_program_is_given_as_flags():
         ("--batch-bytes", 17),
         ("--rate", "items=2,per=0.01"),
         ("--rate", "size=17,per=0.01"),
-        ("--rate", "items=2,shared=a,b.rate,per=0.01"),
     ],
 )
 def test_a_function_gets_batches_as_the_flags_ask(flags):
@@ -129,6 +128,12 @@ def test_a_function_gets_batches_as_the_flags_ask(flags):
     assert pipe("in.jsonl", function("note(rows)"), *flags).exit_code == 0
     assert [id for batch in noted() for id in batch] == list(range(5))
     assert max(map(len, noted())) == 2
+
+
+def test_a_shared_rate_may_have_a_comma_in_its_path():
+    write(lines(range(3)))
+    assert pipe("in.jsonl", function("note(rows)"), "--rate", "2,shared=a,b.rate,per=0.01").exit_code == 0
+    assert (noted(), Path("a,b.rate").exists()) == ([[0, 1], [2]], True)
 
 
 def test_what_a_function_prints_stays_out_of_the_json():

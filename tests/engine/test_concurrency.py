@@ -132,6 +132,24 @@ def test_with_key_failures_between_successes_are_not_in_a_row():
     assert (set(limits_during(run)), len(failed)) == ({16}, 40)
 
 
+@pytest.mark.parametrize("order", ["key", "partition_by"])
+def test_keys_that_always_time_out_do_not_hold_up_the_others(order):
+    error, waits = timeout(), []
+
+    def fault(items, now):
+        if items[0] % 16 < 5:
+            return error
+        waits.extend(now - item / 5 for item in items)
+        return None
+
+    run = Simulation(
+        fault, seconds=lambda error: 30 if error else 0.005, concurrency=16, **{order: lambda n: n % 16}
+    )
+    run.put(1600, per_second=5)
+    run.run(400)
+    assert len(waits) == 1100 and max(waits) < 1
+
+
 def test_partition_by_keeps_its_lanes_and_their_order():
     server, lanes = Server(3), set()
 

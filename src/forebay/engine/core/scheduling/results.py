@@ -127,8 +127,11 @@ class ResultRecorder:
     def _adapt_concurrency(self, call: Call, answer: Answer, now: float) -> None:
         concurrency = self._scheduler.concurrency
         failures = [answer.failure] if answer.failure else (answer.failures or {}).values()
-        if waits := [each.retry_after for each in failures if each.pushes_back]:
-            concurrency.pushed_back(call.lane.key, max(waits), now)
+        if failure := next((each for each in failures if each.pushes_back), None):
+            # A batch that times out again while later calls succeed says nothing of the sink's load.
+            was_passed = self._scheduler.history.last_successful_call > call.number
+            if not (failure.timed_out and call.batch.calls > 1 and was_passed):
+                concurrency.pushed_back(call.lane.key, failure, now)
         elif len(answer.failures or ()) < len(call.batch) and answer.failure is None:
             concurrency.succeeded(now)
 

@@ -1,7 +1,8 @@
 """How many sink calls may run at once. It starts at `concurrency`, which is the ceiling.
 
-When the sink turns a call away, or lets it time out, the limit falls to the number of calls that the sink did
-take. It then rises by one after each *round*: as many successes as the limit.
+When the sink turns a call away, the limit falls to the number of calls that the sink did take. A timeout
+lowers it only by one, since the batch may be the cause, and its retries would then fill the few places left.
+The limit rises by one after each *round*: as many successes as the limit.
 
 The number of calls that was last too many is tried again only after several rounds, and after more each
 time that it is still too many. So a server with a fixed number of slots sees few calls that it must refuse,
@@ -13,6 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
+from forebay.engine.core.sending.failure import Failure
 from forebay.engine.core.sending.retry import SEVERAL_KEYS
 
 FIRST_ROUNDS, MOST_ROUNDS = 4, 64
@@ -53,8 +55,8 @@ class ConcurrencyLimit:
         if self._successes >= rounds * self.limit and not (is_try and now < self._no_try_until):
             self.limit, self._successes = self.limit + 1, 0
 
-    def pushed_back(self, key: Hashable, retry_after: float, now: float) -> None:
-        self._taken = max(self._taken - 1, 0)
+    def pushed_back(self, key: Hashable, failure: Failure, now: float) -> None:
+        self._taken = max((self.limit if failure.timed_out else self._taken) - 1, 0)
         if len(self._failed_keys) < self._keys_to_fall:
             self._failed_keys.add(key)
         if len(self._failed_keys) < self._keys_to_fall or self._taken >= self.limit:
@@ -62,5 +64,7 @@ class ConcurrencyLimit:
         is_same_again = self._taken + 1 == self._too_many
         longer = min(self._rounds_before_try * FIRST_ROUNDS, MOST_ROUNDS)
         self._rounds_before_try = longer if is_same_again else FIRST_ROUNDS
-        self._no_try_until = now + min(RETRY_AFTERS_BETWEEN_TRIES * retry_after, LONGEST_BETWEEN_TRIES)
+        self._no_try_until = now + min(
+            RETRY_AFTERS_BETWEEN_TRIES * failure.retry_after, LONGEST_BETWEEN_TRIES
+        )
         self.limit, self._too_many, self._successes = max(self._taken, 1), self._taken + 1, 0
