@@ -8,13 +8,13 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import suppress
-from itertools import islice
 from random import Random
 from typing import Any, Generic, TypeVar, Unpack
 
 from forebay.engine.callers import current_job
 from forebay.engine.core.intake.admission import NO_ROOM, Entry
 from forebay.engine.engine import Engine
+from forebay.engine.runs import Run, runs_of
 from forebay.errors import Closed, Full
 from forebay.model.batch import Batch, Sink
 from forebay.model.callables import check_callables
@@ -248,32 +248,45 @@ class BaseBatcher(Generic[T]):
         between: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """Put each item, calling `between` before each that takes the lock, and sync once at the end."""
-        seconds, count, snapshot = self._seconds(timeout), 0, self._snapshot
+        seconds, snapshot = self._seconds(timeout), self._snapshot
         # Another batcher sends a batch again whole, if this raises or is cancelled part of the way in.
-        if (batch_id := items.id if isinstance(items, Batch) else None) is not None:
-            items = islice(items, count := self._taken_from.pop(batch_id, 0), None)
+        batch_id = items.id if isinstance(items, Batch) else None
+        run = Run((), None, 0 if batch_id is None else self._taken_from.pop(batch_id, 0))
+
+        async def put_with_lock(item: T, copy: Any) -> None:
+            if between is not None:
+                await between()
+            producer = self._started_engine().producer
+            entry = producer.prepare(copy)
+            if not producer.try_put(entry, then_sync=False):
+                await producer.put(item, entry, waiter, seconds)
+
         try:
             try:
-                for item in items:
-                    copy = item if snapshot is None else snapshot(item)
-                    if not self._try_fast_put(copy):
-                        if between is not None:
-                            await between()
-                        producer = self._started_engine().producer
-                        entry = producer.prepare(copy)
-                        if not producer.try_put(entry, then_sync=False):
-                            await producer.put(item, entry, waiter, seconds)
-                    count += 1
+                for run in runs_of(items, snapshot, run.accepted):  # noqa: B020 - its count is read below
+                    if run.copies is None:
+                        for item in run.items:
+                            copy = item if snapshot is None else snapshot(item)
+                            if not self._try_fast_put(copy):
+                                await put_with_lock(item, copy)
+                            run.counted += 1
+                        continue
+                    while len(run.stored) < len(run.copies):
+                        if (window := self._state.window) is not None:
+                            window.store_many(run.copies, run.stored)
+                        if (place := len(run.stored)) < len(run.copies):
+                            await put_with_lock(run.items[place], run.copies[place])
+                            run.stored.append(None)
             except Exception as error:
-                note_accepted(error, count)
-                if count:
+                note_accepted(error, run.accepted)
+                if run.accepted:
                     await self._engine.producer.sync(waiter, seconds)
                 raise
-            if count:
+            if run.accepted:
                 await self._engine.producer.sync(waiter, seconds)
         except BaseException:
-            if count and batch_id is not None:
-                self._remember_taken(batch_id, count)
+            if run.accepted and batch_id is not None:
+                self._remember_taken(batch_id, run.accepted)
             raise
 
     def _remember_taken(self, batch_id: str, count: int) -> None:

@@ -67,7 +67,10 @@ class Batcher(BaseBatcher[T]):
 
     @counts_accepted
     def put_many(self, items: Iterable[T], *, timeout: float | None = DEFAULT) -> None:
-        """`put` each item, taking them one at a time. An error's `accepted` says how many were taken."""
+        """`put` each item, or each row of a pandas, Polars or Arrow table. An iterator is never read ahead.
+
+        An error's `accepted` says how many were taken.
+        """
         run_blocking(self._put_many(items, self._started_engine().new_waiter(), timeout))
 
     def put_parcel(self, parcel: Parcel[T], *, timeout: float | None = DEFAULT) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from forebay.rows.records import attribute_names, field_reader, not_a_row
@@ -11,6 +12,7 @@ from forebay.rows.scalars import STANDARD_SCALARS
 
 _UNCHANGING = set(STANDARD_SCALARS)
 """Exact types that a copy may share. NumPy's and pandas' scalars are added as they are first seen."""
+_MOST_VALUES_COPIED = 100_000
 
 
 def snapshot(row: Any) -> Any:
@@ -30,6 +32,19 @@ def snapshot(row: Any) -> Any:
     if field_reader(kind) is None:
         raise TypeError(not_a_row(row))
     return deep_copy(row)
+
+
+def flat_copies(rows: Sequence[Any]) -> list[Any] | None:
+    """The `snapshot` of each row, if all are dicts of scalars. It runs no user's code, and never raises.
+
+    Other rows give None. Their copies may be large, so each should be made only when there is room for it.
+    """
+    if set(map(type, rows)) != {dict} or sum(map(len, rows)) > _MOST_VALUES_COPIED:
+        return None
+    copies = list(map(dict.copy, rows))
+    return (
+        copies if _UNCHANGING.issuperset(map(type, chain.from_iterable(map(dict.values, copies)))) else None
+    )
 
 
 def deep_copy(item: Any) -> Any:

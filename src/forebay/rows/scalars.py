@@ -78,7 +78,7 @@ def _from_numpy_time(value: Any) -> Any:
         return value
     if converted % 1000 == 0:
         return value.astype(value.dtype.name.replace("[ns]", "[us]")).item()
-    return str(value) if value.dtype.kind == "M" else _seconds(converted)
+    return str(value) if value.dtype.kind == "M" else seconds_of(converted)
 
 
 def _from_pandas(value: Any) -> Any:
@@ -89,9 +89,9 @@ def _from_pandas(value: Any) -> Any:
             fits = not value.nanosecond and MINYEAR <= value.year <= MAXYEAR
             return value.to_pydatetime() if fits else value.isoformat()
         case "Timedelta":
-            return _seconds(value.value) if value.nanoseconds else value.to_pytimedelta()
+            return seconds_of(value.value) if value.nanoseconds else value.to_pytimedelta()
     return value
 
 
-def _seconds(nanoseconds: int) -> Decimal:
+def seconds_of(nanoseconds: int) -> Decimal:
     return Decimal(f"{nanoseconds}e-9")

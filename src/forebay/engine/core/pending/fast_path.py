@@ -18,9 +18,10 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import repeat
-from operator import index, is_, itemgetter
+from operator import index, is_, itemgetter, setitem
 from typing import Any, Protocol, SupportsIndex
 
 from forebay.engine.core.pending.accumulator import Accumulator
@@ -90,6 +91,16 @@ class Window:
         self.batch = batch
         self.opening = opening
         self._start = len(batch.items), batch.estimate
+
+    def store_many(self, items: Sequence[Any], stored: list[None]) -> None:
+        """Take items, from the place `len(stored)` on, for as long as there are slots.
+
+        `stored` grows in the same call into C that stores each item, so no interrupt can make it wrong.
+        """
+        some = items[len(stored) : len(stored) + len(self.tickets)]
+        tickets = map(list.pop, repeat(self.tickets, len(some)))
+        with suppress(IndexError):
+            stored.extend(map(setitem, repeat(self.slots), tickets, some))  # type: ignore[arg-type]
 
     def store_with(self, item: Any, receipt: Receipt[Any]) -> bool:
         """Take an item that has a receipt, if there is a slot for it."""
