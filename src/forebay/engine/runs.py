@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from forebay import rows
-from forebay.engine.core.fast_path import LARGEST
+from forebay.engine.core.pending.fast_path import LARGEST
 from forebay.model.batch import Batch
 
 SHORTEST = 16
