@@ -163,7 +163,7 @@ def test_another_format_gets_one_message_and_nothing_is_made(forebay_home):
     write("id,name\n" + "1,a\n" * 100)
     result = pipe("in.jsonl", *DB)
     assert result.exit_code == 1
-    assert re.fullmatch(r"Error: in.jsonl looks like CSV.*\n", result.stderr)
+    assert re.fullmatch(r"Error: in.jsonl is not JSON Lines.*--format csv.*\n", result.stderr)
     assert (ids(), os.listdir(forebay_home)) == ([], [])
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import csv
 import glob
 import os
 import stat
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from typing import Any, TypeVar
 
 import click
@@ -19,6 +21,7 @@ from forebay.cli.output import safe
 from forebay.sources.files.cells.columns import CellOptions, Columns
 from forebay.sources.files.formats import FORMATS
 from forebay.sources.files.formats.base import ReadOptions
+from forebay.sources.files.formats.header import LayoutOptions
 from forebay.sources.files.listing import is_pattern
 from forebay.sources.files.options import FileOptions
 from forebay.values import Kind, Spelling
@@ -34,6 +37,28 @@ def _encoding(_context: click.Context, _option: click.Parameter, name: str | Non
     return None if not name or codecs.lookup(name).name in ("utf-8", "utf-8-sig") else name
 
 
+def _delimiter(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
+    text = "\t" if text in ("tab", r"\t") else text
+    if text is not None and (len(text) != 1 or text in '"\r\n'):
+        raise click.BadParameter("give one character, such as ';', or the word tab")
+    return text
+
+
+def _column_names(_context: click.Context, _option: click.Parameter, text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    names = [name.strip() for name in next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True))]
+    if not (names and all(names)) or len({name.casefold() for name in names}) < len(names):
+        raise click.BadParameter("give each column a different name, as in id,name,price")
+    return names
+
+
+def _records(_context: click.Context, _option: click.Parameter, keys: str | None) -> str | None:
+    if keys == "":
+        raise click.BadParameter("give a key, such as data or result.items")
+    return keys
+
+
 # By the name that `read_options` takes. A flag that is left out is None.
 TEXT_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "format": (
@@ -47,9 +72,34 @@ TEXT_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "--encoding",
         {"metavar": "NAME", "callback": _encoding, "help": "The input's encoding.  [default: utf-8]"},
     ),
+    "records": (
+        "--records",
+        {
+            "metavar": "KEY",
+            "callback": _records,
+            "help": "The rows are the array under this key of a JSON object. Dots go deeper.",
+        },
+    ),
+    "delimiter": (
+        "--delimiter",
+        {"metavar": "CHAR", "callback": _delimiter, "help": "What separates the cells of a CSV, or tab."},
+    ),
     "header_line": (
         "--header-line",
-        {"type": click.IntRange(1), "metavar": "N", "help": "The line of a CSV that has its header."},
+        {
+            "type": click.IntRange(1),
+            "metavar": "N",
+            "help": "The line of a CSV that has its header, or else its first row.",
+        },
+    ),
+    "no_header": ("--no-header", {"is_flag": True, "help": "The first row of a CSV is data."}),
+    "columns": (
+        "--columns",
+        {
+            "metavar": "A,B,C",
+            "callback": _column_names,
+            "help": "The names of a CSV's columns.  [default: its header; with --no-header, the table's]",
+        },
     ),
     "decimal_comma": (
         "--decimal-comma/--decimal-point",
@@ -93,6 +143,9 @@ def read_options(
     **flags: Any,
 ) -> ReadOptions:
     """The options for `TEXT_FLAGS`. If the rows are `mapped`, headers need not be the table's columns."""
+    layout = {each.name: value for each in fields(LayoutOptions) if (value := flags.pop(each.name))}
+    if flags["records"] and flags["format"] not in (None, "json", "jsonl"):
+        raise click.UsageError(f"--records is for JSON, not --format {flags['format']}; leave one out")
     spelling = Spelling(
         mark=None if decimal_comma is None else "," if decimal_comma else ".",
         order=None if day_first is None else "day" if day_first else "month",
@@ -106,7 +159,7 @@ def read_options(
         typed=table.has_typed_columns and not mapped,
         exact=not (table.untyped_columns or table.is_function),
     )
-    return ReadOptions(columns=columns, **flags)
+    return ReadOptions(columns=columns, layout=LayoutOptions(**layout), **flags)
 
 
 def choose_input(sources: Sequence[str], options: FileOptions, *, group: str | None) -> Input:

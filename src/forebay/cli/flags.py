@@ -58,6 +58,7 @@ _BY_KIND: dict[str, dict[str, Any]] = {
 
 # These options mean something narrower to a command that reads its items than to a program that puts them.
 _HELP = {
+    "dir": "Remember progress and dead letters here, so that no row is loaded twice.",
     "capacity_bytes": "Most bytes of rows, as JSON, held in memory.  [default: 16 MiB of a file or stdin]",
     "overflow": "What a line from stdin or a FIFO does with no room; reject stops reading and fails. "
     "A file or broker just waits.  [default: block]",

@@ -13,7 +13,7 @@ from forebay import Unreadable
 from forebay.cli.destination import import_object
 from forebay.model.callables import takes_one_argument
 from forebay.redaction import full_text
-from forebay.rows import snapshot
+from forebay.rows import plain, snapshot
 
 
 class RowMapper:
@@ -42,4 +42,4 @@ class RowMapper:
             result = self._function(given)
             return result if result is None or result is given else snapshot(result)
         except (Exception, SystemExit) as error:
-            return Unreadable(to_json(row).decode(), f"--map failed: {full_text(error)}")
+            return Unreadable(to_json(row, fallback=plain).decode(), f"--map failed: {full_text(error)}")

@@ -17,6 +17,7 @@ from forebay.cli import output
 from forebay.cli.arguments import TEXT_FLAGS, choose_input, read_options, text_flags
 from forebay.cli.destination import DESTINATION_FLAGS, destination_flags, open_sink
 from forebay.cli.flags import batcher_flags
+from forebay.cli.help import GroupedCommand
 from forebay.cli.inputs import BrokerInput, Input, Run, letter_folder
 from forebay.cli.inquiry import TableInquiry
 from forebay.cli.mapping import RowMapper
@@ -32,7 +33,7 @@ _RETRY = Retry(max_delay=5, give_up_after=None)
 _CAPACITY_BYTES = 32 * 2**20
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.argument("dest")
 @destination_flags
@@ -77,14 +78,12 @@ def pipe(
 ) -> None:
     """Write files, or a broker's messages, to a destination.
 
-    SOURCE is a file, a folder or a pattern; - for stdin; or a broker: nats://HOST/SUBJECT,
-    redis://HOST/0/STREAM or kafka://HOST/TOPIC. Files are JSON Lines, JSON arrays, CSV or TSV, and may be
-    compressed. DEST is a URL or module:function. A row that cannot be written becomes a dead letter, and the
-    rest carry on. With --dir, no row is loaded twice.
+    SOURCE is a file, folder or pattern, - for stdin, or a nats://, redis:// or kafka:// URL. DEST is a URL or
+    module:function. A row that cannot be written becomes a dead letter, and the rest carry on.
 
     \b
       forebay pipe events.jsonl sqlite:///events.db --table events
-      forebay pipe 'sales/*.csv.gz' postgresql:///shop --table sales --create --dir state
+      forebay pipe '*.csv.gz' postgresql:///shop --table sales --create --dry-run
       forebay pipe app.log myapp:save --dir state --follow
     """
     file_options = FileOptions(**{option.name: flags.pop(option.name) for option in fields(FileOptions)})
@@ -107,7 +106,8 @@ def pipe(
 
             letters = RetryingLetters(dead_letters, supervisor.stop)
             options["dead_letters"] = cleanup.enter_context(closing(letters))
-        text_options |= {"types": sink_flags["types"], "stop": supervisor.stop}
+        text_options |= {"types": sink_flags["types"], "stop": supervisor.stop, "follow": reader.endless}
+        text_options["added_columns"] = [file_options.source_column, sink_flags["extra_column"]]
         reading = read_options(table, mapped=mapper is not None, **text_options)
         run = Run(sink, _batcher(sink, options, reader), table, reading, mapper, supervisor.stop)
         began = time.monotonic()

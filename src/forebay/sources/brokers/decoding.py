@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from forebay.model.parcel import Unreadable
 from forebay.redaction import full_text
 from forebay.sources.brokers.source import Envelope, Fetched, Payload
-from forebay.sources.files.decode import MAX_LINE, decode_lines
+from forebay.sources.files.decode import ENCODING_ADVICE, MAX_LINE, decode_lines
 
 SKIP: Any = object()
 """In place of an item: acknowledge the message, and write nothing."""
@@ -96,8 +96,6 @@ class FunctionDecoder:
 
 
 def _as_message(line: Unreadable, payload: bytes) -> Unreadable:
-    error = line.error.replace("the record", "the message").removesuffix(
-        "; name its encoding with --encoding"
-    )
+    error = line.error.replace("the record", "the message").removesuffix(ENCODING_ADVICE)
     kept = payload if len(payload) <= MAX_LINE else payload[: len(line.data)]
     return Unreadable(kept, error if payload else "the message is empty")

@@ -25,6 +25,9 @@ MAX_VALUES = 2_000_000
 MAX_STRUCTURES = 250_000
 """Objects, arrays and keys in one record. Once parsed, each can take a hundred times its length."""
 
+LENGTHENED = "this is the rest of a row that had no line end when it was loaded; check that row"
+ENCODING_ADVICE = "; load its file by itself, and name the encoding with --encoding"
+
 _KEPT_OF_LONG_RECORD = 2**16
 _FLOAT_DIGITS = 17
 _KINDS = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
@@ -97,7 +100,7 @@ def unreadable(record: bytes, error: str) -> Unreadable:
     try:
         return Unreadable(record.decode(), error)
     except UnicodeDecodeError:
-        return Unreadable(record, "the record is not UTF-8; name its encoding with --encoding")
+        return Unreadable(record, f"the record is not UTF-8{ENCODING_ADVICE}")
 
 
 def parsed_size(records: Sequence[bytes]) -> int:

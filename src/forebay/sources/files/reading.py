@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from io import FileIO
+from itertools import chain
 from typing import Any, NamedTuple
 
 from forebay.model.parcel import Unreadable
@@ -21,6 +22,8 @@ from forebay.sources.files.records import Chunk
 _CHECKPOINT_DIGITS = 16
 _CHECKPOINT_GROWTH = 8
 """Each checkpoint is this fraction further on than the last, so a terabyte needs a few hundred."""
+_GROUP_BYTES = 4 * 2**20
+"""The size of the chunks that are parsed ahead, so that one save of the bookmark covers them all."""
 
 
 class Comparison(NamedTuple):
@@ -54,9 +57,8 @@ class Reading:
         """`path` is what the bookmark records, and gives the format."""
         self.file, self.name, self.path = file, name, path
         self.signature = signature(file)
-        self.sample, self._sampled, self.leading_nuls = sample_file(
-            file, name, options.encoding, options.stop
-        )
+        sample, self._sampled, self.leading_nuls = sample_file(file, name, options.encoding, options.stop)
+        self.sample = sample._replace(file=file)
         self.parser = parser_for(self.sample, options, named_like=path)
         self.first_record = hashlib.sha256(self.parser.first_record()).hexdigest()
         self.mark: Bookmark | None = None
@@ -133,18 +135,20 @@ class Reading:
 
     def last_chunks(
         self, mark: Bookmark, bookmarks: BookmarkStore, *, may_grow: bool
-    ) -> tuple[list[Chunk], bool]:
+    ) -> tuple[Iterable[Chunk], bool]:
         """What follows the last line end, and whether that is final, as it is unless it may be torn."""
-        chunks = self.parser.finish()
+        groups = _in_groups(self.parser.finish())
+        chunks = next(groups, [])
         rows = [row for chunk in chunks for row in chunk.rows]
-        if may_grow and len(rows) == 1 and isinstance(rows[0], Unreadable):
+        more = next(groups, [])
+        if may_grow and not more and len(rows) == 1 and isinstance(rows[0], Unreadable):
             with bookmarks.lock:
                 mark.torn = next(number for chunk in chunks for number in chunk.numbers)
                 bookmarks.save(mark)
             return chunks, False
-        if rows:
+        if rows or more:
             self._cover(mark, bookmarks)
-        return chunks, True
+        return chain(chunks, more, chain.from_iterable(groups)), True
 
     def _chunks(
         self,
@@ -157,12 +161,12 @@ class Reading:
             if self._content.offset - len(block) <= mark.seen:
                 self._sampled.check()
                 self._compared.check()
-            chunks = self.parser.feed(block)
-            if chunks and (mark.seen or any(chunk.rows for chunk in chunks)):
-                self._hash_to(chunks[-1].end.offset, block)
-                self._cover(mark, bookmarks)
+            for chunks in _in_groups(self.parser.feed(block)):
+                if mark.seen or any(chunk.rows for chunk in chunks):
+                    self._hash_to(chunks[-1].end.offset, block)
+                    self._cover(mark, bookmarks)
+                yield from chunks
             self._hash_to(self._content.offset, block)
-            yield from chunks
             if self.bytes_read() > most_bytes:
                 return
 
@@ -200,3 +204,14 @@ class Reading:
                 mark.seen, mark.digest = self._hashed, self._hash.hexdigest()
                 mark.checkpoints, mark.path, mark.signature = list(self._checkpoints), self.path, None
                 bookmarks.save(mark)
+
+
+def _in_groups(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+    group, size = [], 0
+    for chunk in chunks:
+        group.append(chunk)
+        if (size := size + chunk.size) >= _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
+from io import FileIO
+from itertools import repeat
+from operator import setitem
 from typing import Any, NamedTuple, TypeAlias
 
 from forebay.errors import ForebayError
@@ -38,19 +42,22 @@ class Sample(NamedTuple):
         head: The start of the text.
         whole: There is no more than `head`, for now.
         reread: Gives the text from its start: all of a file, or as much of a pipe as `head` holds.
+        file: None for a pipe.
     """
 
     name: str
     head: bytes
     whole: bool
     reread: Callable[[], Iterable[bytes]]
+    file: FileIO | None = None
 
 
 class Place(NamedTuple):
     """A point between records: the bytes of text before it, and the number of the last record.
 
-    A record's number is its identity in a ledger. It is the record's first line, except in a JSON array,
-    where elements can share a line. There it counts the elements, and `newlines` counts the line ends.
+    A record's number is its identity in a ledger. It is the record's first line, except in Parquet, and
+    in a JSON array, where elements can share a line. There it counts the rows or elements, and `newlines`
+    counts the line ends.
     """
 
     offset: int = 0
@@ -76,3 +83,11 @@ class Chunk:
     def without(self, numbers: Container[int]) -> Chunk:
         rest = [index for index, number in enumerate(self.numbers) if number not in numbers]
         return replace(self, rows=[self.rows[x] for x in rest], numbers=[self.numbers[x] for x in rest])
+
+
+def rows_from_columns(names: Sequence[str], columns: Sequence[Sequence[Any]]) -> list[Any]:
+    """Filling copies of one row, a column at a time, is quicker than making each row from pairs."""
+    rows = list(map(dict.copy, repeat(dict.fromkeys(names), len(columns[0]))))
+    for name, values in zip(names, columns, strict=True):
+        deque(map(setitem, rows, repeat(name), values), maxlen=0)
+    return rows

@@ -14,6 +14,7 @@ from jiter import to_json
 
 from forebay.model.dead_letter import DeadLetter
 from forebay.model.parcel import Unreadable
+from forebay.rows import plain
 from forebay.sources.files.content import MAGIC_BYTES, Content
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats import parser_for
@@ -126,6 +127,7 @@ def _cut_short(chunk: Chunk) -> Chunk:
     """A row of CSV can look whole when its last cell is not."""
     error = "the run was stopped before the end of this row"
     rows = [
-        row if isinstance(row, Unreadable) else Unreadable(to_json(row).decode(), error) for row in chunk.rows
+        row if isinstance(row, Unreadable) else Unreadable(to_json(row, fallback=plain).decode(), error)
+        for row in chunk.rows
     ]
     return replace(chunk, rows=rows)

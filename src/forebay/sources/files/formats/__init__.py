@@ -11,6 +11,8 @@ from forebay.sources.files.formats.base import Parser, ReadOptions
 from forebay.sources.files.formats.delimited import CSVParser, TSVParser
 from forebay.sources.files.formats.json_array import array_or_lines
 from forebay.sources.files.formats.json_lines import LineParser
+from forebay.sources.files.formats.parquet import ParquetParser
+from forebay.sources.files.formats.plain_lines import PlainLineParser
 from forebay.sources.files.records import InputError, Sample
 
 
@@ -24,6 +26,8 @@ FORMATS = {
     "json": Format(("json",), array_or_lines),
     "csv": Format(("csv",), CSVParser),
     "tsv": Format(("tsv", "tab"), TSVParser),
+    "lines": Format((), PlainLineParser),
+    "parquet": Format(("parquet",), ParquetParser),
 }
 
 _BY_SUFFIX = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
@@ -32,7 +36,7 @@ _SUFFIX = re.compile(r"\.([a-z]+)(?:[.-][\d_-]+)?(?:\.(?:gz|bz2|xz|zst))?$")
 _NOT_TEXT = {
     rb"PK\x03\x04": "is a zip archive or a workbook; unpack it, or save it as CSV",
     rb"\xd0\xcf\x11\xe0": "is a workbook; save it as CSV",
-    rb"PAR1\x15": "is a Parquet file; export it as JSON Lines or CSV",
+    rb"PAR1\x15": "is a Parquet file; pass --format parquet",
     rb"(?s:.{257})ustar[\0 ]": "is a tar archive; unpack it, and give the folder",
     rb"SQLite format 3\0": "is a SQLite database; give the input first and the destination last",
     rb"\xff\xfe\0\0|\0*\xfe\xff\0\0|\0{0,3}(?:[ -~]\0\0\0){2}": "is UTF-32; pass --encoding utf-32",
@@ -47,12 +51,13 @@ def format_of(name: str) -> str | None:
 
 
 def parser_for(sample: Sample, options: ReadOptions, named_like: str | None = None) -> Parser:
-    """Input with no known suffix is JSON Lines.
+    """Input with no known suffix is JSON Lines, or JSON if `options.records` is given.
 
     Args:
         named_like: The name that gives the format, if it is not the sample's own.
     """
-    for signature, fault in _NOT_TEXT.items():
+    format = options.format or format_of(named_like or sample.name) or "jsonl"
+    for signature, fault in _NOT_TEXT.items() if format != "parquet" else ():
         if re.match(signature, sample.head):
             raise InputError(f"{sample.name} {fault}")
-    return FORMATS[options.format or format_of(named_like or sample.name) or "jsonl"].parser(sample, options)
+    return FORMATS["json" if options.records and format == "jsonl" else format].parser(sample, options)

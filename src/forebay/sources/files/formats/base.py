@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from forebay.sources.files.cells.columns import Columns
+from forebay.sources.files.formats.header import LayoutOptions
 from forebay.sources.files.records import Chunk, Place, Sample
+
+FIRST_RECORD_BYTES = 4096
 
 
 @dataclass(kw_only=True)
@@ -19,8 +23,11 @@ class ReadOptions:
         encoding: None for UTF-8.
         chunk_records: Most records in a chunk, which is the step in which progress is recorded.
         exact: See `float_if_it_fits`.
-        header_line: Where the header of a CSV is, if it should not be looked for.
+        records: The keys, joined by dots, of the array in a JSON object that holds the rows.
+        layout: What is known of a CSV's delimiter and header.
         columns: Gives the cells of a CSV their types.
+        added_columns: The table's columns that the run fills, and so no file has.
+        follow: The inputs are followed, so their rows may be yet to come.
         stop: Set when reading should end.
     """
 
@@ -28,8 +35,11 @@ class ReadOptions:
     encoding: str | None = None
     chunk_records: int = 1000
     exact: bool = False
-    header_line: int | None = None
+    records: str | None = None
+    layout: LayoutOptions = LayoutOptions()
     columns: Columns = field(default_factory=Columns)
+    added_columns: Sequence[str | None] = ()
+    follow: bool = False
     stop: threading.Event = field(default_factory=threading.Event)
 
 
@@ -39,8 +49,11 @@ class Parser(ABC):
     A record must get the same number however the text is cut into blocks, and wherever the parser starts.
 
     Attributes:
+        format: The name that `--format` has for it.
         place: The end of the last chunk.
     """
+
+    format: str
 
     def __init__(self, sample: Sample, options: ReadOptions) -> None:
         self.sample, self.options = sample, options
@@ -64,16 +77,20 @@ class Parser(ABC):
         """The start of the first row's text. It tells most files apart, which a header would not."""
 
     @abstractmethod
-    def feed(self, text: bytes) -> list[Chunk]:
-        """The records that `text` completes."""
+    def feed(self, text: bytes) -> Iterable[Chunk]:
+        """The records that `text` completes. Take them all before the next call."""
 
     @abstractmethod
-    def finish(self) -> list[Chunk]:
+    def finish(self) -> Iterable[Chunk]:
         """The records that the end of the input completes."""
 
     @abstractmethod
     def holds_a_record(self) -> bool:
         """Whether there is text after the last chunk that `finish` would make something of."""
+
+    def describe(self) -> dict[str, object]:
+        """How the input is read, for `--dry-run`."""
+        return {"format": self.format}
 
     def holds_a_whole_record(self) -> bool:
         """Whether that text is surely a complete record, so that a follower need not wait for a line end."""

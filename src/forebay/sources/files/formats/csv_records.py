@@ -1,25 +1,36 @@
-"""Splits the text of a CSV into records of cells, with their line numbers."""
+"""Splits the text of a CSV into columns of cells, with the line number of each row.
+
+Most runs of lines are regular: each line is one good row. Such a run is checked and split as a whole, with no
+Python code for each row. Any other run is read one record at a time.
+"""
 
 from __future__ import annotations
 
 import csv
+import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from itertools import compress
 from typing import Any, NamedTuple
 
 from forebay.model.parcel import Unreadable
-from forebay.sources.files.decode import MAX_LINE, MAX_STRUCTURES, too_long, unreadable
+from forebay.sources.files.decode import LENGTHENED, MAX_LINE, MAX_STRUCTURES, too_long, unreadable
 from forebay.sources.files.formats.header import Layout
 from forebay.sources.files.records import Place
 
 _BAD_QUOTES = "the quotes do not pair up; put a cell that has a quote in quotes, and double the one inside"
-_LENGTHENED = "this is the rest of a row that had no line end when it was loaded; check that row"
+_LINE_END = re.compile(rb"\r\n?|\n")
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_NOT_SPACE = re.compile(rb"\S")
+_PADDING = " \t\ufeff\0\x1a"
+_RUN_BYTES = MAX_STRUCTURES
+"""The most text in a regular run. It is too little to hold a record that is over a limit."""
 
 
 class Records(NamedTuple):
-    """The records between two places. Each of `cells` is as wide as the header, and the rest are `faults`."""
+    """The records between two places: the cells of the good rows in each named column, and `faults`."""
 
-    cells: Sequence[Sequence[str]]
+    columns: Sequence[Sequence[Any]]
     numbers: Sequence[int]
     faults: dict[int, Unreadable]
     size: int
@@ -38,190 +49,211 @@ class Splitter:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
         self._layout, self._most_lines, self._bare_nulls = layout, most_lines, bare_nulls
         self._width = len(layout.headers)
+        self._run_of_lines = re.compile(rb"(?:[^\n]*+\n){1,%d}+" % most_lines)
+        self._all_but_separators = bytes(set(range(256)) - set(layout.delimiter.encode() + b"\n"))
         self._place = Place()
         self._mid_line = False
-        self._lines: list[bytes] = []
-        """Complete lines, the first of which opens a quote that has not been closed."""
-        self._partial = bytearray()
-        self._discarded: dict[bytes, int] = {}
-        """For each overlong line in `_lines`, the length that was left out."""
-        self._excess = 0
+        self._text = bytearray()
+        self._discarded = 0
+        """The length that was left out of the first line of `_text`."""
 
     def start_at(self, place: Place, *, mid_line: bool) -> None:
         self._place, self._mid_line = place, mid_line
 
     def holds_a_record(self) -> bool:
-        return bool(self._lines or self._partial.strip())
+        return _NOT_SPACE.search(self._text) is not None
 
-    def feed(self, text: bytes) -> list[Records]:
-        if self._partial.endswith(b"\r"):
-            text = b"\r" + text
-            self._partial.pop()
-        lines = text.splitlines(keepends=True)
-        # A last CR may be the first half of a line end.
-        rest = b"" if text.endswith(b"\n") or not lines else lines.pop()
-        if lines:
-            self._hold(lines[0])
-            lines[0] = self._release()
-        self._hold(rest)
-        in_quote = bool(self._lines)
-        self._lines += lines
-        if in_quote and not any(b'"' in line for line in lines) and sum(map(len, self._lines)) <= MAX_LINE:
-            return []
-        return list(self._split(ended=False))
+    def feed(self, text: bytes) -> Iterator[Records]:
+        """Records are split as they are asked for, since `text` may release a long stretch after a quote."""
+        ends_a_line = b"\n" in text or b"\r" in text or self._text.endswith(b"\r")
+        self._text += text
+        is_newly_too_long = len(self._text) > MAX_LINE and not self._discarded
+        if ends_a_line or is_newly_too_long:
+            yield from self._split(ended=False)
+        if (excess := len(self._text) - MAX_LINE - 2) > 0:  # only one unfinished line can be this long
+            del self._text[MAX_LINE + 1 : -1]  # a last CR is kept
+            self._discarded += excess
 
-    def finish(self) -> list[Records]:
-        if self._partial.strip():
-            self._lines.append(self._release())
-        return list(self._split(ended=True))
-
-    def _hold(self, text: bytes) -> None:
-        kept = text[: max(MAX_LINE + 1 - len(self._partial), 0)]
-        if text.endswith(b"\r") and len(kept) < len(text):
-            kept += b"\r"
-        self._partial += kept
-        self._excess += len(text) - len(kept)
-
-    def _release(self) -> bytes:
-        line = bytes(self._partial)
-        self._partial.clear()
-        if self._excess:
-            self._discarded[line], self._excess = self._excess, 0
-        return line
+    def finish(self) -> Iterator[Records]:
+        return self._split(ended=True)
 
     def _split(self, *, ended: bool) -> Iterator[Records]:
-        lines, at = self._lines, 0
-        while at < len(lines):
-            some = lines[at : at + self._most_lines]
-            records = self._regular(some) or self._one_by_one(lines, at, ended)
-            count = records.end.number - self._place.number + (self._mid_line and not lines[at].strip())
-            if not count:
-                break
-            at += count
-            self._place, self._mid_line = records.end, False
+        while (records := self._regular() or self._one_by_one(ended)).size:
+            del self._text[: records.size - self._discarded]
+            self._place, self._mid_line, self._discarded = records.end, False, 0
             yield records
-        self._lines = lines[at:]
 
-    def _regular(self, lines: list[bytes]) -> Records | None:
-        """The records of `lines` if each is one good row, as most are."""
-        first, size = self._place.number + 1, sum(map(len, lines))
-        if (
-            first <= self._layout.last_line
-            or self._mid_line
-            or not (self._width and all(self._layout.headers))
-        ):
-            return None
-        if size > MAX_STRUCTURES and max(map(len, lines)) > MAX_STRUCTURES:
-            return None
-        with suppress(csv.Error, UnicodeDecodeError):
-            cells = list(self._reader(map(bytes.decode, lines)))
-            if len(cells) == len(lines) and set(map(len, cells)) == {self._width}:
-                starts = {row[0].strip(" \t\ufeff") for row in cells}
-                if self._layout.headers[0] not in starts and (
-                    "" not in starts or all(map(str.strip, map("".join, cells)))
-                ):
-                    end = Place(self._place.offset + size, first + len(lines) - 1)
-                    if self._bare_nulls:
-                        cells = list(map(self._with_nulls, cells, lines))
-                    return Records(cells, range(first, end.number + 1), {}, size, end)
-        return None
-
-    def _one_by_one(self, lines: list[bytes], at: int, ended: bool) -> Records:
-        cells, numbers, faults = [], [], {}
+    def _regular(self) -> Records | None:
+        """The next run of lines, if each line is one good row."""
         offset, number, _ = self._place
-        stop = min(at + self._most_lines, len(lines))
-        while at < stop:
-            outcome: list[str] | Unreadable | None
-            count, counted = 1, True
-            if self._mid_line and offset == self._place.offset:
-                counted = bool(lines[at].strip())  # a bare line end belongs to the row that lacked it
-                outcome = unreadable(lines[at], _LENGTHENED) if counted else None
-            elif number < self._layout.last_line:
-                outcome = None
-            elif found := self._next_record(lines, at, ended):
-                outcome, count = found
-            else:
+        found = self._run_of_lines.match(self._text, 0, _RUN_BYTES)
+        if not (found and self._width) or number < self._layout.last_line or self._mid_line:
+            return None
+        size, run = found.end(), bytes(found[0])
+        if b"\r" in run and b"\r" in (run := run.replace(b"\r\n", b"\n")):
+            return None
+        try:
+            text = run.decode()
+            needs_parser = '"' in text or self._layout.spaced or not self._layout.delimiter.isascii()
+            columns = self._parsed_columns(text) if needs_parser else self._plain_columns(run, text)
+        except (csv.Error, UnicodeDecodeError):
+            return None
+        if columns is None or self._has_odd_row(text, columns):
+            return None
+        if self._bare_nulls:
+            rows = map(self._with_nulls, map(list, zip(*columns, strict=True)), text.split("\n"))
+            columns = list(zip(*rows, strict=True))
+        end = Place(offset + size, number + len(columns[0]))
+        return Records(self._named(columns), range(number + 1, end.number + 1), {}, size, end)
+
+    def _plain_columns(self, run: bytes, text: str) -> Sequence[Sequence[str]] | None:
+        """For lines with no quotes. None unless each has as many cells as the header."""
+        delimiter, width = self._layout.delimiter, self._width
+        separators = run.translate(None, self._all_but_separators)
+        if separators != (delimiter * (width - 1) + "\n").encode() * (len(separators) // width):
+            return None
+        cells = text[:-1].replace("\n", delimiter).split(delimiter)
+        return [cells[place::width] for place in range(width)]
+
+    def _parsed_columns(self, text: str) -> Sequence[Sequence[str]] | None:
+        """None unless each line is one record, with as many cells as the header."""
+        lines = text[:-1].split("\n")
+        rows = list(self._reader(iter(lines)))
+        is_regular = len(rows) == len(lines) and set(map(len, rows)) == {self._width}
+        return list(zip(*rows, strict=True)) if is_regular else None
+
+    def _has_odd_row(self, text: str, columns: Sequence[Sequence[str]]) -> bool:
+        """Whether `_fitted` may do more to some row than pass it. Each quick test spares a slower one."""
+        headers, header_cells = self._layout.headers, self._layout.header_cells
+        if "\ufeff" in text or any(
+            any(cells) for name, cells in zip(headers, columns, strict=True) if not name
+        ):
+            return True
+        if min(columns[0]) < "!" and not all(
+            "".join(row).strip(_PADDING) for row in zip(*columns, strict=True)
+        ):
+            return True
+        return (
+            len(header_cells) > 1
+            and all(cell.replace('"', '""') in text or cell in text for cell in header_cells)
+            and header_cells[0] in {cell.strip(_PADDING) for cell in columns[0]}
+        )
+
+    def _one_by_one(self, ended: bool) -> Records:
+        rows, numbers, faults = [], [], {}
+        at, number = 0, self._place.number
+        while at < _RUN_BYTES and number - self._place.number < self._most_lines:
+            if (end := self._line_end(at, ended)) is None:
                 break
+            outcome: list[str] | Unreadable | None = None
+            count = 1
+            if self._mid_line and not at:
+                count = int(
+                    bool(self._text[:end].strip())
+                )  # a bare line end belongs to the row that lacked it
+                outcome = unreadable(bytes(self._text[:end]), LENGTHENED) if count else None
+            elif number >= self._layout.last_line:
+                if (found := self._next_record(at, end, ended)) is None:
+                    break
+                outcome, end, count = found
             if isinstance(outcome, Unreadable):
                 faults[number + 1] = outcome
             elif outcome is not None:
-                cells.append(outcome)
+                rows.append(outcome)
                 numbers.append(number + 1)
-            for line in lines[at : at + count]:
-                offset += len(line) + (self._discarded.pop(line, 0) if len(line) > MAX_LINE else 0)
-            number, at = number + count * counted, at + count
-        return Records(cells, numbers, faults, offset - self._place.offset, Place(offset, number))
+            at, number = end, number + count
+        size = at and at + self._discarded
+        columns = self._named(list(zip(*rows, strict=True)))
+        return Records(columns, numbers, faults, size, Place(self._place.offset + size, number))
+
+    def _line_end(self, at: int, ended: bool) -> int | None:
+        """Where the line that includes `at` ends, or None if that is not known yet."""
+        text = self._text
+        # A last CR may be the first half of a line end.
+        if (found := _LINE_END.search(text, at)) and (found.end() < len(text) or text.endswith(b"\n")):
+            return found.end()
+        return len(text) if ended and _NOT_SPACE.search(text, at) else None
 
     def _next_record(
-        self, lines: list[bytes], at: int, ended: bool
-    ) -> tuple[list[str] | Unreadable | None, int] | None:
-        """What the record at `lines[at]` comes to, and its number of lines. None if more must be read."""
-        line, delimiter = lines[at], self._layout.delimiter
-        if len(line) > MAX_LINE:
-            return too_long(line), 1
+        self, start: int, line_end: int, ended: bool
+    ) -> tuple[list[str] | Unreadable | None, int, int] | None:
+        """What the record at `start` comes to, its end, and its number of lines. None to wait for more."""
+        text, delimiter = self._text, self._layout.delimiter
+        line = bytes(text[start:line_end]).removeprefix(BOM_UTF8)
+        if line_end - start > MAX_LINE:
+            return too_long(line), line_end, 1
         if (
             len(line) > MAX_STRUCTURES
             and b'"' not in line
             and line.count(delimiter.encode()) > MAX_STRUCTURES
         ):
-            return unreadable(line, f"the record is over the limit of {MAX_STRUCTURES:,} cells"), 1
-        ran_out = False
+            return unreadable(line, f"the record is over the limit of {MAX_STRUCTURES:,} cells"), line_end, 1
+        end, may_close = line_end, False
 
-        def texts() -> Iterator[str]:
-            nonlocal ran_out
-            size = 0
-            for index in range(at, len(lines)):
-                if (size := size + len(lines[index])) > MAX_LINE:
+        def pieces() -> Iterator[str]:
+            """The reader asks for more only inside quotes, so it gets all the lines up to the next quote."""
+            nonlocal end, may_close
+            yield line.decode(errors="replace")
+            while (quote := text.find(b'"', end)) >= 0 and (stop := self._line_end(quote, ended)):
+                if stop - start > MAX_LINE:
                     return
-                yield lines[index].decode(errors="replace")
-            ran_out = True
+                piece, end = text[end:stop], stop
+                yield piece.decode(errors="replace")
+            may_close = not ended and len(text) - start <= MAX_LINE
 
-        reader = self._reader(texts())
         try:
-            cells, count = next(reader), reader.line_num
+            cells = next(self._reader(pieces()))
         except csv.Error:
-            if ran_out and not ended:
+            if may_close:
                 return None
             if delimiter != "\t":
-                return unreadable(line, _BAD_QUOTES), 1
-            cells, count = _unquoted(line), 1
+                return unreadable(line, _BAD_QUOTES), line_end, 1
+            return self._fitted(_unquoted(line), line), line_end, 1
+        if end == line_end:
+            return self._fitted(cells, line), end, 1
+        record = line + text[line_end:end]
         # A TSV need not quote, so a quote that starts a cell may pair up by chance with one in a later row.
-        if count > 1 and delimiter == "\t" and all(map(self._is_unquoted_row, lines[at : at + count])):
-            cells, count = _unquoted(line), 1
-        return self._fitted(cells, b"".join(lines[at : at + count])), count
+        if delimiter == "\t" and all(self._is_unquoted_row(each[0]) for each in _LINE.finditer(record)):
+            return self._fitted(_unquoted(line), line), line_end, 1
+        breaks = record.count(b"\n") + record.count(b"\r") - record.count(b"\r\n")
+        return self._fitted(cells, record), end, breaks + (record[-1] not in b"\r\n")
 
     def _is_unquoted_row(self, line: bytes) -> bool:
-        """Whether the line is a full row by itself. One that starts with a tab may be indented text."""
+        """Whether the line is a full row by itself. A line that starts with a tab may be indented text."""
         return line.count(b"\t") == self._width - 1 and not line.startswith(b"\t")
 
-    def _fitted(self, cells: list[str], text: bytes) -> list[str] | Unreadable | None:
+    def _fitted(self, cells: list[str], record: bytes) -> list[str] | Unreadable | None:
         """The cells if they fit the header. None for an empty row, and for the header of a joined file."""
-        headers, stripped = self._layout.headers, [cell.strip(" \t\ufeff\0\x1a") for cell in cells]
+        headers, stripped = self._layout.headers, [cell.strip(_PADDING) for cell in cells]
         is_empty = not any(stripped) and not (self._bare_nulls and max(len(cells), 1) == self._width)
-        if is_empty or (self._width > 1 and stripped == headers):
+        if is_empty or (self._width > 1 and stripped == self._layout.header_cells):
             return None
-        if "\ufffd" in "".join(cells) and isinstance((fault := unreadable(text, "")).data, bytes):
+        if "\ufffd" in "".join(cells) and isinstance((fault := unreadable(record, "")).data, bytes):
             return fault
         needed = max((place for place, header in enumerate(headers, 1) if header), default=0)
         if max(len(cells), 1) < needed or any(stripped[self._width :]):
-            return unreadable(text, f"the header has {needed:,} cells, but the row has {len(cells):,}")
+            others = "the header has" if self._layout.header_cells else "the other rows have"
+            return unreadable(record, f"{others} {needed:,} cells, but the row has {len(cells):,}")
         if any(cell and not header for cell, header in zip(stripped, headers, strict=False)):
-            return unreadable(text, "the row has a value in a column that has no header; give it one")
+            return unreadable(record, "the row has a value in a column that has no header; give it one")
         cells = (cells + [""] * self._width)[: self._width]
-        return self._with_nulls(cells, text) if self._bare_nulls else cells
+        return self._with_nulls(cells, record.decode(errors="replace")) if self._bare_nulls else cells
 
-    def _with_nulls(self, cells: list[str], record: bytes) -> list[Any]:
+    def _with_nulls(self, cells: list[str], record: str) -> list[Any]:
         """The `csv` module does not say which cells had quotes, so they are found again in the record."""
         if self._bare_nulls.isdisjoint(cells):
             return cells
-        text, at, marked = record.decode(errors="replace"), 0, []
+        at, marked = 0, []
         for cell in cells:
-            while self._layout.spaced and text.startswith(" ", at):
+            while self._layout.spaced and record.startswith(" ", at):
                 at += 1
-            is_quoted = text.startswith('"' + cell.replace('"', '""') + '"', at)
+            is_quoted = record.startswith('"' + cell.replace('"', '""') + '"', at)
             marked.append(None if cell in self._bare_nulls and not is_quoted else cell)
             at += len(cell) + (cell.count('"') + 2 if is_quoted else 0) + 1
         return marked
+
+    def _named(self, columns: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
+        return list(compress(columns, self._layout.headers))
 
     def _reader(self, lines: Iterator[str]) -> csv.Reader:  # type: ignore[name-defined]
         layout = self._layout

@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them. The `csv` module splits the records, and `cells` types them.
+"""CSV and TSV, as spreadsheets save them. `csv_records` splits the records, and `cells` types them.
 
 A record is numbered by its first line. One whose quotes do not pair up costs only that line: parsing starts
 again at the next.
@@ -11,7 +11,6 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import compress, repeat
 from typing import Any
 
 from jiter import to_json
@@ -21,11 +20,11 @@ from forebay.rows import plain
 from forebay.sources.files.cells.columns import Sheet
 from forebay.sources.files.cells.convert import Conversion
 from forebay.sources.files.content import CutShort
-from forebay.sources.files.formats.base import Parser, ReadOptions
+from forebay.sources.files.formats.base import FIRST_RECORD_BYTES, Parser, ReadOptions
 from forebay.sources.files.formats.csv_records import Records, Splitter
-from forebay.sources.files.formats.header import find_layout
-from forebay.sources.files.formats.json_lines import FIRST_RECORD_BYTES, is_object
-from forebay.sources.files.records import Chunk, InputError, Place, Sample
+from forebay.sources.files.formats.header import NO_DELIMITER, find_layout
+from forebay.sources.files.formats.json_lines import is_object
+from forebay.sources.files.records import Chunk, InputError, Place, Sample, rows_from_columns
 
 log = logging.getLogger("forebay")
 
@@ -35,14 +34,19 @@ _TOTALS = re.compile(r"\W*(?:grand )?totals?\W*", re.IGNORECASE)
 class CSVParser(Parser):
     """Owns the file's layout, and the conversions of its columns once there is a row to convert."""
 
+    format = "csv"
+
     def __init__(self, sample: Sample, options: ReadOptions) -> None:
         super().__init__(sample, options)
         lines = sample.head.removeprefix(BOM_UTF8).splitlines(keepends=True)
         if not sample.whole and len(lines) > 1 and not lines[-1].endswith(b"\n"):
             lines.pop()
         self._head = lines
-        texts = [line.decode(errors="replace") for line in lines[: (options.header_line or 0) + 10_000]]
-        self._layout = find_layout(texts, self._delimiters(), options.header_line)
+        texts = [
+            line.decode(errors="replace") for line in lines[: (options.layout.header_line or 0) + 10_000]
+        ]
+        self._layout = find_layout(texts, self._delimiters(), options.layout)
+        self._misnamed = self._rename_columns()
         cells = options.columns.options
         self._bare_nulls = cells.null_cells(self._layout.delimiter) if cells.keep_empty else frozenset()
         self._splitter = Splitter(self._layout, options.chunk_records, self._bare_nulls)
@@ -74,24 +78,29 @@ class CSVParser(Parser):
                 f"{name}:{line} is not {self.options.encoding or 'UTF-8'}; "
                 "name the file's encoding, as in --encoding cp1252"
             )
-        if self.options.header_line and self._head and not layout.headers:
-            raise InputError(f"{name} has nothing on line {self.options.header_line:,}; check --header-line")
-        if layout.fault:
-            raise InputError(
-                f"{name}:{layout.first_line} {layout.fault}, or give the header's line with --header-line"
-            )
+        if (header_line := self.options.layout.header_line) and self._head and not layout.headers:
+            raise InputError(f"{name} has nothing on line {header_line:,}; check --header-line")
+        if fault := (None if self._header_names_table() else layout.doubt) or self._misnamed:
+            raise InputError(f"{name}:{layout.first_line} {fault}")
+
+    def describe(self) -> dict[str, object]:
+        layout = self._layout
+        return super().describe() | {
+            "delimiter": None if layout.delimiter == NO_DELIMITER else layout.delimiter,
+            "header_line": layout.first_line if layout.header_cells else None,
+            "header": list(filter(None, layout.headers)),
+        }
 
     def first_record(self) -> bytes:
         return "\0".join(self._layout.first_row).encode()[:FIRST_RECORD_BYTES]
 
-    def feed(self, text: bytes) -> list[Chunk]:
-        return list(map(self._chunk, self._splitter.feed(text)))
+    def feed(self, text: bytes) -> Iterator[Chunk]:
+        return map(self._chunk, self._splitter.feed(text))
 
-    def finish(self) -> list[Chunk]:
-        chunks = list(map(self._chunk, self._splitter.finish()))
+    def finish(self) -> Iterator[Chunk]:
+        yield from map(self._chunk, self._splitter.finish())
         if self._conversions is None and self._layout.headers:
             self.options.columns.no_rows(self.sheet())
-        return chunks
 
     def holds_a_record(self) -> bool:
         return self._splitter.holds_a_record()
@@ -103,6 +112,34 @@ class CSVParser(Parser):
     def _delimiters(self) -> str:
         # Lists such as "Comedy|Drama" are commoner than a title above a table of that kind.
         return ";\t,|" if self._head and b"|" in self._head[0] else ";\t,"
+
+    def _rename_columns(self) -> str | None:
+        """Take the names of `--columns`, or the table's if there is no header. Gives the fault if any."""
+        layout, options = self._layout, self.options
+        names, giver = list(options.layout.columns), "--columns names"
+        if options.layout.no_header and not names and layout.headers:
+            names = [name for name in options.columns.table() if name not in options.added_columns]
+            giver = "the table has"
+        if not (names and layout.headers):
+            return None
+        width = max(len(layout.headers), len(layout.first_row))
+        named = layout.headers if layout.header_cells else layout.first_row
+        needed = max(place for place, cell in enumerate(named, 1) if cell.strip())
+        if not needed <= len(names) <= width:
+            return (
+                f"has {width:,} columns, but {giver} {len(names):,}; name the file's columns with --columns"
+            )
+        self._layout = layout._replace(headers=names + [""] * (len(layout.headers) - len(names)))
+        return None
+
+    def _header_names_table(self) -> bool:
+        """Whether each cell of the header names a column of the table, which settles any doubt about it."""
+        cells = list(filter(None, self._layout.header_cells))
+        if not (self._layout.doubt and len(cells) > 1):
+            return False
+        return {cell.casefold() for cell in cells} <= {
+            name.casefold() for name in self.options.columns.table()
+        }
 
     def _all_cells(self) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
         """The rows of the whole input, column by column, without a row of totals at its end."""
@@ -116,25 +153,15 @@ class CSVParser(Parser):
 
         last: Records | None = None
         for records in everything():
-            if records.cells:
+            if records.numbers:
                 if last:
-                    yield last.numbers, self._by_column(last.cells)
+                    yield last.numbers, last.columns
                 last = records
         if last:
-            count = len(last.cells) - self._is_totals(last)
-            self._totals_line = last.numbers[-1] if count < len(last.cells) else None
+            count = len(last.numbers) - _ends_with_totals(last)
+            self._totals_line = last.numbers[-1] if count < len(last.numbers) else None
             if count:
-                yield last.numbers[:count], self._by_column(last.cells[:count])
-
-    def _is_totals(self, last: Records) -> bool:
-        *above, cells = last.cells
-        label = next((cell for cell in cells if cell and cell.strip()), "")
-        if not _TOTALS.fullmatch(label):
-            return False
-        return "" in cells or (bool(above) and (above[-1][cells.index(label)] or "").strip().isdigit())
-
-    def _by_column(self, cells: Sequence[Sequence[str]]) -> list[Sequence[str]]:
-        return list(compress(zip(*cells, strict=True), self._layout.headers))
+                yield last.numbers[:count], [cells[:count] for cells in last.columns]
 
     def _plan(self) -> list[Conversion]:
         if self._conversions is None:
@@ -146,12 +173,11 @@ class CSVParser(Parser):
 
     def _chunk(self, records: Records) -> Chunk:
         rows: list[Any] = []
-        if records.cells:
+        if records.numbers:
             conversions, errors = self._plan(), dict[int, str]()
-            columns = self._by_column(records.cells)
+            columns = records.columns
             values = [each.values(cells, errors) for each, cells in zip(conversions, columns, strict=True)]
-            names = [each.name for each in conversions]
-            rows = list(map(dict, map(zip, repeat(names), zip(*values, strict=True))))
+            rows = rows_from_columns([each.name for each in conversions], values)
             if self._totals_line == records.numbers[-1]:
                 errors[len(rows) - 1] = "the last row looks like totals, not data; if it is data, pipe it in"
             for index, error in errors.items():
@@ -173,6 +199,17 @@ class CSVParser(Parser):
         return Chunk(rows, numbers, records.size + 16 * len(rows) * len(self._layout.headers), records.end)
 
 
+def _ends_with_totals(records: Records) -> bool:
+    cells = [column[-1] for column in records.columns]
+    label = next((cell for cell in cells if cell and cell.strip()), "")
+    if not _TOTALS.fullmatch(label):
+        return False
+    above = records.columns[cells.index(label)][-2:-1]
+    return "" in cells or any((cell or "").strip().isdigit() for cell in above)
+
+
 class TSVParser(CSVParser):
+    format = "tsv"
+
     def _delimiters(self) -> str:
         return "\t" if b"\t" in self.sample.head else "\t,;"

@@ -1,4 +1,9 @@
-"""Finds the delimiter and the header of a CSV, from its first records."""
+"""Finds the delimiter and the header of a CSV, from its first records.
+
+The header is the first record, unless a later record is plainly the header and those above it are titles.
+Taking a row for the header, or for a title, would lose that row. So whenever the records allow two readings,
+the layout has a `doubt` that names the flags which choose between them.
+"""
 
 from __future__ import annotations
 
@@ -7,36 +12,61 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
-_SAMPLE_RECORDS = 100
+NO_DELIMITER = "\x1f"
+"""Stands for the delimiter of a file that has one column."""
 
-_NO_DELIMITER = "\x1f"
+_SAMPLE_RECORDS = 100
 _DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-_NUMBER = re.compile(r"-?\d+(?:[.,]\d+)*")
-_DATE = re.compile(r"\d+([/-])\d+\1\d+")
+_COMMA_OUTSIDE_NUMBER = re.compile(r"(?<!\d),|,(?!\d)")
+_PLACEHOLDERS = {"n/a", "na", "nan", "null", "none", "-", "?", "\\n"}
+
+# The kinds of cell that are more likely a value than the name of a column.
+_VALUE = re.compile(
+    r"""(?P<year>(?:19|20)\d\d)
+      | (?P<date>(?:\d{1,4}(?P<mark>[/.-])(?:\d\d?|[a-z]{3})(?P=mark)\d{2,4}|[a-z]{3,9}\ \d\d?,\ \d{4})
+                 (?:[ T]\d\d?:.*)?)
+      | (?P<other>[-+(]?[$€£¥]?\ ?[-+]?\.?\d+(?:[.,:'\s]\d+)*\.?(?:e[-+]?\d+)?\ ?[%$€£)]?
+                 | true | false | [^\s@]+@[^\s@]+\.\w+ | \w+://\S+
+                 | [\da-f]{8}(?:-[\da-f]{4}){4}[\da-f]{8})""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutOptions:
+    """What the user has said about the layout. Each field has the name of its flag."""
+
+    delimiter: str | None = None
+    header_line: int | None = None
+    no_header: bool = False
+    columns: Sequence[str] = ()
 
 
 class Layout(NamedTuple):
     """How one CSV is laid out.
 
     Attributes:
-        headers: Stripped, and all different. One that is empty and has no values under it stays empty.
-        first_line, last_line: Where the header is. Rows come after it.
+        headers: The names of the columns, all different. A column with no name and no values has "".
+        header_cells: The header as the file has it, stripped. It is empty if the file has no header.
+        first_line, last_line: Where the header is. Rows come after `last_line`.
         spaced: Each delimiter is followed by a space, which is no part of the cell.
         titles: How many records above the header are passed over.
         first_row: The cells of the first record after the header.
-        fault: Why this may not be the header, and the way out.
+        doubt: Why this may not be the header or the delimiter, and the way out.
     """
 
     delimiter: str
     headers: Sequence[str] = ()
+    header_cells: Sequence[str] = ()
     first_line: int = 0
     last_line: int = 0
     spaced: bool = False
     titles: int = 0
     first_row: Sequence[str] = ()
-    fault: str | None = None
+    doubt: str | None = None
 
 
 class _Record(NamedTuple):
@@ -47,37 +77,46 @@ class _Record(NamedTuple):
     def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
-    def has_numbers(self) -> bool:
-        return any(_NUMBER.fullmatch(cell.strip()) or _DATE.match(cell) for cell in self.cells)
-
     def extent(self) -> int:
         """The number of cells, up to the last that is not empty."""
         return max(place for place, cell in enumerate(self.cells, 1) if cell.strip())
 
 
-def find_layout(lines: Sequence[str], delimiters: str, header_line: int | None) -> Layout:
+def find_layout(lines: Sequence[str], delimiters: str, options: LayoutOptions) -> Layout:
     """The layout of the CSV that starts with `lines`. The first of `delimiters` wins a tie."""
-    skipped = (header_line or 1) - 1
+    skipped = (options.header_line or 1) - 1
     if lines and (stated := _DELIMITER_LINE.fullmatch(lines[0])):
         delimiters, skipped = stated[1], max(skipped, 1)
-    readings = {delimiter: _records(lines, skipped, delimiter) for delimiter in delimiters}
-    delimiter = max(readings, key=lambda each: _evenness(readings[each]))
+    readings = {each: _records(lines, skipped, each) for each in options.delimiter or delimiters}
+    delimiter, doubt = _choose_delimiter(readings, options.no_header)
     if not (records := readings[delimiter]):
         return Layout(delimiter)
-    index = 0 if header_line else _header_index(records)
-    if len(records[index].cells) == 1:  # one column, whatever its cells hold
-        records = _records(lines, skipped, delimiter := _NO_DELIMITER)
-    header, rows = records[index], records[index + 1 :]
-    first_line = lines[header.first_line - 1]
-    return Layout(
+    index, width = 0, len(records[0].cells)
+    if options.no_header:
+        if _mostly([record.extent() > width for record in records]):
+            doubt = "has fewer cells than the rows below it; give the first row's line with --header-line"
+    elif not options.header_line:
+        index, header_doubt = _find_header(records, renamed=bool(options.columns))
+        width, doubt = len(records[index].cells), doubt or header_doubt
+    if max(width, len(options.columns)) == 1 and not options.delimiter:  # whatever its cells hold
+        records = _records(lines, skipped, delimiter := NO_DELIMITER)
+    first, rows = records[index], records[index + 1 :]
+    line = lines[first.first_line - 1]
+    layout = Layout(
         delimiter,
-        _names(header, rows),
-        header.first_line,
-        header.last_line,
-        spaced=0 < first_line.count(delimiter) == first_line.count(delimiter + " "),
+        first_line=first.first_line,
+        spaced=0 < line.count(delimiter) == line.count(delimiter + " "),
         titles=index,
+        doubt=doubt,
+    )
+    if options.no_header:
+        names = [f"column_{place + 1}" for place in range(_usual_width(records))]
+        return layout._replace(headers=names, last_line=skipped, first_row=first.cells)
+    return layout._replace(
+        headers=_names(first, rows),
+        header_cells=[cell.strip() for cell in first.cells],
+        last_line=first.last_line,
         first_row=rows[0].cells if rows else (),
-        fault=None if header_line else _doubt(records, index),
     )
 
 
@@ -96,57 +135,113 @@ def _records(lines: Sequence[str], skipped: int, delimiter: str) -> list[_Record
     return records
 
 
-def _usual_width(records: Sequence[_Record]) -> tuple[int, int]:
-    """The commonest number of cells above one, and how many records have it."""
-    widths = Counter(len(record.cells) for record in records if len(record.cells) > 1)
-    return max(widths.items(), key=lambda pair: pair[::-1], default=(1, 0))
+def _mostly(facts: Sequence[bool]) -> bool:
+    return sum(facts) * 2 > len(facts)
 
 
-def _evenness(records: Sequence[_Record]) -> tuple[int, int]:
-    width, count = _usual_width(records)
-    return count, width
+def _usual_width(records: Sequence[_Record]) -> int:
+    return Counter(len(record.cells) for record in records).most_common(1)[0][0]
 
 
-def _header_index(records: Sequence[_Record]) -> int:
-    """The first record that names most of the columns, and is not a title."""
-    width, _ = _usual_width(records)
-    wide = [index for index, record in enumerate(records) if len(record.cells) == width]
-    if width == 1 or (len(records[0].cells) == 1 and not _is_table_under_title(records, wide)):
-        return 0  # one column, with perhaps a stray delimiter here and there
-    extent = max(records[index].extent() for index in wide)
-    most_filled = max(records[index].filled() for index in wide)  # a stray note may stand far to the right
-    for index, record in enumerate(records):
-        is_comment = record.cells[0].startswith("#") and len(record.cells) != width
-        names = record.filled() + (not record.cells[0])  # a column of row labels often has no name
-        if (
-            not is_comment
-            and names > most_filled / 2
-            and (names >= extent or not _is_title(records[index:], extent))
-        ):
-            return index
-    return 0
+def _choose_delimiter(readings: dict[str, list[_Record]], no_header: bool) -> tuple[str, str | None]:
+    """The delimiter that gives the most records one width, and the doubt if another does as well."""
+
+    def evenness(delimiter: str) -> int:
+        widths = Counter(len(record.cells) for record in readings[delimiter] if len(record.cells) > 1)
+        return max(widths.values(), default=0)
+
+    best = max(readings, key=evenness)
+    rivals = [each for each in readings if each != best and 0 < evenness(each) == evenness(best)]
+    rows = readings[best][0 if no_header else 1 :]
+    if "," in rivals and not any(_COMMA_OUTSIDE_NUMBER.search(cell) for row in rows for cell in row.cells):
+        rivals.remove(",")  # these are decimal commas
+    if rivals and best != "\t":
+        return best, f'may have "{best}" or "{rivals[0]}" between its cells; say which with --delimiter'
+    return best, None
 
 
-def _is_table_under_title(records: Sequence[_Record], wide: Sequence[int]) -> bool:
-    """Whether the `wide` records are a table: most of the rest, and set apart or more than those above."""
-    first, above = records[wide[0]], records[wide[0] - 1]
-    set_apart = first.first_line > above.last_line + 1 or above.cells[0].startswith("#")
-    return len(wide) * 2 > len(records) - wide[0] and (set_apart or len(wide) > wide[0])
+def _find_header(records: Sequence[_Record], *, renamed: bool) -> tuple[int, str | None]:
+    """The header's index, and the doubt about it. If it is `renamed`, it need not name every column."""
+    index, is_plain = 0, True
+    fullest = 0
+    for place, record in enumerate(records):
+        below = records[place + 1 :]
+        if place and (verdict := _judge_as_header(records[place - 1], record, below, fullest)) is not None:
+            index, is_plain = place, verdict
+        is_comment = record.cells[0].startswith("#") and len(record.cells) != _usual_width(records)
+        # A column of row labels often has no name.
+        fullest = max(fullest, 1 if is_comment else record.filled() + (not place and not record.cells[0]))
+    header, rows = records[index], records[index + 1 :]
+    confirm = f"--header-line {header.first_line} if it is the header"
+    if not is_plain:
+        return index, (
+            f"may be the header, or a row under a header that leaves columns unnamed; pass {confirm}, or "
+            f"--header-line {records[0].first_line} and --columns with a name for each column"
+        )
+    if _has_values(header, rows):
+        return index, f"has values where the names of the columns should be; pass --no-header, or {confirm}"
+    if not renamed and _mostly([row.extent() > len(header.cells) for row in rows]):
+        return index, (
+            "has fewer names than the rows have cells; name each column with --columns, "
+            f"or pass {confirm} of all the columns"
+        )
+    return index, None
 
 
-def _is_title(records: Sequence[_Record], extent: int) -> bool:
-    """Whether the first record, such as `Exported,2026-01-31`, lies above a full one that is a header."""
-    place = next((place for place, record in enumerate(records) if record.filled() >= extent), 0)
-    return place > 0 and _is_plainly_a_header(records, place)
+def _judge_as_header(above: _Record, record: _Record, below: Sequence[_Record], fullest: int) -> bool | None:
+    """True if `record` is plainly a header under titles, False if it may be, and None if it is a row.
+
+    Args:
+        fullest: The most cells that any earlier record fills.
+    """
+    if record.filled() < max(fullest, 2) or _has_values(record, below):
+        return None
+    if not _PLACEHOLDERS.isdisjoint(cell.strip().casefold() for cell in record.cells):
+        return None
+    follows_gap = record.first_line > above.last_line + 1
+    is_double_spaced = bool(below) and below[0].first_line > record.last_line + 1
+    set_apart = (follows_gap and not is_double_spaced) or above.cells[0].startswith("#")
+    heads_values = any(_all_values(below, place) for place, cell in enumerate(record.cells) if cell.strip())
+    if record.filled() == fullest:
+        return False if set_apart and heads_values else None
+    if not (_mostly([len(row.cells) > 1 for row in below]) if below else set_apart):
+        return None  # one column, with a stray delimiter here and there
+    if sum(row.filled() > fullest for row in below) * 2 >= len(below) and (below or set_apart):
+        return set_apart or heads_values
+    return False if record.filled() >= 2 * fullest else None
 
 
-def _is_plainly_a_header(records: Sequence[_Record], place: int) -> bool:
-    """Whether a later record has no numbers, and either follows an empty row or has numbers below."""
-    if records[place].has_numbers():
-        return False
-    after_empty_row = records[place].first_line > records[place - 1].last_line + 1
-    below = records[place + 1 :]
-    return after_empty_row or (bool(below) and all(record.has_numbers() for record in below[:3]))
+def _column(rows: Sequence[_Record], place: int) -> list[str]:
+    """The cells at `place` that are not empty."""
+    return [cell for row in rows if (cell := "".join(row.cells[place : place + 1]).strip())]
+
+
+def _kind(cell: str) -> str | None:
+    found = _VALUE.fullmatch(cell.strip())
+    return found and found.lastgroup
+
+
+def _all_values(rows: Sequence[_Record], place: int) -> bool:
+    cells = [cell for cell in _column(rows, place) if cell.casefold() not in _PLACEHOLDERS]
+    return bool(cells) and all(map(_kind, cells))
+
+
+def _has_values(record: _Record, below: Sequence[_Record]) -> bool:
+    """Whether the record looks like a row: a cell is a value, or comes again often in its column.
+
+    Several years or dates are names, as in a table of sales by year, unless their columns hold more of them.
+    """
+    kinds = list(map(_kind, record.cells))
+    others = [row for row in below if row.cells != record.cells]  # a joined file repeats its header
+    for place, (cell, kind) in enumerate(zip(record.cells, kinds, strict=True)):
+        cells = _column(others, place)
+        if kind:
+            is_in_series = kind != "other" and kinds.count(kind) > 1
+            if not is_in_series or _mostly([_kind(each) == kind for each in cells]):
+                return True
+        elif cells.count(cell.strip()) * 4 > len(cells):
+            return True
+    return False
 
 
 def _names(header: _Record, rows: Sequence[_Record]) -> list[str]:
@@ -155,7 +250,7 @@ def _names(header: _Record, rows: Sequence[_Record]) -> list[str]:
     taken = {cell.strip().casefold() for cell in header.cells}
     counts = Counter[str]()
     for place, name in enumerate(map(str.strip, header.cells)):
-        if not name and any("".join(row.cells[place : place + 1]).strip() for row in rows):
+        if not name and _column(rows, place):
             name = f"column_{place + 1}"
         counts[folded := name.casefold()] += 1
         if name and counts[folded] > 1:
@@ -164,24 +259,3 @@ def _names(header: _Record, rows: Sequence[_Record]) -> list[str]:
             name = f"{name}_{counts[folded]}"
         names.append(name)
     return names
-
-
-def _doubt(records: Sequence[_Record], index: int) -> str | None:
-    header, rows = records[index], records[index + 1 :]
-    names = [cell.strip() for cell in header.cells if cell.strip()]
-    numbers = [name for name in names if _NUMBER.fullmatch(name)]
-    years = len(numbers) > 1 and all(re.fullmatch(r"(?:19|20)\d\d", name) for name in numbers)
-    counting = len(numbers) > 2 and numbers == [str(place) for place in range(len(numbers))]
-    if (numbers and not (years or counting)) or _DATE.match(names[0]):
-        return "has values where the names of the columns should be; add a header"
-    if len(rows) > 1 and min(row.extent() for row in rows) > len(header.cells):
-        return "has fewer names than the rows have cells; name each column"
-    above = [
-        each.filled()
-        for each in records[:index]
-        if len(each.cells) == len(header.cells) and not each.has_numbers()
-    ]
-    is_one_column = len(above) > 1 and all(row.filled() == 1 for row in rows[:3])
-    if (max(above, default=0) > 1 or is_one_column) and not _is_plainly_a_header(records, index):
-        return "may be the header, or a row under a header that leaves columns unnamed; name each column"
-    return None

@@ -9,16 +9,17 @@ from jiter import from_json
 
 from forebay.model.parcel import Unreadable
 from forebay.sources.files.decode import MAX_LINE, decode_line, decode_lines, parsed_size, without_padding
-from forebay.sources.files.formats.base import Parser, ReadOptions
-from forebay.sources.files.records import Chunk, InputError, Place, Sample
-
-FIRST_RECORD_BYTES = 4096
+from forebay.sources.files.formats.base import FIRST_RECORD_BYTES, Parser, ReadOptions
+from forebay.sources.files.records import Chunk, InputError, Place, Row, Sample
 
 _MANY_LINES = 10
+"""A followed log may begin with a banner, so it is refused only for this many lines that are not JSON."""
 
 
 class LineParser(Parser):
     """Of the unfinished line, it keeps no more than proves it too long."""
+
+    format = "jsonl"
 
     def __init__(self, sample: Sample, options: ReadOptions) -> None:
         super().__init__(sample, options)
@@ -30,7 +31,11 @@ class LineParser(Parser):
         return has_rows(lines, whole=False)
 
     def check(self) -> None:
-        if fault := _other_format(without_padding(self.sample.head).strip(), self.sample.whole):
+        text, enough_lines = (
+            without_padding(self.sample.head).strip(),
+            _MANY_LINES if self.options.follow else 2,
+        )
+        if fault := _other_format(text, self.sample.whole, enough_lines, is_log=".log" in self.sample.name):
             raise InputError(f"{self.sample.name} {fault}")
 
     def first_record(self) -> bytes:
@@ -73,20 +78,24 @@ class LineParser(Parser):
         first = self.place.number + (0 if self._mid_line and _is_blank(lines[0]) else 1)
         length = sum(map(len, lines)) + (len(lines) if ended else 0) + self._discarded
         self.place = Place(self.place.offset + length, first + len(lines) - 1)
+        rows, numbers = self._rows(lines, first)
         self._mid_line, self._discarded = not ended, 0
-        rows = decode_lines(lines, self.options.exact)
-        numbers: Sequence[int] = range(first, first + len(lines))
-        if Unreadable in set(map(type, rows)):
-            kept = [index for index, line in enumerate(lines) if not _is_blank(line)]
-            rows, numbers = [rows[index] for index in kept], [numbers[index] for index in kept]
         return Chunk(rows, numbers, parsed_size(lines), self.place)
+
+    def _rows(self, lines: list[bytes], first: int) -> tuple[Sequence[Row | Unreadable], Sequence[int]]:
+        """The rows of `lines`, and their numbers. `first` is the number of the first line."""
+        rows, numbers = decode_lines(lines, self.options.exact), range(first, first + len(lines))
+        if Unreadable not in set(map(type, rows)):
+            return rows, numbers
+        kept = [index for index, line in enumerate(lines) if not _is_blank(line)]
+        return [rows[index] for index in kept], [numbers[index] for index in kept]
 
 
 def _is_blank(line: bytes) -> bool:
     return len(line) <= MAX_LINE and not without_padding(line).strip()
 
 
-def _other_format(text: bytes, whole: bool) -> str | None:
+def _other_format(text: bytes, whole: bool, enough_lines: int, is_log: bool) -> str | None:
     if has_rows(text, whole):
         return None
     lines = [line for line in text.splitlines() if line.strip()]
@@ -107,14 +116,15 @@ def _other_format(text: bytes, whole: bool) -> str | None:
     if any(line.lstrip().startswith(b"{") for line in lines):
         return None
     if sum(is_object(line[line.find(b"{") :]) for line in complete[:100]) * 2 > len(complete[:100]):
-        return "has other text before the JSON object on each line; remove it with sed 's/^[^{]*//'"
-    if len(lines) < 2:
+        return (
+            "has other text before the JSON object on each line; remove it with sed 's/^[^{]*//', "
+            "or pass --format lines and parse each line with --map"
+        )
+    if len(lines) < enough_lines:
         return None
-    if any(all(mark in line for line in lines[-3:-1] + lines[1:2]) for mark in b",;\t|"):
-        return "looks like CSV, not JSON Lines; pass --format csv"
-    if len(lines) >= _MANY_LINES:
-        return "is not JSON Lines: no line at its start is a JSON object"
-    return None
+    fault = "is not JSON Lines: no line at its start is a JSON object; pass --format lines for plain text"
+    has_delimiter = any(mark in line for line in lines[:100] for mark in b",;\t|")
+    return f"{fault}, or --format csv for a table" if has_delimiter and not is_log else fault
 
 
 def has_rows(text: bytes, whole: bool) -> bool:
