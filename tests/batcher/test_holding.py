@@ -64,6 +64,14 @@ def test_a_write_hears_of_its_refusal_at_once():
     assert batcher.now == 0
 
 
+def test_a_waiting_caller_hears_of_a_refusal_though_the_rest_of_its_batch_meets_an_outage():
+    batcher = ManualBatcher(Sink(lambda batch: Refusal() if "bad" in batch else Unavailable()), max_wait=0)
+    receipt = batcher.submit("bad")
+    batcher.put("good")
+    with pytest.raises(Rejected):
+        receipt.result()
+
+
 @pytest.mark.parametrize(
     "retry", [Retry(), Retry(give_up_after=None), Retry(attempts=3), Retry(give_up_after=0)]
 )

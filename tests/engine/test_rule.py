@@ -108,9 +108,9 @@ def at_random(error, seed, share):
     return lambda items, now: error if random.random() < share else None
 
 
-def longest_wait(run, items=None):
-    """The longest stretch in which none of `items` was written, from the start until the last was."""
-    times = sorted(run.written_at.values() if items is None else map(run.written_at.get, items))
+def longest_wait(run):
+    """The longest stretch in which no item was written, from the start until the last was."""
+    times = sorted(run.written_at.values())
     return max(later - earlier for earlier, later in pairwise([0, *times]))
 
 

@@ -60,6 +60,7 @@ BEYOND_CHANCE = 8
 MOST_BLAMED_FOR_CALLER = 7
 
 FIRST_SHARE, PROBE_SHARE, CAREFUL_SHARE, LAST_SHARE = 1 / 10, 1 / 15, 1 / 50, 1 / 500
+"""Of the time waited, for probes. `Lane._probe_share` chooses among them."""
 LAST_SHARE_AFTER = 180.0
 SHORTEST_CALL = 0.001
 """A probe counts as taking at least this long, or a sink that fails at once would be flooded."""
@@ -278,12 +279,14 @@ class Delivery:
             self._server_errors += 1
             self._server_errors_last_at = min(self._server_errors_last_at, now + SERVER_ERRORS_LAST)
             has_lasted = self._server_errors >= WHOLE_TRIES and now >= self._server_errors_last_at
-            is_ripe = has_lasted or server_errors_last
+            should_narrow = has_lasted or server_errors_last
         else:
-            is_ripe = part.failures >= WHOLE_TRIES or len(part) == 1
+            should_narrow = part.failures >= WHOLE_TRIES or len(part) == 1
         # If one item is the likely cause, the retry limit must cost that item and not its batch.
-        is_ripe |= self.budget.is_last_try(now) and (failure.server_error or failure.typical_of_bad_item)
-        if not is_ripe:
+        should_narrow |= self.budget.is_last_try(now) and (
+            failure.server_error or failure.typical_of_bad_item
+        )
+        if not should_narrow:
             self._back_off(failure, now, outcome)
             if failure.server_error and now < self._server_errors_last_at:
                 self.resume_at = min(self.resume_at, self._server_errors_last_at)
@@ -376,9 +379,13 @@ class Lane:
         self._to_retest: deque[Suspect] = deque()
         self._only_retests_failed = False
         """Since the last success. If so, the next success gives each suspect a strike."""
-        self._waiting_since = self._last_ended = self._retry_at = self._no_probes_until = AT_ONCE
+        self._waiting_since = self._last_ended = AT_ONCE
+        self._retry_at = self._no_probes_until = AT_ONCE
+        """When backoff next has the oldest suspect tried, and the soonest that a probe may have it tried."""
         self._call_seconds = SHORTEST_CALL
-        self._retries = self._failed_probes = self._passed = 0
+        self._retries = self._failed_probes = 0
+        self._passed = 0
+        """Items that have got in ahead of the suspects. They were early if a suspect gets in after all."""
 
     def batches(self) -> Iterator[PendingBatch]:
         yield from (suspect.batch for suspect in self.suspects)
@@ -401,11 +408,9 @@ class Lane:
 
     def no_probe_before(self) -> float:
         """With order, nothing passes an item that is held for a server error until it has waited long."""
-        return (
-            self.suspects[0].budget.since + LONG_WAIT
-            if self._ordered and self._holds_server_error()
-            else AT_ONCE
-        )
+        if self._ordered and self._holds_server_error():
+            return self.suspects[0].budget.since + LONG_WAIT
+        return AT_ONCE
 
     def add(self, batch: PendingBatch) -> Delivery:
         self.deliveries.append(self._new_delivery(batch))
@@ -508,10 +513,10 @@ class Lane:
         return max(self._waiting_since, self._history.probes_paid_until)
 
     def _probe_share(self) -> float:
-        """It is smaller where an early probe costs more, or the error more likely means an outage."""
+        """The share is smaller where an early probe costs more, or the error more likely means an outage."""
         failure = self.suspects[0].held_for
         if failure.server_error and not self._failed_probes:
-            return FIRST_SHARE
+            return FIRST_SHARE  # so that later items wait for few timeouts
         if not self._ordered:
             return CAREFUL_SHARE if failure.server_error else PROBE_SHARE
         is_lasting = self._last_ended > self._waiting_since + LAST_SHARE_AFTER
@@ -586,7 +591,7 @@ class Lane:
         if self.suspects and outcome.written:
             self._succeeded(call, now, outcome)
         elif self.suspects:
-            self._schedule(call, is_probe, is_retest, now)
+            self._schedule(call, now, is_probe=is_probe, is_retest=is_retest, was_held=bool(outcome.to_hold))
 
     def _begin_waiting(self, since: float) -> None:
         self._waiting_since, self._no_probes_until = since, AT_ONCE
@@ -602,40 +607,37 @@ class Lane:
         # Probes come in runs, ever further apart, so that few calls go to the oldest suspect.
         self._no_probes_until = now + min((now - self._waiting_since) / 10, LONGEST_PROBE_GAP)
 
-    def _schedule(self, call: Call, is_probe: bool, is_retest: bool, now: float) -> None:
+    def _schedule(self, call: Call, now: float, *, is_probe: bool, is_retest: bool, was_held: bool) -> None:
         """Decide what follows a test that wrote nothing."""
         oldest = self.suspects[0]
         if self._outage is not None:
             self._to_retest.clear()
             self._only_retests_failed = False
-        elif oldest.failed_at < now and not (
-            is_retest or self.suspects[-1].failed_at == now or call.source.parts
-        ):
-            self._retry_at = AT_ONCE  # the item is dead, which says nothing of the suspects that are left
+        elif not (is_retest or was_held):
+            self._retry_at = AT_ONCE  # a clear answer about one item says nothing of the suspects
             return
         is_new = self._outage is None and self._is_new(oldest)
-        self._retries += not (is_new or self._to_retest or (is_probe and self._outage is None))
+        if self._outage is not None or not (is_new or is_probe or self._to_retest):
+            self._retries += 1
         limits = self.held_until(), oldest.budget.since + LONG_WAIT
         after_backoff = now + self._backoff.delay(self._retries, now, 2 * self._call_seconds)
         self._retry_at = min([after_backoff, *(each for each in limits if each > now)])
         if self._outage is not None or is_new:
             return
+        # The probe after a retest is free, since it is the second success that a strike needs.
         is_free = is_retest and not self._failed_probes
         self.probe_is_next = is_free or self._probe_earned_at() <= now
         if self.probe_is_next and call.source is oldest and not is_retest and self._oldest_cannot_tell():
             self._to_retest.append(self.suspects[1])
 
     def _oldest_cannot_tell(self) -> bool:
-        """With order, whether the oldest suspect looks bad, so that it cannot show an outage's end."""
+        """With order, whether the oldest suspect looks bad, so that the second must show an outage's end."""
         if not self._ordered or len(self.suspects) < 2:
             return False
         oldest, second = self.suspects[0], self.suspects[1]
         return oldest.partly_written or type(oldest.held_for.error) is not type(second.held_for.error)
 
     def _hold(self, source: Delivery, now: float, outcome: Outcome) -> None:
-        for delivery in self.deliveries if self._history.refusing and outcome.to_hold else ():
-            outcome.to_hold[:0] = delivery.refused
-            delivery.refused.clear()
         for batch, failure in outcome.to_hold:
             self.suspects.append(suspect := Suspect(batch, failure, source, now))
             self._only_retests_failed = False
@@ -711,9 +713,6 @@ class Lane:
                 suspect.strikes += 1
                 if self._history.has_strikes(suspect) and self._history.has_failed_enough(suspect):
                     self._mark_dead(suspect, "bad_item", outcome)
-        for delivery in self.deliveries:
-            if delivery.can_probe and not delivery.calling:
-                delivery.note_success(outcome)
         self._passed += len(call.batch)
         self._begin_waiting(now)
         self._to_retest.extend(self.suspects)
