@@ -280,3 +280,24 @@ def test_a_time_that_is_given_beats_auto_now_and_otherwise_it_is_that_of_the_put
     assert orm.rows("n", "made")[:2] == [(None, old), (2, old)]
     assert orm.column("made")[3] > put["made"]
     assert orm.Event.objects.create(made=old).made > old  # the model itself is as it was
+
+
+@on("django-sqlite", "django-postgres")
+def test_a_stamped_model_with_relations_is_written_and_its_registry_is_left_alone(orm):
+    from django.apps import apps
+
+    fields = {
+        "owner": models.OneToOneField(orm.Owner, models.CASCADE, primary_key=True, related_name="+"),
+        "parent": models.ForeignKey("self", models.CASCADE, null=True),
+        "seen": models.DateField(auto_now=True),
+    }
+    meta = type("Meta", (), {"app_label": f"on_{orm.database}"})
+    orm.Profile = type("Profile", (models.Model,), {"__module__": __name__, "Meta": meta, **fields})
+    with connections["default"].schema_editor() as editor:
+        editor.create_model(orm.Profile)
+    orm.db.sql("INSERT INTO owners (id) VALUES (1), (2)")
+    for day in date(2020, 1, 1), date(2020, 1, 2):
+        rows = [{"owner_id": id, "parent_id": 1, "seen": day} for id in (1, 2)]
+        assert orm.send(rows, "Profile", key="pk", on_conflict="update") == []
+        assert list(orm.Profile.objects.get(pk=1).profile_set.values_list("seen")) == [(day,), (day,)]
+    assert not apps.all_models.get("forebay")

@@ -111,6 +111,25 @@ def test_merged_repeats_start_from_the_default_of_a_sum(shop):
     assert shop.db.rows() == [(1, 101)]
 
 
+@with_shop("driver-postgres", "driver-mariadb")
+def test_merged_repeats_keep_each_sum_and_the_last_value_and_change_no_item(shop):
+    shop.create("counters")
+    rows = [hit("ab"[n % 2], n=n, at=1, stamp=str(n)) for n in range(6)]
+    for _ in range(2):
+        shop.table("counters", **UPSERT, add=("n", "at"))(rows)
+    assert shop.db.rows("page, n, at, stamp", "counters") == [("a", 12, 6, "4"), ("b", 18, 6, "5")]
+
+
+@with_shop("driver-sqlite")
+def test_sqlite_numbers_counters_in_order_and_its_trigger_sees_every_repeat(shop):
+    shop.create("counters", "events")
+    sink = shop.table("counters", **UPSERT, add="n")
+    sink([hit(page, n=1) for page in "bab"])
+    shop.db.sql("CREATE TRIGGER t AFTER UPDATE ON counters BEGIN INSERT INTO events VALUES (NEW.n, 0); END")
+    sink([hit("b", n=1)] * 2)
+    assert (shop.db.rows("id, page, n", "counters"), shop.db.ids()) == ([(1, "b", 4), (2, "a", 1)], [3, 4])
+
+
 @with_shop("driver-mariadb")
 def test_a_mysql_trigger_sees_every_repeat_even_if_it_is_new(shop):
     shop.create("totals", "events")

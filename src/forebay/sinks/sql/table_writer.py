@@ -110,6 +110,8 @@ class TableWriter(Writer):
             return
         if self.backend.is_server and target.key and target.on_conflict != "error":
             rows = upserts.arrange(rows, target, merge=target.updates and self.merges())
+        elif self.merges():
+            rows = upserts.sum_repeats(rows, target)
         if target.updates:
             self.upsert(rows)
         else:

@@ -95,7 +95,7 @@ def arrange(rows: Sequence[Row], target: Target, *, merge: bool) -> list[Row]:
     Args:
         merge: Fold repeats of a key into one row. A trigger would notice that.
     """
-    if merge and not target.add and not target.newer and (lasts := _last_of_each(rows, target.key)):
+    if merge and not target.newer and (lasts := _last_of_each(rows, target)):
         rows, merge = lasts, False
     ranks = _ranks(rows, target.key)
     ordered = [rows[place] for place in sorted(range(len(rows)), key=ranks.__getitem__)]
@@ -108,6 +108,12 @@ def arrange(rows: Sequence[Row], target: Target, *, merge: bool) -> list[Row]:
         else:
             arranged.append(row)
     return arranged
+
+
+def sum_repeats(rows: Sequence[Row], target: Target) -> Sequence[Row]:
+    """If the rows only add to counters, one row for each key. New keys are still inserted in order."""
+    only_adds = target.add and not target.newer and rows[0].keys() <= {*target.key, *target.add}
+    return (_last_of_each(rows, target) if only_adds else None) or rows
 
 
 def statements(rows: Sequence[Row], target: Target, *, repeats: bool) -> Iterator[list[Row]]:
@@ -132,19 +138,33 @@ def _ranks(rows: Sequence[Row], key: Sequence[str]) -> list[Any]:
     return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
 
 
-def _last_of_each(rows: Sequence[Row], key: Sequence[str]) -> list[Row] | None:
-    """A fast way to merge rows that all give the same columns. It gives None if it cannot be sure."""
+def _last_of_each(rows: Sequence[Row], target: Target) -> list[Row] | None:
+    """A fast way to merge rows that all give the same columns: each key's last row, with the key's sums.
+
+    It gives None if it cannot be sure.
+    """
     width = len(rows[0]) if rows else 0
     if sum(map(len, rows)) != width * len(rows) or len(set[Any]().union(*rows)) != width:
         return None
-    if not rows or not rows[0].keys() >= set(key):
+    if not rows or not rows[0].keys() >= set(target.key):
         return None
-    columns = [list(map(itemgetter(name), rows)) for name in key]
+    columns = [list(map(itemgetter(name), rows)) for name in target.key]
+    amounts = {name: list(map(itemgetter(name), rows)) for name in target.add if name in rows[0]}
     if not all(_EXACT.issuperset(map(type, column)) for column in columns):
         return None
-    keys = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
-    last_places = dict(zip(keys, range(len(rows)), strict=True))
-    return [rows[place] for place in sorted(last_places.values())]
+    if not all(set(map(type, column)) == {int} for column in amounts.values()):
+        return None
+    keys = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+    places = list(dict(zip(keys, range(len(rows)), strict=True)).values())  # in the order of first rows
+    if width > len(columns) + len(amounts):
+        places.sort()  # of two keys that only the database finds equal, the one that was set last must win
+    lasts = [rows[place] for place in places]
+    for name, column in amounts.items():
+        totals = dict.fromkeys(keys, 0)
+        for key, amount in zip(keys, column, strict=True):
+            totals[key] += amount
+        lasts = [row | {name: totals[keys[place]]} for row, place in zip(lasts, places, strict=True)]
+    return lasts
 
 
 def _merged(earlier: Row, later: Row, target: Target) -> Row | None:

@@ -80,7 +80,12 @@ class SQLiteTable(DriverTable):
             unique.setdefault(index, set()).add(column)
         indexes = (primary, *map(frozenset, unique.values()))
         rules = NameRules(ascii_lower)
-        table = TableDefinition(name, None, SQLITE.quote(name), columns, rules, version, indexes)
+        triggers = self.backend.execute(
+            f"SELECT 1 FROM sqlite_master WHERE type = 'trigger' AND tbl_name = {literal} COLLATE NOCASE"
+        )
+        table = TableDefinition(
+            name, None, SQLITE.quote(name), columns, rules, version, indexes, merges=not triggers
+        )
         for each in list(columns.values()):
             if kind := declared_as(each.name, table, self._target):
                 columns[each.name] = each._replace(type=converting(each.type, kind))
