@@ -1,4 +1,4 @@
-"""`forebay pipe` on several files, in any format and compression, each known by its content."""
+"""`forebay pipe` on several files, in any format and compression, each known by its path."""
 
 import bz2
 import gzip
@@ -40,9 +40,9 @@ def test_each_format_is_loaded_once_as_it_grows_and_is_compressed(format, suffix
     write(text(range(9)), name)
     assert "Resumed" in load(name)
     data = text(range(12)).encode()
-    write(COMPRESSORS[suffix](data[:20]) + COMPRESSORS[suffix](data[20:]), f"copy.{format}.{suffix}")
-    load(f"copy.{format}.{suffix}")
-    assert f"{name} (a copy of copy.{format}.{suffix})" in load(name)
+    write(COMPRESSORS[suffix](data[:20]) + COMPRESSORS[suffix](data[20:]), f"{name}.{suffix}")
+    load(f"{name}.{suffix}")
+    assert f"{name} (a copy of {name}.{suffix})" in load(name)
     assert ids() == list(range(12))
 
 
@@ -104,12 +104,14 @@ def test_a_folder_is_loaded_in_order_without_what_the_run_writes():
     for id, name in enumerate(["2.jsonl", "10.jsonl", "a.log.10", "a.log.9", "a.log", "deeper/x.NDJSON"]):
         write(lines([id]), f"in/{name}")
     write("about", "in/README.md")
-    write(lines([-1]), "in/.partial.jsonl")
+    os.mkdir("in/_temporary")
+    for name in (".partial.jsonl", "_manifest.json", "_temporary/1.jsonl"):
+        write(lines([-1]), f"in/{name}")
     for said in ("came from 6 files", "Skipped what was loaded before"):
         result = pipe("in", "jsonl:///in/out.jsonl", "--dir", "in/state")
         assert result.exit_code == 0
         assert said in result.stderr
-        assert "in/README.md" in result.stderr
+        assert "in/README.md, in/_manifest.json, in/_temporary." in result.stderr
         assert [json.loads(line)["id"] for line in Path("in/out.jsonl").read_text().splitlines()] == [
             *range(6)
         ]
@@ -123,11 +125,12 @@ def test_a_folder_with_nothing_to_load_is_no_success():
     assert ids() == [1]
 
 
-def test_copies_are_skipped_within_a_run_that_has_no_dir():
+@pytest.mark.parametrize(("flags", "expected"), [((), [1, 2, 1, 2]), (("--skip-copies",), [1, 2])])
+def test_without_a_dir_every_file_is_loaded_whole(flags, expected):
     write(lines([1, 2]), "a[1].jsonl")
     write(gzip.compress(lines([1, 2]).encode()), "b.jsonl.gz")
-    assert pipe("a[1].jsonl", "*.gz", "a[1].jsonl", *DB).exit_code == 0
-    assert ids() == [1, 2]
+    assert pipe("a[1].jsonl", "*.gz", "a[1].jsonl", *DB, *flags).exit_code == 0
+    assert ids() == expected
 
 
 def test_files_that_share_a_header_or_their_first_rows_are_not_taken_for_copies():
@@ -135,20 +138,9 @@ def test_files_that_share_a_header_or_their_first_rows_are_not_taken_for_copies(
     for day, some in enumerate(snapshots):
         write(FORMATS["tsv"](some), f"day{day}.tsv")
     load("day*.tsv")
-    write(FORMATS["tsv"]([600]), "day3.tsv")
+    write(FORMATS["tsv"]([600]), "day4.tsv")
     load("day*.tsv")
     assert ids() == [*(id for some in snapshots for id in some), 600]
-
-
-def test_an_earlier_copy_is_skipped_or_refused_but_never_loaded_again():
-    write(lines(range(1000)))
-    write(lines(range(777)), "backup.jsonl")
-    assert "backup.jsonl (a copy of in.jsonl)" in load("in.jsonl", "backup.jsonl")
-    os.remove("in.jsonl")
-    load("backup.jsonl")
-    write(lines(range(778)), "other.jsonl")
-    assert "may be an earlier copy" in load("other.jsonl", status=1)
-    assert ids() == list(range(1000))
 
 
 def test_a_renamed_file_that_is_then_edited_is_refused():
@@ -157,7 +149,7 @@ def test_a_renamed_file_that_is_then_edited_is_refused():
     os.rename("in.jsonl", "new.jsonl")
     load("new.jsonl")
     write(lines([1, 9, 3]), "new.jsonl")
-    assert "--from-start" in load("new.jsonl", status=1)
+    assert "--reload new.jsonl" in load("new.jsonl", status=1)
 
 
 def test_a_file_that_went_away_unfinished_is_a_gap_once():
@@ -170,7 +162,7 @@ def test_a_file_that_went_away_unfinished_is_a_gap_once():
 
 
 def test_follow_waits_for_a_file_and_picks_up_new_ones():
-    with piping("in/*", "late.jsonl", *DB, "--follow") as process:
+    with piping("in/*", "late.jsonl", *DB, "--follow", "--skip-copies") as process:
         assert "waiting for" in process.stderr.readline()
         os.mkdir("in")
         write(lines([1]) + '{"id": 2}', "late.jsonl")
@@ -215,17 +207,3 @@ def test_map_changes_skips_and_fails_rows_one_by_one():
     assert (raised.origin, raised.item, raised.replayable) == ("in.jsonl:3", '{"id":3}', False)
     assert ("ZeroDivisionError: integer division" in raised.error, wrong.origin) == (True, "in.jsonl:4")
     assert "Read 0" in load("in.jsonl", "--map", "mapping:f")
-
-
-def test_bookmarks_of_version_1_resume_exactly_once():
-    """That release wrote the sample, and was killed in killed.jsonl. Only the folder's name was changed."""
-    shutil.copytree(Path(__file__).parent / "samples" / "v1", ".", dirs_exist_ok=True)
-    os.chmod("state", 0o700)
-    append("5}\n", "torn.jsonl")
-    write(gzip.compress(lines([6, 7, 8]).encode()), "app.log.1.gz")
-    os.utime("app.log.1.gz", (2**32, 2**32))
-    write(lines([9]), "app.log")
-    for _ in range(2):
-        load("done.jsonl", "torn.jsonl", "app.log", "killed.jsonl", "--name", "events")
-        assert sorted(ids()) == [1, 2, 3, 4, 6, 7, 8, 9, *range(20, 40), 55]
-    assert len(DeadLetters("state")) == 0

@@ -64,12 +64,13 @@ def test_a_half_written_line_is_a_dead_letter_until_it_is_finished(before):
 
 
 @pytest.mark.parametrize("new", [range(200, 210), range(200, 300), range(200, 900)])
-def test_a_replaced_file_is_read_from_its_start(new):
+def test_a_replaced_file_is_refused_until_it_is_reloaded(new):
     write(lines(range(100, 200)))
     run()
     write(lines(new))
-    assert "replaced" in pipe("in.jsonl", *RESUMED).stderr
-    assert run() == 0
+    refused = pipe("in.jsonl", *RESUMED)
+    assert (refused.exit_code, refused.stderr.endswith("pass --reload in.jsonl\n")) == (1, True)
+    assert (run("--reload", "in.jsonl"), run("--reload", "in.jsonl"), run()) == (len(new), 0, 0)
     assert ids() == [*range(100, 200), *new]
 
 
@@ -89,21 +90,13 @@ def test_an_edited_file_is_neither_skipped_nor_doubled_unasked():
     write(lines(range(1000, 3000)).replace("2000", "9999"))
     result = pipe("in.jsonl", *RESUMED)
     assert (result.exit_code, len(ids())) == (1, 2000)
-    assert "--from-start" in result.stderr
+    assert "--reload in.jsonl" in result.stderr
     assert (run("--from-start"), run(), len(ids())) == (2000, 0, 4000)
 
 
-def test_a_file_is_known_by_its_content_under_any_name():
-    write(lines([1]), "a.jsonl")
-    write(lines([1]), "b.jsonl")
-    assert (run(name="a.jsonl"), run(name="b.jsonl"), run(name="./a.jsonl")) == (1, 0, 0)
-    os.rename("a.jsonl", "c.jsonl")
-    write(lines([1, 2]), "new")
-    os.replace("new", "b.jsonl")
-    assert (run(name="c.jsonl"), run(name="b.jsonl"), run(name="c.jsonl"), ids()) == (0, 1, 0, [1, 2])
-
-
-@pytest.mark.parametrize(("rotate", "name"), [(os.rename, "old.jsonl"), (shutil.copy, "in.jsonl.1")])
+@pytest.mark.parametrize(
+    ("rotate", "name"), [(os.rename, "in-2026-03-01.jsonl"), (shutil.copy, "in.jsonl.1")]
+)
 def test_a_file_rotated_between_runs_is_finished_first(rotate, name):
     write(lines([1]))
     run()
@@ -135,14 +128,14 @@ def test_files_that_came_and_went_between_runs_are_read_in_order(first_survives)
 @pytest.mark.parametrize("replaced", [False, True])
 def test_a_kill_between_a_commit_and_its_checkpoint(replaced):
     write(KILLED_AFTER_COMMIT, "dying.py")
-    write(lines(range(100)))
+    write(lines(range(100)), "app.log")
     Path("die").touch()
-    arguments = ("in.jsonl", "dying:save", "--dir", "state", "--batch-size")
+    arguments = ("app.log", "dying:save", "--dir", "state", "--batch-size")
     with piping(*arguments, 30) as process:
         assert finish(process)[0] == -signal.SIGKILL
     assert ids() == list(range(30))
     if replaced:
-        write(lines(range(500, 600)))
+        write(lines(range(500, 600)), "app.log")
     with piping(*arguments, 7) as process:
         status, _, stderr = finish(process)
     assert status == (1 if replaced else 0)

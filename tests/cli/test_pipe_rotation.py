@@ -103,13 +103,80 @@ def test_a_gap_is_reported_when_the_rotated_files_are_sources_too():
     assert ids() == [1, 3]
 
 
-def test_a_newer_file_with_a_counter_before_its_suffix_shows_that_a_file_is_a_log():
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_a_counter_before_the_suffix_makes_a_log_only_if_that_file_has_the_lines_read(is_copy):
     write(lines([1]))
-    os.utime("in.jsonl", (0, 0))
     load("in.jsonl")
-    write(lines([2]), "in.1.jsonl")
+    write(lines([1, 2] if is_copy else [2]), "in.1.jsonl")
     write(lines([3]))
-    assert "lines may be missing" in load("in.jsonl", status=1)
+    assert ("--reload" in load("in.jsonl", status=0 if is_copy else 1)) != is_copy
+    assert ids() == ([1, 2, 3] if is_copy else [1])
+
+
+@pytest.mark.parametrize(
+    ("mode", "rotated"),
+    [
+        ("create extension=.log", None),
+        ("create compress extension=.log", "app.1.log.gz"),
+        ("copytruncate extension=.log", "app.1.log"),
+        ("create olddir=old", "old/app.log.1"),
+        ("copytruncate compress olddir=old", "old/app.log.1.gz"),
+    ],
+)
+def test_lines_rotated_out_of_a_log_that_was_empty_are_loaded_or_reported(mode, rotated):
+    os.mkdir("old")
+    write("", "app.log")
+    os.utime("app.log", (0, 0))
+    load("app.log")
+    append(lines([1]), "app.log")
+    rotate(mode)
+    append(lines([2]), "app.log")
+    if rotated:
+        assert f"{rotated} may be its rotated copy" in load("app.log", status=1)
+        load("app.log", rotated)
+    else:
+        load("app.log")
+    assert sorted(ids()) == [1, 2]
+
+
+def test_an_empty_log_that_was_moved_out_of_sight_is_a_gap():
+    os.mkdir("logs")
+    os.mkdir("archive")
+    write("", "logs/app.log")
+    load("logs/app.log")
+    append(lines([1]), "logs/app.log")
+    rotate("create olddir=../archive", name="logs/app.log")
+    append(lines([2]), "logs/app.log")
+    assert "lines may be missing" in load("logs/app.log", status=1)
+
+
+@pytest.mark.parametrize("mode", ["create", "create compress"])
+def test_a_follower_reads_the_lines_that_a_slow_writer_adds_to_a_rotated_file(mode):
+    with open("app.log", "a", buffering=1) as slow, piping("app.log", *DB, "--follow") as process:
+        slow.write(lines([1]))
+        until(ids)
+        rotate(mode, keep=1)
+        append(lines([2]), "app.log")
+        until(lambda: 2 in ids())  # so the follower has moved on
+        slow.write(lines([3, 4]))
+        rotate(mode, keep=1)
+        append(lines([5]), "app.log")
+        until(lambda: 5 in ids())
+        status, _, said = finish(process, signal.SIGTERM)
+    assert (status, sorted(ids())) == (0, [1, 2, 3, 4, 5]), said
+
+
+def test_logs_that_are_not_of_one_rotation_are_never_taken_for_one_another():
+    names = ["web-1.log", "web-2.log", "a/app.log", "b/app.log"]
+    for name in names:
+        os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
+        write(lines([0]), name)
+    load(*names)
+    for name in names:
+        append(lines([1]), name)
+        rotate("create compress", name=name)
+    load(".")
+    assert sorted(ids()) == [0] * 4 + [1] * 4
 
 
 def test_of_rotated_files_with_the_same_time_the_highest_counter_comes_first():
@@ -140,7 +207,7 @@ def test_the_backups_of_an_edited_file_are_not_taken_for_rotated_files():
     for version in (1, 2):
         shutil.copy("in.jsonl", f"in-{version}.jsonl")
         write(lines([1, 2 + version]))
-    assert "have changed" in load("in.jsonl", status=1)
+    assert "was edited" in load("in.jsonl", status=1)
     assert ids() == [1, 2]
 
 

@@ -30,7 +30,12 @@ from forebay.storage.spool.spool import Spool, SpoolFull
 
 @dataclass
 class Run:
-    """The parts of one run that its input works with. `stop` is set when reading should end."""
+    """The parts of one run that its input works with.
+
+    Attributes:
+        stop: Set when reading should end.
+        dry_dir: In a dry run, the dir whose bookmarks are read and left unchanged. The batcher then has none.
+    """
 
     sink: SinkTraits
     batcher: Batcher[Any]
@@ -38,6 +43,7 @@ class Run:
     options: ReadOptions
     transform: Transform | None
     stop: threading.Event
+    dry_dir: str | None = None
 
     def feed(self) -> Feed:
         return Feed(self.batcher, self.stop, self.transform)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +32,10 @@ class RowMapper:
             raise click.UsageError(
                 f"--map cannot use {name}; name a plain function that takes a row and returns a row or None"
             )
+        if _never_returns(self._function):
+            raise click.UsageError(
+                f"--map {name} returns nothing, which would skip every row; return the row"
+            )
 
     def __call__(self, rows: Sequence[Any]) -> list[Any]:
         items = [row if isinstance(row, Unreadable) else self._mapped(row) for row in rows]
@@ -43,3 +49,16 @@ class RowMapper:
             return result if result is None or result is given else snapshot(result)
         except (Exception, SystemExit) as error:
             return Unreadable(to_json(row, fallback=plain).decode(), f"--map failed: {full_text(error)}")
+
+
+def _never_returns(function: Any) -> bool:
+    """Whether the function's source shows that it can return nothing but None."""
+    try:
+        # Going by its code and not by the function, `getsource` looks at a decorator and not through it.
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function.__code__)))
+    except (AttributeError, OSError, SyntaxError):
+        return False
+    return not any(
+        isinstance(node, ast.Lambda) or (isinstance(node, ast.Return) and node.value)
+        for node in ast.walk(tree)
+    )

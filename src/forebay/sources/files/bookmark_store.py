@@ -6,39 +6,37 @@ import fcntl
 import hashlib
 import json
 import os
+import shutil
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from forebay.errors import StorageError
+from forebay.sources.files.bookmark_versions import VERSION, upgrade
 from forebay.sources.files.bookmarks import Bookmark, Visit
+from forebay.sources.files.listing import resolved
 from forebay.sources.files.records import Place
 from forebay.storage.disk import Disk
 from forebay.storage.private import make_private
 
-VERSION = 2
-
 _OPENING_BYTE = 2**56
 """Of the lock file. It is held while the database is made or upgraded, and is beyond those of the claims."""
-
-_SCHEMA = (
-    "CREATE TABLE contents (stream TEXT PRIMARY KEY, first_record TEXT, state TEXT)",
-    "CREATE INDEX contents_by_first_record ON contents (first_record)",
-    "CREATE TABLE paths (path BLOB PRIMARY KEY, from_dir BLOB, state TEXT)",
-    "CREATE INDEX paths_by_from_dir ON paths (from_dir)",
-)
 
 
 class BookmarkStore:
     """The bookmarks in a batcher's `dir`, or in memory without one. Any thread may use it.
 
     Several processes may share it. Each claims the paths and the contents that it reads, until it closes.
+
+    Args:
+        dry_run: Work on a copy in memory, and leave the `dir` as it is.
     """
 
-    def __init__(self, directory: str | os.PathLike[str] | None) -> None:
+    def __init__(self, directory: str | os.PathLike[str] | None, *, dry_run: bool = False) -> None:
         self.lock = threading.RLock()
         """Held to change fields of a bookmark that must be saved together."""
         self.claimed: dict[str, Bookmark] = {}
@@ -46,7 +44,7 @@ class BookmarkStore:
         self._dir = os.path.realpath(directory or "/")
         self._lock_file: int | None = None
         self._connection: sqlite3.Connection | None = None
-        if directory is not None:
+        if directory is not None and not dry_run:
             folder = Path(directory, "files")
             make_private(folder)
             Disk().sync_ancestors(str(folder))
@@ -54,6 +52,8 @@ class BookmarkStore:
             self._file = folder / "bookmarks.sqlite3"
             fcntl.lockf(self._lock_file, fcntl.LOCK_EX, 1, _OPENING_BYTE)
         try:
+            if directory is not None and dry_run:
+                self._copy(Path(directory, "files"))
             self._open()
         except BaseException:
             self.close()
@@ -69,6 +69,23 @@ class BookmarkStore:
 
     def latest(self, count: int) -> list[Bookmark]:
         return self._marks("1 ORDER BY rowid DESC LIMIT ?", count)
+
+    def with_text(self, digest: str) -> list[Bookmark]:
+        """Those whose files had a text with this hash when some run had read them to the end."""
+        return self._marks("stream IN (SELECT stream FROM texts WHERE digest = ?)", digest)
+
+    def loaded_after(self, mark: Bookmark) -> list[Bookmark]:
+        """Another content that has had rows put since the first of `mark`, if there is one."""
+        latest = "max(json_extract(state, '$.first_put'), json_extract(state, '$.last_put'))"
+        where = f"stream != ? AND {latest} > ? LIMIT 1"
+        return self._marks(where, mark.stream, mark.first_put)
+
+    def paths_of(self, mark: Bookmark) -> set[str]:
+        """Where its file was, and where that would be if it had moved along with the dir."""
+        return {resolved(mark.path), os.path.normpath(os.path.join(self._dir, mark.from_dir))}
+
+    def from_dir(self, path: str) -> str:
+        return os.path.relpath(resolved(path), self._dir)
 
     def claim(self, mark: Bookmark, name: str) -> Bookmark:
         """The one object that stands for `mark` in this process, once no other process is reading it."""
@@ -99,6 +116,9 @@ class BookmarkStore:
         for mark, state in zip(marks, states, strict=True):
             mark.saved = state["settled"]
 
+    def save_text(self, mark: Bookmark, digest: str) -> None:
+        self._run_unsynced("INSERT OR IGNORE INTO texts VALUES (?, ?)", digest, mark.stream)
+
     def forget(self, marks: Iterable[Bookmark]) -> None:
         with self._transaction():
             for mark in marks:
@@ -112,8 +132,7 @@ class BookmarkStore:
 
     def visit_at(self, path: str) -> Visit | None:
         """A file that has moved along with the dir, even to another disk, is as far from it as it was."""
-        resolved = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-        for column, value in ("path", path), ("path", resolved), ("from_dir", self._from_dir(resolved)):
+        for column, value in ("path", path), ("path", resolved(path)), ("from_dir", self.from_dir(path)):
             if visits := self._visits(f"{column} = ?", os.fsencode(value)):
                 return visits[0]
         return None
@@ -123,17 +142,9 @@ class BookmarkStore:
 
     def save_visit(self, visit: Visit) -> None:
         state = vars(visit).copy()
-        folder, name = os.path.split(path := state.pop("path"))
-        from_dir = os.fsencode(self._from_dir(os.path.join(os.path.realpath(folder), name)))
-        with self.lock:
-            # A bookmark is saved before any row is put, and that syncs this too.
-            self._run("PRAGMA synchronous = NORMAL")
-            try:
-                self._run(
-                    "REPLACE INTO paths VALUES (?, ?, ?)", os.fsencode(path), from_dir, json.dumps(state)
-                )
-            finally:
-                self._run("PRAGMA synchronous = FULL")
+        path = state.pop("path")
+        spellings = map(os.fsencode, (path, self.from_dir(path)))
+        self._run_unsynced("REPLACE INTO paths VALUES (?, ?, ?)", *spellings, json.dumps(state))
 
     def forget_visit(self, visit: Visit) -> None:
         self._run("DELETE FROM paths WHERE path = ?", os.fsencode(visit.path))
@@ -145,9 +156,6 @@ class BookmarkStore:
             if self._lock_file is not None:
                 os.close(self._lock_file)
                 self._lock_file = None
-
-    def _from_dir(self, path: str) -> str:
-        return os.path.relpath(path, self._dir)
 
     def _visits(self, where: str, *values: object) -> list[Visit]:
         found = self._run(f"SELECT path, state FROM paths WHERE {where}", *values)
@@ -170,39 +178,16 @@ class BookmarkStore:
         self._run("PRAGMA synchronous = FULL")
         if version < VERSION:
             with self._transaction():
-                self._upgrade()
+                upgrade(self._run, self.from_dir)
 
-    def _upgrade(self) -> None:
-        """Make the tables, and fill them from version 1's `bookmarks`, which had a row for each content."""
-        for statement in (*_SCHEMA, f"PRAGMA user_version = {VERSION}"):
-            self._run(statement)
-        if not self._run("SELECT 1 FROM sqlite_master WHERE name = 'bookmarks'"):
-            return
-        streams: dict[bytes, list[str]] = {}
-        for stream, path, from_dir, _, text in self._run("SELECT * FROM bookmarks ORDER BY rowid"):
-            old = json.loads(text)
-            settled = Place(*old["settled"])
-            self.save(
-                Bookmark(
-                    old["first_line"],
-                    os.fsdecode(path),
-                    stream,
-                    old["seen"],
-                    old["digest"],
-                    inode=old["inode"],
-                    modified=old["modified"],
-                    signature=[] if settled.offset >= old["seen"] else None,
-                    torn=old["torn_line"],
-                    written=settled.number > 0,
-                    in_ledger=settled.number > 0,
-                    settled=settled,
-                )
-            )
-            streams.setdefault(path, []).append(stream)
-            signature = [old["inode"], old["seen"], old["modified"], 0]
-            state = {"streams": streams[path], "location": os.fsdecode(path), "signature": signature}
-            self._run("REPLACE INTO paths VALUES (?, ?, ?)", path, from_dir, json.dumps(state))
-        self._run("DROP TABLE bookmarks")
+    def _copy(self, folder: Path) -> None:
+        # SQLite may write to a database that it only reads, so the files are copied first.
+        with TemporaryDirectory() as scratch:
+            for file in folder.glob("bookmarks.sqlite3*"):
+                shutil.copy(file, scratch)
+            self._connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+            with closing(sqlite3.connect(Path(scratch, "bookmarks.sqlite3"))) as stored:
+                stored.backup(self._connection)
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -217,6 +202,15 @@ class BookmarkStore:
             finally:
                 if self._connection is not None:
                     self._connection.rollback()
+
+    def _run_unsynced(self, sql: str, *values: object) -> None:
+        """A bookmark is saved before any more rows are put, which syncs this change too."""
+        with self.lock:
+            self._run("PRAGMA synchronous = NORMAL")
+            try:
+                self._run(sql, *values)
+            finally:
+                self._run("PRAGMA synchronous = FULL")
 
     def _run(self, sql: str, *values: object) -> list[Any]:
         try:

@@ -1,13 +1,14 @@
 """How far each file has been read.
 
-A `Bookmark` belongs to some content, wherever it is and however it is compressed. A `Visit` belongs to a
-path, and says which content was there last, so that its rotation can be noticed. Their fields are stored, so
-a change to them is a new version of `bookmark_store`.
+A `Bookmark` belongs to the content of one file, and follows that file when it is renamed, compressed or
+rotated. A `Visit` belongs to a path, and says which content was there last. Their fields are stored, so a
+change to them is a new version of `bookmark_store`.
 """
 
 from __future__ import annotations
 
 import hashlib
+import time
 import uuid
 from dataclasses import dataclass, field
 
@@ -20,13 +21,16 @@ class Bookmark:
 
     Attributes:
         first_record: A hash, which tells most other files from this one without reading them.
-        path: The file that the latest rows came from.
+        path, from_dir: Where its file was last seen; and the same path relative to the batcher's `dir`.
         stream: With a record's number, its identity in a ledger. No other content ever gets this name.
         seen, digest: The length and hash of all that may have been put. They are saved before it is put:
             otherwise, after a kill, a new file's rows could pass for rows that the ledger already has.
         checkpoints: Offsets up to `seen`, each with the start of the hash up to there. They show whether a
             shorter file is an earlier copy.
-        inode, modified: The file's, when it was begun. The time is in nanoseconds.
+        inode, generation, last_modified: The file's, when it was last seen. Times are in nanoseconds.
+        modified: The file's time of change when the bookmark was made.
+        first_put, last_put: When the loading began, and when it was last taken up again.
+        skipped: The file was first seen as a copy, whose rows count as settled though none was put.
         signature: That of a file which held exactly this content when it had been read to its end, or None
             if the end has not been reached.
         torn: The number of a last record that became a dead letter, but may yet be finished.
@@ -43,8 +47,14 @@ class Bookmark:
     seen: int = 0
     digest: str = hashlib.sha256().hexdigest()
     checkpoints: list[tuple[int, str]] = field(default_factory=list)
+    from_dir: str = ""
     inode: int = 0
+    generation: int = 0
+    last_modified: int = 0
     modified: int = 0
+    first_put: int = field(default_factory=time.time_ns)
+    last_put: int = 0
+    skipped: bool = False
     signature: list[int] | None = None
     torn: int | None = None
     closed: bool = False
@@ -60,6 +70,10 @@ class Bookmark:
     def is_all_put(self) -> bool:
         return self.signature is not None and self.put.offset >= self.seen
 
+    def has_inode(self, inode: int, generation: int) -> bool:
+        """A generation of 0 is unknown, and agrees with any other."""
+        return self.inode == inode and len({self.generation, generation} - {0}) < 2
+
 
 @dataclass
 class Visit:
@@ -71,8 +85,8 @@ class Visit:
         location: The path with its links resolved.
         signature: See `listing.signature`.
         source: The SOURCE argument that named it.
-        grew: Its latest content has been seen to grow, as a log does.
-        missing: Earlier contents that were looked for in vain, until that has been reported.
+        missing: Earlier contents that were looked for in vain. They may yet turn up in another file.
+        gaps: A sentence for each place where lines may have been missed, until the user has been told.
     """
 
     path: str
@@ -80,5 +94,5 @@ class Visit:
     location: str
     signature: list[int]
     source: str = ""
-    grew: bool = False
     missing: list[str] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)

@@ -51,7 +51,11 @@ class Changed(Exception):
     """What was read is no longer in the file, so reading on would splice two contents."""
 
 
-class CutShort(InputError):
+class Damaged(InputError):
+    """A compressed input cannot be decompressed."""
+
+
+class CutShort(Damaged):
     """A compressed input ends too soon. It may still be being written."""
 
 
@@ -124,7 +128,7 @@ class _Decompressing:
         try:
             output: bytes = stream.decompress(self._input, size)
         except self._compression.error as error:
-            raise InputError(f"{self._name} is damaged ({error}); copy it again") from None
+            raise Damaged(f"{self._name} is damaged ({error}); copy it again") from None
         self._input = stream.unused_data if stream.eof else getattr(stream, "unconsumed_tail", b"")
         self._stream = None if stream.eof else stream
         return output

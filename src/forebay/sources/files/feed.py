@@ -41,7 +41,7 @@ class Feed:
 
     Attributes:
         stop: Set when reading should end.
-        rows_offered: The rows that `put` has been given, counted before `transform`.
+        rows_offered, rows_kept: The rows that `put` has been given, counted before and after `transform`.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Feed:
     ) -> None:
         self.batcher = batcher
         self.stop = stop
-        self.rows_offered = 0
+        self.rows_offered = self.rows_kept = 0
         self._transform, self._source_column = transform, source_column
         self._offered: Parcel[Any] | None = None
         self._changed = threading.Condition()
@@ -73,6 +73,7 @@ class Feed:
         """
         self.rows_offered += len(chunk.rows)
         parcel = self._parcel(chunk, name, **options)
+        self.rows_kept += len(parcel.items)
         pending = _Pending(chunk.end, chunk.size, len(parcel.items), on_passed)
         if self._meters or on_passed:
             parcel.on_settled = lambda numbers: self._settle(pending, numbers)

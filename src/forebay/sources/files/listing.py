@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import glob
 import os
 import re
+import struct
+import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from io import FileIO
@@ -16,8 +19,10 @@ from forebay.sources.files.formats import format_of
 _COMPRESSED = "|".join(re.escape(each.suffix) for each in COMPRESSIONS)
 _NUMBER = rf"[.-](\d[\d_-]*)({_COMPRESSED})?"
 _ROTATED = re.compile("(.+?)" + _NUMBER)
+_INNER_NUMBER = r"[._-]\d[\dT._:-]*"
 _LONGEST_COUNTER = 4
 """A longer number in a rotated file's name is a date."""
+_FS_IOC_GETVERSION = 0x80007601 | struct.calcsize("l") << 16
 
 
 class Signature(NamedTuple):
@@ -32,6 +37,23 @@ class Signature(NamedTuple):
 def signature(file: FileIO | str) -> Signature:
     status = os.stat(file if isinstance(file, str) else file.fileno())
     return Signature(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def generation(file: FileIO) -> int:
+    """Tells a file from a deleted one whose inode it was given. It is 0 if the file system does not say."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return int.from_bytes(fcntl.ioctl(file, _FS_IOC_GETVERSION, bytes(8)))
+    return 0
+
+
+def resolved(path: str) -> str:
+    """`path` with the links among its folders resolved."""
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+
+
+def uncompressed(path: str) -> str:
+    return re.sub(f"(?:{_COMPRESSED})$", "", path)
 
 
 class Rotated(NamedTuple):
@@ -54,6 +76,31 @@ def rotated_name(path: str) -> Rotated | None:
     return None
 
 
+def log_name(path: str) -> str:
+    """The log that `path` was rotated from, to judge by its name, or else `path` without compression.
+
+    A name such as `app.1.log` counts only beside `app.log`, since the logs of workers are numbered too.
+    """
+    rotated = rotated_name(path)
+    folder, name = os.path.split(path := rotated.base if rotated else uncompressed(path))
+    base = os.path.join(folder, re.sub(rf"{_INNER_NUMBER}(?=\.\w+$)", "", name))
+    return base if os.path.isfile(base) else path
+
+
+def is_named_as_log(path: str) -> bool:
+    return bool(re.search(r"\.log\b", os.path.basename(path)) or rotated_name(path))
+
+
+def is_log(path: str) -> bool:
+    return is_named_as_log(path) or any(each.rotated for each in siblings([path], ()))
+
+
+def is_passed_through(path: str) -> bool:
+    """Whether one content after another takes this name, as with `app.log.1` and `app.1.log`."""
+    counted = re.search(r"\.\d+\.log$", uncompressed(path)) and log_name(path) != uncompressed(path)
+    return bool(counted or rotated_name(path))
+
+
 def oldest_first(path: str) -> list[object]:
     """Sorts `9.csv` before `10.csv`, and `app.log.2` before `app.log.1` before `app.log`."""
     rotated = rotated_name(path)
@@ -74,7 +121,7 @@ class Listing:
         excluded: Files and folders that the run writes, and so must not read.
 
     Attributes:
-        left_out: In folders, the files whose names give no format, and the links to other folders.
+        left_out: The names that begin with `_` or give no format, and the links to other folders.
     """
 
     def __init__(
@@ -92,12 +139,21 @@ class Listing:
         """The files that are there now, in the order in which to load them, each with its SOURCE."""
         files: dict[str, str] = {}
         for source in self.sources:
-            matches = glob.glob(source, recursive=True) if is_pattern(source) else [source]
+            matches = self._matches(source) if is_pattern(source) else [source]
             found = {file for match in matches for file in self._files_at(match)}
             for file in sorted(found, key=oldest_first):
                 if file == source or not (self._is_excluded(file) or _is_being_compressed(file)):
                     files.setdefault(file, source)
         return files
+
+    def _matches(self, pattern: str) -> Iterator[str]:
+        """As with a dot in a shell, a name that begins with `_` matches only if the pattern asks for it."""
+        underscores = _underscores(pattern)
+        for match in glob.iglob(pattern, recursive=True):
+            if _underscores(match) <= underscores:
+                yield match
+            else:
+                self.left_out.add(match)
 
     def _files_at(self, path: str) -> Iterator[str]:
         if os.path.isfile(path):
@@ -105,9 +161,10 @@ class Listing:
         if not os.path.isdir(path):
             return
         for folder, folders, names in os.walk(path, onerror=_raise_unless_gone):
-            folders[:] = [name for name in folders if name[0] != "."]
+            self.left_out.update(os.path.join(folder, name) for name in (*folders, *names) if name[0] == "_")
+            folders[:] = [name for name in folders if name[0] not in "._"]
             self.left_out.update(filter(os.path.islink, (os.path.join(folder, name) for name in folders)))
-            for file in (os.path.join(folder, name) for name in names if name[0] != "."):
+            for file in (os.path.join(folder, name) for name in names if name[0] not in "._"):
                 if not os.path.isfile(file) or self._is_excluded(file):
                     continue
                 if self._any_name or format_of(file):
@@ -121,6 +178,10 @@ class Listing:
             path == each or path.startswith((each + os.sep, each + "-wal", each + "-shm"))
             for each in self._excluded
         )
+
+
+def _underscores(path: str) -> int:
+    return sum(part.startswith("_") for part in path.split(os.sep))
 
 
 def _raise_unless_gone(error: OSError) -> None:
@@ -161,7 +222,7 @@ def siblings(paths: Iterable[str], inodes: Container[int]) -> list[Sibling]:
         folder, name = os.path.split(path)
         stem, suffix = map(re.escape, os.path.splitext(name))
         number_last = re.compile(re.escape(name) + _NUMBER)
-        number_inside = re.compile(rf"{stem}([._-]\d[\dT._:-]*){suffix}(?:{_COMPRESSED})?")
+        number_inside = re.compile(rf"{stem}({_INNER_NUMBER}){suffix}(?:{_COMPRESSED})?")
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:
                 inside = number_inside.fullmatch(entry.name)

@@ -1,16 +1,19 @@
-"""Loads open files so that no content is put twice, whichever file it turns up in.
+"""Loads open files, so that no file's rows are put twice under any of its names.
 
-A file is matched with a bookmark by the hash of all that the bookmark has seen. Loading it puts only what
-follows the part that has been put already. So it is always safe to load a file again, and the modules above
-this one do that whenever they are in doubt.
+A file is compared with the bookmarks that may be its own, by the hash of all that they have seen. Loading it
+puts only what follows the part that has been put already. So it is always safe to load a file again, and the
+modules above this one do that whenever they are in doubt.
 """
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+import sys
+import time
+from collections.abc import Container, Iterable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
 from io import FileIO
 from typing import NamedTuple
 
@@ -21,7 +24,16 @@ from forebay.sources.files.bookmarks import Bookmark
 from forebay.sources.files.content import Changed
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats.base import ReadOptions
-from forebay.sources.files.listing import rotated_name, signature
+from forebay.sources.files.listing import (
+    Signature,
+    generation,
+    is_log,
+    is_named_as_log,
+    log_name,
+    resolved,
+    rotated_name,
+    signature,
+)
 from forebay.sources.files.reading import Comparison, Reading
 from forebay.sources.files.records import Chunk, InputError, Stopped
 
@@ -49,14 +61,17 @@ class Loader:
         found: The streams whose content has turned up in some file since this was last cleared.
     """
 
-    def __init__(self, feed: Feed, options: ReadOptions, *, has_ledger: bool) -> None:
-        self._feed, self._options = feed, options
+    def __init__(
+        self, feed: Feed, options: ReadOptions, bookmarks: BookmarkStore, *, has_ledger: bool, follow: bool
+    ) -> None:
+        self.bookmarks = bookmarks
         self.found: set[str] = set()
+        self._feed, self._options = feed, options
         self._dir = feed.batcher.options.dir
-        self._has_ledger = has_ledger
-        self.bookmarks = BookmarkStore(self._dir)
+        self._has_ledger, self._follow = has_ledger, follow
         self._already_dead: dict[Bookmark, set[int]] = {}
         self._unsaved: set[Bookmark] = set()
+        self._last_put: Bookmark | None = None
 
     @property
     def rows_offered(self) -> int:
@@ -67,14 +82,15 @@ class Loader:
         """A new pass through `file`, which has no bookmark until it is adopted."""
         return Reading(file, name, path, self._options)
 
-    def identify(self, reading: Reading, likely: Iterable[Bookmark] = ()) -> Identity:
-        """Compare a file with the bookmarks that have its first record.
+    def is_log(self, path: str) -> bool:
+        return self._follow or is_log(path)
 
-        Args:
-            likely: Bookmarks to try even if their first record differs, as it does if it was incomplete.
-        """
+    def identify(self, reading: Reading, own: Iterable[Bookmark] = ()) -> Identity:
+        """Compare a file with `own`, the bookmarks of its path, and with any from its other names."""
         alike = self.bookmarks.starting_with(reading.first_record)
-        marks = list({mark.stream: mark for mark in (*alike, *likely)}.values())
+        marks = list({mark.stream: mark for mark in own}.values())
+        streams = {mark.stream for mark in marks}
+        marks += [mark for mark in alike if mark.stream not in streams and self._may_be(reading, mark)]
         for mark in marks:
             if mark.is_all_put() and mark.signature == list(reading.signature):
                 return Identity(mark)
@@ -90,6 +106,23 @@ class Loader:
                     return Identity(start_of=mark, certain=bool(verdict))
         return Identity()
 
+    def original_of(
+        self, reading: Reading, marks: Sequence[Bookmark], listed: Container[str]
+    ) -> Bookmark | None:
+        """The one of `marks` whose file has or had the same text. This run loads the paths in `listed`."""
+        digest = reading.digest_of_start(sys.maxsize)
+        loaded = {mark.stream for mark in self.bookmarks.with_text(digest)}
+        if mark := next((mark for mark in marks if mark.stream in loaded), None):
+            return mark
+        for mark in reading.compare(marks).matches:
+            if reading.signature.size in (mark.seen, mark.signature and Signature(*mark.signature).size):
+                return mark
+            if mark.path != reading.path and mark.path in listed:  # the rest of it is about to be loaded
+                with suppress(OSError, InputError, Changed), FileIO(mark.path) as file:
+                    if self.open(file, mark.path, mark.path).digest_of_start(sys.maxsize) == digest:
+                        return mark
+        return None
+
     def adopt(self, reading: Reading, mark: Bookmark | None) -> Bookmark:
         """Give `reading` its bookmark, or a new one."""
         if mark is None or not mark.seen:
@@ -99,12 +132,14 @@ class Loader:
             self.bookmarks.forget([mark])
             mark = None
         inode, _, modified, _ = reading.signature
-        mark = mark or Bookmark(reading.first_record, reading.path, inode=inode, modified=modified)
+        mark = mark or Bookmark(reading.first_record, reading.path, modified=modified)
         reading.mark = mark = self.bookmarks.claim(mark, reading.name)
         self.found.add(mark.stream)
-        if not (os.path.exists(mark.path) or rotated_name(reading.path)):  # it has been renamed
-            with self.bookmarks.lock:
-                mark.path = reading.path
+        with self.bookmarks.lock:
+            before = vars(mark).copy()
+            mark.path, mark.from_dir = reading.path, self.bookmarks.from_dir(reading.path)
+            mark.inode, mark.generation, mark.last_modified = inode, generation(reading.file), modified
+            if vars(mark) != before:
                 self._unsaved.add(mark)
         if mark.seen and mark not in self._already_dead:
             letters = AlreadyDead(self._feed.batcher.options)
@@ -140,6 +175,24 @@ class Loader:
             held_back = mark.torn or reading.parser.holds_a_record()
             mark.signature = before if unchanged and not held_back else []
             self._unsaved.add(mark)
+        if mark.seen and not (self._follow or is_named_as_log(reading.path)):
+            self.bookmarks.save_text(mark, reading.digest())
+
+    def skip(self, reading: Reading) -> None:
+        """Count the records of an adopted file as settled, so that only those added later are put."""
+        mark = reading.mark
+        assert mark is not None
+        # A kill must not leave a bookmark that is half-way, since the next run would put the rest.
+        skipped = replace(mark, skipped=True, first_put=0)
+        with closing(BookmarkStore(None)) as scratch:
+            for chunk in reading.new_chunks(skipped, scratch, to_end=True):
+                skipped.settled = skipped.put = chunk.end
+            for chunk in reading.last_chunks(skipped, scratch, may_grow=False)[0]:
+                skipped.settled = skipped.put = chunk.end
+        skipped.signature = list(reading.signature)
+        with self.bookmarks.lock:
+            vars(mark).update(vars(skipped))
+            self.bookmarks.save(mark)
 
     def load_deleted(self, reading: Reading) -> None:
         """Put the rest of a file that has been deleted, and note that its content can no longer grow."""
@@ -165,6 +218,21 @@ class Loader:
                 self.bookmarks.save(*marks)
             self._unsaved.clear()
 
+    def _may_be(self, reading: Reading, mark: Bookmark) -> bool:
+        """Whether `mark` may be this file's from before a rename or rotation. Its text must agree too."""
+        inode, _, modified, _ = reading.signature
+        paths, path = self.bookmarks.paths_of(mark), resolved(reading.path)
+        has_inode = mark.has_inode(inode, generation(reading.file))
+        if has_inode and mark.last_modified == modified and path not in paths:
+            return True
+        log_path = log_name(path)
+        logs = set(map(log_name, paths))
+        if rotated_name(path) and not os.path.exists(log_path):  # it may be in logrotate's `olddir`
+            name = os.path.basename(log_path)
+            if any(os.path.basename(each) == name and os.path.exists(each) for each in logs):
+                return True
+        return (has_inode or log_path in logs) and self.is_log(reading.path)
+
     def _is_start_of(self, mark: Bookmark, compared: Comparison, reading: Reading) -> bool | None:
         """Whether a file that agrees with the checkpoints of `mark` is a copy of its start, if known."""
         if any(offset == compared.length for offset, _ in mark.checkpoints):
@@ -185,6 +253,10 @@ class Loader:
     def _put(self, chunk: Chunk, reading: Reading, mark: Bookmark, *, final: bool) -> None:
         if self._feed.stop.is_set():
             raise Stopped
+        if mark is not self._last_put:
+            self._last_put, mark.last_put, mark.skipped = mark, time.time_ns(), False
+            if mark.put.number:  # a new bookmark has just been saved, with a time that is as good
+                self.bookmarks.save(mark)
         # Without a dir no later run can know this stream, so the batcher's own identities serve better.
         identity = {"stream": mark.stream, "floor": mark.saved.number + 1} if self._dir else {}
         if dead := self._already_dead.get(mark):

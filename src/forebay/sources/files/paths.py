@@ -1,4 +1,8 @@
-"""Opens a path: finishes its earlier contents, identifies what is there now, and records the visit.
+"""Opens a path: decides which file is there, whether it may be loaded, and records the visit.
+
+A file is known by its path. It is resumed if it starts with all that was read there, or if `loader` knows it
+under another name. Otherwise a log has been rotated, so `rotation` finishes its earlier contents. Any other
+file has been changed, or is a copy or new. The first two are refused unless the flags or the sink settle it.
 
 A visit is saved before any row of the new content is put. So after a kill, the next run still knows every
 content that may have unsettled rows, and every gap that has not been reported.
@@ -8,12 +12,16 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+import shlex
+from collections.abc import Sequence
 from io import FileIO
 
+from forebay.model.traits import SinkTraits
 from forebay.sources.files.bookmarks import Bookmark, Visit
-from forebay.sources.files.listing import rotated_name
+from forebay.sources.files.content import COMPRESSIONS
+from forebay.sources.files.listing import generation, is_passed_through, signature, uncompressed
 from forebay.sources.files.loader import Identity, Loader
+from forebay.sources.files.options import FileOptions
 from forebay.sources.files.reading import Reading
 from forebay.sources.files.records import InputError
 from forebay.sources.files.rotation import Search
@@ -21,44 +29,73 @@ from forebay.sources.files.rotation import Search
 log = logging.getLogger("forebay")
 
 
+class Refused(InputError):
+    """Loading a file could write its rows twice."""
+
+
 class Paths:
     """Owns the visits of one run. Only the reader's thread uses it.
 
+    Args:
+        has_dir: Without one, and unless it follows them, a run takes no file for another.
+
     Attributes:
         gaps: A sentence for each place where lines may have been missed.
+        listed: The absolute paths of the files that SOURCE names.
+        from_start: Load a file again even if an earlier run has loaded it.
     """
 
-    def __init__(self, loader: Loader, *, follow: bool) -> None:
+    def __init__(self, loader: Loader, options: FileOptions, sink: SinkTraits, *, has_dir: bool) -> None:
         self.gaps: list[str] = []
-        self._loader, self._bookmarks, self._follow = loader, loader.bookmarks, follow
+        self.listed: set[str] = set()
+        self.from_start = options.from_start
+        self._loader, self._bookmarks, self._sink = loader, loader.bookmarks, sink
+        self._follow, self._skip_copies, self._has_dir = options.follow, options.skip_copies, has_dir
+        self._reload = set(map(os.path.realpath, options.reload))
         self._unresolved: list[tuple[Visit, str]] = []
+        self._reported: set[str] = set()
 
-    def open(
-        self, file: FileIO, name: str, source: str, *, replaced: FileIO | None, from_start: bool
-    ) -> Reading:
-        """A reading of `file`, which has been adopted unless it is an earlier copy of another.
+    def is_unchanged(self, name: str) -> bool:
+        """Whether a file is just as it was when it had been loaded, with whatever flags it needed then."""
+        self._bookmarks.claim_name(path := os.path.abspath(name), name)
+        visit = self._bookmarks.visit_at(path)
+        if self.from_start or not visit or visit.missing or visit.gaps or len(visit.streams) > 1:
+            return False
+        for mark in self._bookmarks.get(visit.streams):
+            if mark.is_all_put() and mark.signature == list(signature(name)) and not mark.skipped:
+                self._loader.found.add(mark.stream)
+                return True
+        return False
+
+    def open(self, file: FileIO, name: str, source: str, *, replaced: FileIO | None) -> Reading:
+        """A reading of `file`. It has been adopted, unless it holds nothing that is to be loaded.
 
         Args:
             replaced: The file that was open at this path before.
-            from_start: Load it again, if an earlier run has loaded it.
         """
         path = os.path.abspath(name)
         self._bookmarks.claim_name(path, name)
-        has_history = rotated_name(path) is None  # one content after another passes through `app.log.1`
-        visit = self._bookmarks.visit_at(path) if has_history else None
-        if from_start:
-            self._forget(self._loader.open(file, name, path), visit)
-        search = Search(self._loader, visit, name, replaced) if visit and not from_start else None
+        if not (self._has_dir or self._follow):
+            reading = self._loader.open(file, name, path)
+            self._begin(reading)
+            return reading
+        visit = None if is_passed_through(path) else self._bookmarks.visit_at(path)
+        twin = None if visit or is_passed_through(path) else self._twin_visit(path)
+        if self.from_start:
+            self._forget(self._loader.open(file, name, path), visit or twin)
+        search = None
+        if (last := visit or twin) and not self.from_start:
+            search = Search(self._loader, last, name, replaced)
         while True:
             reading = self._loader.open(file, name, path)
-            identity = self._loader.identify(reading, search.marks if search else ())
-            if not (search and search.load_earlier(reading, identity.mark)):
+            own = search.marks if search else self._bookmarks.get(last.streams[-1:] if last else ())
+            identity = self._loader.identify(reading, own)
+            if not (search and visit and search.load_earlier(reading, identity.mark)):
                 break
-        if identity.mark is None and (mark := _original_of(reading, identity, search)):
-            reading.copy_of = mark.path
-        else:
-            mark = self._loader.adopt(reading, identity.mark)
-        if has_history:
+        if twin and os.path.exists(twin.path) and not (identity.mark or identity.certain):
+            search = None  # the two files only have like names
+        mark = self._choose(reading, identity, search)
+        if not is_passed_through(path):
             self._record(reading, mark, source, visit, search)
         return reading
 
@@ -67,7 +104,7 @@ class Paths:
         for visit in self._bookmarks.visits():
             if visit.source in sources and not os.path.lexists(visit.path):
                 search = Search(self._loader, visit, name := os.path.relpath(visit.path))
-                if visit.missing or not all(mark.is_all_put() for mark in search.marks):
+                if visit.missing or visit.gaps or not all(mark.is_all_put() for mark in search.marks):
                     self._bookmarks.claim_name(visit.path, name)
                     search.load_earlier(None, None)
                     visit.missing += [mark.stream for mark in search.marks if not mark.is_all_put()]
@@ -76,81 +113,178 @@ class Paths:
     def report_gaps(self) -> None:
         """Call it once all the files have been opened, since missing content may have turned up in any."""
         for visit, name in self._unresolved:
-            self._add_gaps(
+            gone = [stream for stream in visit.missing if stream not in self._loader.found]
+            gaps = visit.gaps + [
                 f"an earlier {name} is gone after line {mark.put.number:,}, and "
                 f"{'any lines added to it' if mark.is_all_put() else 'its later lines'} were never loaded"
-                for mark in self._bookmarks.get(visit.missing)
-                if mark.stream not in self._loader.found
-            )
+                for mark in self._bookmarks.get(gone)
+            ]
+            for gap in gaps:
+                if gap not in self.gaps:
+                    self.gaps.append(gap)
+                    if self._follow:  # otherwise the end of the run is near
+                        log.error("lines may be missing: %s", gap)
             if latest := self._bookmarks.visit_at(visit.path):
-                gone = [stream for stream in visit.missing if stream not in self._loader.found]
-                latest.streams = [stream for stream in latest.streams if stream not in gone]
-                latest.missing = []
+                latest.streams = [each for each in latest.streams if each not in gone] or [""]
+                latest.missing, latest.gaps = [], gaps
                 self._bookmarks.save_visit(latest)
+                self._reported.add(latest.path)
         self._unresolved.clear()
         self._loader.found.clear()
 
-    def _add_gaps(self, sentences: Iterable[str]) -> None:
-        for sentence in sentences:
-            if sentence not in self.gaps:
-                self.gaps.append(sentence)
-                if self._follow:  # otherwise the end of the run is near
-                    log.error("lines may be missing: %s", sentence)
+    def forget_gaps(self) -> None:
+        """Call it once the user has been told of `gaps`, or is about to be."""
+        while self._reported:
+            if visit := self._bookmarks.visit_at(self._reported.pop()):
+                visit.gaps = []
+                self._bookmarks.save_visit(visit)
+
+    def _twin_visit(self, path: str) -> Visit | None:
+        """The visit of a path that differs from this one only by a compression suffix."""
+        twins = (uncompressed(path) + suffix for suffix in ("", *(each.suffix for each in COMPRESSIONS)))
+        return next(filter(None, map(self._bookmarks.visit_at, twins)), None)
+
+    def _choose(self, reading: Reading, identity: Identity, search: Search | None) -> Bookmark:
+        """Adopt `reading` unless it is an earlier copy, and give the bookmark of its content."""
+        previous = search.previous if search else None
+        if (mark := identity.mark) and not (mark.skipped and self._is_reloaded(reading)):
+            reading.copy_of = mark.path
+            mark = self._loader.adopt(reading, mark)
+            self._vacate(reading.copy_of, mark)
+            return mark
+        if mark:
+            return self._loader.adopt(reading, None)
+        original = identity.start_of if identity.certain or is_passed_through(reading.path) else None
+        if search and previous:
+            if reading.signature == search.last:
+                original = previous  # it has been carried on under another name
+            elif search.is_rotated(reading):
+                return self._loader.adopt(reading, None)
+            elif original is None or original.path == reading.path or not os.path.exists(original.path):
+                if self._is_reloaded(reading):
+                    search.marks.remove(previous)  # the user has given up any rows of it that were not loaded
+                else:
+                    self._check_changed(reading, previous)
+                return self._loader.adopt(reading, None)
+        if original:
+            reading.copy_of = original.path
+            return original
+        return self._begin(reading)
+
+    def _check_changed(self, reading: Reading, previous: Bookmark) -> None:
+        """Raise `Refused` unless a file can be loaded whole on top of the rows of `previous`."""
+        reading.parser.check()  # the text may differ only because it was loaded with --encoding
+        if not self._sink.is_idempotent:
+            raise Refused(
+                f"{reading.name} was edited or replaced after it was loaded, so its rows could be written "
+                f"twice; to load all of it again, beside its old rows, pass {_reload_flag(reading)}"
+            )
+        if not self._sink.keeps_newer and (later := self._bookmarks.loaded_after(previous)):
+            raise Refused(
+                f"{reading.name} was edited or replaced, and could overwrite the rows of "
+                f"{short(later[0].path)}, which was loaded after it; to load it even so, "
+                f"pass {_reload_flag(reading)}"
+            )
+
+    def _begin(self, reading: Reading) -> Bookmark:
+        """Adopt a file that is new at its path, unless it is a copy of another."""
+        refuses = self._has_dir and not self._sink.is_idempotent
+        marks = (
+            [
+                mark
+                for mark in self._bookmarks.starting_with(reading.first_record)
+                if mark.seen and not mark.skipped
+                if mark.stream in self._bookmarks.claimed or not self.from_start
+            ]
+            if refuses or self._skip_copies
+            else []
+        )
+        if (
+            not marks
+            or self._is_reloaded(reading)
+            or (not self._skip_copies and self._loader.is_log(reading.path))
+        ):
+            return self._loader.adopt(reading, None)
+        original = self._loader.original_of(reading, marks, self.listed)
+        if original is None:
+            if refuses:
+                _check_renamed(reading, marks)
+            return self._loader.adopt(reading, None)
+        same = f"{reading.name} has the same text as {short(original.path)}"
+        if not (original.is_all_put() or original.path in self.listed):
+            raise Refused(
+                f"{same}, which was loaded only in part; finish that file first, "
+                f"or pass {_reload_flag(reading)} to load all of this one"
+            )
+        if not self._skip_copies:
+            raise Refused(
+                f"{same}, which has been loaded; pass --skip-copies to skip it, "
+                f"or {_reload_flag(reading)} to load it too"
+            )
+        mark = self._loader.adopt(reading, None)
+        self._loader.skip(reading)
+        reading.mark, reading.copy_of = None, original.path
+        return mark
+
+    def _is_reloaded(self, reading: Reading) -> bool:
+        return bool(self._reload) and os.path.realpath(reading.path) in self._reload
+
+    def _vacate(self, path: str, mark: Bookmark) -> None:
+        """If the file of `mark` was renamed from `path`, the next file there is new. A log stays a log."""
+        if not (os.path.lexists(path) or self._loader.is_log(path)):
+            visit = self._bookmarks.visit_at(path)
+            if visit and visit.streams[-1] == mark.stream and not (visit.missing or visit.gaps):
+                self._bookmarks.forget_visit(visit)
 
     def _forget(self, reading: Reading, visit: Visit | None) -> None:
         """Forget what earlier runs loaded of this file, also if it has been edited since."""
         here = self._bookmarks.get(visit.streams[-1:] if visit else ())
-        marks = [*self._bookmarks.starting_with(reading.first_record), *here]
-        earlier = {mark.stream: mark for mark in marks if mark.stream not in self._bookmarks.claimed}
-        edited = [x for x in here if x.first_record == reading.first_record and x.stream in earlier]
-        self._loader.start_again([*reading.compare(list(earlier.values())).matches, *edited])
+        edited = [mark for mark in here if mark.first_record == reading.first_record]
+        mark, start_of, _ = self._loader.identify(reading, here)
+        marks = {each.stream: each for each in (mark, start_of, *edited) if each}
+        self._loader.start_again([marks[stream] for stream in marks if stream not in self._bookmarks.claimed])
 
     def _record(
         self, reading: Reading, mark: Bookmark, source: str, old: Visit | None, search: Search | None
     ) -> None:
-        earlier = [each for each in search.marks if each.stream != mark.stream] if search else []
-        kept = [x for x in earlier if x is earlier[-1] or x.settled.offset < x.seen or not x.is_all_put()]
-        streams = [each.stream for each in (*kept, mark)]
-        visit = Visit(reading.path, streams, os.path.realpath(reading.path), list(reading.signature), source)
-        if search:
-            visit.missing = [*search.visit.missing, *search.missing(mark, follow=self._follow)]
-            if search.previous and search.previous.stream == mark.stream:
-                visit.grew = search.visit.grew or reading.signature.size > search.last.size
-            else:
-                self._add_gaps(search.other_gaps(reading, mark, follow=self._follow))
-                if search.previous:
-                    when = "" if self._follow else " since the last run"
-                    log.warning("%s has been replaced%s, so it is read from its start", reading.name, when)
+        visit = Visit(
+            reading.path, [mark.stream], os.path.realpath(reading.path), list(reading.signature), source
+        )
+        if search and old:
+            visit.missing, visit.gaps = list(old.missing), list(old.gaps)
+            if search.previous and search.previous.stream != mark.stream and not reading.copy_of:
+                when = "" if self._follow else " since the last run"
+                log.warning("%s has been replaced%s, so it is read from its start", reading.name, when)
+            visit.streams[:0] = search.worth_keeping(mark)
+            visit.missing += search.missing(mark)
+            visit.gaps += search.other_gaps(reading, mark, self.listed, follow=self._follow)
         if visit != old:
             self._bookmarks.save_visit(visit)
         if old and old.path != visit.path:
             self._bookmarks.forget_visit(old)
-        if visit.missing:
+        if visit.missing or visit.gaps:
             self._unresolved.append((visit, reading.name))
 
 
-def _original_of(reading: Reading, identity: Identity, search: Search | None) -> Bookmark | None:
-    """The content that a file with no bookmark is an earlier copy of. None if the file is new.
+def short(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)
 
-    Raises:
-        InputError: It is not known to be either, so loading it could double rows.
-    """
-    if search and (previous := search.previous) and previous.first_record == reading.first_record:
-        if reading.signature == search.last:
-            return previous  # another file has carried it on since
-        if previous.stream in search.rotated:
-            return None  # every file of this log starts with the same line
-        shared_one_line = search.last.size <= len(reading.parser.first_record()) + len(b"\r\n")
-        if previous.path == reading.path or not (shared_one_line or identity.certain):
-            raise InputError(
-                f"{reading.name} starts as it did, but lines that were already read have changed, so "
-                "reading it could write rows twice; put the mended lines in a file of their own, "
-                "or pass --from-start to write all of it again"
+
+def _reload_flag(reading: Reading) -> str:
+    return f"--reload {shlex.quote(reading.name)}"
+
+
+def _check_renamed(reading: Reading, marks: Sequence[Bookmark]) -> None:
+    """Raise `Refused` if a file has the inode of one of `marks`, and may have been renamed and changed."""
+    inode = reading.signature.inode, generation(reading.file)
+    for mark in marks:
+        if (
+            mark.has_inode(*inode)
+            and mark.path != reading.path
+            and (mark.generation or reading.compare([mark]).matches)
+        ):
+            raise Refused(
+                f"{reading.name} looks like {short(mark.path)}, renamed and changed since it was loaded. "
+                "To load only its new rows, give it its old name for one run; "
+                f"to load all of it, pass {_reload_flag(reading)}"
             )
-        search.elsewhere.add(previous.stream)
-    if identity.start_of and not (identity.certain or rotated_name(reading.path)):
-        raise InputError(
-            f"{reading.name} may be an earlier copy of {identity.start_of.path}, which has been loaded "
-            "and is no longer there to compare; leave it out, or pass --from-start to load it all"
-        )
-    return identity.start_of

@@ -50,7 +50,7 @@ class Reading:
         signature: The file's, from before any of it was read.
         leading_nuls: The NUL bytes before its text.
         mark: The bookmark for its content, once that is known.
-        copy_of: The path of the file that it is an earlier copy of, if it is. It then has no bookmark.
+        copy_of: The path under which some of its text was loaded before, if any was.
     """
 
     def __init__(self, file: FileIO, name: str, path: str, options: ReadOptions) -> None:
@@ -111,6 +111,10 @@ class Reading:
         for block in self._rewind().blocks(length):
             hasher.update(block)
         return hasher.hexdigest()
+
+    def digest(self) -> str:
+        """The hash of the text up to where `new_chunks` has read."""
+        return str(self._hash.hexdigest())
 
     def is_at(self, mark: Bookmark) -> bool:
         """Whether it can go on from what `mark` has put: another file may have added to that content."""

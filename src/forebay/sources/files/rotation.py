@@ -7,12 +7,13 @@ that cannot be found may have had more lines, which makes it a gap.
 
 from __future__ import annotations
 
+import glob
 import logging
 import os
-import re
 from bisect import insort
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from io import FileIO
 
 from forebay.sources.files.bookmarks import Bookmark, Visit
@@ -56,6 +57,30 @@ class Search:
         self._series: str | None = None
         """That of a file in which an earlier content has turned up, which shows how this log is rotated."""
 
+    @cached_property
+    def _is_known_as_log(self) -> bool:
+        return self._loader.is_log(os.path.abspath(self._name))
+
+    def is_log(self) -> bool:
+        return self._series is not None or self._is_known_as_log
+
+    def is_rotated(self, current: Reading) -> bool:
+        """Whether `current`, which does not carry on from `previous`, is a log's next file and no edit."""
+        assert self.previous is not None
+        starts_alike = self.previous.first_record == current.first_record
+        return self.is_log() and (not starts_alike or self.previous.stream in self.rotated)
+
+    def worth_keeping(self, current: Bookmark) -> list[str]:
+        """The earlier streams that the next search must look for, since they may have more lines."""
+        earlier = [mark for mark in self.marks if mark.stream != current.stream]
+        return [
+            mark.stream
+            for mark in earlier
+            if not mark.is_all_put()
+            or mark.settled.offset < mark.seen
+            or (mark is earlier[-1] and self.is_log())
+        ]
+
     def load_earlier(self, current: Reading | None, mark: Bookmark | None) -> bool:
         """Load what is left of the earlier contents. True if that gave rows, so `mark` may be out of date.
 
@@ -68,39 +93,38 @@ class Search:
         rows = self._loader.rows_offered
         with self._opened() as opened:
             if self._replaced and is_replaced:
-                was_here = Sibling(self._name, None, signature(self._replaced))
-                self._load(was_here, self._replaced, current, even_unknown=True)
+                still_open = Sibling(self._name, None, signature(self._replaced))
+                self._load(still_open, self._replaced, current, even_unknown=True)
             for sibling, file in _older_than(current, opened):
+                was_here = sibling.signature.inode == self.last.inode
+                if not (sibling.series == ".0" or (sibling.series and was_here) or self.is_log()):
+                    continue
+                if was_here and not self.last.size:  # an empty file has no text to know it by
+                    self._series = sibling.series or self._series
                 if is_replaced or sibling.rotated or sibling.signature.inode in self._older_inodes:
-                    unseen = self._is_rotated(sibling) and sibling.signature.modified > self.last.modified
+                    unseen = self._is_ours(sibling) and sibling.signature.modified > self.last.modified
                     self._load(sibling, file, current, even_unknown=is_replaced and unseen)
         return self._loader.rows_offered > rows
 
-    def missing(self, current: Bookmark, *, follow: bool) -> list[str]:
+    def missing(self, current: Bookmark) -> list[str]:
         """The streams that were not found, and may have had lines that were never loaded."""
-        # A file that is written whole, such as an export, is replaced without anything being missed.
-        named_log = re.search(r"\.log\b", os.path.basename(self._name))
-        has_copies = any(
-            each.rotated or (each.series == ".0" and each.signature.modified > self.last.modified)  # a.1.csv
-            for each in self._siblings
-        )
-        is_log = follow or self.visit.grew or named_log or has_copies
         return [
             mark.stream
             for mark in self.marks
             if mark.stream not in (current.stream, *self.rotated, *self.elsewhere)
-            and (not mark.is_all_put() or (mark is self.previous and is_log and not mark.closed))
+            and (not mark.is_all_put() or (mark is self.previous and self.is_log() and not mark.closed))
         ]
 
-    def other_gaps(self, reading: Reading, current: Bookmark, *, follow: bool) -> Iterator[str]:
-        """The signs of lines that were lost without ever being seen."""
-        name, rotated = self._name, list(filter(self._is_rotated, self._siblings))
+    def other_gaps(
+        self, reading: Reading, current: Bookmark, listed: Collection[str], *, follow: bool
+    ) -> Iterator[str]:
+        """The signs of lines that were lost without ever being seen. The run loads the paths in `listed`."""
+        if self.previous and self.previous.stream == current.stream:
+            return
+        name, rotated = self._name, list(filter(self._is_ours, self._siblings))
         yield from self.unreadable
-        # An empty file cannot be recognised, but while an older one is kept, no newer one has been deleted.
-        older_is_kept = any(each.signature.modified <= self.last.modified for each in rotated)
-        first_rotation = len(self.visit.streams) == 1 and self._unseen == 1
-        if self._unseen and not (self.previous or self._replaced or older_is_kept or first_rotation):
-            yield f"{name} was empty when it was last read, and files rotated since then may be gone"
+        if not (self.previous or self._replaced or reading.signature == self.last) and self.is_log():
+            yield from self._gaps_after_empty(reading, rotated, listed)
         # While following, the rotation may be half done.
         if self.previous and not follow and (counter := self.rotated.get(self.previous.stream)):
             there = {each.rotated.counter() for each in rotated if each.rotated}
@@ -110,6 +134,35 @@ class Search:
         copy = [mark for mark in self.marks if mark.stream in self.rotated][-1:]
         if copy and not current.seen and (lost := reading.leading_nuls - copy[0].seen) > 0:
             yield f"{lost:,} bytes were written to {name} between its copy and its truncation, and are lost"
+
+    def _gaps_after_empty(
+        self, reading: Reading, rotated: Sequence[Sibling], listed: Collection[str]
+    ) -> Iterator[str]:
+        """An empty file has no text to find it by, so only names, times and inodes show what became of it."""
+        was_empty = f"{self._name} was empty when it was last read"
+        # While an older file is kept, no newer one has been deleted.
+        older_is_kept = any(each.signature.modified <= self.last.modified for each in rotated)
+        first_rotation = len(self.visit.streams) == 1 and self._unseen == 1
+        if self._unseen and not (older_is_kept or first_rotation):
+            yield f"{was_empty}, and files rotated since then may be gone"
+        if any(each.signature.modified >= self.last.modified - _TIME_SLACK for each in rotated):
+            return
+        # logrotate's `extension` gives names such as app.1.log, and its `olddir` is often a subfolder.
+        folder, name = os.path.split(reading.path)
+        folders = {*glob.glob(os.path.join(glob.escape(folder), "*", "")), *map(os.path.dirname, listed)}
+        paths = [os.path.join(each, name) for each in folders]
+        paths = [reading.path, *(path for path in paths if not os.path.exists(path))]
+        newer = [
+            each
+            for each in siblings(paths, ())
+            if (each.rotated or each.series) and each.signature.modified >= self.last.modified
+        ]
+        for each in newer:
+            if each.signature.size and each.path not in listed:
+                yield f"{was_empty}, and {each.path} may be its rotated copy; if so, name that as a SOURCE"
+        inode, size, modified, _ = reading.signature
+        if not newer and (inode != self.last.inode or (not size and modified != self.last.modified)):
+            yield f"{was_empty}, and has been replaced or emptied since"
 
     @contextmanager
     def _opened(self) -> Iterator[list[tuple[Sibling, FileIO]]]:
@@ -134,12 +187,12 @@ class Search:
         with kept:
             yield opened
 
-    def _is_rotated(self, sibling: Sibling) -> bool:
+    def _is_ours(self, sibling: Sibling) -> bool:
         return sibling.rotated is not None or (self._series is not None and sibling.series == self._series)
 
     def _load(self, sibling: Sibling, file: FileIO, current: Reading | None, *, even_unknown: bool) -> None:
         name = os.path.join(os.path.dirname(self._name), os.path.basename(sibling.path))
-        is_ours = self._is_rotated(sibling) or file is self._replaced
+        is_ours = self._is_ours(sibling) or file is self._replaced
         try:
             reading = self._loader.open(file, name, os.path.abspath(self._name))
             was_here = sibling.signature.inode == self.last.inode

@@ -2,7 +2,8 @@
 
 Following polls. Each pass lists the files, and reads what is new in those whose size or times have changed.
 When another file takes over a path, the old one stays open until its writer has moved to the new one, so that
-its last lines are read first. Whenever a file may have been rewritten, it is identified again by its content.
+its last lines are read first. Even then it is watched for a while, since other writers may move later.
+Whenever a file may have been rewritten, it is identified again by its content.
 """
 
 from __future__ import annotations
@@ -18,11 +19,11 @@ from dataclasses import dataclass, field
 from io import FileIO
 
 from forebay.sources.files.cells.columns import Sheet
-from forebay.sources.files.content import Changed, CutShort
+from forebay.sources.files.content import Changed, CutShort, Damaged
 from forebay.sources.files.formats.delimited import CSVParser
 from forebay.sources.files.listing import Listing, Signature, siblings, signature
 from forebay.sources.files.loader import Loader
-from forebay.sources.files.paths import Paths
+from forebay.sources.files.paths import Paths, Refused
 from forebay.sources.files.reading import Reading
 from forebay.sources.files.records import InputError, Stopped
 
@@ -32,8 +33,21 @@ _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 0.5
 """How long a rotated file must be quiet: of several writers, some move on later than the first."""
 _MOST_OPEN_FILES = 128
+_MOST_RETIRED = 2
+_DELETED_SECONDS = 10
+"""How long a rotated file is watched once it is deleted and quiet. While open, it takes up the disk."""
 _SMALL_BYTES = 4096
 """A file this small is identified afresh when it changes, since new content may start as the old did."""
+
+
+@dataclass
+class _Retired:
+    """A file that has been rotated away from a path, and that a slow writer may still add to."""
+
+    file: FileIO
+    seen: Signature
+    quiet_since: float = field(default_factory=time.monotonic)
+    reading: Reading | None = None
 
 
 @dataclass
@@ -45,6 +59,7 @@ class _Followed:
         file: That file, if it is one of those that are kept open.
         successors: The files that have taken over the path since, oldest first. They are opened as they
             appear, so that none is missed while reading waits for the destination.
+        retired: The files that were at the path before, oldest first.
         quiet_since: When `file` last changed, or its first successor was found in use.
         waiting: Its last record has no line end yet.
     """
@@ -54,14 +69,16 @@ class _Followed:
     file: FileIO | None = None
     reading: Reading | None = None
     successors: deque[FileIO] = field(default_factory=deque)
+    retired: list[_Retired] = field(default_factory=list)
     quiet_since: float | None = None
     waiting: bool = False
 
     def close(self) -> None:
-        for file in filter(None, (self.file, *self.successors)):
+        for file in filter(None, (self.file, *self.successors, *(each.file for each in self.retired))):
             file.close()
         self.file = self.reading = None
         self.successors.clear()
+        self.retired.clear()
 
 
 class FileSource:
@@ -81,7 +98,7 @@ class FileSource:
     """
 
     def __init__(
-        self, listing: Listing, loader: Loader, stop: threading.Event, *, follow: bool, from_start: bool
+        self, listing: Listing, loader: Loader, paths: Paths, stop: threading.Event, *, follow: bool
     ) -> None:
         self.finished = False
         self.listed = 0
@@ -89,9 +106,8 @@ class FileSource:
         self.resumed: dict[str, int] = {}
         self.skipped: dict[str, str] = {}
         self.errors: dict[str, str] = {}
-        self.paths = Paths(loader, follow=follow)
         self._listing, self._loader, self._stop = listing, loader, stop
-        self._follow, self._from_start = follow, from_start
+        self._paths, self._follow = paths, follow
         self._followed: dict[str, _Followed] = {}
         self._open: dict[str, _Followed] = {}
         """Those of them that have an open file: the most recently changed."""
@@ -142,18 +158,26 @@ class FileSource:
                 followed.close()
             self._open.clear()
 
-    def _read_once(self) -> None:
+    def _list(self) -> dict[str, str]:
         files = self._listing.files()
+        self._paths.listed = set(map(os.path.abspath, files))
+        return files
+
+    def _read_once(self) -> None:
+        files = self._list()
         sizes = {name: _size(name) for name in files}
         self.listed, self._total_bytes = len(files), sum(sizes.values())
         for name, source in files.items():
             try:
-                with FileIO(name) as file:
-                    self._load(file, name, source)
+                if self._paths.is_unchanged(name):
+                    self.skipped[name] = os.path.abspath(name)
+                else:
+                    with FileIO(name) as file:
+                        self._load(file, name, source)
             except Changed:
                 self.errors[name] = f"{name} was overwritten while it was being read; run this again"
             except (InputError, OSError) as error:
-                self.errors[name] = _explained(name, error)
+                self.errors[name] = self._advice(name, error)
             self._current, self._done_bytes = None, self._done_bytes + sizes[name]
             self._pause(0)
         self._end_pass(first=True)
@@ -163,7 +187,7 @@ class FileSource:
         first = True
         while True:
             began = time.monotonic()
-            files = self._listing.files()
+            files = self._list()
             listing_seconds = time.monotonic() - began
             if first and not files:
                 log.warning("waiting for %s", ", ".join(self._listing.sources))
@@ -173,17 +197,20 @@ class FileSource:
                 self._step(name, self._followed[name], is_there=name in files)
                 self._pause(0)
             self._end_pass(first=first)
-            first = self._from_start = False
+            self._paths.forget_gaps()
+            first = self._paths.from_start = False
             self._pause(max(_POLL_SECONDS, 5 * listing_seconds))
 
     def _end_pass(self, *, first: bool) -> None:
         if first:
-            self.paths.look_for_vanished([os.path.abspath(source) for source in self._listing.sources])
-        self.paths.report_gaps()
+            self._paths.look_for_vanished([os.path.abspath(source) for source in self._listing.sources])
+        self._paths.report_gaps()
 
     def _step(self, name: str, followed: _Followed, *, is_there: bool) -> None:
         """Read what is new at a followed path."""
         try:
+            for retired in list(followed.retired):
+                self._read_late_lines(name, followed, retired)
             self._catch_up(name, followed, is_there)
         except (Changed, FileNotFoundError):
             followed.seen = followed.reading = None
@@ -194,7 +221,7 @@ class FileSource:
             if name not in self.errors and not isinstance(error, CutShort):
                 cause = error.public if isinstance(error, InputError) else _explained(name, error)
                 log.error("%s. It is tried again when it changes", cause)
-            self.errors[name] = _explained(name, error)
+            self.errors[name] = self._advice(name, error)
 
     def _catch_up(self, name: str, followed: _Followed, is_there: bool) -> None:
         if followed.file is None:
@@ -232,8 +259,29 @@ class FileSource:
             return
         with self._lock:
             followed.file = followed.successors.popleft()
-        with old:
-            self._identify(name, followed, replaced=old)
+        followed.retired.append(_Retired(old, signature(old)))
+        self._identify(name, followed, replaced=old)
+
+    def _read_late_lines(self, name: str, followed: _Followed, retired: _Retired) -> None:
+        now = signature(retired.file)
+        is_gone = not os.fstat(retired.file.fileno()).st_nlink
+        is_last_look = len(followed.retired) > _MOST_RETIRED or (
+            is_gone and time.monotonic() - retired.quiet_since > _DELETED_SECONDS
+        )
+        try:
+            if now.size > retired.seen.size:
+                retired.seen, retired.quiet_since = now, time.monotonic()
+                if retired.reading is None or now.size <= _SMALL_BYTES:
+                    retired.reading = self._loader.open(retired.file, name, os.path.abspath(name))
+                    self._loader.adopt(retired.reading, self._loader.identify(retired.reading).mark)
+            if retired.reading:
+                self._loader.load(retired.reading, to_end=is_last_look, may_grow=False)
+        except (Changed, InputError, OSError):
+            retired.reading = None
+            raise
+        if is_last_look:
+            followed.retired.remove(retired)
+            retired.file.close()
 
     def _keep_open(self, name: str, followed: _Followed, file: FileIO) -> None:
         with self._lock:
@@ -253,13 +301,13 @@ class FileSource:
 
     def _load(self, file: FileIO, name: str, source: str, replaced: FileIO | None = None) -> Reading:
         source = os.path.abspath(source)
-        reading = self.paths.open(file, name, source, replaced=replaced, from_start=self._from_start)
+        reading = self._paths.open(file, name, source, replaced=replaced)
         self._current, mark = reading, reading.mark
-        start, origin = (mark.put.number, mark.path) if mark else (0, reading.copy_of)
+        start = mark.put.number if mark else 0
         gave_rows = self._load_more(reading)
         if name not in self.loaded or gave_rows:
             if not gave_rows and (start or not mark):
-                self.skipped[name] = origin
+                self.skipped[name] = reading.copy_of
             elif start and not self._follow:
                 self.resumed[name] = start
         self.errors.pop(name, None)
@@ -273,6 +321,12 @@ class FileSource:
             self.loaded.add(reading.name)
             self.skipped.pop(reading.name, None)
         return gave_rows
+
+    def _advice(self, name: str, error: InputError | OSError) -> str:
+        # The way out may be a flag such as --encoding, which would misread the other files.
+        if isinstance(error, Refused | Damaged | OSError) or self._listing.is_one_file():
+            return _explained(name, error)
+        return f"{error}. A flag applies to every file of a run, so load this file by itself"
 
     def _pause(self, seconds: float) -> None:
         if self._stop.wait(seconds):
