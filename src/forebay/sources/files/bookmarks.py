@@ -84,6 +84,7 @@ class Visit:
             bookmark had no rows.
         location: The path with its links resolved.
         signature: See `listing.signature`.
+        generation: See `listing.generation`.
         source: The SOURCE argument that named it.
         missing: Earlier contents that were looked for in vain. They may yet turn up in another file.
         gaps: A sentence for each place where lines may have been missed, until the user has been told.
@@ -94,5 +95,6 @@ class Visit:
     location: str
     signature: list[int]
     source: str = ""
+    generation: int = 0
     missing: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)

@@ -56,6 +56,11 @@ def uncompressed(path: str) -> str:
     return re.sub(f"(?:{_COMPRESSED})$", "", path)
 
 
+def twins(path: str) -> list[str]:
+    """The paths that differ from `path` by no more than a compression suffix."""
+    return [uncompressed(path) + suffix for suffix in ("", *(each.suffix for each in COMPRESSIONS))]
+
+
 class Rotated(NamedTuple):
     """The parts of a name such as `app.log.2.gz` or `app.log-20260302`."""
 

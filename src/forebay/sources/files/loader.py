@@ -33,6 +33,7 @@ from forebay.sources.files.listing import (
     resolved,
     rotated_name,
     signature,
+    twins,
 )
 from forebay.sources.files.reading import Comparison, Reading
 from forebay.sources.files.records import Chunk, InputError, Stopped
@@ -90,7 +91,9 @@ class Loader:
         alike = self.bookmarks.starting_with(reading.first_record)
         marks = list({mark.stream: mark for mark in own}.values())
         streams = {mark.stream for mark in marks}
-        marks += [mark for mark in alike if mark.stream not in streams and self._may_be(reading, mark)]
+        marks += [
+            x for x in alike if x.stream not in streams and self._may_be(reading, x, has_own=bool(streams))
+        ]
         for mark in marks:
             if mark.is_all_put() and mark.signature == list(reading.signature):
                 return Identity(mark)
@@ -117,9 +120,12 @@ class Loader:
         for mark in reading.compare(marks).matches:
             if reading.signature.size in (mark.seen, mark.signature and Signature(*mark.signature).size):
                 return mark
-            if mark.path != reading.path and mark.path in listed:  # the rest of it is about to be loaded
-                with suppress(OSError, InputError, Changed), FileIO(mark.path) as file:
-                    if self.open(file, mark.path, mark.path).digest_of_start(sys.maxsize) == digest:
+            for path in twins(mark.path):
+                if path == reading.path or path not in listed:
+                    continue
+                # The original has more text than its bookmark, and this run is about to load that.
+                with suppress(OSError, InputError, Changed), FileIO(path) as file:
+                    if self.open(file, path, path).digest_of_start(sys.maxsize) == digest:
                         return mark
         return None
 
@@ -218,12 +224,13 @@ class Loader:
                 self.bookmarks.save(*marks)
             self._unsaved.clear()
 
-    def _may_be(self, reading: Reading, mark: Bookmark) -> bool:
+    def _may_be(self, reading: Reading, mark: Bookmark, *, has_own: bool) -> bool:
         """Whether `mark` may be this file's from before a rename or rotation. Its text must agree too."""
         inode, _, modified, _ = reading.signature
         paths, path = self.bookmarks.paths_of(mark), resolved(reading.path)
         has_inode = mark.has_inode(inode, generation(reading.file))
-        if has_inode and mark.last_modified == modified and path not in paths:
+        # A bookmark of this very path is of an earlier version, unless a kill left its visit unsaved.
+        if has_inode and (not has_own if path in paths else mark.last_modified == modified):
             return True
         log_path = log_name(path)
         logs = set(map(log_name, paths))

@@ -18,8 +18,7 @@ from io import FileIO
 
 from forebay.model.traits import SinkTraits
 from forebay.sources.files.bookmarks import Bookmark, Visit
-from forebay.sources.files.content import COMPRESSIONS
-from forebay.sources.files.listing import generation, is_passed_through, signature, uncompressed
+from forebay.sources.files.listing import generation, is_passed_through, signature, twins
 from forebay.sources.files.loader import Identity, Loader
 from forebay.sources.files.options import FileOptions
 from forebay.sources.files.reading import Reading
@@ -79,8 +78,11 @@ class Paths:
             reading = self._loader.open(file, name, path)
             self._begin(reading)
             return reading
-        visit = None if is_passed_through(path) else self._bookmarks.visit_at(path)
-        twin = None if visit or is_passed_through(path) else self._twin_visit(path)
+        has_history = not is_passed_through(path)
+        visit = self._bookmarks.visit_at(path) if has_history else None
+        twin = None
+        if has_history and not visit:
+            twin = next(filter(None, map(self._bookmarks.visit_at, twins(path))), None)
         if self.from_start:
             self._forget(self._loader.open(file, name, path), visit or twin)
         search = None
@@ -95,7 +97,7 @@ class Paths:
         if twin and os.path.exists(twin.path) and not (identity.mark or identity.certain):
             search = None  # the two files only have like names
         mark = self._choose(reading, identity, search)
-        if not is_passed_through(path):
+        if has_history:
             self._record(reading, mark, source, visit, search)
         return reading
 
@@ -138,11 +140,6 @@ class Paths:
             if visit := self._bookmarks.visit_at(self._reported.pop()):
                 visit.gaps = []
                 self._bookmarks.save_visit(visit)
-
-    def _twin_visit(self, path: str) -> Visit | None:
-        """The visit of a path that differs from this one only by a compression suffix."""
-        twins = (uncompressed(path) + suffix for suffix in ("", *(each.suffix for each in COMPRESSIONS)))
-        return next(filter(None, map(self._bookmarks.visit_at, twins)), None)
 
     def _choose(self, reading: Reading, identity: Identity, search: Search | None) -> Bookmark:
         """Adopt `reading` unless it is an earlier copy, and give the bookmark of its content."""
@@ -189,29 +186,21 @@ class Paths:
     def _begin(self, reading: Reading) -> Bookmark:
         """Adopt a file that is new at its path, unless it is a copy of another."""
         refuses = self._has_dir and not self._sink.is_idempotent
-        marks = (
-            [
-                mark
-                for mark in self._bookmarks.starting_with(reading.first_record)
-                if mark.seen and not mark.skipped
-                if mark.stream in self._bookmarks.claimed or not self.from_start
-            ]
-            if refuses or self._skip_copies
-            else []
-        )
-        if (
-            not marks
-            or self._is_reloaded(reading)
-            or (not self._skip_copies and self._loader.is_log(reading.path))
-        ):
+        if self._is_reloaded(reading) or not (refuses or self._skip_copies):
             return self._loader.adopt(reading, None)
-        original = self._loader.original_of(reading, marks, self.listed)
+        alike = [
+            mark
+            for mark in self._bookmarks.starting_with(reading.first_record)
+            if mark.seen and (mark.stream in self._bookmarks.claimed or not self.from_start)
+        ]
+        if not alike or (not self._skip_copies and self._loader.is_log(reading.path)):
+            return self._loader.adopt(reading, None)
+        original = self._loader.original_of(reading, [x for x in alike if not x.skipped], self.listed)
         if original is None:
-            if refuses:
-                _check_renamed(reading, marks)
+            _check_renamed(reading, alike if refuses else ())
             return self._loader.adopt(reading, None)
         same = f"{reading.name} has the same text as {short(original.path)}"
-        if not (original.is_all_put() or original.path in self.listed):
+        if not (original.is_all_put() or self.listed.intersection(twins(original.path))):
             raise Refused(
                 f"{same}, which was loaded only in part; finish that file first, "
                 f"or pass {_reload_flag(reading)} to load all of this one"
@@ -250,6 +239,7 @@ class Paths:
         visit = Visit(
             reading.path, [mark.stream], os.path.realpath(reading.path), list(reading.signature), source
         )
+        visit.generation = generation(reading.file)
         if search and old:
             visit.missing, visit.gaps = list(old.missing), list(old.gaps)
             if search.previous and search.previous.stream != mark.stream and not reading.copy_of:

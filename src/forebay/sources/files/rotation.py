@@ -17,7 +17,7 @@ from functools import cached_property
 from io import FileIO
 
 from forebay.sources.files.bookmarks import Bookmark, Visit
-from forebay.sources.files.listing import Sibling, Signature, siblings, signature
+from forebay.sources.files.listing import Sibling, Signature, generation, siblings, signature
 from forebay.sources.files.loader import Loader
 from forebay.sources.files.reading import Reading
 from forebay.sources.files.records import InputError
@@ -54,6 +54,8 @@ class Search:
         self._older_inodes = {mark.inode for mark in self.marks if mark is not self.previous}
         self._siblings: Sequence[Sibling] = ()
         self._unseen = 0
+        self._is_found = False
+        """The file that was at the path, or an older one, has turned up. So no newer one has been deleted."""
         self._series: str | None = None
         """That of a file in which an earlier content has turned up, which shows how this log is rotated."""
 
@@ -90,7 +92,9 @@ class Search:
         if current and current.signature == self.last and len(self.visit.streams) == 1:
             return False
         is_replaced = mark is None or mark is not self.previous
-        rows = self._loader.rows_offered
+        rows, unseen_after = self._loader.rows_offered, self.last.modified
+        if self.last.size and not self.previous:  # the run was killed before it had read that file
+            unseen_after -= _TIME_SLACK
         with self._opened() as opened:
             if self._replaced and is_replaced:
                 still_open = Sibling(self._name, None, signature(self._replaced))
@@ -99,10 +103,11 @@ class Search:
                 was_here = sibling.signature.inode == self.last.inode
                 if not (sibling.series == ".0" or (sibling.series and was_here) or self.is_log()):
                     continue
-                if was_here and not self.last.size:  # an empty file has no text to know it by
-                    self._series = sibling.series or self._series
+                # With no bookmark there is no text to know the file by.
+                if was_here and not self.previous and self.visit.generation in (0, generation(file)):
+                    self._series, self._is_found = sibling.series or self._series, True
                 if is_replaced or sibling.rotated or sibling.signature.inode in self._older_inodes:
-                    unseen = self._is_ours(sibling) and sibling.signature.modified > self.last.modified
+                    unseen = self._is_ours(sibling) and sibling.signature.modified > unseen_after
                     self._load(sibling, file, current, even_unknown=is_replaced and unseen)
         return self._loader.rows_offered > rows
 
@@ -140,8 +145,9 @@ class Search:
     ) -> Iterator[str]:
         """An empty file has no text to find it by, so only names, times and inodes show what became of it."""
         was_empty = f"{self._name} was empty when it was last read"
-        # While an older file is kept, no newer one has been deleted.
-        older_is_kept = any(each.signature.modified <= self.last.modified for each in rotated)
+        older_is_kept = self._is_found or any(
+            each.signature.modified <= self.last.modified for each in rotated
+        )
         first_rotation = len(self.visit.streams) == 1 and self._unseen == 1
         if self._unseen and not (older_is_kept or first_rotation):
             yield f"{was_empty}, and files rotated since then may be gone"
@@ -161,7 +167,8 @@ class Search:
             if each.signature.size and each.path not in listed:
                 yield f"{was_empty}, and {each.path} may be its rotated copy; if so, name that as a SOURCE"
         inode, size, modified, _ = reading.signature
-        if not newer and (inode != self.last.inode or (not size and modified != self.last.modified)):
+        is_same = inode == self.last.inode and self.visit.generation in (0, generation(reading.file))
+        if not newer and (not is_same or (not size and modified != self.last.modified)):
             yield f"{was_empty}, and has been replaced or emptied since"
 
     @contextmanager
@@ -211,6 +218,7 @@ class Search:
             if is_ours and (even_unknown or sibling.signature.modified >= self.last.modified):
                 self.unreadable.append(error.public)
             return
+        self._is_found |= mark.stream in self.visit.streams
         # If the path still starts as this does, it has been edited, and this is a backup.
         if mark in self.marks and not (current and current.first_record == mark.first_record):
             self._series = sibling.series or self._series
