@@ -174,6 +174,15 @@ class Refusal(BadItem):
     """
 
 
+class PartlyWritten(BadItem):
+    """Some of the batch may be stored, and sending any of it again could double that.
+
+    The batch is not split: every item becomes a dead letter marked `maybe_written`.
+    """
+
+    maybe_written = True
+
+
 class TooLarge(SinkError):
     """The batch is too big: it is split, and later batches are smaller."""
 

@@ -15,6 +15,7 @@ from forebay.errors import (
     Broken,
     Closed,
     Full,
+    PartlyWritten,
     Refusal,
     ServerError,
     SinkError,
@@ -82,6 +83,8 @@ def classify(error: BaseException, classifiers: Classifiers = ()) -> Failure:
 
 def read_error(error: BaseException, sink: SinkTraits, count: int, classifiers: Classifiers) -> Answer:
     failure = classify(error, classifiers)
+    if isinstance(error, PartlyWritten):
+        return Answer(results=[None] * count, failures=dict.fromkeys(range(count), failure))
     if not (isinstance(error, Full | Closed) and error.accepted):
         return Answer(failure)
     # Another batcher took some items. Only if its `put_many` is the sink itself is it known which.

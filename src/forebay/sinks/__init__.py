@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from forebay.sinks.kafka import Kafka as Kafka
     from forebay.sinks.nats import NATS as NATS
     from forebay.sinks.redis_stream import RedisStream as RedisStream
+    from forebay.sinks.sql.function import Transaction as Transaction
     from forebay.sinks.sql.mysql import MySQL as MySQL
     from forebay.sinks.sql.postgres import Postgres as Postgres
     from forebay.sinks.sql.sqlalchemy import SQLAlchemy as SQLAlchemy

@@ -46,6 +46,7 @@ SINKS = (
     SinkKind("SQLite", "sql.sqlite", ("sqlite",), "table", takes_path=True),
     SinkKind("Postgres", "sql.postgres", ("postgresql", "postgres"), "table"),
     SinkKind("MySQL", "sql.mysql", ("mysql", "mariadb"), "table"),
+    SinkKind("Transaction", "sql.function"),
     SinkKind("SQLAlchemy", "sql.sqlalchemy"),
     SinkKind("Tables", "sql.tables"),
     SinkKind("ClickHouse", "clickhouse", ("clickhouse", "clickhouses", "clickhousedb"), "table"),

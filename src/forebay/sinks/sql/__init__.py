@@ -16,9 +16,7 @@ definition, extend it (`creating`), match rows to it (`layout`) and build SQL. T
 columns from a model, and use the ORM's queries.
 
 **A named sink** (`named`) keeps its records under `name=`. `tables` has a table writer for each of its
-sinks. To run a function in the transaction, give
-`NamedSink` a connector and `partial(FunctionWriter, function)`. The function gets the backend, whose
-`connection` is the driver's or the ORM's, and the items that are not yet written. If the connector
+sinks. `function` runs the user's own function, and checks what that did to the transaction. If a connector
 `is_async`, mix in `sink.AsyncSQLSink`, as `AsyncSQLAlchemy` does.
 
 To support another database, add a folder like `sqlite`, with a sink and its connector, a `DriverBackend` and

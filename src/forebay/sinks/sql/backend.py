@@ -140,6 +140,12 @@ def cannot_roll_back(table: str, what: str) -> Broken:
     )
 
 
+def note_packet_limit(error: Unavailable, batch: Sequence[Any], limit: int) -> None:
+    """Past `max_allowed_packet` MySQL hangs up, often with no word of why, which would pass for an outage."""
+    if 2 * len(repr(batch).encode()) > limit:  # escaping can double a value
+        error.over_limit, error.args = True, (f"{error}; the write may be over max_allowed_packet",)
+
+
 def unexplained(code: str, detail: str) -> SinkError:
     """For a code that does not say who is at fault. It has no subclass, so a batcher weighs the evidence."""
     return SinkError(f"the database reported error {code}", code=code, detail=detail)

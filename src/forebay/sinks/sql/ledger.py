@@ -189,6 +189,10 @@ class Ledger:
             f"AND NOT EXISTS ({others})"
         ), Page(page.stream, text)
 
+    def mark(self, stream: str) -> str:
+        """Make a record of `stream` that holds no numbers."""
+        return self._insert([(stream, FIRST_PAGE, "[]")], self.dialect.lock_existing)
+
     def recorded(self, stream: str) -> str:
         """A query that gives a row if there is any record of `stream`."""
         return f"SELECT 1 {self._pages(stream)} LIMIT 1"

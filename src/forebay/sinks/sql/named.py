@@ -6,7 +6,7 @@ function doubles nothing, and making a table clears no records.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -51,20 +51,3 @@ class NamedWriter(Writer):
 
     def scope(self) -> Scope:
         return Scope(self.backend.schema, self._name)
-
-
-class FunctionWriter(NamedWriter):
-    """Calls `function(backend, items)` in the transaction, with the items that are not yet written."""
-
-    needs_new_items = True
-
-    def __init__(self, function: Callable[[Any, Sequence[Any]], object], name: str, backend: Backend) -> None:
-        super().__init__(name, backend)
-        self._function = function
-
-    def prepare(self, items: Sequence[Any], *, stale: bool) -> Sequence[Any]:
-        return items
-
-    def write(self, prepared: Sequence[Any], on_create: Callable[[], None]) -> None:
-        self.backend.flush()  # the function may use the driver directly, so BEGIN cannot be put off
-        self._function(self.backend, list(prepared))  # a copy, since a later attempt needs the items again

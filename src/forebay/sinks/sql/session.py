@@ -139,12 +139,15 @@ class Session:
         if claim is not None and not self._has_ledger():
             self._create_ledger()
         with self.backend.translating(), self.backend.transaction():
-            self.writer.write(prepared, self._clear_records)
+            self._call_writer(prepared)
             if claim is None:
                 self.backend.commit_if(None)
             elif skip or not self._commit_as_only_writer(claim):
                 self._record_and_commit(claim, skip)
         self.writer.committed()
+
+    def _call_writer(self, prepared: Any) -> None:
+        self.writer.write(prepared, self._clear_records)
 
     def _commit_as_only_writer(self, claim: Claim) -> bool:
         """Lock, check and record in one statement, which works if no one else has touched the stream."""

@@ -34,6 +34,7 @@ class SQLSink:
     """
 
     items_cause_server_errors = False
+    session_class = Session
 
     def __init__(
         self, name: str, connector: Connector, make_writer: Callable[[Any], Writer], *, ledger: bool = True
@@ -82,7 +83,7 @@ class SQLSink:
 
     def _start(self) -> None:
         """Set up all that a copy must not share with its original."""
-        open_session = partial(_open_session, self.connector, self.make_writer)
+        open_session = partial(_open_session, self.session_class, self.connector, self.make_writer)
         self._sessions = Connections(open_session, reusable=_reusable)
         self._reached_by: Process | None = None
         """This process, if its last use of the database did not meet an outage."""
@@ -110,9 +111,9 @@ def _holds_letters(batch: Sequence[Any]) -> bool:
     return isinstance(batch, Batch) and any(span.stream.startswith(RETRY_PREFIXES) for span in batch.spans)
 
 
-def _open_session(connector: Connector, make_writer: Callable[[Any], Writer]) -> Session:
+def _open_session(kind: type[Session], connector: Connector, make_writer: Callable[[Any], Writer]) -> Session:
     backend = connector.connect()
-    return Session(backend, make_writer(backend))
+    return kind(backend, make_writer(backend))
 
 
 def _reusable(session: Session, error: BaseException) -> bool:

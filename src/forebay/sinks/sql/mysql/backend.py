@@ -7,15 +7,16 @@ value, or leave the ledger locked by a client that is gone.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, timedelta, timezone
 from typing import Any
 
 import pymysql
 
-from forebay.errors import Refusal, SinkError
+from forebay.errors import Refusal, SinkError, Unavailable
 from forebay.recognition import mysql_numbers
+from forebay.sinks.sql.backend import note_packet_limit
 from forebay.sinks.sql.driver.backend import DriverBackend
 from forebay.sinks.sql.driver.login import GRACE, Login
 from forebay.sinks.sql.mysql import errors
@@ -48,6 +49,7 @@ class MySQLBackend(DriverBackend):
         self.offset, self._zone = UTC, "@@global.time_zone"
         self.packet_limit = 2**20
         self._waits = True
+        self._was_lent = False
         self._column_names: set[str] = set()
         self._writes_instants = False
         password = login.current_password()
@@ -120,7 +122,7 @@ class MySQLBackend(DriverBackend):
 
     def execute(self, *statements: str) -> list[Any]:
         rows: list[Any] = []
-        with self.connection.cursor() as cursor:
+        with self.connection.cursor(pymysql.cursors.Cursor) as cursor:
             for statement in statements:
                 self.check_size(len(statement.encode()))
                 cursor.execute(statement)
@@ -130,11 +132,26 @@ class MySQLBackend(DriverBackend):
     def change(self, statement: str | bytes) -> int:
         return int(self.connection.query(statement))
 
+    def lend(self) -> None:
+        """Get ready for the user's own statements, in the open transaction.
+
+        If the server rolls the transaction back and that error is swallowed, no later statement may commit.
+        """
+        self._was_lent = True
+        self.connection.autocommit(False)
+
     def commit(self) -> None:
         self.connection.commit()
+        self.connection.autocommit(True)  # this sends nothing unless `lend` was called
 
     def rollback(self) -> None:
         self.connection.rollback()
+        self.connection.autocommit(True)
+
+    def note_limit(self, error: Unavailable, batch: Sequence[Any]) -> None:
+        super().note_limit(error, batch)
+        if self._was_lent:  # the user's statements do not pass through `check_size`
+            note_packet_limit(error, batch, self.packet_limit)
 
     def close(self) -> None:
         self.connection.close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import pymysql
 
@@ -41,12 +41,14 @@ def failure_to_connect(error: Exception, detail: str) -> SinkError:
     return Broken(message, code=code, detail=detail)
 
 
-def meaning(error: pymysql.Error, columns: Iterable[str]) -> SinkError:
+def meaning(error: pymysql.Error, columns: Collection[str]) -> SinkError | None:
     """`columns` are the table's. One is named only if it is among them, so no value can pass for one."""
     number, text = _parts(error)
+    if number == 0 and isinstance(error, pymysql.ProgrammingError):
+        return None  # PyMySQL was misused, or could not encode a value
     if number == 0:
         return Unavailable("the connection to the database failed", detail=text)
-    if number == _MANY_ROWS:  # see MySQLTable._on_duplicate
+    if number == _MANY_ROWS and columns:  # see MySQLTable._on_duplicate
         return BadItem(
             f"a row repeats a unique value, other than {spell('key=')}, that belongs to another row"
         )

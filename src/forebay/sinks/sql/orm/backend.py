@@ -12,7 +12,7 @@ from forebay.recognition import mysql_numbers, recognize, sqlstate
 from forebay.recognition.databases import column_of
 from forebay.redaction import full_text
 from forebay.rows import shown
-from forebay.sinks.sql.backend import Backend
+from forebay.sinks.sql.backend import Backend, note_packet_limit
 from forebay.sinks.sql.dialects import DIALECTS, MYSQL
 from forebay.sinks.sql.orm.mysql import MySQLSettings
 
@@ -69,8 +69,8 @@ class OrmBackend(Backend):
 
     def note_limit(self, error: Unavailable, batch: Sequence[Any]) -> None:
         super().note_limit(error, batch)
-        if self.mysql is not None and self.mysql.may_exceed_packet_limit(batch):
-            error.over_limit, error.args = True, (f"{error}; the write may be over max_allowed_packet",)
+        if self.mysql is not None:
+            note_packet_limit(error, batch, self.mysql.packet_limit)
 
     def translate(self, error: Exception) -> SinkError | None:
         if (meaning := recognize(error)) is not None:

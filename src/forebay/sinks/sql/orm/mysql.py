@@ -30,7 +30,7 @@ class MySQLSettings:
 
     def __init__(self, execute: Callable[[str], Sequence[Any]], idle_seconds: int) -> None:
         self._execute = execute
-        [(self._mode, self._zone, minutes, self._packet_limit, self._idle_seconds)] = execute(_SETTINGS)
+        [(self._mode, self._zone, minutes, self.packet_limit, self._idle_seconds)] = execute(_SETTINGS)
         self._offset = timezone(timedelta(minutes=min(minutes, _LARGEST_OFFSET)))
         offset = datetime.now(self._offset).isoformat()[-6:]
         self._set(f"{self._mode},{_MODES}".lstrip(","), offset, min(idle_seconds, self._idle_seconds))
@@ -38,10 +38,6 @@ class MySQLSettings:
     def restore(self) -> None:
         with suppress(Exception):  # then the connection is lost, and its settings with it
             self._set(self._mode, self._zone, self._idle_seconds)
-
-    def may_exceed_packet_limit(self, batch: Sequence[Any]) -> bool:
-        """Past its limit MySQL hangs up, often with no word of why, which would pass for an outage."""
-        return bool(2 * len(repr(batch).encode()) > self._packet_limit)  # escaping can double a value
 
     def localize(self, rows: Sequence[Row], name: str, nullable: bool) -> None:
         """Change each time for the TIMESTAMP column `name` to the digits that now mean it in the session."""

@@ -48,13 +48,14 @@ class PostgresBackend(DriverBackend):
 
     Attributes:
         connection: psycopg's.
+        timeout: The most seconds for a statement, or for a pause between two.
     """
 
     database = "postgresql"
     limit_codes = sqlstate.OVER_LIMIT
 
     def __init__(self, login: Login, timeout: float) -> None:
-        self._timeout = timeout
+        self.timeout = timeout
         self._deferred: list[Deferred] = []
         self._required: list[str] = []
         self._copied_columns: Sequence[str] = ()
@@ -72,8 +73,8 @@ class PostgresBackend(DriverBackend):
         return self._db.completed
 
     def begin(self, *, wait: bool = True) -> None:
-        limit = self._timeout if wait else _BRIEF_TIMEOUT
-        self._db.timeout = self._timeout + GRACE
+        limit = self.timeout if wait else _BRIEF_TIMEOUT
+        self._db.timeout = self.timeout + GRACE
         self._db.opening = (
             "begin isolation level read committed",
             f"SET LOCAL statement_timeout = {_milliseconds(limit)}",
@@ -84,7 +85,7 @@ class PostgresBackend(DriverBackend):
 
     def allow_seconds(self, seconds: float) -> None:
         """Let each statement take at least that long, until the transaction ends."""
-        seconds = max(self._timeout, seconds)
+        seconds = max(self.timeout, seconds)
         self._db.timeout = seconds + GRACE
         self.defer([Deferred(f"SET LOCAL statement_timeout = {_milliseconds(seconds)}")])
 

@@ -26,9 +26,13 @@ def failure_to_connect(detail: str) -> SinkError:
     return Unavailable("cannot connect to the database", detail=detail)
 
 
-def meaning(error: psycopg.Error, message: str, columns: Iterable[str]) -> SinkError:
+def meaning(error: psycopg.Error, message: str, columns: Iterable[str]) -> SinkError | None:
     """`message` is the SQL that drew the error, and `columns` are those that it gave values for."""
     state, report = error.sqlstate, error.diag
+    if state is None and isinstance(error, psycopg.DataError):  # psycopg could not encode a value
+        return Refusal("the driver refused a value", code="value", detail=str(error))
+    if state is None and isinstance(error, psycopg.ProgrammingError | psycopg.NotSupportedError):
+        return None  # psycopg was misused, or given a value of an unknown type
     if state is None:
         return Unavailable("the connection to the database failed", detail=" ".join(str(error).split()))
     detail = ": ".join(filter(None, [report.message_primary, report.message_detail]))

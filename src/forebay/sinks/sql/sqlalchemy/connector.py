@@ -16,7 +16,6 @@ from forebay.process.sqlite_fork import no_fork
 from forebay.sinks.connections import driver
 from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.dialects import DIALECTS
-from forebay.sinks.sql.session import Session
 from forebay.sinks.sql.sink import SQLSink
 from forebay.sinks.sql.sqlalchemy.backend import SQLAlchemyBackend
 
@@ -77,7 +76,7 @@ class SQLAlchemyConnector(Connector):
                     keep = False
                     raise
                 finally:
-                    if not keep:
+                    if not (keep or connection.closed):
                         connection.invalidate()
 
     async def call_async(self, function: Callable[[], R]) -> R:
@@ -100,7 +99,7 @@ def write_on(connection: Any, sink: SQLSink, batch: Sequence[Any]) -> None:
         if not connection.in_transaction():
             connection.begin()
         with backend.on(connection):
-            Session(backend, sink.make_writer(backend)).write(batch, None)
+            sink.session_class(backend, sink.make_writer(backend)).write(batch, None)
 
 
 _pool_owners: weakref.WeakKeyDictionary[Any, Process] = weakref.WeakKeyDictionary()

@@ -59,7 +59,9 @@ class SQLiteBackend(DriverBackend):
         self.connection.executescript("BEGIN IMMEDIATE")  # gives up the GIL less often than execute
 
     def execute(self, *statements: str) -> list[Any]:
-        return [row for statement in statements for row in self.connection.execute(statement)]
+        cursor = self.connection.cursor()
+        cursor.row_factory = None  # the user's function may have set the connection's
+        return [row for statement in statements for row in cursor.execute(statement)]
 
     def change(self, statement: str) -> int:
         return self.connection.execute(statement).rowcount

@@ -1,0 +1,199 @@
+"""Calling the user's `write` in the ledger's transaction, and finding out what it did to that transaction.
+
+Before the call, the session adds a *marker* row to the ledger and sets a savepoint. If the savepoint is still
+there afterwards, so is the transaction, and the marker is deleted before the commit. So a marker outlasts its
+transaction only if `write` has committed.
+
+    after the call                                    the batch
+    the savepoint is there                            is committed, or fails with `write`'s error
+    ...but the transaction is aborted                 fails, though `write` swallowed the error
+    the database rolled back, as after a deadlock     fails, and may be sent again
+    `write` ended the transaction                     is `PartlyWritten`, and is never sent again
+    the connection is lost                            is sent again, unless its marker is then found
+
+The marker is named after the batch's identities, so that another attempt, even by another process, finds it.
+"""
+
+from __future__ import annotations
+
+import inspect
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from hashlib import blake2b
+from typing import Any
+
+from forebay.errors import Broken, PartlyWritten, SinkError, Unavailable
+from forebay.redaction import full_text
+from forebay.rows import deep_copy
+from forebay.sinks.sql.backend import Backend
+from forebay.sinks.sql.function.loans import Loan
+from forebay.sinks.sql.ledger import NAME, Claim
+from forebay.sinks.sql.named import NamedWriter
+from forebay.sinks.sql.session import Session
+from forebay.sinks.sql.writer import Scope
+
+_SAVEPOINT = "SAVEPOINT forebay_write"
+_POSTGRES_SCHEMA = (
+    "SELECT coalesce((SELECT nspname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace "
+    f"WHERE pg_class.oid = to_regclass('{NAME}')), current_schema())"
+)
+
+
+class EndedByWrite(PartlyWritten):
+    """`write` committed or rolled back. `marker` names the ledger's row that a commit has left behind."""
+
+    marker: str | None = None
+
+
+class FunctionWriter(NamedWriter):
+    """Calls `function(connection, items)` with the items that are not yet written.
+
+    Attributes:
+        lend: Takes the backend, whose transaction has begun.
+    """
+
+    needs_new_items = True
+
+    def __init__(
+        self,
+        function: Callable[[Any, list[Any]], object],
+        lend: Callable[[Any], Loan],
+        name: str,
+        backend: Backend,
+    ) -> None:
+        super().__init__(name, backend)
+        self.lend = lend
+        self._function = function
+        self._postgres_schema: str | None = None
+
+    def scope(self) -> Scope:
+        """In PostgreSQL the ledger's schema is named, since the function may change `search_path`."""
+        scope = super().scope()
+        if scope.schema is not None or self.backend.database != "postgresql":
+            return scope
+        if self._postgres_schema is None:
+            with self.backend.translating():
+                [(self._postgres_schema,)] = self.backend.execute(_POSTGRES_SCHEMA)
+        return scope._replace(schema=self._postgres_schema)
+
+    def prepare(self, items: Sequence[Any], *, stale: bool) -> list[Any]:
+        return list(
+            map(deep_copy, items)
+        )  # the function may change them, and a later attempt needs them again
+
+    def write(self, prepared: list[Any], on_create: Callable[[], None]) -> None:
+        returned = self._function(self.backend.connection, prepared)  # type: ignore[attr-defined]
+        if inspect.isawaitable(returned) or inspect.isgenerator(returned) or inspect.isasyncgen(returned):
+            raise Broken(
+                f"write returned a {type(returned).__name__}, so its work has not been done; "
+                "give a plain function or, with an AsyncEngine, an async def"
+            )
+        if isinstance(returned, list) and any(isinstance(each, BaseException) for each in returned):
+            raise Broken("write returned errors, but a transaction cannot fail in part; raise the error")
+
+
+class FunctionSession(Session):
+    """A session that does not trust its writer to leave the transaction open."""
+
+    writer: FunctionWriter
+    _marker: str | None = None
+    """The stream of this attempt's marker, or None if the batch is written without the ledger."""
+    _transaction_vanished = False
+    """This attempt's transaction was gone when `write` returned, and the marker has yet to show why."""
+    _raised: Exception | None = None
+    """What `write` had raised by then, if anything."""
+    _may_have_idled_out = False
+    """The connection was lost during a call of `write` that was long enough for the server to hang up."""
+
+    def write(self, batch: Sequence[Any], claim: Claim | None, *, stale: bool = False) -> None:
+        self._may_have_idled_out = False
+        try:
+            super().write(batch, claim, stale=stale)
+        except Unavailable as error:
+            if self._may_have_idled_out:
+                error.args = (f"{error}; write may have been silent for longer than a transaction may be",)
+                error.over_limit = len(batch) > 1
+            raise
+
+    def _attempt(self, items: Sequence[Any], claim: Claim | None, skip: frozenset[int], stale: bool) -> None:
+        self._marker = None if claim is None else _marker_of(claim)
+        self._transaction_vanished = False
+        try:
+            super()._attempt(items, claim, skip, stale)
+        except Exception:
+            # What looked like a rollback may have been, or have followed, a commit.
+            if self._transaction_vanished and self._finds_marker():
+                raise self._ended(self._raised) from None
+            raise
+
+    def _call_writer(self, prepared: Any) -> None:
+        if self._finds_marker():
+            raise self._ended(None)
+        if self._marker is not None:
+            self._on_marker(self._ledger().mark(self._marker))
+        loan = self.writer.lend(self.backend)
+        self.backend.execute(_SAVEPOINT)
+        began, error = time.monotonic(), None
+        try:
+            super()._call_writer(prepared)
+        except Exception as raised:
+            error = raised
+        loan.end(error)
+        if loan.ended_by_write:
+            raise self._ended(error)
+        if error is not None or loan.aborted or not self._succeeds(f"RELEASE {_SAVEPOINT}"):
+            raise self._failure(loan, error, time.monotonic() - began)
+        if self._marker is not None:
+            self._on_marker(self._ledger().forget([self._marker]))
+
+    def _failure(self, loan: Loan, error: Exception | None, seconds: float) -> Exception:
+        """Why the batch failed, given what `write` raised, if anything, and how long it took."""
+        if not loan.rolled_back and self._succeeds(f"ROLLBACK TO {_SAVEPOINT}"):
+            return error or SinkError(
+                "write swallowed an error that aborted its transaction; let the error through, "
+                "or set a savepoint before a statement that may fail"
+            )
+        try:
+            for_an_error = loan.rolled_back or loan.was_rolled_back_by_database(error)
+        except Exception as lost:
+            self._may_have_idled_out = seconds >= loan.idle_seconds
+            outage = self.backend.translate(error or lost)
+            if not isinstance(outage, Unavailable):
+                outage = Unavailable("the connection to the database failed", detail=full_text(lost))
+            outage.maybe_written = False
+            return outage
+        # Without the ledger, nothing but an error tells a rollback from the commit that MySQL's DDL makes.
+        if not for_an_error or (self._marker is None and error is None):
+            return self._ended(error)
+        self._transaction_vanished, self._raised = True, error
+        return error or loan.swallowed_rollback()
+
+    def _ended(self, error: Exception | None) -> EndedByWrite:
+        self.backend.usable = False  # so that the session makes no second attempt
+        ended = EndedByWrite(
+            "write ended its transaction, so the ledger cannot tell which items are written; remove any "
+            "commit, rollback, close, `with connection:` or executescript from it and, on MySQL, any DDL, "
+            "and look in the tables before you retry",
+            detail="" if error is None else full_text(error),
+        )
+        ended.marker = self._marker
+        return ended
+
+    def _finds_marker(self) -> bool:
+        return self._marker is not None and bool(self._on_marker(self._ledger().recorded(self._marker)))
+
+    def _on_marker(self, statement: str) -> list[Any]:
+        with self._on_ledger():
+            return self.backend.execute(statement)
+
+    def _succeeds(self, statement: str) -> bool:
+        with suppress(Exception):
+            self.backend.execute(statement)
+            return True
+        return False
+
+
+def _marker_of(claim: Claim) -> str:
+    identities = repr([tuple(span) for span in claim.spans])
+    return "forebay.open:" + blake2b(identities.encode(), digest_size=16).hexdigest()

@@ -1,0 +1,149 @@
+"""The user's own SQL, exactly once."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from forebay.model.callables import is_async
+from forebay.model.traits import built_in
+from forebay.model.url import URL
+from forebay.rows import deep_copy
+from forebay.sinks import messages
+from forebay.sinks.sql.connector import Connector
+from forebay.sinks.sql.driver.login import Password
+from forebay.sinks.sql.function import loans
+from forebay.sinks.sql.function.session import EndedByWrite, FunctionSession, FunctionWriter
+from forebay.sinks.sql.mysql.sink import MySQLConnector
+from forebay.sinks.sql.named import NamedSink
+from forebay.sinks.sql.postgres.sink import PostgresConnector
+from forebay.sinks.sql.sink import AsyncSQLSink, SQLSink
+from forebay.sinks.sql.sqlalchemy.connector import SQLAlchemyConnector
+from forebay.sinks.sql.sqlite.sink import SQLiteConnector
+from forebay.sinks.urls import local_path
+
+_GIVE_DATABASE = "give a sqlite://, postgresql:// or mysql:// URL, or a SQLAlchemy engine"
+
+
+class FunctionSink(NamedSink):
+    """Calls `function(connection, items)` in each batch's transaction."""
+
+    session_class = FunctionSession
+    snapshot = staticmethod(deep_copy)
+    updates = True  # the function may
+
+    def __init__(
+        self,
+        name: str,
+        connector: Connector,
+        function: Callable[[Any, list[Any]], object],
+        loan: type[loans.Loan],
+    ) -> None:
+        super().__init__(name, connector, partial(FunctionWriter, function, loan))
+
+    def __call__(self, batch: Sequence[Any]) -> Any:
+        try:
+            super().__call__(batch)
+        except EndedByWrite as error:
+            # The marker has done its job. If it stayed, it would also stop a retry of the dead letters.
+            SQLSink.forget(self, [error.marker] if error.marker else [])
+            raise
+
+
+@built_in
+class Transaction(FunctionSink):
+    """Runs your function in one transaction with the ledger, so that it takes effect once for each item.
+
+    Args:
+        database: The URL of a SQLite, PostgreSQL or MySQL database, or a SQLAlchemy engine for one. An
+            `AsyncEngine` makes this an async sink.
+        write: Called as `write(connection, items)`, with the items that are not yet written. The connection
+            is the driver's or SQLAlchemy's. It must not commit or roll back: if it does, the batch becomes
+            dead letters marked `maybe_written`. With an `AsyncEngine` it may be async.
+        name: What the ledger's records are kept under. Keep it when `write` changes.
+        password: For a server's URL, replaces its password. A function is called for each new connection.
+        timeout: For a server's URL, the most seconds that a statement, or a pause between two, may take.
+
+    Raises:
+        ValueError: An argument is invalid.
+    """
+
+    def __new__(cls, database: Any = None, *args: Any, **options: Any) -> Transaction:
+        waits = cls is Transaction and hasattr(database, "sync_engine")
+        return super().__new__(AsyncTransaction if waits else cls)
+
+    def __init__(
+        self,
+        database: Any,
+        write: Callable[[Any, list[Any]], object],
+        *,
+        name: str,
+        password: Password = None,
+        timeout: float = messages.TIMEOUT,
+    ) -> None:
+        connector, loan = _reach(database, password, timeout)
+        check_write(write, "connection", "items", may_be_async=connector.is_async)
+        if is_async(write):
+            write = partial(_await_write, database, write)
+        super().__init__(name, connector, write, loan)
+        self.path = connector.path if isinstance(connector, SQLiteConnector) else None
+
+
+@built_in
+class AsyncTransaction(AsyncSQLSink, Transaction):
+    """What `Transaction` gives for an `AsyncEngine`."""
+
+
+def check_write(write: Any, *parameters: str, may_be_async: bool = False) -> None:
+    """Refuse a function that could never work, since the items would be blamed."""
+    usage = f"give a function that can be called as write({', '.join(parameters)})"
+    if not callable(write):
+        raise ValueError(f"write is a {type(write).__name__}; {usage}")
+    if inspect.isgeneratorfunction(write) or inspect.isasyncgenfunction(write):
+        raise ValueError("write is a generator, so calling it would write nothing; remove the yield")
+    if is_async(write) and not may_be_async:
+        raise ValueError("write is async, which only a SQLAlchemy AsyncEngine allows; give a plain function")
+    try:
+        inspect.signature(write, follow_wrapped=False).bind(*parameters)
+    except ValueError:
+        pass  # many built-in functions have no signature
+    except TypeError as error:
+        raise ValueError(f"write has other parameters ({error}); {usage}") from None
+
+
+def _reach(database: Any, password: Password, timeout: float) -> tuple[Connector, type[loans.Loan]]:
+    scheme = URL(database, strict=False).base_scheme if isinstance(database, str) else None
+    if scheme in ("postgresql", "postgres"):
+        return PostgresConnector(database, password, timeout), loans.PsycopgLoan
+    if scheme in ("mysql", "mariadb"):
+        return MySQLConnector(database, password, timeout), loans.PyMySQLLoan
+    if password is not None or timeout != messages.TIMEOUT:
+        raise ValueError("password and timeout apply only to a postgresql:// or mysql:// URL; leave them out")
+    if scheme == "sqlite":
+        path = local_path(scheme, database.partition("://")[2])
+        return SQLiteConnector(path, create=True), loans.SQLiteLoan
+    if not hasattr(database, "dialect"):
+        # The text is not repeated, since it may hold a password.
+        what = "no URL of a SQL sink" if isinstance(database, str) else f"a {type(database).__name__}"
+        raise ValueError(f"database is {what}; {_GIVE_DATABASE}")
+    connector = SQLAlchemyConnector(database)
+    if not connector.has_ledger:
+        raise no_ledger(database.dialect.name)
+    return connector, loans.SQLAlchemyLoan
+
+
+def no_ledger(vendor: str) -> ValueError:
+    return ValueError(
+        f"there is no ledger for {vendor}, only for SQLite, PostgreSQL and MySQL; "
+        "use a plain function as the sink, which writes at least once"
+    )
+
+
+def _await_write(engine: Any, write: Callable[..., Any], connection: Any, items: list[Any]) -> object:
+    """Runs under `call_async`, where plain code can wait for a coroutine."""
+    from sqlalchemy.ext.asyncio import AsyncConnection
+    from sqlalchemy.util import await_only
+
+    return await_only(write(AsyncConnection(engine, connection), items))
