@@ -111,6 +111,14 @@ def test_the_cells_of_a_text_column_are_never_converted(db):
     assert [name for _, name in db.rows()] == ["3 Marbles 1000", "31/12/2026", "01/02/2026", "1.50"]
 
 
+def test_a_column_that_one_file_has_widened_is_text_for_the_next_file(db):
+    load(db, "id,v\n1,1.5\n")
+    write("id,v\n2,n/a\n", "a.csv")
+    write('id,v\n3,2.50\n4,"1,234"\n', "b.csv")
+    assert pipe("a.csv", "b.csv", db.url, "--table", "events", "--create").exit_code == 0
+    assert db.rows() == [(1, "1.5"), (2, "n/a"), (3, "2.50"), (4, "1,234")]
+
+
 def test_a_text_column_under_a_shortened_name_is_known_as_text(db):
     load(db, f"id,{'h' * 70}\n1,a\n")
     load(db, f"id,{'h' * 70}\n2,1.50\n")
@@ -200,6 +208,14 @@ def test_which_cells_are_null(db, name, flags, values):
     text = "id,note,v\n" + "".join(f'{id},"a""",{cell}\n' for id, cell in enumerate(cells))
     load(db, text.replace(",", "\t") if name == "in.tsv" else text, *flags, name=name)
     assert [value for _, _, value in db.rows()] == values
+
+
+@on("sqlite")
+def test_the_letter_for_a_word_in_a_column_of_numbers_names_the_flag(db):
+    db.create("id INT, n INT")
+    load(db, "id,n\n1,5\n2,NA\n", "--dir", "state", status=3)
+    [letter] = DeadLetters("state")
+    assert 'column "n"' in letter.error and "--null" in letter.error
 
 
 @on("sqlite")

@@ -191,7 +191,7 @@ def _check_range(value: Any, limits: tuple[Any, Any] | None, what: str) -> None:
         raise Misfit(f"{what} outside {limits[0]} to {limits[1]}", "use a wider column")
 
 
-def _wrong_type(value: Any, remedy: str = "convert it before the put") -> Misfit:
+def _wrong_type(value: Any, remedy: str | None = None) -> Misfit:
     return Misfit(f"a value of type {type(value).__name__}", remedy)
 
 

@@ -76,6 +76,9 @@ def sorts_of(values: list[Any]) -> set[str]:
             sorts.add(_SORTS[each])
             continue
         alike: list[Any] = [value for value in values if type(value) is each]
+        if each is datetime:
+            sorts |= {"timestamp" if value.tzinfo is None else "timestamptz" for value in alike}
+            continue
         # The largest integers on either side decide for those between them.
         for sort in map(_sort_of, (min(alike), max(alike)) if each is int else alike):
             sorts.add(sort)

@@ -14,10 +14,12 @@ class Misfit(Refusal):
 
     Args:
         what: Completes "the column cannot hold ...".
+        remedy: Without one, the advice is for a program that puts rows.
     """
 
-    def __init__(self, what: str, remedy: str = "convert it before the put") -> None:
-        super().__init__(f"cannot hold {what}; {remedy}", code="value")
+    def __init__(self, what: str, remedy: str | None = None) -> None:
+        super().__init__(f"cannot hold {what}; {remedy or 'convert it before the put'}", code="value")
+        self.what, self.remedy = what, remedy
 
 
 @contextmanager

@@ -142,6 +142,8 @@ def _encoded(values: list[Any], field: Any) -> tuple[list[Any], dict[int, Refusa
     if field.nullable and described and described.kind in ("boolean", "integer", "text", "bytes"):
         with suppress(Refusal):
             return fit(values, described, field.name), {}
+    if field.nullable and _needs_no_fitting(values, field.type):
+        return values, {}
     encode, encoded, misfits = _encoder(field), [], {}
     for place, value in enumerate(values):
         try:
@@ -150,6 +152,14 @@ def _encoded(values: list[Any], field: Any) -> tuple[list[Any], dict[int, Refusa
             encoded.append(None)
             misfits[place] = error
     return encoded, misfits
+
+
+def _needs_no_fitting(values: list[Any], arrow_type: Any) -> bool:
+    """A short cut for floats, dates and times in the types that a new column gets."""
+    pa, types = arrow(), set(map(type, values)) - {type(None)}
+    if types == {datetime} and arrow_type in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
+        return {value.tzinfo for value in values if value} == {arrow_type.tz and UTC}
+    return (types, arrow_type) in [({float}, pa.float64()), ({date}, pa.date32())]
 
 
 def _convert(values: list[Any], kind: Any, offset: int, misfits: list[int]) -> list[Any]:

@@ -71,6 +71,7 @@ class ParquetWriter:
             schema = grown(before, rows, self._types, self.examples)
             if schema.names != before.names or not schema.names:
                 self._learn_columns(store, path)
+            if not self._schema.equals(before):
                 schema = grown(before := self._schema, rows, self._types, self.examples)
             remedy = f"it has its limit of {MOST_COLUMNS:,} columns"
         # An object needs some column, even if no key has had a value yet.

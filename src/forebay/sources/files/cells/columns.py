@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import logging
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -110,6 +111,8 @@ class Columns:
         self._new_names = {_loosely(name): name for name in options.types}
         self._names: dict[str, str] = {}
         self._new_kinds: dict[str, Kind | None] = {}
+        self._widening: dict[str, Inferred] = {}
+        """The latest conversion of each column that the destination widens as the cells require."""
         self._profiled_ahead: dict[str, list[Profile]] = {}
         self._said: set[str] = set()
 
@@ -168,6 +171,8 @@ class Columns:
 
     def _column(self, name: str) -> TableColumn:
         column = self.table().get(name, _NEW)
+        if name in self._widening and self._widening[name].kind == "text":
+            return column._replace(type=ColumnType("text"))
         for given, kind in self.options.types.items():
             if self._column_name(given) == name and (column.made or column.type.kind == "text"):
                 # Only a column for JSON takes its text. Anything else gets the value.
@@ -239,7 +244,10 @@ class Columns:
             kind = "text"  # the sink widens a column of UUIDs, say, for text that is no UUID
         if not inference.typed:
             return Inferred(name, nulls, spelling, kind, inference, partial(self._note_widening, name))
-        return Inferred(name, nulls, spelling, kind, inference, None if self._declare else _refuse_text)
+        if self._declare is None:
+            return Inferred(name, nulls, spelling, kind, inference, _refuse_text)
+        self._widening[name] = Inferred(name, nulls, spelling, kind, inference, None)
+        return self._widening[name]
 
     def _explain(self, sheet: Sheet, name: str, profile: Profile) -> None:
         if profile.odd_one:
@@ -275,6 +283,9 @@ class Columns:
                 doubt = profile.proofs[","]
             if doubt:
                 flags = "--decimal-comma or --decimal-point"
+                flags += (
+                    "" if is_declared else f", or keep it as text with --type {shlex.quote(f'{header}=text')}"
+                )
                 raise _ambiguous(sheet, header, doubt, "may or may not use a decimal comma", flags)
             chosen.append(next((mark for mark in MARKS if mark in marks), None))
         return chosen
@@ -314,5 +325,5 @@ def _sorts_if_new(profile: Profile, mark: DecimalMark | None) -> set[str]:
 
 def _ambiguous(sheet: Sheet, header: str, example: Example, doubt: str, flags: str) -> InputError:
     where = f"{sheet.name}:{example.line}"
-    fault = f'in column "{header}" is ambiguous: it {doubt}; pass {flags}'
+    fault = f'in column "{header}" is ambiguous: it {doubt}; load this file by itself with {flags}'
     return InputError(f'{where}: "{example.cell}" {fault}', public=f"{where}: the value {fault}")

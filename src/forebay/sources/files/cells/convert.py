@@ -10,7 +10,6 @@ from datetime import date
 from decimal import Decimal
 from typing import Any, TypeAlias
 
-from forebay.errors import Refusal
 from forebay.model.parcel import Unreadable
 from forebay.rows import JSONText
 from forebay.sources.files.cells.reading import DATES, ISO_DAY, NUMBERS, Inference, read_usual, usual_kind
@@ -19,6 +18,7 @@ from forebay.values import (
     MARKS,
     ColumnType,
     Kind,
+    Misfit,
     Spelling,
     TableColumn,
     date_orders,
@@ -62,8 +62,9 @@ class Conversion(ABC):
     def _value_or_error(self, cell: Any, index: int, errors: dict[int, str]) -> Any:
         try:
             return None if cell in self._nulls else self._one(cell)
-        except Refusal as error:
-            errors.setdefault(index, str(naming_column(error, self.name)))
+        except Misfit as error:
+            remedy = error.remedy or "mend the cell, or if it means NULL, name it with --null"
+            errors.setdefault(index, str(naming_column(Misfit(error.what, remedy), self.name)))
             return None
 
     @abstractmethod
@@ -72,7 +73,7 @@ class Conversion(ABC):
 
     @abstractmethod
     def _one(self, cell: str) -> Any:
-        """Raises `Refusal` if the cell has no value."""
+        """Raises `Misfit` if the cell has no value."""
 
 
 class Declared(Conversion):
@@ -92,6 +93,8 @@ class Declared(Conversion):
         usual = usual_kind(cells)
         if kind in DATES and usual in DATES:
             return cells if read_usual(cells, usual) else None
+        if kind == usual == "boolean":
+            return read_usual(cells, kind)
         if kind in NUMBERS and usual == "integer":
             return read_usual(cells, "float" if kind == "float" and self._type.bits == 64 else "integer")
         if usual != "float" or self._spelling.mark == ",":
@@ -132,50 +135,48 @@ class Inferred(Conversion):
         on_text: Callable[[Kind], object] | None,
     ) -> None:
         super().__init__(name, nulls, spelling)
-        self._kind, self._inference, self._on_text = kind, inference, on_text
+        self.kind, self._inference, self._on_text = kind, inference, on_text
 
     def _all(self, cells: Sequence[str]) -> Sequence[Any] | None:
-        if self._kind == "text":
+        if self.kind == "text":
             return cells
         usual = usual_kind(cells)
-        if usual == "integer" and self._kind == "float":
+        if usual == "integer" and self.kind == "float":
             usual = "float"
-        if usual and usual == self._kind and not (usual == "float" and self._spelling.mark == ","):
+        if usual and usual == self.kind and not (usual == "float" and self._spelling.mark == ","):
             values = read_usual(cells, usual)
             return cells if values and usual in DATES and not self._inference.typed else values
-        if self._kind is None or self._on_text is None:
+        if self.kind is None or self._on_text is None:
             given = [cell for cell in cells if not (cell.isspace() or self._is_ambiguous(cell))]
             sorts = self._inference.sorts(given, self._spelling)
-            self._kind = widened(self._kind, sorts) if self._kind else narrowest(sorts)
-        return cells if self._kind == "text" else None
+            self.kind = widened(self.kind, sorts) if self.kind else narrowest(sorts)
+        return cells if self.kind == "text" else None
 
     def _is_ambiguous(self, cell: str) -> bool:
         """Such a cell is refused. As text, it would widen the column for want of a flag."""
-        if self._kind in DATES:
+        if self.kind in DATES:
             return self._spelling.order is None and len(date_orders(cell)) > 1
-        is_number = self._kind in NUMBERS and "," in cell and plain_number(cell.strip(), MARKS[1]) is not None
+        is_number = self.kind in NUMBERS and "," in cell and plain_number(cell.strip(), MARKS[1]) is not None
         return is_number and self._spelling.mark is None
 
     def _one(self, cell: str) -> Any:
         if cell.isspace():
             return None
-        if self._kind and self._is_ambiguous(cell):
-            return fit_value(cell, ColumnType(self._kind), self._spelling)  # which raises, naming the flags
+        if self.kind and self._is_ambiguous(cell):
+            return fit_value(cell, ColumnType(self.kind), self._spelling)  # which raises, naming the flags
         value = self._inference.read(cell, self._spelling)
-        if isinstance(value, date) and self._kind in DATES:
+        if isinstance(value, date) and self.kind in DATES:
             return value if self._inference.typed else _iso_text(cell, self._spelling)
-        if type(value) in (int, float, Decimal) and self._kind in NUMBERS:
-            if self._kind == "decimal":
+        if type(value) in (int, float, Decimal) and self.kind in NUMBERS:
+            if self.kind == "decimal":
                 return fit_value(cell, ColumnType("decimal"), self._spelling)
             return (
-                float(value)
-                if self._kind == "float" and type(value) is int and abs(value) <= 2**53
-                else value
+                float(value) if self.kind == "float" and type(value) is int and abs(value) <= 2**53 else value
             )
         if type(value) is bool:
             return value
-        if self._on_text and self._kind:
-            self._on_text(self._kind)
+        if self._on_text and self.kind:
+            self._on_text(self.kind)
         return cell
 
 

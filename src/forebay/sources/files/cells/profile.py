@@ -57,8 +57,9 @@ class Profile:
         marks = self.possible_marks()
         if not (marks or self.kind in DATES):
             return
-        given = [cell for cell in cells if cell not in self._nulls and not cell.isspace()]
-        usual = usual_kind(given)
+        given = cells if self._nulls.isdisjoint(cells) else [c for c in cells if c not in self._nulls]
+        if not (usual := usual_kind(given)):
+            given = [cell for cell in given if not cell.isspace()]
         if self.kind is None:
             for mark in marks:
                 self.sorts[mark] |= self._inference.sorts(given, Spelling(mark, self._order))

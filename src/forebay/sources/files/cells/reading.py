@@ -22,6 +22,7 @@ _TIMESTAMP = rf"{ISO_DAY.pattern}[T ]\d\d:\d\d(?::\d\d(?:\.\d{{1,6}})?)?"
 _USUAL: dict[Kind, tuple[str, Callable[[str], Any]]] = {
     "integer": (_INTEGER, int),
     "float": (rf"(?=[^\n]{{3,16}}\n)-?(?:0|[1-9]\d*)\.\d+|{_INTEGER}", float),
+    "boolean": ("(?i:true|false)", lambda cell: cell[0] in "tT"),
     "date": (ISO_DAY.pattern, date.fromisoformat),
     "timestamp": (_TIMESTAMP, datetime.fromisoformat),
     "timestamptz": (rf"{_TIMESTAMP}(?:Z|[+-]\d\d(?::\d\d)?)", datetime.fromisoformat),
@@ -70,6 +71,8 @@ class Inference:
         """The sorts of the values that `read` gives. It stops at the first cell that stays text."""
         kind = usual_kind(cells)
         if kind == "integer" or (kind == "float" and spelling.mark != ","):
+            return {kind}
+        if kind == "boolean" and self.typed:
             return {kind}
         if kind in DATES and (self.typed or self.local_dates) and read_usual(cells, kind):
             return {kind}
