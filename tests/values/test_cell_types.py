@@ -88,7 +88,8 @@ def test_without_create_a_cell_that_would_change_is_refused_with_the_flag(db):
     load(db, "zip\n02134\n10001\n", "--dir", "state", create=False, status=3)
     [letter] = DeadLetters("state")
     assert "--create" in letter.error and json.loads(letter.item) == {"zip": "02134"}
-    assert db.rows() == [(10001,), (94110,)]
+    load(db, '{"zip": "02134"}\n{"zip": "10002"}\n', name="in.jsonl", create=False, status=3)
+    assert db.rows() == [(10001,), (10002,), (94110,)]
 
 
 def test_a_stream_that_was_judged_by_its_start_widens_its_column(db):

@@ -103,9 +103,11 @@ def describe(field: Any) -> ColumnType | None:
 
 
 def is_printed_float(number: Decimal) -> bool:
-    """Whether `number` is a float, printed to some number of digits that tells it from every other float."""
-    nearest, digits = float(number), len(number.as_tuple().digits)
-    return number.is_finite() and number in (Decimal(repr(nearest)), Decimal(f"{nearest:.{digits - 1}e}"))
+    """Whether `number` is a float in its shortest spelling, or in the 17 digits that C programs print."""
+    if not number.is_finite():
+        return not number.is_snan()
+    nearest = float(number)
+    return number in (Decimal(repr(nearest)), Decimal(f"{nearest:.17g}"))
 
 
 def to_table(rows: Sequence[Row], schema: Any, remedy: str) -> tuple[Any, list[Refusal | None]]:
@@ -208,7 +210,7 @@ def _scalar_encoder(described: ColumnType, arrow_type: Any) -> Encoder:
 
 
 def _double(described: ColumnType, value: Any) -> Any:
-    if type(value) is Decimal and value.is_finite() and not is_printed_float(value):
+    if type(value) is Decimal and not is_printed_float(value):
         raise Misfit("every digit of this number", "round it, or use a decimal column")
     return value if type(value) is float else fit_value(value, described)
 

@@ -128,13 +128,12 @@ def _scalar_kind(was: Kind | None, values: list[Any], shapes: set[type]) -> Kind
     kind = widened(was, sorts) if was else narrowest(sorts) or "text"
     if kind != "decimal":
         return kind
-    has_room = all(map(_has_room_as_decimal, values))
-    if was == "float" or (was is None and (float in shapes or not has_room)):
+    if was == "float" or (was is None and float in shapes):
         # A float that was printed with more digits than it needs is read as a Decimal.
         as_floats = [float(v) if type(v) is Decimal and is_printed_float(v) else v for v in values]
         if widened("float", sorts_of(as_floats)) == "float":
             return "float"
-    return "decimal" if has_room and was != "float" else "text"
+    return "decimal" if was != "float" and all(map(_has_room_as_decimal, values)) else "text"
 
 
 def _has_room_as_decimal(value: Any) -> bool:

@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
+from itertools import repeat
 from typing import Any, NamedTuple, cast
 
 from forebay.errors import Refusal
+from forebay.model.spelling import spell
 from forebay.rows import shown
 from forebay.rows.scalars import STANDARD_SCALARS
 from forebay.sinks.sql.layout import addend
@@ -22,8 +24,11 @@ from forebay.sinks.sql.target import Target
 from forebay.values import (
     NUMERAL,
     Kind,
+    Misfit,
     declared_kind,
     in_column,
+    is_code,
+    naming_column,
     narrowest,
     parse_date,
     simplified,
@@ -156,6 +161,16 @@ def plan(
         if kind != was and not (kind == "text" and named(column.name, *target.add, target.newer)):
             changes.append(Change(column.name, kind, was, declared is not None))
     return changes
+
+
+def refuse_codes(table: TableDefinition, rows: Sequence[Row], keys: Sequence[Any]) -> None:
+    """For a sink that may not widen: a column's type was only a guess, so it must not turn "007" into 7."""
+    for column, spellings in _widenable(keys, table):
+        for key in spellings if column.made_as in ("integer", "float", "decimal") else ():
+            values = list(map(dict.get, rows, repeat(key)))
+            if str in set(map(type, values)) and any(type(v) is str and is_code(v.strip()) for v in values):
+                remedy = f"pass {spell('create=True')} to widen it"
+                raise naming_column(Misfit("text that a number would alter", remedy), column.name)
 
 
 def key_among(changes: Sequence[Change], table: TableDefinition, target: Target) -> list[str]:

@@ -19,7 +19,7 @@ from forebay.errors import BadItem, Broken, Refusal, SinkError
 from forebay.rows import as_mapping
 from forebay.sinks.sql import upserts
 from forebay.sinks.sql.backend import Backend
-from forebay.sinks.sql.creating import MadeColumns
+from forebay.sinks.sql.creating import MadeColumns, refuse_codes
 from forebay.sinks.sql.driver.statements import Statements
 from forebay.sinks.sql.driver.table import DriverTable
 from forebay.sinks.sql.layout import lay_out, resolve
@@ -147,6 +147,8 @@ class DriverWriter(TableWriter):
         table = self.definition()
         if self._options.create:
             table = self._table.extend(table, rows, self._keys, self._made.examples, on_create)
+        else:
+            refuse_codes(table, rows, self._keys)
         target = self.target = resolve(self._options, table, typed=self.backend.is_server)
         self._sql = Statements(self.backend.dialect, table, target, self._table.operators(table, target))
         rows, self._columns = lay_out(rows, self._keys, table, target)
