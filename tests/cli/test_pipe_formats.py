@@ -138,7 +138,7 @@ def test_parquet_values_keep_their_types():
     parquet.write_table(table, "in.parquet")
     sink = function("import pickle\nwith open('rows', 'wb') as file: pickle.dump(rows, file)")
     assert pipe("in.parquet", sink).exit_code == 0
-    times = {"fine": "1970-01-01 00:00:00.000000001", "coarse": datetime(1970, 1, 1, microsecond=1)}
+    times = {"fine": "1970-01-01T00:00:00.000000001", "coarse": datetime(1970, 1, 1, microsecond=1)}
     assert pickle.loads(Path("rows").read_bytes()) == [row | times]
 
 

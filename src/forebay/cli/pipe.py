@@ -5,8 +5,9 @@ from __future__ import annotations
 import gc
 import os
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import click
@@ -41,6 +42,9 @@ _CAPACITY_BYTES = 32 * 2**20
 @click.option(
     "--map", "map_with", metavar="MODULE:FUNCTION", help="Turns each row into a row, or None to skip it."
 )
+@click.option(
+    "--dry-run", is_flag=True, help="Show how the input is read, and the columns. Write and remember nothing."
+)
 @click.option("--follow", is_flag=True, help="Keep reading as files grow, are rotated or appear.")
 @click.option("--from-start", is_flag=True, help="Write the files again, whatever --dir remembers.")
 @click.option(
@@ -70,6 +74,7 @@ def pipe(
     sources: tuple[str, ...],
     dest: str,
     map_with: str | None,
+    dry_run: bool,
     group: str | None,
     dead_letters: str | None,
     max_outage: float | None,
@@ -86,6 +91,7 @@ def pipe(
       forebay pipe '*.csv.gz' postgresql:///shop --table sales --create --dry-run
       forebay pipe app.log myapp:save --dir state --follow
     """
+    flags["follow"] &= not dry_run  # a dry run reads what is there now
     file_options = FileOptions(**{option.name: flags.pop(option.name) for option in fields(FileOptions)})
     reader = choose_input(sources, file_options, group=group)
     sink_flags = {name: flags.pop(name) for name in DESTINATION_FLAGS}
@@ -97,7 +103,16 @@ def pipe(
     _fit_to_source(options, text_options, reader)
     limits = TimeLimits(max_outage, reader.endless, options.get("put_timeout"))
     supervisor = Supervisor(limits)
-    table = TableInquiry(sink, supervisor.stop, limits.outage_limit(never_worked=True))
+    text_options |= {"types": sink_flags["types"], "stop": supervisor.stop, "follow": reader.endless}
+    text_options["added_columns"] = [file_options.source_column, sink_flags["extra_column"]]
+
+    def make_run(sink: SinkTraits, batcher: Batcher[Any]) -> Run:
+        table = TableInquiry(sink, supervisor.stop, limits.outage_limit(never_worked=True))
+        reading = read_options(table, mapped=mapper is not None, **text_options)
+        return Run(sink, batcher, table, reading, mapper, supervisor.stop)
+
+    if dry_run:
+        context.exit(_dry_run(reader, sink, make_run, options.get("dir"), as_json))
     with ExitStack() as cleanup:
         cleanup.enter_context(supervisor.handling_signals())
         cleanup.enter_context(output.showing_logs(without=_topics_of_closing_line(reader)))
@@ -106,10 +121,7 @@ def pipe(
 
             letters = RetryingLetters(dead_letters, supervisor.stop)
             options["dead_letters"] = cleanup.enter_context(closing(letters))
-        text_options |= {"types": sink_flags["types"], "stop": supervisor.stop, "follow": reader.endless}
-        text_options["added_columns"] = [file_options.source_column, sink_flags["extra_column"]]
-        reading = read_options(table, mapped=mapper is not None, **text_options)
-        run = Run(sink, _batcher(sink, options, reader), table, reading, mapper, supervisor.stop)
+        run = make_run(sink, _batcher(sink, options, reader))
         began = time.monotonic()
         stats = _run(reader, run, supervisor, cleanup)
         counts = {"skipped": mapper.skipped} if mapper else {}
@@ -126,6 +138,24 @@ def pipe(
         for error in errors:
             say(f"Error: {error}", "red")
     context.exit(Exit.after(stats, failed=bool(errors) or not reader.complete()))
+
+
+def _dry_run(
+    reader: Input,
+    sink: SinkTraits,
+    make_run: Callable[[SinkTraits, Batcher[Any]], Run],
+    folder: str | None,
+    as_json: bool,
+) -> Exit:
+    from forebay.cli.dry_run import DryRun
+    from forebay.cli.dry_run_view import show
+
+    if isinstance(reader, BrokerInput):
+        raise click.UsageError("--dry-run is for a file or stdin; leave it out")
+    batcher = DryRun(sink)
+    with output.showing_logs():
+        report = batcher.examine(reader, replace(make_run(batcher.traits, batcher), dry_dir=folder))
+    return show(report, as_json=as_json)
 
 
 def _topics_of_closing_line(reader: Input) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -115,6 +115,8 @@ class SinkTraits:
     makes_columns: bool = _flag()
     make_table: Callable[[list[str]], object] | None = _method()
     """Told the names in a header that has no rows below it."""
+    start_dry_run: Callable[[], Callable[[Sequence[Any], Sequence[Any]], list[str]]] | None = _method()
+    """Gives a function of rows and their keys, which gives the DDL that all its rows so far would need."""
     list_widenings: Callable[[], list[str]] | None = _method()
     """Gives a sentence for each column that the sink has widened."""
     untyped_columns: bool = _flag()

@@ -8,10 +8,11 @@ so those are spelt as `native` spells them.
 from __future__ import annotations
 
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from itertools import compress, count, islice, repeat
+from operator import setitem
 from typing import Any, TypeAlias
 
 from forebay.rows.records import shown
@@ -45,7 +46,7 @@ def frame_rows(frame: Any) -> Iterator[Rows] | None:
 
 def arrow_rows(batch: Any) -> Rows:
     """All the rows of an Arrow table or record batch whose columns have different names."""
-    return _rows(batch.schema.names, list(map(_arrow_values, batch.columns)))
+    return rows_from_columns(batch.schema.names, list(map(_arrow_values, batch.columns)))
 
 
 def _in_slices(names: list[Any], columns: list[Any], read: Callable[[Any], list[Any]]) -> Iterator[Rows]:
@@ -58,13 +59,17 @@ def _in_slices(names: list[Any], columns: list[Any], read: Callable[[Any], list[
         return iter(())
     step = min(_MOST_ROWS, _MOST_CELLS // len(columns) + 1)
     return (
-        _rows(names, [read(column[first : first + step]) for column in columns])
+        rows_from_columns(names, [read(column[first : first + step]) for column in columns])
         for first in range(0, len(columns[0]), step)
     )
 
 
-def _rows(names: Sequence[str], columns: list[list[Any]]) -> Rows:
-    return list(map(dict, map(zip, repeat(names), zip(*columns, strict=True))))
+def rows_from_columns(names: Sequence[str], columns: Sequence[Sequence[Any]]) -> Rows:
+    """Filling copies of one row, a column at a time, is quicker than making each row from pairs."""
+    rows = list(map(dict.copy, repeat(dict.fromkeys(names), len(columns[0]) if columns else 0)))
+    for name, values in zip(names, columns, strict=True):
+        deque(map(setitem, rows, repeat(name), values), maxlen=0)
+    return rows
 
 
 def _with_nanoseconds(value: Any, nanoseconds: int | None) -> Any:
@@ -159,7 +164,7 @@ def _arrow_values(array: Any) -> list[Any]:
     if arrow.types.is_dictionary(kind):
         return _arrow_values(array.dictionary_decode())
     if arrow.types.is_struct(kind):
-        rows = _rows([field.name for field in kind], list(map(_arrow_values, array.flatten())))
+        rows = rows_from_columns([field.name for field in kind], list(map(_arrow_values, array.flatten())))
         return [row if given else None for row, given in zip(rows, array.is_valid().to_pylist(), strict=True)]
     if arrow.types.is_map(kind):
         maps = _arrow_values(array.cast(arrow.list_(kind.field(0))))

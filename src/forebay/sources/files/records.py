@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from io import FileIO
-from itertools import repeat
-from operator import setitem
 from typing import Any, NamedTuple, TypeAlias
 
 from forebay.errors import ForebayError
@@ -83,11 +80,3 @@ class Chunk:
     def without(self, numbers: Container[int]) -> Chunk:
         rest = [index for index, number in enumerate(self.numbers) if number not in numbers]
         return replace(self, rows=[self.rows[x] for x in rest], numbers=[self.numbers[x] for x in rest])
-
-
-def rows_from_columns(names: Sequence[str], columns: Sequence[Sequence[Any]]) -> list[Any]:
-    """Filling copies of one row, a column at a time, is quicker than making each row from pairs."""
-    rows = list(map(dict.copy, repeat(dict.fromkeys(names), len(columns[0]))))
-    for name, values in zip(names, columns, strict=True):
-        deque(map(setitem, rows, repeat(name), values), maxlen=0)
-    return rows

@@ -41,8 +41,12 @@ class ServerTable(DriverTable):
         """Wait until no other forebay writer is altering the table, and keep them out."""
 
     @abstractmethod
+    def alterations(self, table: TableDefinition, changes: list[Change]) -> list[str]:
+        """The statements that make the table, or add and widen its columns."""
+
+    @abstractmethod
     def alter(self, table: TableDefinition, changes: list[Change]) -> None:
-        """Make the table, or add and widen its columns."""
+        """Run the `alterations`."""
 
     @abstractmethod
     def is_column_name(self, name: str) -> bool: ...
@@ -90,15 +94,12 @@ class ServerTable(DriverTable):
         examples: Mapping[str, Any],
         on_create: Callable[[], None],
     ) -> TableDefinition:
-        def plan(table: TableDefinition) -> list[Change]:
-            return creating.plan(table, self.target, rows, keys, examples, self.can_hold)
-
-        if not plan(table) and not table.unindexed(self.target.key):
+        if not self.plan(table, rows, keys, examples) and not table.unindexed(self.target.key):
             return table
         self.lock_definition(table)
         try:
             table = self.describe()  # another writer may have been first
-            if changes := [self._checked(table, change) for change in plan(table)]:
+            if changes := [self._checked(table, change) for change in self.plan(table, rows, keys, examples)]:
                 if not table.columns:
                     on_create()
                 self.alter(table, changes)
@@ -109,6 +110,21 @@ class ServerTable(DriverTable):
         finally:
             self.unlock_definition(table)
         return table
+
+    def plan(
+        self, table: TableDefinition, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
+    ) -> list[Change]:
+        return creating.plan(table, self.target, rows, keys, examples, self.can_hold)
+
+    def rehearse(self, table: TableDefinition, changes: list[Change]) -> list[str]:
+        altering = (
+            self.alterations(table, [self._checked(table, each) for each in changes]) if changes else []
+        )
+        key = table.unindexed(self.target.key)
+        return altering + ([self._unique_index(table, key)] if key else [])
+
+    def _unique_index(self, table: TableDefinition, key: list[str]) -> str:
+        return f"ALTER TABLE {table.sql} ADD UNIQUE ({', '.join(map(self.dialect.quote, key))})"
 
     def _checked(self, table: TableDefinition, change: Change) -> Change:
         if change.was is None and not self.is_column_name(change.name):
@@ -123,7 +139,7 @@ class ServerTable(DriverTable):
         names = ", ".join(map(self.dialect.quote, key))
         try:
             with self.backend.translating():
-                self.backend.execute(f"ALTER TABLE {table.sql} ADD UNIQUE ({names})")
+                self.backend.execute(self._unique_index(table, key))
         except Unavailable:
             raise
         except SinkError as error:

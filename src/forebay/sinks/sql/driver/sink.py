@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from forebay.rows import snapshot
 from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.creating import MadeColumns
+from forebay.sinks.sql.driver.rehearsal import Rehearsal
 from forebay.sinks.sql.driver.table import DriverTable
 from forebay.sinks.sql.driver.writer import DriverWriter
 from forebay.sinks.sql.session import Session
@@ -57,6 +58,10 @@ class DriverSink(TableSink):
     def make_table(self, names: list[str]) -> None:
         """Make the table with these columns and no rows. The first values to arrive choose their types."""
         self._run(lambda session: session.define(partial(_writer(session).make_table, names)))
+
+    def start_dry_run(self) -> Callable[[Sequence[Any], Sequence[Any]], list[str]]:
+        rehearsal = Rehearsal(self._made.examples)
+        return lambda rows, keys: self._run(lambda session: _writer(session).rehearse(rehearsal, rows, keys))
 
     def list_widenings(self) -> list[str]:
         return list(self._made.widenings)

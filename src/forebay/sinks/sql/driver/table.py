@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, cast
 
 from forebay.sinks.sql.backend import Backend, Outdated
-from forebay.sinks.sql.creating import UNDECIDED
+from forebay.sinks.sql.creating import UNDECIDED, Change
 from forebay.sinks.sql.driver.statements import Statements
 from forebay.sinks.sql.table import Block, Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
@@ -58,6 +58,16 @@ class DriverTable(ABC):
             examples: For some columns that may be new, a value of the type that they should have.
             on_create: To call just before the table is made.
         """
+
+    @abstractmethod
+    def plan(
+        self, table: TableDefinition, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
+    ) -> list[Change]:
+        """The columns that `extend` would add or widen."""
+
+    @abstractmethod
+    def rehearse(self, table: TableDefinition, changes: list[Change]) -> list[str]:
+        """The statements that `extend` would run for `changes`."""
 
     @abstractmethod
     def operators(self, table: TableDefinition, target: Target) -> Operators:

@@ -20,6 +20,7 @@ from forebay.rows import as_mapping
 from forebay.sinks.sql import upserts
 from forebay.sinks.sql.backend import Backend
 from forebay.sinks.sql.creating import MadeColumns, refuse_codes
+from forebay.sinks.sql.driver.rehearsal import Rehearsal
 from forebay.sinks.sql.driver.statements import Statements
 from forebay.sinks.sql.driver.table import DriverTable
 from forebay.sinks.sql.layout import lay_out, resolve
@@ -83,6 +84,11 @@ class DriverWriter(TableWriter):
         """Make a column for each name, as a row of NULLs would."""
         stored = [name for name in names if name.lower() != (self.target.delete or "").lower()]
         self._table.extend(self.definition(), [], stored, self._made.examples, on_create)
+
+    def rehearse(self, rehearsal: Rehearsal, rows: Sequence[Row], keys: Sequence[Any]) -> list[str]:
+        table = self.definition()
+        with self.backend.translating():
+            return rehearsal.add(self._table, table, rows, keys) if self._options.create else []
 
     def scope(self) -> Scope:
         table = self.definition()

@@ -110,7 +110,7 @@ class MySQLTable(ServerTable):
             self.backend.execute(f"DO RELEASE_LOCK({_lock_name(table)})")
         self.backend.begin()
 
-    def alter(self, table: TableDefinition, changes: list[Change]) -> None:
+    def alterations(self, table: TableDefinition, changes: list[Change]) -> list[str]:
         quote, key = self.dialect.quote, creating.key_among(changes, table, self.target)
         parts, respellings = [], []
         for change in changes:
@@ -121,22 +121,24 @@ class MySQLTable(ServerTable):
             parts.append(f"{verb}{quote(name)} {declared} COMMENT '{change.comment}'")
             if kind == "text" and was in catalog.AS_TEXT:
                 respellings.append(f"{quote(name)} = {catalog.AS_TEXT[was].format(quote(name))}")
-        if respellings:
+        if table.columns:
+            updates = [f"UPDATE {table.sql} SET {', '.join(respellings)}"] if respellings else []
+            return [f"ALTER TABLE {table.sql} {', '.join(parts)}", *updates]
+        parts += [f"PRIMARY KEY ({', '.join(map(quote, key))})"] if key else []
+        return [f"CREATE TABLE {table.sql} ({', '.join(parts)}) ENGINE=InnoDB CHARSET=utf8mb4"]
+
+    def alter(self, table: TableDefinition, changes: list[Change]) -> None:
+        definition, *updates = self.alterations(table, changes)
+        if updates:
             # No row may arrive between the ALTER and the UPDATE. If either fails, BEGIN ends this lock.
             try:
                 self.backend.execute(f"LOCK TABLES {table.sql} WRITE")
             except pymysql.Error as error:
                 if error.args[0] not in (_DATABASE_DENIED, _TABLE_DENIED):
                     raise
-        if table.columns:
-            self.backend.execute(f"ALTER TABLE {table.sql} {', '.join(parts)}")
-        else:
-            parts += [f"PRIMARY KEY ({', '.join(map(quote, key))})"] if key else []
-            self.backend.execute(
-                f"CREATE TABLE {table.sql} ({', '.join(parts)}) ENGINE=InnoDB CHARSET=utf8mb4"
-            )
-        if respellings:
-            self.backend.execute(f"UPDATE {table.sql} SET {', '.join(respellings)}", "UNLOCK TABLES")
+        self.backend.execute(definition)
+        if updates:
+            self.backend.execute(*updates, "UNLOCK TABLES")
 
     def is_column_name(self, name: str) -> bool:
         allowed = re.fullmatch(r"[ -\ud7ff\ue000-\uffff]+", name) is not None

@@ -109,8 +109,7 @@ class PostgresTable(ServerTable):
         name = postgres_literal(table.sql)
         self.backend.execute(f"SELECT 1 FROM pg_advisory_xact_lock(hashtext('forebay'), hashtext({name}))")
 
-    def alter(self, table: TableDefinition, changes: list[Change]) -> None:
-        # This is part of the rows' transaction, so a bad row leaves no column behind.
+    def alterations(self, table: TableDefinition, changes: list[Change]) -> list[str]:
         quote, parts, comments = self.dialect.quote, [], []
         for change in changes:
             name, kind, was, _ = change
@@ -129,8 +128,12 @@ class PostgresTable(ServerTable):
             key = [quote(name) for name in creating.key_among(changes, table, self.target)]
             parts += [f"PRIMARY KEY ({', '.join(key)})"] if key else []
             statements = [f"CREATE TABLE {table.sql} ({', '.join(parts)})"]
+        return statements + comments
+
+    def alter(self, table: TableDefinition, changes: list[Change]) -> None:
+        # This is part of the rows' transaction, so a bad row leaves no column behind.
         try:
-            self.backend.execute("SET LOCAL extra_float_digits = 3", *statements, *comments)
+            self.backend.execute("SET LOCAL extra_float_digits = 3", *self.alterations(table, changes))
         except psycopg.Error as error:
             if error.sqlstate != _USED_BY_A_VIEW:
                 raise

@@ -26,11 +26,12 @@ class SQLiteBackend(DriverBackend):
 
     database = "sqlite"
 
-    def __init__(self, path: str, create: bool) -> None:
+    def __init__(self, path: str, create: bool, *, in_memory: bool = False) -> None:
         self.path = path
+        mode = "memory" if in_memory else "rwc" if create else "rw"
         try:
             self.connection = sqlite3.connect(
-                f"file://{quote(os.fsencode(path))}?mode={'rwc' if create else 'rw'}",
+                f"file://{quote(os.fsencode(path))}?mode={mode}",
                 uri=True,
                 timeout=_BUSY_TIMEOUT,
                 isolation_level=None,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
-from typing import TypeVar, Unpack
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, Unpack
 from urllib.parse import quote
 
 from forebay.errors import Broken, StorageError
@@ -41,6 +41,11 @@ class SQLite(DriverSink):
         self.path = connector.path
         place = {"dest": f"sqlite:///{quote(os.fsencode(self.path))}", "table": table}
         super().__init__(f"{connector.name}/{table}", place, connector, target, SQLiteTable)
+        self._file = connector
+
+    def start_dry_run(self) -> Callable[[Sequence[Any], Sequence[Any]], list[str]]:
+        self._file.imagine_if_new()
+        return super().start_dry_run()
 
 
 class SQLiteConnector(Connector):
@@ -54,12 +59,18 @@ class SQLiteConnector(Connector):
         self.path = os.path.abspath(os.path.expanduser(path))  # a later chdir cannot move the file
         self.name = f"sqlite://{self.path}"
         self._create = create
+        self._in_memory = False
 
     def identity(self) -> object:
         return os.path.realpath(self.path)
 
     def connect(self) -> SQLiteBackend:
-        return SQLiteBackend(self.path, self._create)
+        return SQLiteBackend(self.path, self._create, in_memory=self._in_memory)
+
+    def imagine_if_new(self) -> None:
+        """If connecting would make the database, connect to an empty one in memory instead."""
+        is_new = not os.path.exists(self.path) or not os.path.getsize(self.path)
+        self._in_memory = self._create and is_new and os.path.isdir(os.path.dirname(self.path))
 
     def close(self, sessions: Connections[Session]) -> None:
         with no_fork():

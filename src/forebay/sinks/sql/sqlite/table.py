@@ -15,7 +15,7 @@ from forebay.errors import Broken, Refusal
 from forebay.model.spelling import spell
 from forebay.rows import shown
 from forebay.sinks.sql.backend import about_column
-from forebay.sinks.sql.creating import declared_as, wanted_keys
+from forebay.sinks.sql.creating import Change, declared_as, key_among, wanted_keys
 from forebay.sinks.sql.dialects import SQLITE, ascii_lower
 from forebay.sinks.sql.driver.statements import Statements
 from forebay.sinks.sql.driver.table import DriverTable
@@ -125,13 +125,25 @@ class SQLiteTable(DriverTable):
         table = self.describe()  # another writer may have been first
         if not table.columns:
             on_create()
-        self.backend.execute(
-            *self._alterations(table, list(wanted_keys(keys, table, self._target)), examples)
-        )
+        self.backend.execute(*self._alterations(table, self.plan(table, rows, keys, examples)))
         if key := (table := self.describe()).unindexed(self._target.key):
             self._index(table, key)
             table = self.describe()
         return table
+
+    def plan(
+        self, table: TableDefinition, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
+    ) -> list[Change]:
+        # A column with no type keeps each value as it is given: "007" stays text and 1.0 stays real.
+        def kind(name: str) -> str:
+            is_text = isinstance(examples.get(name), str)
+            return declared_as(name, table, self._target) or ("text" if is_text else "")
+
+        return [Change(name, kind(name)) for name in wanted_keys(keys, table, self._target)]
+
+    def rehearse(self, table: TableDefinition, changes: list[Change]) -> list[str]:
+        key = key_among(changes, table, self._target) or table.unindexed(self._target.key)
+        return self._alterations(table, changes) + ([self._unique_index(table, key)] if key else [])
 
     def blocks(self, rows: Sequence[Row], columns: list[Column]) -> Iterable[Block]:
         return blocks_alike(rows, columns)  # VALUES has no way to ask for a default
@@ -173,21 +185,15 @@ class SQLiteTable(DriverTable):
                 bindable(column_values, column, thorough=True)
             raise Refusal("a value is over 2 GB, or a key holds a lone surrogate", code="value") from None
 
-    def _alterations(
-        self, table: TableDefinition, names: list[str], examples: Mapping[str, Any]
-    ) -> list[str]:
-        if len(table.columns) + len(names) > (most := self._db.getlimit(sqlite3.SQLITE_LIMIT_COLUMN)):
+    def _alterations(self, table: TableDefinition, changes: list[Change]) -> list[str]:
+        if len(table.columns) + len(changes) > (most := self._db.getlimit(sqlite3.SQLITE_LIMIT_COLUMN)):
             message = f"a row's keys would take the table past {most} columns; nest them under one key"
             raise Refusal(message, code="column")
         key, definitions = set(map(ascii_lower, self._target.key)), []
-        for name in names:
+        for name, kind, *_ in changes:
             if "\0" in name:
                 message = f"the key {shown(name)} holds a NUL, which no column's name can; rename it"
                 raise Refusal(message, code="column")
-            # A column with no type keeps each value as it is given: "007" stays text and 1.0 stays real.
-            kind = declared_as(name, table, self._target)
-            if kind is None and isinstance(examples.get(name), str):
-                kind = "text"
             declared = f" {kind.upper()}" if kind else ""
             required = " NOT NULL" if ascii_lower(name) in key and not table.columns else ""
             definitions.append(SQLITE.quote(name) + declared + required)
@@ -195,13 +201,16 @@ class SQLiteTable(DriverTable):
             return [f"ALTER TABLE {table.sql} ADD COLUMN {definition}" for definition in definitions]
         return [f"CREATE TABLE {table.sql} ({', '.join(definitions)})"]
 
-    def _index(self, table: TableDefinition, key: list[str]) -> None:
-        names = ", ".join(map(SQLITE.quote, key))
+    def _unique_index(self, table: TableDefinition, key: list[str]) -> str:
         # A table that is renamed takes its index along, so the table's name alone would not be unique.
         [(version,)] = self.backend.execute("PRAGMA schema_version")
         index = SQLITE.quote(f"{table.name}_key_{version}")
+        return f"CREATE UNIQUE INDEX {index} ON {table.sql} ({', '.join(map(SQLITE.quote, key))})"
+
+    def _index(self, table: TableDefinition, key: list[str]) -> None:
+        names = ", ".join(map(SQLITE.quote, key))
         try:
-            self.backend.execute(f"CREATE UNIQUE INDEX {index} ON {table.sql} ({names})")
+            self.backend.execute(self._unique_index(table, key))
         except sqlite3.IntegrityError:
             raise Broken(
                 f"rows already in {table.sql} repeat the key ({names}); remove the repeats"

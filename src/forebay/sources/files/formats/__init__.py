@@ -60,4 +60,7 @@ def parser_for(sample: Sample, options: ReadOptions, named_like: str | None = No
     for signature, fault in _NOT_TEXT.items() if format != "parquet" else ():
         if re.match(signature, sample.head):
             raise InputError(f"{sample.name} {fault}")
-    return FORMATS["json" if options.records and format == "jsonl" else format].parser(sample, options)
+    parser = FORMATS["json" if options.records and format == "jsonl" else format].parser(sample, options)
+    if options.on_parser:
+        options.on_parser(parser)
+    return parser

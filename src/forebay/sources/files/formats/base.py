@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from forebay.sources.files.cells.columns import Columns
@@ -28,6 +28,7 @@ class ReadOptions:
         columns: Gives the cells of a CSV their types.
         added_columns: The table's columns that the run fills, and so no file has.
         follow: The inputs are followed, so their rows may be yet to come.
+        on_parser: Told of each parser that is made.
         stop: Set when reading should end.
     """
 
@@ -40,6 +41,7 @@ class ReadOptions:
     columns: Columns = field(default_factory=Columns)
     added_columns: Sequence[str | None] = ()
     follow: bool = False
+    on_parser: Callable[[Parser], object] | None = None
     stop: threading.Event = field(default_factory=threading.Event)
 
 

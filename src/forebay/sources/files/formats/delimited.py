@@ -17,6 +17,7 @@ from jiter import to_json
 
 from forebay.model.parcel import Unreadable
 from forebay.rows import plain
+from forebay.rows.frames import rows_from_columns
 from forebay.sources.files.cells.columns import Sheet
 from forebay.sources.files.cells.convert import Conversion
 from forebay.sources.files.content import CutShort
@@ -24,7 +25,7 @@ from forebay.sources.files.formats.base import FIRST_RECORD_BYTES, Parser, ReadO
 from forebay.sources.files.formats.csv_records import Records, Splitter
 from forebay.sources.files.formats.header import NO_DELIMITER, find_layout
 from forebay.sources.files.formats.json_lines import is_object
-from forebay.sources.files.records import Chunk, InputError, Place, Sample, rows_from_columns
+from forebay.sources.files.records import Chunk, InputError, Place, Sample
 
 log = logging.getLogger("forebay")
 
@@ -177,7 +178,7 @@ class CSVParser(Parser):
             conversions, errors = self._plan(), dict[int, str]()
             columns = records.columns
             values = [each.values(cells, errors) for each, cells in zip(conversions, columns, strict=True)]
-            rows = rows_from_columns([each.name for each in conversions], values)
+            rows += rows_from_columns([each.name for each in conversions], values)
             if self._totals_line == records.numbers[-1]:
                 errors[len(rows) - 1] = "the last row looks like totals, not data; if it is data, pipe it in"
             for index, error in errors.items():

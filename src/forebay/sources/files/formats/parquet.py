@@ -7,15 +7,16 @@ have no offsets: a place has the row's number, and the offset 0 until the last r
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from forebay.model.parcel import Unreadable
+from forebay.rows.frames import arrow_rows
 from forebay.sinks.connections import driver
 from forebay.sources.files.content import Changed, CutShort
 from forebay.sources.files.formats.base import FIRST_RECORD_BYTES, Parser, ReadOptions
-from forebay.sources.files.records import Chunk, InputError, Place, Row, Sample, rows_from_columns
+from forebay.sources.files.records import Chunk, InputError, Place, Row, Sample
 
 _MAGIC = b"PAR1"
 _CHUNK_BYTES = 2**20
@@ -123,29 +124,11 @@ def _batches(file: Any, skipped: int, most_rows: int) -> Iterator[Any]:
             skipped = max(skipped - len(batch), 0)
 
 
-def _rows(batch: Any) -> list[Row | Unreadable]:
+def _rows(batch: Any) -> Sequence[Row | Unreadable]:
     try:
-        return rows_from_columns(batch.schema.names, list(map(_values, batch.columns)))
-    except (ValueError, OverflowError, KeyError):
+        return arrow_rows(batch)
+    except (ValueError, OverflowError):
         if len(batch) > 1:
             return [row for index in range(len(batch)) for row in _rows(batch.slice(index, 1))]
-        error = "a date is outside the years 1 to 9999, a map repeats a key, or some text is not UTF-8"
+        error = "a date is outside the years 1 to 9999, or some text is not UTF-8"
         return [Unreadable(batch.to_string(preview_cols=batch.num_columns), error)]
-
-
-def _values(column: Any) -> list[Any]:
-    """Python's times have no nanoseconds, so a column that uses them becomes ISO 8601 text."""
-    import pyarrow
-
-    kind = column.type
-    if (pyarrow.types.is_timestamp(kind) or pyarrow.types.is_time(kind)) and kind.unit == "ns":
-        in_microseconds = (
-            pyarrow.time64("us") if pyarrow.types.is_time(kind) else pyarrow.timestamp("us", kind.tz)
-        )
-        try:
-            column = column.cast(in_microseconds)
-        except pyarrow.ArrowInvalid:
-            column = column.cast(pyarrow.string())
-    has_dicts = int(pyarrow.__version__.partition(".")[0]) >= 20  # before that, a map is a list of pairs
-    values: list[Any] = column.to_pylist(maps_as_pydicts="strict") if has_dicts else column.to_pylist()
-    return values
