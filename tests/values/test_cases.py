@@ -12,11 +12,13 @@ from forebay.rows import to_json
 from tests.values.cases import CASES, REFUSED, UNTRIED
 from tests.values.destinations import column_name
 
-DATABASES = ["sqlite", "postgres", "mariadb"]
-DESTINATIONS = [
-    *(f"{writer}-{store}" for writer in ("sink", "csv", "sqlalchemy", "django") for store in DATABASES),
-    *("async-sqlite", "async-postgres", "sink-clickhouse", "csv-clickhouse", "sink-parquet"),
+QUICK = ["sink-sqlite", "sink-postgres", "sink-parquet", "csv-sqlite", "csv-postgres", "sqlalchemy-sqlite"]
+SLOW = [
+    *(f"{writer}-mariadb" for writer in ("sink", "csv", "sqlalchemy", "django")),
+    *("sqlalchemy-postgres", "django-sqlite", "django-postgres", "async-sqlite", "async-postgres"),
+    *("sink-clickhouse", "csv-clickhouse"),
 ]
+DESTINATIONS = [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 
 
 class Trial(NamedTuple):

@@ -14,7 +14,7 @@ from tests.cli.piping import finish, pipe, piping, send, until, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
-DATABASES = ["sqlite", "postgres", "mariadb"]
+DATABASES = ["sqlite", "postgres", pytest.param("mariadb", marks=pytest.mark.slow)]
 
 
 @pytest.fixture
@@ -92,6 +92,7 @@ def test_without_create_a_cell_that_would_change_is_refused_with_the_flag(db):
     assert db.rows() == [(10001,), (10002,), (94110,)]
 
 
+@pytest.mark.slow
 def test_a_stream_that_was_judged_by_its_start_widens_its_column(db):
     with piping("-", db.url, "--table", "events", "--create", "--format", "csv", "--json") as process:
         send(process, "id,v\n1,1.5\n")

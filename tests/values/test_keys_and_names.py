@@ -48,7 +48,7 @@ def test_two_table_names_that_differ_only_past_the_limit_never_share_a_table(ope
     assert all(len(db.ids(f'"{table}"')) == 1 for (table,) in tables)
 
 
-@pytest.mark.parametrize("name", ["postgres", "mariadb"])
+@pytest.mark.parametrize("name", ["postgres", pytest.param("mariadb", marks=pytest.mark.slow)])
 def test_headings_past_the_limit_load_under_shortened_names(open_database, tmp_path, name):
     db, heading = open_database(name), "Número de hogares " * 5
     (tmp_path / "in.csv").write_text(f"{heading}2025,{heading}2026\n1,2\n", "utf-8")

@@ -69,7 +69,9 @@ def random_column(random, length):
 
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))])
-@pytest.mark.parametrize("store", ["sqlite", "postgres", "mariadb", "parquet"])
+@pytest.mark.parametrize(
+    "store", ["sqlite", "postgres", pytest.param("mariadb", marks=pytest.mark.slow), "parquet"]
+)
 def test_each_cell_reads_back_with_its_own_value(open_database, tmp_path, store, seed):
     random, length, width = Random(seed), 12, 80
     rows = list(zip(range(length), *(random_column(random, length) for _ in range(width)), strict=True))

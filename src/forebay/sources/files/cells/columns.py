@@ -134,7 +134,8 @@ class Columns:
         names = list(map(self._column_name, sheet.headers))
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
-            raise InputError(f'{sheet.name} has two headers for the column "{twice}"; rename one')
+            remedy = "rename one, or load this file by itself with --columns"
+            raise InputError(f"{sheet.name} has two headers for the column {shown(twice)}; {remedy}")
         for name in self.options.types:
             if self._column_name(name) not in names:
                 self._say(f"--type names the column {shown(name)}, which {sheet.name} does not have")
