@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import select
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import psycopg
+from psycopg.abc import Buffer
 from psycopg.adapt import Transformer
 from psycopg.errors import error_from_result
 from psycopg.pq import DiagnosticField, ExecStatus
@@ -38,7 +39,7 @@ class Libpq:
         self._libpq = connection.pgconn
         self._loader = Transformer(connection)
 
-    def run(self, statements: Sequence[str], copies: Sequence[Iterable[bytes]] = ()) -> list[PGresult]:
+    def run(self, statements: Sequence[str], copies: Sequence[Iterable[Buffer]] = ()) -> list[PGresult]:
         """Send `statements` in one message. `copies` has the pieces of data for each COPY among them."""
         opening, self.opening = self.opening, ()
         self.message = ";".join([*opening, *statements])
@@ -47,15 +48,12 @@ class Libpq:
         self.may_have_run = not copies
         self._flush()
         failure: Exception | None = None
-        unsent: list[Iterator[bytes]] = list(map(iter, copies))
+        unsent: list[Iterator[Buffer]] = list(map(iter, copies))
         if unsent:
-            # The first piece is made while the server gets ready. Then the server's answer needs no wait, and
-            # producers get the GIL later, when the server has the rows to work on.
             try:
-                unsent[0] = chain(list(islice(unsent[0], 1)), unsent[0])
+                unsent[0] = self._make_ahead(unsent[0])
             except Exception as error:
                 failure = error  # raised once the server has answered
-            self._libpq.consume_input()
         results = []
         while (result := self._next_result()) is not None:
             if result.status == ExecStatus.COPY_IN:
@@ -79,7 +77,17 @@ class Libpq:
         self._loader.set_pgresult(result)
         return self._loader.load_rows(0, result.ntuples, tuple)
 
-    def _copy(self, pieces: Iterator[bytes]) -> Exception | None:
+    def _make_ahead(self, pieces: Iterator[Buffer]) -> Iterator[Buffer]:
+        """Make pieces until the server has had time to get ready for them."""
+        made = []
+        for piece in pieces:
+            made.append(piece)
+            self._libpq.consume_input()
+            if not self._libpq.is_busy():
+                break
+        return chain(made, pieces)
+
+    def _copy(self, pieces: Iterator[Buffer]) -> Exception | None:
         """Gives what making a piece raised, if anything, since the COPY must be ended before it is raised."""
         while True:
             try:

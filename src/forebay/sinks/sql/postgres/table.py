@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from operator import call
 from typing import Any
 
 import psycopg
@@ -76,7 +75,7 @@ class PostgresTable(ServerTable):
         if self._can_copy(sql, block):
             data_format, data = copy_data(block, self.backend.connection)
             copy = f"COPY {into} FROM STDIN (FORMAT {data_format})"
-            self.backend.defer([Deferred(copy, map(call, [data]), names)])
+            self.backend.defer([Deferred(copy, data, names)])
             return 0
         if not names:
             statements = [f"INSERT INTO {sql.table.sql} DEFAULT VALUES{ending}"] * block.size

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date, datetime, timedelta
 from operator import attrgetter
 from types import NoneType
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import psycopg
+from psycopg.abc import Buffer
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.copy import Copy, FileWriter
 
@@ -32,6 +32,8 @@ _BINARY: dict[str, tuple[type, str]] = {
 }
 """By a column's type: the Python type that psycopg encodes quickly for it, and the type to encode as."""
 _IN_ARRAYS = {*_BINARY, "numeric", "float4", "time", "interval"}
+_TEXT_ROWS = 500
+"""The rows in one piece of a COPY in text."""
 _JSONB_VERSION = "\x01"
 _COPY_ESCAPES = {"\\": r"\\", "\t": r"\t", "\n": r"\n", "\r": r"\r"}
 _SPELT_APART = {bytes, timedelta, list}
@@ -46,15 +48,15 @@ class _Fitted(NamedTuple):
     types: set[type]
 
 
-def copy_data(block: Block, connection: psycopg.Connection[Any]) -> tuple[str, Callable[[], bytes]]:
-    """The name of a format of COPY, and a function that gives the rows in it.
+def copy_data(block: Block, connection: psycopg.Connection[Any]) -> tuple[str, Iterator[Buffer]]:
+    """The name of a format of COPY, and the rows in it. Each piece is encoded only when it is asked for.
 
-    Binary is faster at both ends, so it is used whenever every value suits it.
+    All the values are checked first. Binary is faster at both ends, so it is used if every value suits it.
     """
     columns = list(map(_fitted, block.values, block.columns))
     if all(_suits_binary(*column) for column in columns):
-        return "binary", lambda: _binary(columns, connection)
-    return "text", lambda: _copy_text(columns, block.size)
+        return "binary", _binary(columns, connection)
+    return "text", _copy_text(columns, block.size)
 
 
 def literals(values: list[Any], column: Column) -> list[str]:
@@ -95,22 +97,23 @@ def _suits_binary(type_name: str, values: list[Any], types: set[type]) -> bool:
     return type_name != "timestamptz" or all(map(attrgetter("tzinfo"), filter(None, values)))
 
 
-def _binary(columns: Sequence[_Fitted], connection: psycopg.Connection[Any]) -> bytes:
+def _binary(columns: Sequence[_Fitted], connection: psycopg.Connection[Any]) -> Iterator[Buffer]:
     fields = [
         [text and _JSONB_VERSION + text for text in values] if type_name == "jsonb" else values
         for type_name, values, _ in columns
     ]
-    data = io.BytesIO()
-    with Copy(connection.cursor(), binary=True, writer=FileWriter(data)) as copy:
-        copy.set_types([_BINARY[column.type_name][1] for column in columns])
-        deque(map(copy.write_row, zip(*fields, strict=True)), maxlen=0)
-    return data.getvalue()
+    copy = Copy(connection.cursor(), binary=True, writer=FileWriter(io.BytesIO()))
+    copy.set_types([_BINARY[column.type_name][1] for column in columns])
+    # The formatter gives nothing for a row until it has a full buffer.
+    yield from filter(None, map(copy.formatter.write_row, zip(*fields, strict=True)))
+    yield copy.formatter.end()
 
 
-def _copy_text(columns: Sequence[_Fitted], size: int) -> bytes:
+def _copy_text(columns: Sequence[_Fitted], size: int) -> Iterator[Buffer]:
     line = "\t".join(["%s"] * len(columns)) + "\n"
-    fields = [_copy_fields(values, types) for _, values, types in columns]
-    return (line * size % tuple(row_after_row(fields))).encode()
+    for first in range(0, size, _TEXT_ROWS):
+        fields = [_copy_fields(values[first : first + _TEXT_ROWS], types) for _, values, types in columns]
+        yield (line * len(fields[0]) % tuple(row_after_row(fields))).encode()
 
 
 def _copy_fields(values: list[Any], types: set[type]) -> list[Any]:
