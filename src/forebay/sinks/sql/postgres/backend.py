@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import psycopg
+from psycopg.abc import Buffer
 from psycopg.pq.abc import PGresult
 
 from forebay.errors import Refusal, SinkError, Unavailable
@@ -38,7 +39,7 @@ class Deferred(NamedTuple):
     """
 
     sql: str
-    data: Iterable[bytes] | None = None
+    data: Iterable[Buffer] | None = None
     columns: Sequence[str] = ()
     find_column: Callable[[str | None], str | None] | None = None
 

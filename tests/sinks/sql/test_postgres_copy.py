@@ -1,0 +1,61 @@
+"""A COPY that is sent in many pieces."""
+
+from contextlib import closing
+
+import pytest
+
+from forebay import Batcher, Unavailable
+
+ROWS = 3_001
+EITHER_FORMAT = pytest.mark.parametrize("amount", ["INT", "NUMERIC"], ids=["binary", "text"])
+
+
+def rows():
+    return [{"id": n, "note": None if n % 7 else f"\t{n}\\" * 40, "amount": n} for n in range(ROWS)]
+
+
+@EITHER_FORMAT
+def test_all_the_pieces_are_one_statement(postgres, amount):
+    postgres.create(f"id INT, note TEXT, amount {amount}")
+    postgres.sink()(rows())
+    assert postgres.rows() == [tuple(row.values()) for row in rows()]
+    assert postgres.sql("SELECT count(DISTINCT (xmin::text, cmin::text)) FROM events") == [(1,)]
+
+
+@EITHER_FORMAT
+def test_bad_rows_in_the_first_and_last_pieces_cost_only_themselves(postgres, amount):
+    postgres.create(f"id INT, note TEXT NOT NULL, amount {amount} CHECK (amount >= 0)")
+    given, letters = [row | {"note": "x" * 99} for row in rows()], []
+    given[1]["note"], given[1500]["id"], given[-1]["amount"] = None, 2**40, -1
+    with Batcher(postgres.sink(), dead_letters=letters.append) as batcher:
+        batcher.put_many(given)
+    assert [letter.item for letter in letters] == [given[1], given[1500], given[-1]]
+    assert '"note"' in letters[0].error and '"id"' in letters[1].error
+    assert postgres.ids() == [n for n in range(ROWS - 1) if n not in (1, 1500)]
+
+
+@EITHER_FORMAT
+def test_a_failure_after_the_server_has_rows_commits_none(postgres, amount, monkeypatch):
+    from forebay.sinks.sql.postgres import table
+
+    def fails_after_a_piece(block, connection):
+        def some_pieces():
+            yield next(pieces)
+            # Empty pieces let the sender see that the server is ready, and pass on the first piece.
+            while not any(done for (done,) in watcher.execute(progress)):
+                yield b""
+            raise Unavailable("the encoder failed")
+
+        data_format, pieces = copy_data(block, connection)
+        return data_format, some_pieces()
+
+    postgres.create(f"id INT, note TEXT, amount {amount}")
+    sink, copy_data = postgres.sink(), table.copy_data
+    progress = "SELECT bytes_processed FROM pg_stat_progress_copy"
+    with closing(postgres.server.connect()) as watcher, monkeypatch.context() as patch:
+        patch.setattr(table, "copy_data", fails_after_a_piece)
+        with pytest.raises(Unavailable, match="encoder") as caught:
+            sink(rows())
+    assert not caught.value.maybe_written and postgres.rows() == []
+    sink(rows())
+    assert len(postgres.ids()) == ROWS
