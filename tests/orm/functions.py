@@ -1,7 +1,5 @@
 """`Transaction` and `DjangoTransaction` behind one face, so that one function serves every library."""
 
-from collections import Counter
-
 from forebay.sinks import Transaction
 from tests import needs
 
@@ -50,28 +48,3 @@ def transaction(shop, body=Lent.insert, name="billing", **options):
         sink = Transaction(shop.engine, write_async if shop.library == "async" else write, name=name)
     sink.calls = calls
     return shop.keep(sink)
-
-
-def meter(lent, events):
-    """The function of docs/recipes/metering.md, in each database's SQL."""
-    is_mysql = lent.vendor == "mysql"
-    calls = Counter()
-    for event in sorted(events, key=lambda event: event["id"]):
-        # The ORMs have MySQL count the rows that it finds, so an update cannot stand in for "do nothing".
-        ending = "ON DUPLICATE KEY UPDATE id = id" if is_mysql else "ON CONFLICT (id) DO NOTHING"
-        statement = "INSERT INTO events (id, tenant) VALUES (?, ?)"
-        if is_mysql and lent.library != "driver":
-            try:
-                is_new = lent.run(statement, event["id"], event["tenant"])
-            except Exception as error:
-                if "Duplicate entry" not in str(error):
-                    raise
-                is_new = False
-        else:
-            is_new = lent.run(f"{statement} {ending}", event["id"], event["tenant"])
-        if is_new:
-            calls[event["tenant"]] += 1
-    for tenant, count in sorted(calls.items()):
-        ending = "ON DUPLICATE KEY UPDATE" if is_mysql else "ON CONFLICT (tenant) DO UPDATE SET"
-        statement = f"INSERT INTO totals (tenant, calls) VALUES (?, ?) {ending} calls = totals.calls + ?"
-        lent.run(statement, tenant, count, count)

@@ -16,6 +16,7 @@ from tests.orm.commits import CommitRelay
 from tests.orm.functions import Lent, transaction
 from tests.orm.shop import DRIVERS, EVERY_SINK, REMOTE_SINKS
 from tests.orm.support import SQLALCHEMY, numbered
+from tests.servers.postgres import PgBouncer
 from tests.servers.relay import Relay
 
 MARIADB = [name for name in EVERY_SINK if "mariadb" in name]
@@ -322,6 +323,21 @@ def test_write_may_change_the_search_path(shop):
     for count in (2, 3):
         shop.write(sink, numbered(events(count)))
     assert shop.db.ids("tenant.events") == [0, 1, 2]
+
+
+@with_shop("driver-postgres")
+def test_it_works_through_pgbouncer(shop):
+    def write(connection, items):
+        connection.cursor().executemany("INSERT INTO events VALUES (%(id)s, %(tenant)s)", items)
+
+    shop.create("events")
+    with PgBouncer(shop.db.server) as bouncer:
+        for _ in range(
+            2
+        ):  # the second client gets the session in which the first may have prepared a statement
+            sink = shop.keep(Transaction(bouncer.url, write, name="billing"))
+            assert shop.send(sink, events(20), batch_size=2) == []
+    assert shop.db.ids() == sorted([*range(20)] * 2)
 
 
 @with_shop(*DRIVERS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from django.db import connections
@@ -32,4 +33,8 @@ class DjangoTransaction(FunctionSink):
         connector = DjangoConnector(using)
         if (vendor := connections[connector.alias()].vendor) not in DIALECTS:
             raise no_ledger(vendor)
-        super().__init__(name, connector, lambda _, items: write(items), DjangoLoan)
+        super().__init__(name, connector, partial(_call_with_items, write), DjangoLoan)
+
+
+def _call_with_items(write: Callable[[list[Any]], object], connection: Any, items: list[Any]) -> object:
+    return write(items)

@@ -78,9 +78,8 @@ class FunctionWriter(NamedWriter):
         return scope._replace(schema=self._postgres_schema)
 
     def prepare(self, items: Sequence[Any], *, stale: bool) -> list[Any]:
-        return list(
-            map(deep_copy, items)
-        )  # the function may change them, and a later attempt needs them again
+        # The function may change its items, and a later attempt needs them as they were.
+        return list(map(deep_copy, items))
 
     def write(self, prepared: list[Any], on_create: Callable[[], None]) -> None:
         returned = self._function(self.backend.connection, prepared)  # type: ignore[attr-defined]

@@ -32,7 +32,7 @@ class FunctionSink(NamedSink):
 
     session_class = FunctionSession
     snapshot = staticmethod(deep_copy)
-    updates = True  # the function may
+    updates = True  # the function may overwrite rows
 
     def __init__(
         self,
