@@ -1,15 +1,19 @@
-"""`forebay pipe` beside the fastest plain loaders and `sqlite-utils`, as whole commands."""
+"""`forebay pipe` beside the fastest plain loaders, `psql` and `sqlite-utils`, as whole commands."""
 
+import csv
 import json
 import sqlite3
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Comparison, Figures, Run, Target
+from tests import needs
+from tests.servers.postgres import PostgresServer
 
 LINES = 1_000_000
 
@@ -38,6 +42,19 @@ with adbc_driver_sqlite.dbapi.connect("events.db", autocommit=True) as db, db.cu
         cursor.adbc_ingest("events", batch, mode=mode)
         mode = "append"
 """
+# Columns with types, so that SQLite stores numbers as forebay does.
+CSV_READER = """
+import csv, itertools, sqlite3, sys
+db = sqlite3.connect("events.db")
+db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+db.execute("CREATE TABLE events (id INTEGER, user TEXT, event TEXT, value REAL, time REAL)")
+with open(sys.argv[1], newline="") as file:
+    next(reader := csv.reader(file))
+    while rows := list(itertools.islice(reader, 5000)):
+        with db:
+            db.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", rows)
+"""
+POSTGRES_COLUMNS = 'id BIGINT, "user" TEXT, event TEXT, value FLOAT8, time FLOAT8'
 
 
 def plain_loaders(rows):
@@ -77,6 +94,14 @@ def write_events(file, lines, row=flat_event):
     return file
 
 
+def write_csv(file):
+    with open(file, "w", newline="") as out:
+        writer = csv.DictWriter(out, flat_event(0))
+        writer.writeheader()
+        writer.writerows(map(flat_event, range(LINES)))
+    return file
+
+
 def execute(command, file):
     """Seconds taken, rows in the table, and the most memory held, in MB."""
     arguments = [sys.executable, *(word.replace("{file}", str(file)) for word in command)]
@@ -95,6 +120,14 @@ def timed(command, file):
     return Run(seconds, LINES, rows)
 
 
+def into_postgres(server, command):
+    server.sql(f"DROP TABLE IF EXISTS events; CREATE TABLE events ({POSTGRES_COLUMNS})")
+    server.sql("CHECKPOINT")
+    began = time.perf_counter()
+    subprocess.run(command, check=True, capture_output=True)
+    return Run(time.perf_counter() - began, LINES, server.sql("SELECT count(*) FROM events")[0][0])
+
+
 def compared(title, commands, file, targets):
     return Comparison(
         f"{LINES:,} {title}",
@@ -103,8 +136,25 @@ def compared(title, commands, file, targets):
     )
 
 
+def csv_comparisons(file):
+    reader, psql = "csv.reader and executemany, 5,000 a commit", "psql's \\copy"
+    commands = {"forebay pipe": FOREBAY, reader: ["-c", CSV_READER, "{file}"]}
+    yield compared("rows of CSV into a new SQLite table", commands, file, {reader: 0.5})
+    with PostgresServer(fsync=True) as server:
+        commands = {
+            "forebay pipe": [sys.executable, "-m", "forebay", "pipe", file, server.url, "--table", "events"],
+            psql: [needs.program("psql"), "-X", server.url, "-c", f"\\copy events FROM '{file}' CSV HEADER"],
+        }
+        yield Comparison(
+            f"{LINES:,} rows of CSV into a declared PostgreSQL table",
+            {name: partial(into_postgres, server, command) for name, command in commands.items()},
+            [Target("forebay pipe", [psql], 0.3)],
+        )
+
+
 def comparisons():
     with tempfile.TemporaryDirectory() as folder:
+        yield from csv_comparisons(write_csv(Path(folder, "large.csv")))
         large = write_events(Path(folder, "large.jsonl"), LINES)
         plain = plain_loaders(500) | plain_loaders(5000)
         arrow, orjson, arrow_5000, orjson_5000 = plain

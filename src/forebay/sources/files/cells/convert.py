@@ -38,6 +38,12 @@ _TEXTS = ("text", "set", "bytes", "other", "any")
 """The kinds for which a cell of spaces is a value."""
 
 
+def without_nulls(cells: Sequence[Any], nulls: frozenset[Cell]) -> Sequence[Any]:
+    """`cells` itself if none is NULL. `all` finds an empty cell several times as fast as a comparison."""
+    has_nulls = any(null in cells for null in nulls if null or not all(cells))
+    return [cell for cell in cells if cell not in nulls] if has_nulls else cells
+
+
 class Conversion(ABC):
     """Gives each cell its value in the column `name`. The cells in `nulls` are NULL."""
 
@@ -46,11 +52,10 @@ class Conversion(ABC):
 
     def values(self, cells: Sequence[Any], errors: dict[int, str]) -> Sequence[Any]:
         """The value of each cell. `errors` gains the reason, by index, for each cell that has none."""
-        has_nulls = any(null in cells for null in self._nulls)
-        given = [cell for cell in cells if cell not in self._nulls] if has_nulls else cells
+        given = without_nulls(cells, self._nulls)
         if not given or (values := self._all(given)) is None:
             return [self._value_or_error(cell, index, errors) for index, cell in enumerate(cells)]
-        if not has_nulls:
+        if given is cells:
             return values
         each = iter(values)
         return [None if cell in self._nulls else next(each) for cell in cells]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from forebay.sources.files.cells.convert import Cell
+from forebay.sources.files.cells.convert import Cell, without_nulls
 from forebay.sources.files.cells.reading import DATES, NUMBERS, Inference, usual_kind
 from forebay.values import (
     MARKS,
@@ -21,6 +21,7 @@ from forebay.values import (
 )
 
 _PAIR = re.compile(r"[1-9]\d*,[1-9]\d*")
+_PADDED_TENTHS = re.compile(r"\.[1-9]0$", re.MULTILINE)
 _PRICE = re.compile(r"\d+,\d\d")
 
 
@@ -57,12 +58,12 @@ class Profile:
         marks = self.possible_marks()
         if not (marks or self.kind in DATES):
             return
-        given = cells if self._nulls.isdisjoint(cells) else [c for c in cells if c not in self._nulls]
+        given = without_nulls(cells, self._nulls)
         if not (usual := usual_kind(given)):
             given = [cell for cell in given if not cell.isspace()]
         if self.kind is None:
             for mark in marks:
-                self.sorts[mark] |= self._inference.sorts(given, Spelling(mark, self._order))
+                self.sorts[mark] |= self._inference.sorts(given, Spelling(mark, self._order), usual)
             self.like_versions |= (
                 usual != "integer" and "." in self.possible_marks() and _like_versions(given)
             )
@@ -118,6 +119,8 @@ class Profile:
 
 
 def _like_versions(cells: Sequence[str]) -> bool:
+    if not _PADDED_TENTHS.search("\n".join(cells)):
+        return False
     distinct = set(cells)
     shortened = distinct.intersection([cell[:-1] for cell in distinct if cell[-1:] == "0"])
     return any(re.fullmatch(r"\d+\.[1-9]", cell) for cell in shortened)

@@ -17,11 +17,11 @@ NUMBERS = ("integer", "float", "decimal")
 DATES = ("date", "timestamp", "timestamptz")
 ISO_DAY = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
 
-_INTEGER = r"0|-?[1-9]\d{0,14}"
+_INTEGER = r"0|-?[1-9]\d{0,14}+"
 _TIMESTAMP = rf"{ISO_DAY.pattern}[T ]\d\d:\d\d(?::\d\d(?:\.\d{{1,6}})?)?"
 _USUAL: dict[Kind, tuple[str, Callable[[str], Any]]] = {
     "integer": (_INTEGER, int),
-    "float": (rf"(?=[^\n]{{3,16}}\n)-?(?:0|[1-9]\d*)\.\d+|{_INTEGER}", float),
+    "float": (rf"(?=[^\n]{{3,16}}+\n)-?+(?:0|[1-9]\d*+)\.\d++|{_INTEGER}", float),
     "boolean": ("(?i:true|false)", lambda cell: cell[0] in "tT"),
     "date": (ISO_DAY.pattern, date.fromisoformat),
     "timestamp": (_TIMESTAMP, datetime.fromisoformat),
@@ -67,9 +67,13 @@ class Inference:
             return value if self.local_dates or (self.typed and ISO_DAY.match(cell)) else cell
         return cell if type(value) is bool and not self.typed else value
 
-    def sorts(self, cells: Sequence[str], spelling: Spelling) -> set[str]:
-        """The sorts of the values that `read` gives. It stops at the first cell that stays text."""
-        kind = usual_kind(cells)
+    def sorts(self, cells: Sequence[str], spelling: Spelling, usual: Kind | None = None) -> set[str]:
+        """The sorts of the values that `read` gives. It stops at the first cell that stays text.
+
+        Args:
+            usual: The `usual_kind` of the cells, if the caller has it.
+        """
+        kind = usual or usual_kind(cells)
         if kind == "integer" or (kind == "float" and spelling.mark != ","):
             return {kind}
         if kind == "boolean" and self.typed:

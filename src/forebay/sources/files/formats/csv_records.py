@@ -50,7 +50,7 @@ class Splitter:
         self._layout, self._most_lines, self._bare_nulls = layout, most_lines, bare_nulls
         self._width = len(layout.headers)
         self._run_of_lines = re.compile(rb"(?:[^\n]*+\n){1,%d}+" % most_lines)
-        self._all_but_separators = bytes(set(range(256)) - set(layout.delimiter.encode() + b"\n"))
+        self._all_but_separators = bytes(set(range(256)) - set(layout.delimiter.encode() + b"\r\n"))
         self._place = Place()
         self._mid_line = False
         self._text = bytearray()
@@ -90,8 +90,6 @@ class Splitter:
         if not (found and self._width) or number < self._layout.last_line or self._mid_line:
             return None
         size, run = found.end(), bytes(found[0])
-        if b"\r" in run and b"\r" in (run := run.replace(b"\r\n", b"\n")):
-            return None
         try:
             text = run.decode()
             needs_parser = '"' in text or self._layout.spaced or not self._layout.delimiter.isascii()
@@ -110,13 +108,19 @@ class Splitter:
         """For lines with no quotes. None unless each has as many cells as the header."""
         delimiter, width = self._layout.delimiter, self._width
         separators = run.translate(None, self._all_but_separators)
-        if separators != (delimiter * (width - 1) + "\n").encode() * (len(separators) // width):
+        line_end = "\r\n" if run.endswith(b"\r\n") else "\n"
+        of_one_line = (delimiter * (width - 1) + line_end).encode()
+        if separators != of_one_line * (len(separators) // len(of_one_line)):
             return None
-        cells = text[:-1].replace("\n", delimiter).split(delimiter)
-        return [cells[place::width] for place in range(width)]
+        # One character is replaced far faster than two, so CRLF is split as if a cell lay between them.
+        cells = text[:-1].replace("\r", delimiter).replace("\n", delimiter).split(delimiter)
+        columns = [cells[place :: len(of_one_line)] for place in range(len(of_one_line))]
+        return None if any(map(any, columns[width:])) else columns[:width]
 
     def _parsed_columns(self, text: str) -> Sequence[Sequence[str]] | None:
         """None unless each line is one record, with as many cells as the header."""
+        if "\r" in text and text.count("\r") != text.count("\r\n"):
+            return None
         lines = text[:-1].split("\n")
         rows = list(self._reader(iter(lines)))
         is_regular = len(rows) == len(lines) and set(map(len, rows)) == {self._width}
@@ -135,7 +139,7 @@ class Splitter:
             return True
         return (
             len(header_cells) > 1
-            and all(cell.replace('"', '""') in text or cell in text for cell in header_cells)
+            and header_cells[0] in "".join(columns[0])
             and header_cells[0] in {cell.strip(_PADDING) for cell in columns[0]}
         )
 
