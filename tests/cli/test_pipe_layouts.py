@@ -164,3 +164,9 @@ def test_a_regular_run_is_split_as_its_records_would_be_one_by_one(parts, nulls)
 def test_what_the_csv_module_writes_comes_back_the_same(written):
     csv.writer(text := io.StringIO()).writerows(written)
     assert list(split(text.getvalue().encode(), 3).values()) == written
+
+
+def test_a_row_of_totals_widens_no_column():
+    write("id,n\n1,5\n2,5\nTotal,10\n", "in.csv")
+    assert "Widened" not in load("in.csv", status=3)
+    assert values() == [(1, 5), (2, 5)]

@@ -159,7 +159,7 @@ class CSVParser(Parser):
                     yield last.numbers, last.columns
                 last = records
         if last:
-            count = len(last.numbers) - _ends_with_totals(last)
+            count = len(last.numbers) - (_totals_label(last) is not None)
             self._totals_line = last.numbers[-1] if count < len(last.numbers) else None
             if count:
                 yield last.numbers[:count], [cells[:count] for cells in last.columns]
@@ -177,9 +177,14 @@ class CSVParser(Parser):
         if records.numbers:
             conversions, errors = self._plan(), dict[int, str]()
             columns = records.columns
-            values = [each.values(cells, errors) for each, cells in zip(conversions, columns, strict=True)]
+            # The label of a row of totals is not converted, since that could widen its column.
+            label = _totals_label(records) if self._totals_line == records.numbers[-1] else None
+            values = [
+                [*each.values(cells[:-1], errors), None] if place == label else each.values(cells, errors)
+                for place, (each, cells) in enumerate(zip(conversions, columns, strict=True))
+            ]
             rows += rows_from_columns([each.name for each in conversions], values)
-            if self._totals_line == records.numbers[-1]:
+            if label is not None:
                 errors[len(rows) - 1] = "the last row looks like totals, not data; if it is data, pipe it in"
             for index, error in errors.items():
                 # As JSON, the row can be exported, mended and piped in. Its other cells stay converted, since
@@ -200,13 +205,14 @@ class CSVParser(Parser):
         return Chunk(rows, numbers, records.size + 16 * len(rows) * len(self._layout.headers), records.end)
 
 
-def _ends_with_totals(records: Records) -> bool:
+def _totals_label(records: Records) -> int | None:
+    """The place of the cell that says "Total", if the last row is one of totals."""
     cells = [column[-1] for column in records.columns]
-    label = next((cell for cell in cells if cell and cell.strip()), "")
-    if not _TOTALS.fullmatch(label):
-        return False
-    above = records.columns[cells.index(label)][-2:-1]
-    return "" in cells or any((cell or "").strip().isdigit() for cell in above)
+    place = next((place for place, cell in enumerate(cells) if cell and cell.strip()), 0)
+    if not _TOTALS.fullmatch(cells[place] or ""):
+        return None
+    is_under_number = any((cell or "").strip().isdigit() for cell in records.columns[place][-2:-1])
+    return place if "" in cells or is_under_number else None
 
 
 class TSVParser(CSVParser):
