@@ -163,6 +163,8 @@ def test_a_parquet_file_resumes_within_a_row_group_and_is_loaded_once():
         assert pipe(*arguments).exit_code == 0
         os.utime("in.parquet")
     assert [id for batch in noted() for id in batch] == list(range(100))
+    write_parquet(range(101), row_group_size=28)
+    assert "--reload" in pipe(*arguments).stderr
 
 
 def test_what_cannot_be_read_as_parquet_says_why():
@@ -202,3 +204,10 @@ def test_help_has_groups_and_the_usual_flags_on_its_first_screen():
     assert all(f"\n  {flag} " in first_screen for flag in ("--table", "--create", "--dir"))
     titles = [line for line in shown.splitlines() if line.endswith(":") and not line.startswith(" ")]
     assert titles == ["Most used:", "Input:", "Destination:", "Progress:", "Tuning:"]
+
+
+def test_json_lines_that_end_in_cr_are_refused_with_the_flag_that_loads_them():
+    write('{"id": 1}\r{"id": 2}\r')
+    assert "--format json" in load("in.jsonl", status=1)
+    load("in.jsonl", "--format", "json")
+    assert ids() == [1, 2]

@@ -87,6 +87,7 @@ def test_a_title_as_wide_as_the_table_is_not_taken_for_its_header():
         ("place,1/22/20,1/23/20\nRome,0,5\n", ["place", "1/22/20", "1/23/20"], 1),
         ("Artikel;Preis, EUR\nTee;1,50\n", ["Artikel", "Preis, EUR"], 1),
         ("q1,top 10,2nd,a.1\n1,2,3,4\n", ["q1", "top 10", "2nd", "a.1"], 1),
+        ("id,Cheese\n1,Cheese\n2,\n", ["id", "Cheese"], 2),
         ("a,a\nx,y\na,a\nz,w\n", ["a", "a_2"], 2),
     ],
     ids=str,
@@ -107,6 +108,8 @@ def test_without_a_header_the_columns_are_the_given_ones_or_the_tables():
     load("next.csv", "--no-header", status=3)
     assert query('SELECT id, "a, b" FROM events') == [(1, "x"), (2, "y"), (3, "z"), ("id", "a")]
     assert [letter.origin for letter in DeadLetters("state")] == ["next.csv:3"]
+    append("6,x\n", "next.csv")
+    assert "--columns names 3" in load("next.csv", "--no-header", "--columns", "a,b,c", status=1)
     write("5,x,y\n", "wide.csv")
     assert "has 3 columns, but the table has 2" in load("wide.csv", "--no-header", status=1)
 

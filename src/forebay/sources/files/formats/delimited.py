@@ -59,7 +59,7 @@ class CSVParser(Parser):
         self._splitter.start_at(place, mid_line=last_byte not in b"\r\n")
 
     def can_check(self) -> bool:
-        return bool(self._layout.first_row)
+        return bool(self._layout.first_row) and self._head[0].endswith((b"\n", b"\r"))
 
     def check(self) -> None:
         name, layout = self.sample.name, self._layout
@@ -121,6 +121,8 @@ class CSVParser(Parser):
         if options.layout.no_header and not names and layout.headers:
             names = [name for name in options.columns.table() if name not in options.added_columns]
             giver = "the table has"
+            if set(names) <= set(layout.headers):  # an earlier run numbered them, in any order
+                return None
         if not (names and layout.headers):
             return None
         width = max(len(layout.headers), len(layout.first_row))
@@ -165,6 +167,8 @@ class CSVParser(Parser):
                 yield last.numbers[:count], [cells[:count] for cells in last.columns]
 
     def _plan(self) -> list[Conversion]:
+        if self._misnamed:  # a file that is resumed has not been checked
+            raise InputError(f"{self.sample.name}:{self._layout.first_line} {self._misnamed}")
         if self._conversions is None:
             self._conversions = self.options.columns.plan(self.sheet())
             if self._layout.titles and not self.place.offset:

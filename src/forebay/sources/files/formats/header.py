@@ -194,19 +194,19 @@ def _judge_as_header(above: _Record, record: _Record, below: Sequence[_Record], 
     Args:
         fullest: The most cells that any earlier record fills.
     """
-    if record.filled() < max(fullest, 2) or _has_values(record, below):
-        return None
-    if not _PLACEHOLDERS.isdisjoint(cell.strip().casefold() for cell in record.cells):
-        return None
     follows_gap = record.first_line > above.last_line + 1
     is_double_spaced = bool(below) and below[0].first_line > record.last_line + 1
     set_apart = (follows_gap and not is_double_spaced) or above.cells[0].startswith("#")
-    heads_values = any(_all_values(below, place) for place, cell in enumerate(record.cells) if cell.strip())
+    if record.filled() < max(fullest if set_apart else fullest + 1, 2) or _has_values(record, below):
+        return None
+    if not _PLACEHOLDERS.isdisjoint(cell.strip().casefold() for cell in record.cells):
+        return None
+    heads_values = _heads_values(record, below)
     if record.filled() == fullest:
-        return False if set_apart and heads_values else None
+        return False if heads_values else None
     if not (_mostly([len(row.cells) > 1 for row in below]) if below else set_apart):
         return None  # one column, with a stray delimiter here and there
-    if sum(row.filled() > fullest for row in below) * 2 >= len(below) and (below or set_apart):
+    if sum(row.filled() > fullest for row in below) * 2 >= len(below):
         return set_apart or heads_values
     return False if record.filled() >= 2 * fullest else None
 
@@ -221,9 +221,14 @@ def _kind(cell: str) -> str | None:
     return found and found.lastgroup
 
 
-def _all_values(rows: Sequence[_Record], place: int) -> bool:
-    cells = [cell for cell in _column(rows, place) if cell.casefold() not in _PLACEHOLDERS]
-    return bool(cells) and all(map(_kind, cells))
+def _heads_values(record: _Record, below: Sequence[_Record]) -> bool:
+    """Whether some word of the record stands above a column that holds only values."""
+
+    def known(cells: list[str]) -> list[str]:
+        return [cell for cell in cells if cell.casefold() not in _PLACEHOLDERS]
+
+    words = (place for place in range(len(record.cells)) if known(_column([record], place)))
+    return any(cells and all(map(_kind, cells)) for cells in (known(_column(below, each)) for each in words))
 
 
 def _has_values(record: _Record, below: Sequence[_Record]) -> bool:
@@ -232,16 +237,15 @@ def _has_values(record: _Record, below: Sequence[_Record]) -> bool:
     Several years or dates are names, as in a table of sales by year, unless their columns hold more of them.
     """
     kinds = list(map(_kind, record.cells))
+    counts, comes_again = Counter(kinds), False
     others = [row for row in below if row.cells != record.cells]  # a joined file repeats its header
     for place, (cell, kind) in enumerate(zip(record.cells, kinds, strict=True)):
         cells = _column(others, place)
-        if kind:
-            is_in_series = kind != "other" and kinds.count(kind) > 1
-            if not is_in_series or _mostly([_kind(each) == kind for each in cells]):
-                return True
-        elif cells.count(cell.strip()) * 4 > len(cells):
+        is_in_series = kind != "other" and counts[kind] > 1
+        if kind and (not is_in_series or _mostly([_kind(each) == kind for each in cells])):
             return True
-    return False
+        comes_again |= cells.count(cell.strip()) * 4 > len(cells)
+    return comes_again and not _heads_values(record, others)
 
 
 def _names(header: _Record, rows: Sequence[_Record]) -> list[str]:

@@ -101,7 +101,7 @@ def _other_format(text: bytes, whole: bool, enough_lines: int, is_log: bool) -> 
     lines = [line for line in text.splitlines() if line.strip()]
     complete = lines if whole else lines[:-1]
     if len(lines) > 1 and b"\n" not in text and is_object(lines[0]):
-        return r"has lines that end in CR alone; pipe it through tr '\r' '\n'"
+        return "has lines that end in CR alone; pass --format json"
     if text.startswith(b"[") and _is_document(text, whole):
         if text[1:].lstrip()[:1] in (b"{", b"]", b""):
             return "is a JSON array, not JSON Lines; pass --format json"

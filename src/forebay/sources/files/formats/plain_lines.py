@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from codecs import BOM_UTF8
 from collections.abc import Sequence
 
 from forebay.model.parcel import Unreadable
-from forebay.sources.files.decode import LENGTHENED, MAX_LINE, too_long, unreadable
+from forebay.sources.files.decode import LENGTHENED, MAX_LINE, too_long, unreadable, without_padding
 from forebay.sources.files.formats.json_lines import LineParser
 from forebay.sources.files.records import Row
 
@@ -39,6 +38,6 @@ def _row(line: bytes) -> Row | Unreadable:
     if len(line) > MAX_LINE:
         return too_long(line)
     try:
-        return {"line": line.removeprefix(BOM_UTF8).removesuffix(b"\r").decode()}
+        return {"line": without_padding(line).decode()}
     except UnicodeDecodeError:
         return unreadable(line, "")
