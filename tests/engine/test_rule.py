@@ -242,7 +242,7 @@ def test_a_batch_that_always_times_out_does_not_stop_later_items(sample, what):
         assert len(run.dead) <= 4 * (500 + 250 + 125), (seed, setup)
         moments = [*run.written_at.values(), *(run.dead_at.values() if setup.order else ())]
         wait = max(later - earlier for earlier, later in pairwise([0, *sorted(moments)]))
-        assert wait <= (LONG_WAIT + 2 * timeout + 60 if setup.order else 60 + 12 * timeout), (seed, setup)
+        assert wait <= (LONG_WAIT + 3 * timeout + 60 if setup.order else 60 + 12 * timeout), (seed, setup)
         worst[timeout] = max(worst.get(timeout, 0), round(wait))
     sample.report(f"{what} times out: the longest stretch for each timeout is {worst}")
 

@@ -275,6 +275,7 @@ class Delivery:
         self, part: PendingBatch, failure: Failure, now: float, outcome: Outcome, server_errors_last: bool
     ) -> None:
         part.failures += 1
+        self.budget.start(now)
         if failure.server_error:
             self._server_errors += 1
             self._server_errors_last_at = min(self._server_errors_last_at, now + SERVER_ERRORS_LAST)
@@ -601,7 +602,7 @@ class Lane:
     def _pay_for_probe(self, now: float) -> None:
         """A probe is charged from the end of the call before, since an outage could end at any time after."""
         cost = max(now - self._last_ended, SHORTEST_CALL) / self._probe_share()
-        self._history.probes_paid_until = self._paid_until() + cost
+        self._history.probes_paid_until = self._paid_until() + self._backoff.jitter(cost)
         self._failed_probes += 1
         self._only_retests_failed = False
         # Probes come in runs, ever further apart, so that few calls go to the oldest suspect.

@@ -47,6 +47,10 @@ class Backoff:
         ) * self._random.uniform(0.5, 1)
         return min(delay, DEADLINES.longest_backoff) if now < self._hurry_until else delay
 
+    def jitter(self, seconds: float) -> float:
+        """About as long, so that probes do not fall in step with an outage that lasts a round time."""
+        return seconds * self._random.uniform(0.9, 1.1)
+
     def hurry(self, until: float) -> None:
         """Keep delays short, since someone waits to shut down."""
         self._hurry_until, self.all_keys_until = max(self._hurry_until, until), -math.inf
@@ -82,10 +86,13 @@ class RetryBudget:
         is_late = seconds is not None and now >= min(self.since, now) + seconds
         return is_late or self.failures + 1 >= (attempts or math.inf)
 
+    def start(self, now: float) -> None:
+        self.since = min(self.since, now)
+
     def spend(self, now: float) -> bool:
         """Count a failed try, and say whether another is allowed."""
         was_last = self.is_last_try(now)
-        self.since = min(self.since, now)
+        self.start(now)
         self.failures += 1
         return not was_last
 
