@@ -1,5 +1,6 @@
 """A COPY that is sent in many pieces."""
 
+import time
 from contextlib import closing
 
 import pytest
@@ -42,7 +43,9 @@ def test_a_failure_after_the_server_has_rows_commits_none(postgres, amount, monk
         def some_pieces():
             yield next(pieces)
             # Empty pieces let the sender see that the server is ready, and pass on the first piece.
+            deadline = time.monotonic() + 20
             while not any(done for (done,) in watcher.execute(progress)):
+                assert time.monotonic() < deadline, "the server never got the first piece"
                 yield b""
             raise Unavailable("the encoder failed")
 

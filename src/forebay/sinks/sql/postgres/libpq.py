@@ -97,6 +97,7 @@ class Libpq:
                 return error
             while piece and not self._libpq.put_copy_data(piece):
                 self._flush()
+            self._libpq.flush()  # older releases of libpq hold back a piece's end, which the server waits for
 
     def _next_result(self) -> PGresult | None:
         while self._libpq.is_busy():
