@@ -73,6 +73,13 @@ def test_a_title_that_may_be_a_header_is_settled_by_the_flag_or_by_the_table(tit
     assert [row["name"] for row in rows()] == ["Ann", "Bob", "Cy"]
 
 
+def test_a_title_above_a_header_with_a_number_is_not_taken_for_the_header():
+    write("Sales,,\nid,name,2024\n1,x,5\n", "in.csv")
+    assert "--header-line" in load("in.csv", status=1)
+    load("in.csv", "--header-line", 2)
+    assert rows() == [{"id": 1, "name": "x", "2024": 5}]
+
+
 def test_a_title_as_wide_as_the_table_is_not_taken_for_its_header():
     write("Sales, by month\n\nname,price\ntea,1\nrice,2\n", "in.csv")
     assert "--header-line 3" in load("in.csv", status=1)

@@ -180,10 +180,11 @@ def _find_header(records: Sequence[_Record], *, renamed: bool) -> tuple[int, str
         )
     if _has_values(header, rows):
         return index, f"has values where the names of the columns should be; pass --no-header, or {confirm}"
-    if not renamed and _mostly([row.extent() > len(header.cells) for row in rows]):
+    outgrow = [row.extent() > len(header.cells) or row.filled() > 2 * header.filled() for row in rows]
+    if _mostly(outgrow) and not renamed:
         return index, (
             "has fewer names than the rows have cells; name each column with --columns, "
-            f"or pass {confirm} of all the columns"
+            "or give the header's line with --header-line"
         )
     return index, None
 
