@@ -156,18 +156,15 @@ def comparisons():
     with tempfile.TemporaryDirectory() as folder:
         yield from csv_comparisons(write_csv(Path(folder, "large.csv")))
         large = write_events(Path(folder, "large.jsonl"), LINES)
-        plain = plain_loaders(500) | plain_loaders(5000)
-        arrow, orjson, arrow_5000, orjson_5000 = plain
+        plain = plain_loaders(5000)
+        arrow, orjson = plain
         yield compared(
             "JSON lines into SQLite, beside plain loaders",
             {"forebay pipe": FOREBAY, "forebay pipe --dir": [*FOREBAY, "--dir", "state"], **plain},
             large,
-            {arrow: 0.5, orjson: 0.8, arrow_5000: 0.5, orjson_5000: 0.8},
+            {arrow: 0.5, orjson: 0.8},
         )
-        tools = {
-            "sqlite-utils insert --nl": SQLITE_UTILS,
-            "sqlite-utils insert --nl --batch-size 500": [*SQLITE_UTILS, "--batch-size", "500"],
-        }
+        tools = {"sqlite-utils insert --nl": [*SQLITE_UTILS, "--batch-size", "5000"]}
         nested = write_events(Path(folder, "nested.jsonl"), LINES, nested_event)
         yield compared(
             "nested JSON lines into SQLite",
