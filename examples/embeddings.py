@@ -9,16 +9,11 @@ text that the API refuses fails only its own caller.
 import asyncio
 import sys
 
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, BadRequestError
 
-from forebay import AsyncBatcher, Rate, Rejected
+from forebay import Rate, batched
 
-client = AsyncOpenAI(max_retries=0)  # the batcher retries, and counts that against the rate
-
-
-async def call_api(texts):
-    reply = await client.embeddings.create(model="text-embedding-3-small", input=texts)
-    return [each.embedding for each in sorted(reply.data, key=lambda each: each.index)]  # one for each text
+client = AsyncOpenAI(max_retries=0)  # `batched` retries, and counts that against the rate
 
 
 def tokens(text):
@@ -26,25 +21,23 @@ def tokens(text):
     return len(text.encode()) // 3 + 1
 
 
-embeddings = AsyncBatcher(
-    call_api,
-    batch_size=256,
-    concurrency=4,
-    size=tokens,
-    rate=Rate(calls=10, size=20_000, per=1),
-)
+@batched(batch_size=256, concurrency=4, size=tokens, rate=Rate(calls=10, size=20_000, per=1), timeout=None)
+async def embed(texts: list[str]) -> list[list[float]]:
+    reply = await client.embeddings.create(model="text-embedding-3-small", input=texts)
+    return [each.embedding for each in sorted(reply.data, key=lambda each: each.index)]
 
 
-async def embed(text):
-    return await embeddings.write(text, timeout=None)
+async def describe(text):
+    try:
+        return await embed(text)
+    except BadRequestError:
+        return "refused"
 
 
 async def main():
-    texts = sys.stdin.read().splitlines()
-    async with client, embeddings:
-        vectors = await asyncio.gather(*map(embed, texts), return_exceptions=True)
-    for vector in vectors:
-        print("refused" if isinstance(vector, Rejected) else vector)
+    async with client:
+        lines = await asyncio.gather(*map(describe, sys.stdin.read().splitlines()))
+    print(*lines, sep="\n")
 
 
 if __name__ == "__main__":

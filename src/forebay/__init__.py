@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from forebay.async_batcher import AsyncBatcher
+    from forebay.batched_calls import AsyncBatched, Batched, batched
     from forebay.batcher import Batcher
     from forebay.channels.executor import BoundedExecutor
     from forebay.channels.task_group import BoundedTaskGroup
@@ -34,9 +35,11 @@ if TYPE_CHECKING:
     from forebay.waiting.receipt import Receipt
 
 __all__ = [
+    "AsyncBatched",
     "AsyncBatcher",
     "BadItem",
     "Batch",
+    "Batched",
     "Batcher",
     "BoundedExecutor",
     "BoundedTaskGroup",
@@ -65,6 +68,7 @@ __all__ = [
     "Unavailable",
     "Unreadable",
     "Unwritten",
+    "batched",
 ]
 
 # Names are loaded on first use, so that the command can handle Ctrl-C before its slow imports begin.
@@ -78,6 +82,7 @@ _MODULES = (
     "model.traits",
     "async_batcher",
     "batcher",
+    "batched_calls",
     "channels.executor",
     "channels.task_group",
     "dead_letters",

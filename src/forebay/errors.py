@@ -52,6 +52,10 @@ class PutTimeout(Full):
     """No room came in time. `item` was not accepted."""
 
 
+class NoRoomInTime(PutTimeout, TimeoutError):
+    """A call of a batched function found no room in time to get a result within its timeout."""
+
+
 class Closed(_ItemError):
     """The batcher, channel or executor has been closed. `item`, if any, was not accepted."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -14,6 +14,7 @@ from forebay.errors import (
     BadItem,
     Broken,
     Closed,
+    ForebayError,
     Full,
     PartlyWritten,
     Refusal,
@@ -112,6 +113,24 @@ def read_return_value(returned: object, count: int, classifiers: Classifiers) ->
             failure = classify(result, classifiers)
             failures[index] = failure if failure.is_outage else replace(failure, kind="bad_item")
     return Answer(results=results, failures=failures)
+
+
+def read_answers(returned: object, count: int, classifiers: Classifiers) -> Answer:
+    """For `batched`: any sequence will do, nothing else will, and an entry that is an error is final."""
+    is_sequence = isinstance(returned, Sequence) and not isinstance(returned, str | bytes | bytearray)
+    results = list(returned) if is_sequence else _entries_of(returned)  # type: ignore[call-overload]
+    if len(results) != count:
+        what = f"{len(results)} results"
+        if not (results or is_sequence):
+            length = (
+                f" of length {len(returned)}" if isinstance(returned, Mapping | Set | str | bytes) else ""
+            )
+            what = f"a {type(returned).__name__}{length}, so {what},"
+        message = f"the batched function gave {what} for {count} inputs; return a sequence with one for each"
+        results = [ForebayError(message)] * count
+    answer = read_return_value(results, count, classifiers)
+    failures = {index: replace(each, kind="bad_item") for index, each in (answer.failures or {}).items()}
+    return answer._replace(failures=failures) if failures else answer
 
 
 def _entries_of(returned: Any) -> list[Any]:

@@ -298,9 +298,10 @@ class Engine:
         self._stalls.stop()
         self._loop_end.stop()
         counters = self.core.state.counters
-        if counters.dead:
-            self._log.dead(counters.dead, self._dead_letters.where, last=True)
-        self._log.dropped(counters.dropped, last=True)
+        if not self.core.sink.answers_callers:  # those have each been given an error
+            if counters.dead:
+                self._log.dead(counters.dead, self._dead_letters.where, last=True)
+            self._log.dropped(counters.dropped, last=True)
         self._log.out_of_order(self.core.scheduler.history.out_of_order, last=True)
         self.core.run_soon(run_and_tell_host)
 

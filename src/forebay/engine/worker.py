@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from forebay.engine.callers import Caller, current_job
-from forebay.engine.classify import classify, read_error, read_return_value
+from forebay.engine.classify import classify, read_answers, read_error, read_return_value
 from forebay.engine.core import figures
 from forebay.engine.core.pending.lifecycle import CLOSED, DRAINING, SAVING, SinkState
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch
@@ -83,6 +83,7 @@ class JobRunner:
         self._stalls = stalls
         self._call_sink = self._with_timeout(core.sink.sink)
         self._shared_count = shared_count(core.options.rate)
+        self._read_results = read_answers if core.sink.answers_callers else read_return_value
         self._classifiers = (core.options.classify, core.sink.classify)
 
     async def run_next(self, caller: Caller) -> float | None:
@@ -224,7 +225,7 @@ class JobRunner:
         self._stalls.begin_call(caller)
         try:
             returned = await caller.call(self._call_sink, batch.for_sink(key, floors))
-            answer = read_return_value(returned, len(batch), self._classifiers)
+            answer = self._read_results(returned, len(batch), self._classifiers)
         except BaseException as error:
             if caller.must_stop(error):
                 raise

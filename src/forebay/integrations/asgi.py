@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from forebay.async_batcher import AsyncBatcher
+from forebay.batched_calls import BaseBatched, batcher_behind
 from forebay.batcher import Batcher
 from forebay.integrations.backpressure import answer_to, check_retry_after
 from forebay.model.checks import checks_switches
@@ -24,7 +25,9 @@ App: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
 
 @checks_switches
 def lifespan(
-    *batchers: Batcher[Any] | AsyncBatcher[Any], timeout: float | None = None, close: bool = True
+    *batchers: Batcher[Any] | AsyncBatcher[Any] | BaseBatched[Any, Any],
+    timeout: float | None = None,
+    close: bool = True,
 ) -> Callable[..., AbstractAsyncContextManager[None]]:
     """Start `batchers` with the application and drain them at its end: `FastAPI(lifespan=lifespan(events))`.
 
@@ -36,7 +39,7 @@ def lifespan(
     """
     seconds_allowed(timeout)
     for batcher in batchers:
-        if not isinstance(batcher, Batcher | AsyncBatcher):
+        if not isinstance(batcher, Batcher | AsyncBatcher | BaseBatched):
             raise ValueError(
                 f"a {type(batcher).__name__} is not a batcher; write FastAPI(lifespan=lifespan(batcher))"
             )
@@ -46,7 +49,7 @@ def lifespan(
     @asynccontextmanager
     async def run(app: object = None) -> AsyncIterator[None]:
         async with AsyncExitStack() as shutdown:
-            for batcher in reversed(batchers):
+            for batcher in map(batcher_behind, reversed(batchers)):
                 shutdown.push_async_callback(_call, batcher, "close" if close else "flush", timeout)
                 await _call(batcher, "start")
             yield

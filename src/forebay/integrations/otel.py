@@ -20,6 +20,7 @@ except ModuleNotFoundError as error:
     raise ImportError("opentelemetry-api is missing; install forebay with its otel extra") from error
 
 from forebay.base_batcher import BaseBatcher
+from forebay.batched_calls import batcher_behind
 from forebay.integrations.metrics.figures import (
     METRICS,
     Figures,
@@ -51,6 +52,7 @@ def instrument(*batchers: Source, meter_provider: MeterProvider | None = None, *
     with _registering:  # a meter ignores a second instrument of the same name, so each provider has one set
         instruments = _instruments_of(meter_provider or get_meter_provider())
     for name, source in [*((None, batcher) for batcher in batchers), *named.items()]:
+        source = batcher_behind(source)
         if instruments.registry.add(source, name) and isinstance(source, BaseBatcher):
             source.add_listener(instruments.registry.read)  # it may be dropped as soon as it is closed
 

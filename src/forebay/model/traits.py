@@ -31,6 +31,10 @@ def counts_accepted(put_many: V) -> V:
     return put_many
 
 
+class AnsweringSink(partial[Any]):
+    """The function behind `batched`. Wrapped so, none of its own attributes is taken for a trait."""
+
+
 def _instance_of(*kinds: type) -> Callable[[str, object], None]:
     def check(name: str, value: object) -> None:
         if not isinstance(value, kinds):
@@ -125,6 +129,11 @@ class SinkTraits:
     """Gives those of the streams that the ledger knows."""
     count_ignored: Callable[[], int] | None = _method()
     """Gives the number of rows that were skipped because the table already had their keys."""
+
+    @property
+    def answers_callers(self) -> bool:
+        """Each item's caller waits for its result or error, and nothing is held or stored without them."""
+        return isinstance(self.sink, AnsweringSink)
 
     @classmethod
     def of(cls, sink: Sink[Any]) -> SinkTraits:

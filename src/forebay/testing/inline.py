@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from random import Random
 from typing import Any, TypeAlias
 
@@ -22,7 +23,7 @@ from forebay.model.dead_letter import DeadLetter
 from forebay.model.limits import Retry
 from forebay.model.parcel import Parcel
 from forebay.model.stats import Stats
-from forebay.model.traits import SinkTraits
+from forebay.model.traits import AnsweringSink, SinkTraits
 from forebay.process.host import ProcessHost
 from forebay.waiting import TaskWaiter, Waiter
 
@@ -76,7 +77,7 @@ class _InlineEngine(Engine):
         )
         traits = batcher._traits
         sink = SinkTraits(  # the batcher's sink, without its `close`
-            lambda batch: call(traits.sink, batch),
+            (AnsweringSink if traits.answers_callers else partial)(call, traits.sink),
             classify=traits.classify,
             open=None if batcher._state.sink is SinkState.OPEN else traits.open,
         )

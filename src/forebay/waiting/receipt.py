@@ -20,7 +20,10 @@ class Receipt(Generic[T]):
     Giving up on a receipt, or cancelling a wait for it, does nothing to the item.
     """
 
-    __slots__ = ("_awaited", "_blocking_waiter", "_clock", "_outcome", "_waiters", "item")
+    __slots__ = ("_awaited", "_blocking_waiter", "_clock", "_deadline", "_outcome", "_waiters", "item")
+
+    _deadline: float
+    """Set only by `batched`: when the caller stops waiting, or minus infinity once it has."""
 
     def __init__(
         self,

@@ -41,6 +41,12 @@ def longest_call(scheduler: Scheduler, now: float) -> float:
     return now - min(began, default=now)
 
 
+def outage(scheduler: Scheduler) -> BaseException | None:
+    """An error that items are waiting out. With `key` there is none, since each key may have its own."""
+    lanes = scheduler.state.failing_lanes if scheduler.state.options.key is None else ()
+    return next((failure.error for lane in lanes for failure in lane.failures()), None)
+
+
 def is_refusing(scheduler: Scheduler) -> bool:
     return scheduler.history.refusing and bool(scheduler.state.accumulator.isolated)
 

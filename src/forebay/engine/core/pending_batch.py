@@ -87,6 +87,13 @@ class PendingBatch:
             maybe_written=self.maybe_written,
         )
 
+    def remove(self, indexes: Sequence[int]) -> PendingBatch:
+        """Take some items out, and give them as a batch of their own."""
+        removed, rest = self.part(indexes), self.part(sorted(set(range(len(self))).difference(indexes)))
+        self.items, self.numbers, self.sizes = rest.items, rest.numbers, rest.sizes
+        self.bytes, self.estimate = sum(rest.sizes), rest.estimate
+        return removed
+
     def is_kept(self) -> bool:
         return is_kept(self.tags.get(self.numbers[0]))
 

@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 
 from forebay.base_batcher import BaseBatcher
+from forebay.batched_calls import batcher_behind
 from forebay.errors import StorageError
 from forebay.integrations.metrics import server_detection
 from forebay.integrations.metrics.figures import Figures, Source
@@ -63,6 +64,7 @@ class SharedMetrics:
         _instances.add(self)
 
     def add(self, source: Source, name: str | None) -> None:
+        source = batcher_behind(source)
         same_folder = [other for other in _instances if other is not self and other._address == self._address]
         if (self._folder or self._server) and any(
             source in other._registry.sources() for other in same_folder

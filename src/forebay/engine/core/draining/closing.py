@@ -143,6 +143,10 @@ class Closing:
     def _leave(self, batch: PendingBatch, text: str, error: BaseException | None) -> None:
         """Leave items with their source or in the spool if they are there. The rest become dead letters."""
         state = self.state
+        if self._scheduler.callers is not None:  # they are told, and there is nothing to save
+            state.counters.dropped += len(batch)
+            state.release(batch, "closed", [error] * len(batch))
+            return
         kept = [is_kept(tag) for tag in batch.each_tag()]
         if any(kept):
             state.accumulator.batches[batch.part([index for index, each in enumerate(kept) if each])] = None

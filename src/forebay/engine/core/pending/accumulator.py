@@ -146,6 +146,26 @@ class Accumulator:
         self._update_ready(batch.key)
         return head
 
+    def refill(self, batch: PendingBatch) -> None:
+        """Fill a batch that has lost items, at the head of its lane, from the batches behind it."""
+        lane = self.lanes[batch.key]
+        while len(lane) > 1 and (count := self.batch_size - len(batch)):
+            behind, was_sealed = lane[1], lane[1].sealed
+            if behind.sizes:
+                count = bisect_right(list(accumulate(behind.sizes[:count])), self._batch_bytes - batch.bytes)
+            if not count:
+                return
+            moved = self.take(behind, count)
+            behind.sealed = was_sealed
+            batch.tags.update(
+                (number, moved.tags[number]) for number in moved.numbers if number in moved.tags
+            )
+            batch.numbers = [*batch.numbers, *moved.numbers]
+            batch.sizes += moved.sizes
+            batch.bytes += sum(moved.sizes)
+            batch.estimate += moved.estimate
+            batch.items += moved.items
+
     def remove(self, batch: PendingBatch) -> None:
         """Remove a batch at or near the head of a lane."""
         del self.batches[batch]

@@ -144,8 +144,13 @@ class ResultRecorder:
         for each in outcome.failed:
             # The process that a recovered item came from may have committed it just before it died.
             each.batch.maybe_written |= each.cause != "bad_item" and each.batch.stream != state.stream
-        state.failed += outcome.failed
-        self._reject_unstored(outcome.failed)
+        if scheduler.callers is None:
+            state.failed += outcome.failed
+            self._reject_unstored(outcome.failed)
+        else:
+            scheduler.callers.raise_to_callers(outcome.failed)
+            if outcome.written:
+                scheduler.callers.call_succeeded(seconds, len(call.batch))
         written = []
         for batch, results in outcome.written:
             state.counters.written += len(batch)

@@ -32,6 +32,7 @@ from forebay.engine.core.scheduling.jobs import (
     StoreDeadLetters,
 )
 from forebay.engine.core.scheduling.replay import Replay
+from forebay.engine.core.scheduling.waiting_callers import WaitingCallers
 from forebay.engine.core.sending.concurrency import ConcurrencyLimit
 from forebay.engine.core.sending.lane import AT_ONCE, Call, Lane, SinkHistory, Situation
 from forebay.engine.core.sending.rate import SharedRate, rate_counter
@@ -51,6 +52,7 @@ class Scheduler:
         self.rate = rate_counter(state.options.rate)
         self.shared_rate = self.rate if isinstance(self.rate, SharedRate) else None
         self.concurrency = ConcurrencyLimit(state.options.concurrency, by_key=state.options.key is not None)
+        self.callers = WaitingCallers(state) if history.sink.answers_callers else None
         self.running: dict[Waiter, tuple[float, Job]] = {}
         """Each worker that is not idle, with when its job began."""
         self.retry_after = self.no_storing_until = -math.inf
@@ -81,8 +83,14 @@ class Scheduler:
         ):
             state.wake_worker()
             return None
+        dropped = state.counters.dropped
         job = None if self._pauses else self._pick(now)
         if job is None:
+            if self.callers and self.backoff.is_hurried(now):
+                for lane in self.callers.drop_abandoned(now):
+                    self.reschedule(lane)
+            if state.counters.dropped > dropped:
+                return 0  # what was dropped may have been all that a drain waited for
             state.idle_workers[worker] = None
             if windows_in_use:  # the next is due soon, and waking a worker for each would cost more
                 state.window_polled_until = now + MEASURED_WINDOW_SECONDS
@@ -270,6 +278,8 @@ class Scheduler:
         if batch is None or self._calls_allowed_at() > now:
             look = self._replay.look_again()
             return None if look is None or self.is_running(LookForPeers) else look
+        if self.callers and (batch := self.callers.next_batch(now, is_idle=not self._sending)) is None:
+            return None
         if (look := self._replay.look_before(batch)) is not None:
             return look
         limit: float = self.history.batch_limit.items
@@ -296,6 +306,9 @@ class Scheduler:
         if state.sink is SinkState.OPEN_FAILED:
             state.sink = SinkState.OPENING
             return OpenSink()
+        may_have_waited = call.batch.calls or self.rate is not None
+        if self.callers and may_have_waited and not self._trim_chosen(self.callers, call, now):
+            return None
         if ask := self._ask_rate(call.batch, len(call.batch), len(call.batch), now):
             return ask
         batch, call.began_at, self._chosen = call.batch, now, None
@@ -305,6 +318,13 @@ class Scheduler:
         if self.rate is not None:
             call.usage = self.rate.begin(len(batch), sum(batch.sizes), now)
         return Send(call, self._own_floor() if batch.stream == state.stream else math.inf)
+
+    def _trim_chosen(self, callers: WaitingCallers, call: Call, now: float) -> bool:
+        """False if every input of the call was late, so that there is no call after all."""
+        if not callers.trim_next_part(call.lane, call.source, now, is_idle=not self._sending):
+            self._chosen = None
+            self.reschedule(call.lane)
+        return self._chosen is not None
 
     def _ask_rate(self, batch: PendingBatch, least: int, most: int, now: float) -> AskRate | None:
         request = self.shared_rate and self.shared_rate.request(batch.sizes, least, most, now)

@@ -11,6 +11,7 @@ each worker. Each batch in it is a `Delivery`, whose parts are sent in order, on
 
 An error is *unclear* if it may mean an outage or a bad item: it is unrecognised, or is a server error that
 has come three times and lasted 10 s. A batch whose reply was lost must keep its id, so it is held whole.
+For `batched`, an unclear error, a refusal and `Broken` count as `BadItem` at once, so nothing is ever held.
 
 A suspect's own failures prove nothing, since the sink may be down. Only another item can show that the sink
 works. So while a lane has suspects, it makes one call at a time, chosen by `Lane.plan`:
@@ -49,6 +50,8 @@ from forebay.model.traits import SinkTraits
 WHOLE_TRIES = 3
 SERVER_ERRORS_LAST = 10.0
 REFUSALS_TO_HOLD = 100
+LONE_FAILURES = 8
+"""For `batched`: after so many, and no success, the rest of the batch gets the last error."""
 LONG_WAIT = 900.0
 """How long order, or the lack of a retry limit, may keep the other items waiting."""
 
@@ -161,6 +164,10 @@ class SinkHistory:
 
     def interpret(self, failure: Failure, call: Call) -> Failure:
         """The failure as it applies to this sink and this call."""
+        if self.sink.answers_callers and call.began_at is not None:  # a call that never began blames no input
+            is_clear = failure.kind in ("unavailable", "too_large") and not failure.server_error
+            if not is_clear:
+                return replace(failure, kind="bad_item", server_error=False)
         if failure.is_refusal and call.number <= self._calls_before_mended:
             return replace(failure, kind="unavailable")  # the call began before the destination was mended
         if failure.server_error and not self.sink.items_cause_server_errors:
@@ -199,6 +206,7 @@ class Delivery:
         self._history = history
         self._backoff = backoff
         self._limit_before = history.batch_limit.items
+        self._lone_failures = 0
         self._server_errors, self._server_errors_last_at = 0, math.inf
 
     @property
@@ -261,6 +269,11 @@ class Delivery:
             self._back_off(failure, now, outcome)
         elif len(part) > 1:
             self._halve(failure)
+        elif self._history.sink.answers_callers:
+            outcome.mark_dead(self._take_first(failure), "bad_item", failure)
+            self._lone_failures += 1
+            while self.parts and self._lone_failures >= LONE_FAILURES and not self.partly_written:
+                outcome.mark_dead(self.parts.popleft(), "gave_up", failure)
         else:
             self._take_first(failure)
             if failure.is_refusal and self._history.holds_refusal(failure, self.longest_hold(part), now):
@@ -420,6 +433,11 @@ class Lane:
     def clear(self) -> None:
         self.deliveries.clear()
         self.suspects.clear()
+
+    def forget_empty_parts(self, delivery: Delivery) -> None:
+        delivery.parts, delivery.calling = deque(filter(len, delivery.parts)), False
+        if not delivery.parts:
+            self.deliveries.remove(delivery)
 
     def retry_now(self) -> None:
         self._retry_at = AT_ONCE

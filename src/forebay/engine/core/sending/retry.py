@@ -45,7 +45,10 @@ class Backoff:
         delay = min(
             max(self._initial, shortest_initial) * 2.0 ** min(failures - 1, 60), self._max_delay
         ) * self._random.uniform(0.5, 1)
-        return min(delay, DEADLINES.longest_backoff) if now < self._hurry_until else delay
+        return min(delay, DEADLINES.longest_backoff) if self.is_hurried(now) else delay
+
+    def is_hurried(self, now: float) -> bool:
+        return now < self._hurry_until
 
     def jitter(self, seconds: float) -> float:
         """About as long, so that probes do not fall in step with an outage that lasts a round time."""
