@@ -46,6 +46,7 @@ lint: $(VENV)/.group-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright --pythonpath $(BIN)/python tests/batched/typed.py
 	$(BIN)/lint-imports --no-cache
 
 docs: $(VENV)/.base

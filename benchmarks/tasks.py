@@ -1,4 +1,4 @@
-"""`await put` and `await write`, into an async sink that only counts."""
+"""`await put`, `await write` and `@batched`, into an async sink that only counts."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from statistics import median
 import async_batcher.batcher
 import batched.aio
 
+import forebay
 from benchmarks.harness import Comparison, Figures, Run, Target
 from forebay import AsyncBatcher, Results
 
@@ -74,6 +75,11 @@ async def flushq_put(sink: Counter, tasks: int, count: int) -> None:
 async def forebay_write(sink: Counter, tasks: int, count: int) -> None:
     async with AsyncBatcher(sink.echo) as batcher:
         await produce(batcher.write, tasks, count)
+
+
+async def forebay_batched(sink: Counter, tasks: int, count: int) -> None:
+    await produce(echo := forebay.batched(sink.echo, batch_size=BATCH), tasks, count)
+    await echo.close()
 
 
 async def batched_write(wait: float, sink: Counter, tasks: int, count: int) -> None:
@@ -146,5 +152,10 @@ def comparisons() -> Iterator[Comparison | Figures]:
             Target("forebay", list(tuned), 1),
             Target("forebay", list(as_shipped), 5),
         ],
+    )
+    yield Comparison(
+        f"@batched, {CALLERS} tasks",
+        {"forebay": partial(timed, forebay_batched, CALLERS, 50_000), **tuned},
+        [Target("forebay", list(tuned), 0.9)],
     )
     yield Figures("await write, a lone caller, max_wait=0.1", lone_caller)

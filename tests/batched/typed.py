@@ -1,4 +1,6 @@
-"""What type checkers must infer. test_typing.py checks it, and each ignore comment must be needed."""
+"""What type checkers must infer. `make lint` checks it, and that each ignore comment is needed."""
+
+# pyright: reportUnnecessaryTypeIgnoreComment=error
 
 from collections.abc import Sequence
 from typing import Any, assert_type
@@ -20,7 +22,7 @@ def count(texts: Sequence[str]) -> list[int]:
 
 
 @batched
-async def find(ids: Batch[int]) -> list[str | KeyError]:
+async def find(ids: Batch[int]) -> list[str | Exception]:
     return [KeyError(each) for each in ids]
 
 

@@ -73,7 +73,7 @@ class WaitingCallers:
         return bool(part.items)
 
     def drop_abandoned(self, now: float) -> list[Lane]:
-        """Drop the waiting inputs that are not live, so that a drain can end. Gives the lanes to reschedule."""
+        """Drop the inputs that are not live, so that a drain can end. Gives the lanes to reschedule."""
         state = self._state
         for batch in list(state.accumulator.batches):
             if self._drop(batch, _due_by(batch, now)) and not batch.items:
