@@ -213,3 +213,10 @@ def test_a_map_whose_decorator_returns_the_row_is_not_refused():
     write(lines([1]))
     load("in.jsonl", "--map", "decorated:f")
     assert ids() == [2]
+
+
+def test_a_longer_text_is_no_copy_of_a_compressed_file_of_its_size():
+    write(gzip.compress(b"id\n1\n"), "a.csv.gz")
+    write("id\n1\n".ljust(os.path.getsize("a.csv.gz") - 2, "\n") + "2\n", "b.csv")
+    load(".", "--skip-copies")
+    assert ids() == [1, 1, 2]

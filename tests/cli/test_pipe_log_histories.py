@@ -29,7 +29,7 @@ class History:
         self.keep = chance.choice([2, 3, 99, 99])
         self.source = chance.choice(["app.log", "app*"])
         self.numbers, self.serials, self.clock = count(1), count(1), count(10**9, 10)
-        self.logged, self.rotated = [], []
+        self.logged, self.rotated, self.late = [], [], {}
         self.may_have_gap = self.gap_reported = self.was_unread = False
 
     def touch(self, name):
@@ -40,11 +40,13 @@ class History:
         self.logged += ids
         append(lines(ids), name)
         self.touch(name)
+        return ids
 
     def log_late(self):
         """A writer has yet to move on from the renamed file."""
         if self.rotated and not self.copies and self.compress_from > 1 and not os.path.getsize("app.log"):
-            self.log(self.rotated[0][0])
+            name, serial = self.rotated[0]
+            self.late.setdefault(serial, []).extend(self.log(name))
 
     def rotate(self):
         older, self.rotated = [("app.log", next(self.serials)), *self.rotated], []
@@ -52,6 +54,8 @@ class History:
             if age > self.keep:
                 os.remove(old)
                 self.may_have_gap = True
+                # As the manual says, nothing shows that a deleted file grew after its rotation.
+                self.logged = [id for id in self.logged if id not in self.late.get(serial, ())]
                 continue
             name = NAMES[self.naming].format(age=age, serial=serial) + ".gz" * old.endswith(".gz")
             if old == "app.log" and self.copies:

@@ -132,6 +132,7 @@ def test_load_files():
         ("2026-02-01", "tea", 3.5),
         ("2026-02-03", "rice", 2.1),
     ]
+    assert query("shop.db", "SELECT sku, qty FROM stock") == [("rice", 2), ("tea", 7)]
 
 
 def test_dead_letters():

@@ -34,11 +34,7 @@ class FileInput(Input):
         self.endless = options.follow
         self._sources, self._options = sources, options
         if options.reload and not options.follow:
-            named = set(map(os.path.realpath, Listing(sources, any_name=True).files()))
-            if stray := [path for path in options.reload if os.path.realpath(path) not in named]:
-                raise click.UsageError(
-                    safe(f"--reload {stray[0]} is none of the files of SOURCE; check its path")
-                )
+            _check_reload(options.reload, sources)
 
     def open(self, run: Run, cleanup: ExitStack) -> None:
         super().open(run, cleanup)
@@ -146,6 +142,15 @@ class FileInput(Input):
                 way_out = "run this again to write them"
             said.append(f"The unwritten lines stay in {self.name if one else 'their files'}; {way_out}.")
         return said
+
+
+def _check_reload(paths: Sequence[str], sources: Sequence[str]) -> None:
+    with suppress(OSError):  # the run reports a folder that cannot be listed
+        named = set(map(os.path.realpath, Listing(sources, any_name=True).files()))
+        if stray := [path for path in paths if os.path.realpath(path) not in named]:
+            raise click.UsageError(
+                safe(f"--reload {stray[0]} is none of the files of SOURCE; check its path")
+            )
 
 
 def _as(name: str, origin: str) -> str:

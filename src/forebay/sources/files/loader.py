@@ -7,11 +7,11 @@ modules above this one do that whenever they are in doubt.
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
-import sys
 import time
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from io import FileIO
@@ -25,7 +25,6 @@ from forebay.sources.files.content import Changed
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats.base import ReadOptions
 from forebay.sources.files.listing import (
-    Signature,
     generation,
     is_log,
     is_named_as_log,
@@ -89,11 +88,9 @@ class Loader:
     def identify(self, reading: Reading, own: Iterable[Bookmark] = ()) -> Identity:
         """Compare a file with `own`, the bookmarks of its path, and with any from its other names."""
         alike = self.bookmarks.starting_with(reading.first_record)
-        marks = list({mark.stream: mark for mark in own}.values())
-        streams = {mark.stream for mark in marks}
-        marks += [
-            x for x in alike if x.stream not in streams and self._may_be(reading, x, has_own=bool(streams))
-        ]
+        by_stream = {mark.stream: mark for mark in own}
+        others = [mark for mark in alike if mark.stream not in by_stream]
+        marks = [*by_stream.values(), *self._under_other_names(reading, others, has_own=bool(by_stream))]
         for mark in marks:
             if mark.is_all_put() and mark.signature == list(reading.signature):
                 return Identity(mark)
@@ -113,19 +110,19 @@ class Loader:
         self, reading: Reading, marks: Sequence[Bookmark], listed: Container[str]
     ) -> Bookmark | None:
         """The one of `marks` whose file has or had the same text. This run loads the paths in `listed`."""
-        digest = reading.digest_of_start(sys.maxsize)
+        digest, rows_end = _whole_text(reading)
         loaded = {mark.stream for mark in self.bookmarks.with_text(digest)}
         if mark := next((mark for mark in marks if mark.stream in loaded), None):
             return mark
         for mark in reading.compare(marks).matches:
-            if reading.signature.size in (mark.seen, mark.signature and Signature(*mark.signature).size):
+            if mark.seen >= rows_end:
                 return mark
             for path in twins(mark.path):
                 if path == reading.path or path not in listed:
                     continue
                 # The original has more text than its bookmark, and this run is about to load that.
                 with suppress(OSError, InputError, Changed), FileIO(path) as file:
-                    if self.open(file, path, path).digest_of_start(sys.maxsize) == digest:
+                    if _whole_text(self.open(file, path, path))[0] == digest:
                         return mark
         return None
 
@@ -224,21 +221,31 @@ class Loader:
                 self.bookmarks.save(*marks)
             self._unsaved.clear()
 
-    def _may_be(self, reading: Reading, mark: Bookmark, *, has_own: bool) -> bool:
-        """Whether `mark` may be this file's from before a rename or rotation. Its text must agree too."""
-        inode, _, modified, _ = reading.signature
-        paths, path = self.bookmarks.paths_of(mark), resolved(reading.path)
-        has_inode = mark.has_inode(inode, generation(reading.file))
-        # A bookmark of this very path is of an earlier version, unless a kill left its visit unsaved.
-        if has_inode and (not has_own if path in paths else mark.last_modified == modified):
-            return True
-        log_path = log_name(path)
-        logs = set(map(log_name, paths))
-        if rotated_name(path) and not os.path.exists(log_path):  # it may be in logrotate's `olddir`
-            name = os.path.basename(log_path)
-            if any(os.path.basename(each) == name and os.path.exists(each) for each in logs):
-                return True
-        return (has_inode or log_path in logs) and self.is_log(reading.path)
+    def _under_other_names(
+        self, reading: Reading, marks: Sequence[Bookmark], *, has_own: bool
+    ) -> Iterator[Bookmark]:
+        """Those of `marks` that may be this file's from before a rename or rotation, if the texts agree."""
+        if not marks:
+            return
+        inode = reading.signature.inode, generation(reading.file)
+        log_path = log_name(path := resolved(reading.path))
+        name = os.path.basename(log_path)
+        stem = os.path.splitext(name)[0]
+        is_in_olddir = rotated_name(path) and not os.path.exists(log_path)
+        for mark in marks:
+            has_inode = mark.has_inode(*inode)
+            if not (has_inode or stem in mark.path):  # thousands of files may share a first record
+                continue
+            paths = self.bookmarks.paths_of(mark)
+            logs = set(map(log_name, paths))
+            # A bookmark of this very path is of an earlier version, unless a kill left its visit unsaved.
+            is_same = not has_own if path in paths else mark.last_modified == reading.signature.modified
+            if (
+                (has_inode and is_same)
+                or ((has_inode or log_path in logs) and self.is_log(reading.path))
+                or (is_in_olddir and any(os.path.basename(x) == name and os.path.exists(x) for x in logs))
+            ):
+                yield mark
 
     def _is_start_of(self, mark: Bookmark, compared: Comparison, reading: Reading) -> bool | None:
         """Whether a file that agrees with the checkpoints of `mark` is a copy of its start, if known."""
@@ -271,3 +278,14 @@ class Loader:
         self._feed.put(chunk, reading.name, mark.advance if final else None, kept=True, **identity)
         if final:
             mark.put = chunk.end
+
+
+def _whole_text(reading: Reading) -> tuple[str, int]:
+    """The hash of a file's text, and its length without the blank lines or the bracket after its last row."""
+    hasher, length, rows_end = hashlib.sha256(), 0, 0
+    for block in reading.sample.reread():
+        hasher.update(block)
+        if rest := block.rstrip(b"] \t\r\n"):
+            rows_end = length + len(rest)
+        length += len(block)
+    return hasher.hexdigest(), rows_end

@@ -99,6 +99,8 @@ class Paths:
         mark = self._choose(reading, identity, search)
         if has_history:
             self._record(reading, mark, source, visit, search)
+            if reading.copy_of:
+                self._vacate(reading.copy_of, mark)
         return reading
 
     def look_for_vanished(self, sources: Sequence[str]) -> None:
@@ -146,9 +148,7 @@ class Paths:
         previous = search.previous if search else None
         if (mark := identity.mark) and not (mark.skipped and self._is_reloaded(reading)):
             reading.copy_of = mark.path
-            mark = self._loader.adopt(reading, mark)
-            self._vacate(reading.copy_of, mark)
-            return mark
+            return self._loader.adopt(reading, mark)
         if mark:
             return self._loader.adopt(reading, None)
         original = identity.start_of if identity.certain or is_passed_through(reading.path) else None

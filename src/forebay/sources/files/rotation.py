@@ -53,7 +53,6 @@ class Search:
         self._loader, self._name, self._replaced = loader, name, replaced
         self._older_inodes = {mark.inode for mark in self.marks if mark is not self.previous}
         self._siblings: Sequence[Sibling] = ()
-        self._unseen = 0
         self._is_found = False
         """The file that was at the path, or an older one, has turned up. So no newer one has been deleted."""
         self._series: str | None = None
@@ -148,8 +147,8 @@ class Search:
         older_is_kept = self._is_found or any(
             each.signature.modified <= self.last.modified for each in rotated
         )
-        first_rotation = len(self.visit.streams) == 1 and self._unseen == 1
-        if self._unseen and not (older_is_kept or first_rotation):
+        first_rotation = len(self.visit.streams) == 1 and len(rotated) == 1
+        if rotated and not (older_is_kept or first_rotation):
             yield f"{was_empty}, and files rotated since then may be gone"
         if any(each.signature.modified >= self.last.modified - _TIME_SLACK for each in rotated):
             return
@@ -209,8 +208,6 @@ class Search:
             if original and original.put.offset >= original.seen:
                 mark = original  # it was copied before its last lines, which have been put
             elif mark in self.marks or (mark and is_ours) or (even_unknown and not original):
-                # It counts even if SOURCE names it too, so that it has been loaded just before.
-                self._unseen += bool(even_unknown and reading.sample.head and mark not in self.marks)
                 mark = self._finish(reading, mark)
             else:
                 return
