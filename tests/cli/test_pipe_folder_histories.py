@@ -146,7 +146,7 @@ class History:
             if file.done < len(file.ids):
                 assert (skip_copies, file.reload, self.has_cause(file)) == (True, False, True), file
                 file.done = len(file.ids)
-            elif ids:
+            elif ids and not file.reload:
                 self.loaded_texts.add(tuple(file.ids))
             file.maybe_edited = file.renamed = file.changed = file.compressed = file.reload = False
 

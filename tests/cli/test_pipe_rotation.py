@@ -139,6 +139,15 @@ def test_lines_rotated_out_of_a_log_that_was_empty_are_loaded_or_reported(mode, 
     assert sorted(ids()) == [1, 2]
 
 
+def test_an_empty_log_that_gets_its_first_lines_beside_another_workers_log_is_no_gap():
+    write("", "app.log")
+    load("app.log")
+    write(lines([1]), "app.log")
+    write(lines([2]), "app-2.log")
+    load("app.log")
+    assert ids() == [1]
+
+
 def test_an_empty_log_that_was_moved_out_of_sight_is_a_gap():
     os.mkdir("logs")
     os.mkdir("archive")

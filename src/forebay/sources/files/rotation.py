@@ -10,6 +10,7 @@ from __future__ import annotations
 import glob
 import logging
 import os
+import re
 from bisect import insort
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -143,32 +144,21 @@ class Search:
         self, reading: Reading, rotated: Sequence[Sibling], listed: Collection[str]
     ) -> Iterator[str]:
         """An empty file has no text to find it by, so only names, times and inodes show what became of it."""
-        was_empty = f"{self._name} was empty when it was last read"
-        older_is_kept = self._is_found or any(
-            each.signature.modified <= self.last.modified for each in rotated
-        )
-        first_rotation = len(self.visit.streams) == 1 and len(rotated) == 1
-        if rotated and not (older_is_kept or first_rotation):
-            yield f"{was_empty}, and files rotated since then may be gone"
-        if any(each.signature.modified >= self.last.modified - _TIME_SLACK for each in rotated):
-            return
-        # logrotate's `extension` gives names such as app.1.log, and its `olddir` is often a subfolder.
-        folder, name = os.path.split(reading.path)
-        folders = {*glob.glob(os.path.join(glob.escape(folder), "*", "")), *map(os.path.dirname, listed)}
-        paths = [os.path.join(each, name) for each in folders]
-        paths = [reading.path, *(path for path in paths if not os.path.exists(path))]
-        newer = [
-            each
-            for each in siblings(paths, ())
-            if (each.rotated or each.series) and each.signature.modified >= self.last.modified
-        ]
-        for each in newer:
-            if each.signature.size and each.path not in listed:
-                yield f"{was_empty}, and {each.path} may be its rotated copy; if so, name that as a SOURCE"
+        was_empty, last = f"{self._name} was empty when it was last read", self.last
         inode, size, modified, _ = reading.signature
-        is_same = inode == self.last.inode and self.visit.generation in (0, generation(reading.file))
-        if not newer and (not is_same or (not size and modified != self.last.modified)):
-            yield f"{was_empty}, and has been replaced or emptied since"
+        is_same = inode == last.inode and self.visit.generation in (0, generation(reading.file))
+        if not any(each.signature.modified >= last.modified - _TIME_SLACK for each in rotated):
+            rotated = _possible_copies(reading.path, listed, by_logrotate=is_same)
+            newer = [each for each in rotated if each.signature.modified >= last.modified]
+            if unread := [each.path for each in newer if each.signature.size and each.path not in listed]:
+                yield f"{was_empty}, and {unread[0]} may be its rotated copy; if so, name it as a SOURCE"
+                return
+            if not newer and not (is_same and (size or modified == last.modified)):
+                yield f"{was_empty}, and has been replaced or emptied since"
+        older_is_kept = self._is_found or any(each.signature.modified <= last.modified for each in rotated)
+        is_first_rotation = len(self.visit.streams) == len(rotated) == 1
+        if rotated and not (older_is_kept or is_first_rotation):
+            yield f"{was_empty}, and files rotated since then may be gone"
 
     @contextmanager
     def _opened(self) -> Iterator[list[tuple[Sibling, FileIO]]]:
@@ -234,6 +224,24 @@ class Search:
         if mark.seen and mark.stream not in (each.stream for each in self.marks):
             insort(self.marks, mark, key=lambda each: each.modified)
         return mark
+
+
+def _possible_copies(path: str, listed: Collection[str], *, by_logrotate: bool) -> list[Sibling]:
+    """Files such as `app.1.log` and `old/app.log.1`, which may have come from the log `path` or from another.
+
+    Args:
+        listed: The folders of these paths are searched, as well as the subfolders beside the log.
+        by_logrotate: Leave out names that logrotate does not give, such as `app-2.log`.
+    """
+    folder, name = os.path.split(path)
+    folders = {*glob.glob(os.path.join(glob.escape(folder), "*", "")), *map(os.path.dirname, listed)}
+    elsewhere = [other for each in folders if not os.path.exists(other := os.path.join(each, name))]
+    return [
+        each
+        for each in siblings([path, *elsewhere], ())
+        if each.rotated or each.series
+        if each.rotated or not by_logrotate or re.search(r"\.\d+\.|\d{8}", os.path.basename(each.path))
+    ]
 
 
 def _older_than(
