@@ -1,5 +1,6 @@
 """Runs `forebay pipe` in a forked child that dies at a chosen step, for tests over many histories."""
 
+import math
 import os
 import sqlite3
 import warnings
@@ -8,6 +9,7 @@ from itertools import count
 
 from forebay.sinks import SQLite
 from forebay.sources.files.bookmark_store import BookmarkStore
+from forebay.sources.files.paths import Paths
 from tests.cli.piping import DB, pipe
 
 ARGUMENTS = (*DB, "--dir", "state", "--batch-size", 2, "--source-column", "file")
@@ -28,10 +30,20 @@ def run_killed(step, *arguments):
     steps = count(1)
 
     def dying_after(method):
-        def call(*arguments):
-            method(*arguments)
+        def call(*arguments, **options):
+            method(*arguments, **options)
             if next(steps) >= step:
                 os._exit(9)
+
+        return call
+
+    def sparing(method):
+        """By this call the run has printed its errors, so a kill would hide nothing but the status."""
+
+        def call(*arguments):
+            nonlocal step
+            step = math.inf
+            method(*arguments)
 
         return call
 
@@ -39,6 +51,7 @@ def run_killed(step, *arguments):
         SQLite.__call__ = dying_after(SQLite.__call__)
         for name in ("save", "save_visit", "save_text", "forget_visit"):
             setattr(BookmarkStore, name, dying_after(getattr(BookmarkStore, name)))
+        Paths.forget_gaps = sparing(Paths.forget_gaps)
         os._exit(run(*arguments).exit_code)
     finally:
         os._exit(70)

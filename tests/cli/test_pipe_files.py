@@ -159,6 +159,8 @@ def test_a_file_that_went_away_unfinished_is_a_gap_once():
     os.remove("b.json")
     assert "b.json is gone after line 1" in load("*.json*", status=1)
     load("*.json*")
+    write('[{"id": 22}, {"id": 3}]', "b.json")
+    assert "--reload b.json" in load("*.json*", status=1)
 
 
 def test_follow_waits_for_a_file_and_picks_up_new_ones():

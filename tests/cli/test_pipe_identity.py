@@ -220,3 +220,15 @@ def test_a_longer_text_is_no_copy_of_a_compressed_file_of_its_size():
     write("id\n1\n".ljust(os.path.getsize("a.csv.gz") - 2, "\n") + "2\n", "b.csv")
     load(".", "--skip-copies")
     assert ids() == [1, 1, 2]
+
+
+def test_a_file_that_was_reloaded_while_compressed_is_known_when_it_is_unpacked():
+    write(lines([1]))
+    load(".")
+    write(lines([2]))
+    compress("in.jsonl")
+    load(".", "--reload", "in.jsonl.gz")
+    os.remove("in.jsonl.gz")
+    write(lines([2]))
+    load(".")
+    assert ids() == [1, 2]

@@ -92,7 +92,7 @@ class History:
         self.was_unread = not os.path.getsize("app.log")
 
     def kill(self):
-        # The kill may also come too late, or just as the run reports its gaps.
+        # The kill may come too late, so that the run reports its gaps.
         self.gap_reported |= run_killed(self.chance.randint(1, 8), self.source) == 1
         self.was_unread = True
         self.written()

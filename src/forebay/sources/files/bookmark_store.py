@@ -140,11 +140,16 @@ class BookmarkStore:
     def visits(self) -> list[Visit]:
         return self._visits("1")
 
-    def save_visit(self, visit: Visit) -> None:
+    def save_visit(self, visit: Visit, replacing: Visit | None = None) -> None:
+        """`replacing` is a visit that has been saved, perhaps under another path."""
         state = vars(visit).copy()
         path = state.pop("path")
-        spellings = map(os.fsencode, (path, self.from_dir(path)))
-        self._run_unsynced("REPLACE INTO paths VALUES (?, ?, ?)", *spellings, json.dumps(state))
+        row = os.fsencode(path), os.fsencode(self.from_dir(path)), json.dumps(state)
+        if replacing:
+            sql = "UPDATE OR REPLACE paths SET (path, from_dir, state) = (?, ?, ?) WHERE path = ?"
+            self._run_unsynced(sql, *row, os.fsencode(replacing.path))
+        else:
+            self._run_unsynced("REPLACE INTO paths VALUES (?, ?, ?)", *row)
 
     def forget_visit(self, visit: Visit) -> None:
         self._run("DELETE FROM paths WHERE path = ?", os.fsencode(visit.path))

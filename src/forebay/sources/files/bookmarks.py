@@ -85,7 +85,7 @@ class Visit:
         location: The path with its links resolved.
         signature: See `listing.signature`.
         generation: See `listing.generation`.
-        source: The SOURCE argument that named it.
+        source: The SOURCE argument that named it. It is empty once the file has been reported as gone.
         missing: Earlier contents that were looked for in vain. They may yet turn up in another file.
         gaps: A sentence for each place where lines may have been missed, until the user has been told.
     """

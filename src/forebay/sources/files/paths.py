@@ -94,7 +94,9 @@ class Paths:
             identity = self._loader.identify(reading, own)
             if not (search and visit and search.load_earlier(reading, identity.mark)):
                 break
-        if twin and os.path.exists(twin.path) and not (identity.mark or identity.certain):
+        if twin and not os.path.exists(twin.path):
+            visit = twin
+        elif twin and not (identity.mark or identity.certain):
             search = None  # the two files only have like names
         mark = self._choose(reading, identity, search)
         if has_history:
@@ -129,7 +131,9 @@ class Paths:
                     if self._follow:  # otherwise the end of the run is near
                         log.error("lines may be missing: %s", gap)
             if latest := self._bookmarks.visit_at(visit.path):
-                latest.streams = [each for each in latest.streams if each not in gone] or [""]
+                # The last stream stays, so that a corrected file at this path does not pass for a new one.
+                latest.streams[:-1] = [each for each in latest.streams[:-1] if each not in gone]
+                latest.source = "" if latest.streams[-1] in gone else latest.source
                 latest.missing, latest.gaps = [], gaps
                 self._bookmarks.save_visit(latest)
                 self._reported.add(latest.path)
@@ -137,7 +141,7 @@ class Paths:
         self._loader.found.clear()
 
     def forget_gaps(self) -> None:
-        """Call it once the user has been told of `gaps`, or is about to be."""
+        """Call it once the user has been told of `gaps`. Until then, the next run would report them."""
         while self._reported:
             if visit := self._bookmarks.visit_at(self._reported.pop()):
                 visit.gaps = []
@@ -249,9 +253,7 @@ class Paths:
             visit.missing += search.missing(mark)
             visit.gaps += search.other_gaps(reading, mark, self.listed, follow=self._follow)
         if visit != old:
-            self._bookmarks.save_visit(visit)
-        if old and old.path != visit.path:
-            self._bookmarks.forget_visit(old)
+            self._bookmarks.save_visit(visit, replacing=old)
         if visit.missing or visit.gaps:
             self._unresolved.append((visit, reading.name))
 
