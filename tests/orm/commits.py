@@ -1,7 +1,12 @@
-"""A relay that interferes with the commit of a batch, whichever library sends it."""
+"""Interfering with the commit of a batch, by a relay or a kill, whichever library sends it."""
 
+import os
+import signal
 import socket
-from contextlib import suppress
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from random import Random
 
 from tests.servers.relay import Relay
 
@@ -43,3 +48,32 @@ class CommitRelay(Relay):
                     recorded, self._commits = False, self._commits + 1
                     doomed = self.lose_every > 0 and self._commits % self.lose_every == 0
                 server.sendall(data)
+
+
+@contextmanager
+def losing_commit_replies(shop, every):
+    """Have `shop` reach its server, if it has one, through a relay that must lose at least two replies."""
+    if shop.url.startswith("sqlite"):
+        yield
+        return
+    with CommitRelay(shop.db.server.port) as relay:
+        relay.lose_every = every
+        shop.use(shop.db.server.url_for(port=relay.port))
+        yield
+    assert relay.dropped >= 2
+
+
+def run_and_kill(script, shop, folder, puts):
+    """Kill runs of `script`, each once it has printed about `puts` dots, and give the dots of each.
+
+    Its arguments are the library, the URL, `folder` and the run's number. FOREBAY_KILL_ROUNDS sets how many.
+    """
+    random, counts = Random(1), []
+    for run in range(int(os.environ.get("FOREBAY_KILL_ROUNDS", "2"))):
+        command = [sys.executable, "-c", script, shop.library, shop.url, folder, str(run)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            dots = process.stdout.read(puts + random.randrange(puts // 2))
+            process.kill()
+            counts.append(len(dots + process.stdout.read()))
+        assert process.returncode == -signal.SIGKILL
+    return counts

@@ -2,9 +2,6 @@
 
 import os
 import pickle
-import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from random import Random
@@ -14,7 +11,7 @@ import pytest
 from forebay import BadItem, Batcher, DeadLetters, Retry
 from forebay.sinks import JSONLines, MySQL, Postgres, SQLite, Tables
 from forebay.testing import InlineBatchers, check_sink
-from tests.orm.commits import CommitRelay
+from tests.orm.commits import losing_commit_replies, run_and_kill
 from tests.orm.feed import UPSERT, Model, mirror
 from tests.orm.shop import DRIVERS, EVERY_SINK, with_shop
 from tests.orm.support import numbered
@@ -321,24 +318,12 @@ while True:
 @pytest.mark.slow
 @with_shop(*DRIVERS, "django-postgres", "sync-mariadb")
 def test_a_mirror_is_exact_through_kills_and_lost_commit_replies(shop, tmp_path):
-    """Each run has rows of its own. FOREBAY_KILL_ROUNDS sets how many there are."""
+    """Each run has rows of its own."""
     shop.create("orders", "parts", on_delete="ON DELETE CASCADE")
-    random, acknowledged = Random(1), []
-    with ExitStack() as stack:
-        if is_remote := not shop.url.startswith("sqlite"):
-            relay = stack.enter_context(CommitRelay(shop.db.server.port))
-            relay.lose_every = 3
-            shop.use(shop.db.server.url_for(port=relay.port))
-        for run in range(int(os.environ.get("FOREBAY_KILL_ROUNDS", "2"))):
-            command = [sys.executable, "-c", MIRROR, shop.library, shop.url, tmp_path / "dir", str(run)]
-            with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-                dots = process.stdout.read(random.randrange(100, 160))
-                process.kill()
-                acknowledged.append(len(dots + process.stdout.read()))
-            assert process.returncode == -signal.SIGKILL
+    with losing_commit_replies(shop, every=3):
+        acknowledged = run_and_kill(MIRROR, shop, tmp_path / "dir", puts=100)
         with Batcher(mirror(shop), dir=tmp_path / "dir", retry=QUICKLY):
             pass
-        assert not is_remote or relay.dropped >= 2
     assert list(DeadLetters(tmp_path / "dir")) == []
     for run, count in enumerate(acknowledged):
         model = Model(Random(str(run)), cascades=True, first_id=100 * run)

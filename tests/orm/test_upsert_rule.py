@@ -1,9 +1,6 @@
 """The one upsert rule and transaction, on every SQL and ORM sink."""
 
 import os
-import signal
-import subprocess
-import sys
 from contextlib import ExitStack
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -15,7 +12,7 @@ import pytest
 from forebay import BadItem, Batcher, Retry
 from forebay.sinks.sql.keys import partition_of
 from forebay.sinks.sql.orm import backend as orm_backend
-from tests.orm.commits import CommitRelay
+from tests.orm.commits import CommitRelay, losing_commit_replies, run_and_kill
 from tests.orm.shop import DRIVERS, EVERY_SINK, REMOTE_SINKS, with_shop
 from tests.orm.support import numbered
 
@@ -230,25 +227,13 @@ for count in itertools.count():
 @pytest.mark.slow
 @with_shop(*EVERY_SINK)
 def test_counters_with_add_and_newer_are_exact_through_kills_and_lost_commit_replies(shop, tmp_path):
-    """Each run has counters of its own. FOREBAY_KILL_ROUNDS sets how many there are."""
+    """Each run has counters of its own."""
     shop.create("counters")
-    random, acknowledged = Random(1), []
-    with ExitStack() as stack:
-        if is_remote := not shop.url.startswith("sqlite"):
-            relay = stack.enter_context(CommitRelay(shop.db.server.port))
-            relay.lose_every = 4
-            shop.use(shop.db.server.url_for(port=relay.port))
-        for run in range(int(os.environ.get("FOREBAY_KILL_ROUNDS", "2"))):
-            command = [sys.executable, "-c", COUNTER, shop.library, shop.url, tmp_path / "dir", str(run)]
-            with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-                dots = process.stdout.read(random.randrange(300, 500))
-                process.kill()
-                acknowledged.append(len(dots + process.stdout.read()))
-            assert process.returncode == -signal.SIGKILL
+    with losing_commit_replies(shop, every=4):
+        acknowledged = run_and_kill(COUNTER, shop, tmp_path / "dir", puts=300)
         sink = shop.table("counters", **UPSERT, add="n", newer="at")
         with Batcher(sink, dir=tmp_path / "dir", retry=QUICKLY):
             pass
-        assert not is_remote or relay.dropped >= 2
     for run, count in enumerate(acknowledged):
         [(total, latest)] = shop.db.sql(f"SELECT sum(n), min(at) FROM counters WHERE page = '{run}'")
         assert (total - count, latest) in ((0, 49), (1, 49))  # a kill may come between a put and its dot

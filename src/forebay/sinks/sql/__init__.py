@@ -5,7 +5,7 @@ Three parts meet in each batch, and each can be changed without the others:
 | part | knows | does not know |
 |---|---|---|
 | a `session.Session` | the transaction, its order of locking, and the `ledger` | any table |
-| a `writer.Writer` | what to write in that transaction | the ledger |
+| a `writer.BatchWriter` | what to write in that transaction | the ledger |
 | a `backend.Backend`, opened by a `connector.Connector` | a driver or an ORM | what is written |
 
 `sink.SQLSink` keeps a pool of sessions, and is what a batcher sees. There are two families of it.

@@ -69,7 +69,7 @@ class Page(NamedTuple):
     ranges: str
 
 
-class Entry(NamedTuple):
+class Recording(NamedTuple):
     """What a claim comes to, given the pages that were read."""
 
     skip: frozenset[int]
@@ -121,7 +121,7 @@ class Ledger:
             for index, (stream, (low, high)) in enumerate(claim.extents.items())
         ]
 
-    def enter(self, claim: Claim, answer: Sequence[Sequence[Any]]) -> Entry:
+    def enter(self, claim: Claim, answer: Sequence[Sequence[Any]]) -> Recording:
         """Set a claim against the rows that `read` gave."""
         streams = list(claim.extents)
         pages: dict[str, dict[int, str]] = {stream: {} for stream in streams}
@@ -160,7 +160,7 @@ class Ledger:
         statements = []
         for stream in streams:
             statements += self._save(stream, pages[stream], new[stream], claim.floors.get(stream))
-        return Entry(frozenset(skip), statements, _sole_page(pages), _sole_page(new))
+        return Recording(frozenset(skip), statements, _sole_page(pages), _sole_page(new))
 
     def swap(self, claim: Claim, page: Page) -> tuple[str, Page] | None:
         """One statement that locks, checks and records, and the page that it leaves.

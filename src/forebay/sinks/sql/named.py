@@ -13,7 +13,7 @@ from typing import Any
 from forebay.sinks.sql.backend import Backend
 from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.sink import SQLSink
-from forebay.sinks.sql.writer import Scope, Writer
+from forebay.sinks.sql.writer import BatchWriter, Scope
 
 _LONGEST_NAME = 200  # in bytes; MySQL's ledger holds 256
 
@@ -44,7 +44,7 @@ class NamedSink(SQLSink):
         super().__init__(f"{connector.name}/{name}", connector, partial(make_writer, name), ledger=ledger)
 
 
-class NamedWriter(Writer):
+class NamedWriter(BatchWriter):
     def __init__(self, name: str, backend: Backend) -> None:
         self.backend = backend
         self._name = name

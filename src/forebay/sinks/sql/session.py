@@ -1,8 +1,8 @@
 """The transaction in which one connection writes a batch exactly once. It knows no table.
 
-The `Writer` writes first, and only then is the ledger locked and read. So concurrent batches of one stream
-wait for one another just from there to the commit. If the ledger shows that some items were written already,
-the transaction is rolled back and run again without them.
+The writer writes first, and only then is the ledger locked and read. So concurrent batches of one stream wait
+for one another just from there to the commit. If the ledger shows that some items were written already, the
+transaction is rolled back and run again without them.
 
 A session remembers the ledger's last page, and its writer may remember a table's definition, to save
 statements. What must stay true: nothing is committed, and no item is blamed, on the strength of what is
@@ -20,7 +20,7 @@ from forebay.errors import BadItem, Broken, SinkError, Unavailable
 from forebay.model.spelling import spell
 from forebay.sinks.sql.backend import Backend, Outdated, cannot_roll_back
 from forebay.sinks.sql.ledger import NAME, Claim, Ledger, Page
-from forebay.sinks.sql.writer import Writer
+from forebay.sinks.sql.writer import BatchWriter
 
 log = logging.getLogger("forebay")
 
@@ -39,7 +39,7 @@ class _WrittenAlready(Exception):
 class Session:
     """Owns a backend, a writer on that backend, and the ledger. One thread uses it at a time."""
 
-    def __init__(self, backend: Backend, writer: Writer) -> None:
+    def __init__(self, backend: Backend, writer: BatchWriter) -> None:
         self.backend = backend
         self.writer = writer
         self._ledger_exists = False
@@ -64,7 +64,7 @@ class Session:
             raise
 
     def define(self, work: Callable[[Callable[[], None]], None]) -> None:
-        """Run DDL in a transaction of its own. `work` takes the `on_create` that `Writer.write` does."""
+        """Run DDL in a transaction of its own. `work` takes the `on_create` that `BatchWriter.write` does."""
         with self.backend.translating(), self.backend.transaction():
             work(self._clear_records)
             self.backend.commit_if(None)

@@ -15,7 +15,7 @@ from forebay.sinks.connections import Connections
 from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.ledger import NAME, Claim
 from forebay.sinks.sql.session import Session
-from forebay.sinks.sql.writer import Writer
+from forebay.sinks.sql.writer import BatchWriter
 
 R = TypeVar("R")
 
@@ -37,7 +37,12 @@ class SQLSink:
     session_class = Session
 
     def __init__(
-        self, name: str, connector: Connector, make_writer: Callable[[Any], Writer], *, ledger: bool = True
+        self,
+        name: str,
+        connector: Connector,
+        make_writer: Callable[[Any], BatchWriter],
+        *,
+        ledger: bool = True,
     ) -> None:
         self.name = name
         self.connector = connector
@@ -111,7 +116,9 @@ def _holds_letters(batch: Sequence[Any]) -> bool:
     return isinstance(batch, Batch) and any(span.stream.startswith(RETRY_PREFIXES) for span in batch.spans)
 
 
-def _open_session(kind: type[Session], connector: Connector, make_writer: Callable[[Any], Writer]) -> Session:
+def _open_session(
+    kind: type[Session], connector: Connector, make_writer: Callable[[Any], BatchWriter]
+) -> Session:
     backend = connector.connect()
     return kind(backend, make_writer(backend))
 

@@ -24,7 +24,7 @@ from forebay.sinks.sql.backend import Backend
 from forebay.sinks.sql.dialects import POSTGRES, postgres_literal
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.target import OnConflict, Target
-from forebay.sinks.sql.writer import Scope, Writer
+from forebay.sinks.sql.writer import BatchWriter, Scope
 from forebay.values import ColumnType, Default, fit
 
 _BOOLEAN = ColumnType("boolean")
@@ -49,7 +49,7 @@ class IgnoredRows:
         return sum(list(self._by_thread.values()))
 
 
-class TableWriter(Writer):
+class TableWriter(BatchWriter):
     """Owns the order of the steps that put rows into a table.
 
     Attributes:
@@ -64,14 +64,15 @@ class TableWriter(Writer):
         self.backend = backend
         self.nulls_conflict = self.one_item = False
         self.deletes: list[bool] = []
-        self._given = target
+        self._options = target
+        """As the sink was given them."""
         self._all_ignored = ignored
         self._ignored = 0
         """In the present transaction."""
         self._stale = False
 
     def prepare(self, items: Sequence[Any], *, stale: bool, one_item: bool | None = None) -> Sequence[Row]:
-        """As for any `Writer`. `one_item` says whether the rows come from one item of another sink."""
+        """As for any `BatchWriter`. `one_item` says whether the rows come from one item of another sink."""
         target = self.target
         if stale and target.delete:
             raise BadItem(
@@ -132,7 +133,7 @@ class TableWriter(Writer):
         rows = self.as_dicts(items)
         lowered = {key: key.lower() for key in set[Any]().union(*rows) if isinstance(key, str)}
         flags = {key for key, lower in lowered.items() if lower == flag.lower()}
-        needed = {name.lower() for name in (*self._given.key, self._given.newer) if name}
+        needed = {name.lower() for name in (*self._options.key, self._options.newer) if name}
         kept = {key for key, lower in lowered.items() if lower in needed}
         truths = [fit([row.get(key) for row in rows], _BOOLEAN, key) for key in flags]
         deletes = list(map(any, zip(repeat(False, len(rows)), *truths, strict=True)))

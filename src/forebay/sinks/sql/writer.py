@@ -21,7 +21,7 @@ class Scope(NamedTuple):
     exists: bool = True
 
 
-class Writer(ABC):
+class BatchWriter(ABC):
     """Writes items through one backend, in a transaction that the session owns.
 
     For each attempt the session calls `prepare`, begins, calls `write`, commits, and calls `committed`.

@@ -52,7 +52,7 @@ class DriverWriter(TableWriter):
     ) -> None:
         super().__init__(target, ignored, backend)
         self._table = make_table(target, backend)
-        self._options, self._made = target, made
+        self._made = made
         self._remembered: TableDefinition | None = None
         # These three are set anew in each transaction.
         self._keys: Sequence[Any] = ()

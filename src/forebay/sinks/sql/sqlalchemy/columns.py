@@ -40,7 +40,7 @@ _KINDS: dict[type, Kind] = {
 }
 
 
-class Columns(ModelColumns):
+class SQLAlchemyColumns(ModelColumns):
     """Rows use a mapped class's attribute names, or a table's column keys.
 
     Attributes:

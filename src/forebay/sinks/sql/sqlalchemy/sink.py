@@ -34,10 +34,10 @@ class SQLAlchemy(OrmSink):
 
     def __init__(self, engine: Any, table: Any, **options: Unpack[UpsertOptions]) -> None:
         connector = SQLAlchemyConnector(engine)
-        from forebay.sinks.sql.sqlalchemy.columns import Columns
+        from forebay.sinks.sql.sqlalchemy.columns import SQLAlchemyColumns
         from forebay.sinks.sql.sqlalchemy.writer import SQLAlchemyWriter
 
-        columns = Columns(table, engine.dialect)
+        columns = SQLAlchemyColumns(table, engine.dialect)
         target = check_target(columns.table.name, options, UpsertOptions)
         name = f"{connector.name}/{columns.table.fullname}"
         super().__init__(name, connector, columns, target, partial(SQLAlchemyWriter, columns))

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from forebay.sinks.sql.orm.writer import Match, OrmWriter
 from forebay.sinks.sql.sqlalchemy.backend import SQLAlchemyBackend
-from forebay.sinks.sql.sqlalchemy.columns import Columns
+from forebay.sinks.sql.sqlalchemy.columns import SQLAlchemyColumns
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.table_writer import IgnoredRows
 from forebay.sinks.sql.target import Target
@@ -26,7 +26,7 @@ class SQLAlchemyWriter(OrmWriter):
     backend: SQLAlchemyBackend
 
     def __init__(
-        self, columns: Columns, target: Target, ignored: IgnoredRows, backend: SQLAlchemyBackend
+        self, columns: SQLAlchemyColumns, target: Target, ignored: IgnoredRows, backend: SQLAlchemyBackend
     ) -> None:
         super().__init__(columns, target, ignored, backend)
         self._columns = columns
