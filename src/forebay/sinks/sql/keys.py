@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from forebay.errors import BadItem
@@ -25,6 +26,7 @@ from forebay.values import BOOLEANS, NUMERAL, comparable
 Rank: TypeAlias = tuple[int, Any]
 
 _NUMBER, _TEXT, _NONE, _ANY_TIME = range(4)
+_SHORT = 100
 _UUID = re.compile(r"(?:urn:uuid:|\{|\\x)?((?:[0-9a-f]{4}-?){8})\}?")
 _MAY_BE_A_DATE = re.compile(r"\d[-/., ].*\d{4}|\d{4}[-/., ]+\d\d?[-/., ]|\d{8}t")
 _BEGINS_WITH_A_CLOCK = re.compile(r"-?\d+:\d\d")
@@ -37,7 +39,7 @@ def rank(value: Any) -> Rank:
     if kind is int or kind is bool:
         return _NUMBER, value
     if kind is str:
-        return _rank_of_text(value)
+        return _rank_of_short_text(value) if len(value) <= _SHORT else _rank_of_text(value)
     if value is None:
         return _NONE, ""
     if isinstance(value, dict | list | tuple):
@@ -75,6 +77,10 @@ def _rank_of_text(text: str) -> Rank:
     if len(text) > 32 and (uuid := _UUID.fullmatch(text)):
         text = uuid[1].replace("-", "")
     return (_NUMBER, Decimal(text)) if NUMERAL.fullmatch(text) else (_TEXT, text)
+
+
+_rank_of_short_text = lru_cache(maxsize=8192)(_rank_of_text)
+"""Keys repeat, as a counter's do, and each row's key is ranked up to three times."""
 
 
 def partition_of(key: Sequence[str], row: Any) -> tuple[Rank, ...]:

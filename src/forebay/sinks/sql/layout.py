@@ -86,7 +86,7 @@ def lay_out(
     if target.add and table.columns.keys().isdisjoint(target.add):
         raise Refusal(f"neither the row nor the table has a column that {spell('add=')} names", code="column")
     for name in target.add:
-        if name in columns and any(type(row.get(name, 0)) is not int for row in rows):
+        if name in columns and set(map(type, map(dict.get, rows, repeat(name), repeat(0)))) != {int}:
             amount = partial(addend, name=name, takes_durations=columns[name].kind == "interval")
             rows = [row | {name: amount(row[name])} if name in row else row for row in rows]
     return rows, list(columns.values())

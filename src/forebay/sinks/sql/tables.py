@@ -90,7 +90,7 @@ class TablesWriter(NamedWriter):
         self._used = self._writers
         """The writers that have rows."""
         self._order: list[TableWriter] = []
-        """The writer of each row, in the order in which `route` gave the rows."""
+        """The writer of each row, in the order in which `route` gave the rows. Only deletes need it."""
         self._one_item = False
 
     def prepare(self, items: Sequence[Any], *, stale: bool) -> dict[TableWriter, Sequence[Row]]:
@@ -133,7 +133,7 @@ class TablesWriter(NamedWriter):
     def _routed(self, items: Sequence[Any]) -> dict[str, list[Any]]:
         routed: dict[str, list[Any]] = {table: [] for table in self._writers}
         names: list[str] = []
-        route = self._route
+        route, needs_order = self._route, self._deletes
         try:
             for item in items:
                 # The route gets a copy. If it changed the item, a second attempt would give other rows.
@@ -143,13 +143,14 @@ class TablesWriter(NamedWriter):
                         message = f"route named an unknown table; choose from {', '.join(map(shown, routed))}"
                         raise BadItem(message, detail=repr(table))
                     rows.append(row)
-                    names.append(table)
+                    if needs_order:
+                        names.append(table)
         except SinkError:
             raise
         except Exception as error:
             message = f"getting (table, row) pairs from route raised {type(error).__name__}"
             raise BadItem(message, detail=full_text(error)) from None
-        self._order = list(map(self._writers.__getitem__, names)) if self._deletes else []
+        self._order = list(map(self._writers.__getitem__, names))
         return routed
 
     @contextmanager
