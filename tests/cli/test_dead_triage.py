@@ -198,7 +198,7 @@ def test_retry_alone_tells_apart_functions_of_one_name_in_two_projects(monkeypat
 
 
 def test_retry_alone_stops_if_the_url_now_leads_elsewhere(tmp_path, monkeypatch):
-    Path("gone").mkdir(), Path("in.jsonl").write_text('{"n": 99999999999999999999}\n')
+    Path("gone").mkdir(), Path("in.jsonl").write_text('{"n": 1, "N": 2}\n')
     monkeypatch.chdir("gone")
     run("pipe", "../in.jsonl", "sqlite:///app.db", "--table", "events", "--dir", "../dir", status=3)
     monkeypatch.chdir(tmp_path)
