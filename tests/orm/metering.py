@@ -66,6 +66,7 @@ def start(sink, items, **options):
     if child := os.fork():
         os.close(write)
         return child, open(read, "rb")
+    signal.alarm(300)  # if the test is killed, and its server with it, this worker would wait for ever
     with Batcher(sink, batch_size=20, capacity=60, put_timeout=None, retry=QUICKLY, **options) as batcher:
         for item in items:
             batcher.put(item)
