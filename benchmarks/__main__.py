@@ -7,7 +7,7 @@ import platform
 
 import benchmarks
 
-NOT_TOPICS = {"__main__", "harness", "loading"}
+NOT_TOPICS = {"__main__", "harness", "loading", "model"}
 
 
 def main() -> None:

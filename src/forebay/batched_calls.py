@@ -203,13 +203,14 @@ class AsyncBatched(BaseBatched[T, R]):
 
     async def __call__(self, item: T, /) -> R:
         """Wait for the result of `item`. It raises as `Batched.__call__` does."""
-        waiter, engine, window = TaskWaiter(), self._batcher._engine, self._batcher._state.window
+        waiter, engine = TaskWaiter(), self._batcher._engine
+        core = engine.core
+        window = core.state.window
         if window is not None and waiter.loop is engine.pool.loop and not current_job.marker():
             # What follows is `_call` and `_result`, spelt out for an input that joins an open batch.
-            clock, seconds = engine.core.clock, self._seconds
-            receipt = Receipt(item, clock)
-            receipt._deadline = clock() + seconds
-            receipt._waiters.append(waiter)
+            seconds, receipt = self._seconds, object.__new__(Receipt)  # only these fields are read
+            receipt.item, receipt._outcome, receipt._waiters = item, None, [waiter]
+            receipt._deadline, receipt._awaited = core.clock() + seconds, True
             if window.store_with(item, receipt):
                 try:
                     await waiter.begin_wait(seconds)

@@ -93,6 +93,10 @@ class WaitingCallers:
             self._state.release(batch, "raised", [(error, error.__traceback__)] * len(batch))
 
     def _late(self, batch: PendingBatch, now: float, is_idle: bool) -> list[int]:
+        # A quick test for the common case. `tags` may also hold inputs that have left, which is harmless.
+        longest = max(self._recent, default=(0, 0))[0] * MARGIN + TIME_TO_WAKE
+        if min(map(_deadline_of, batch.tags.values())) > now + longest:
+            return []
         late = _due_by(batch, now + self.usual_call(len(batch)))
         if is_idle and len(late) == len(batch):
             live = set(late).difference(_due_by(batch, now))
@@ -120,7 +124,4 @@ class WaitingCallers:
 
 def _due_by(batch: PendingBatch, moment: float) -> list[int]:
     """The indexes of the inputs whose deadlines are no later than `moment`."""
-    deadlines = list(map(_deadline_of, batch.each_tag()))
-    if min(deadlines) > moment:
-        return []
-    return [index for index, deadline in enumerate(deadlines) if deadline <= moment]
+    return [index for index, tag in enumerate(batch.each_tag()) if _deadline_of(tag) <= moment]
