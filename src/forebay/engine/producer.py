@@ -35,6 +35,7 @@ from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import RateLimitedLog
 from forebay.engine.measure import measure, measuring_slots
 from forebay.engine.memory import MemoryMeter
+from forebay.engine.turns import WorkerTurns
 from forebay.engine.worker import tell_parcels
 from forebay.errors import Closed, Full, PutTimeout
 from forebay.model.deadlines import DEADLINES
@@ -62,6 +63,7 @@ class Producer:
         self._spool = spool
         self._log = log
         self._memory = MemoryMeter(core)
+        self._turns = WorkerTurns(core)
         self._after_put: Callable[[], None] | None = None
         self._measured = options.keyed or options.size is not None
         self._spooled = options.dir is not None
@@ -70,6 +72,8 @@ class Producer:
 
     def prepare(self, item: Any, tag: Tag | None = None, *, kept: bool = False) -> Entry:
         options = self._options
+        if self._turns.due:
+            self._turns.offer()
         key, size = measure(options, item) if self._measured else (None, 0)
         if size and size > (options.capacity_bytes or size):
             raise ValueError(f"an item of {size} bytes can never fit capacity_bytes={options.capacity_bytes}")
@@ -229,6 +233,8 @@ class Producer:
                 await in_queue.wait(
                     min(left, POLL) if admission.disk_error or decision is KEY_IS_FULL else left
                 )
+                if isinstance(in_queue, ThreadWaiter):
+                    self._turns.note_wait()
             else:
                 core.run(admission.stop_waiting, in_queue, core.clock() - began, False)
                 return decision
