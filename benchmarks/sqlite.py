@@ -17,7 +17,7 @@ from benchmarks.harness import Comparison, Run, Target
 from benchmarks.loading import PUT, PUT_MANY, QUEUE_OF_LISTS, QUEUE_OF_ROWS, Row, Rows, in_column_order
 from forebay.sinks import SQLite
 
-VARYING_LINES = 150_000
+VARYING_LINES = 100_000
 BARE = "bare loop: executemany"
 
 
@@ -34,7 +34,8 @@ def writers(path: Path) -> dict[str, Callable[[Rows], None]]:
     return {
         PUT: partial(loading.put, sink),
         PUT_MANY: partial(loading.put_many, sink),
-        QUEUE_OF_ROWS: partial(loading.queue_of_rows, loop),
+        # `executemany` is three times as fast if it need not wait for the queue between two rows.
+        QUEUE_OF_ROWS: partial(loading.queue_of_rows, lambda batches: loop(map(list, batches))),
         QUEUE_OF_LISTS: partial(loading.queue_of_lists, loop),
         BARE: partial(loading.bare, loop),
     }
