@@ -42,7 +42,7 @@ class Run:
 
 def runs_of(items: Iterable[Any], snapshot: Callable[[Any], Any] | None, first: int) -> Iterable[Run]:
     """The items from the place `first` on. Ask for a run once all of the last run is accepted."""
-    if isinstance(items, list | tuple):
+    if isinstance(items, (list, tuple)):
         # A subclass may have an `__iter__` of its own.
         if type(items) in (list, tuple, Batch) and len(items) >= SHORTEST:
             return _copied(_slices(items, first), snapshot, first)
