@@ -351,7 +351,9 @@ def test_logs_tell_an_outage_once_and_never_quote_an_item(caplog):
     batcher, sink, _ = down_until(150, Mystery("about secret"), retry=Retry(max_delay=1), name="rows")
     batcher.put("secret")
     batcher.advance(200)
-    lines = caplog.messages
+    holds = [line for line in caplog.messages if "holding 1 item" in line]
+    lines = [line for line in caplog.messages if line not in holds]
+    assert len(holds) == 3  # once a minute
     assert len(lines) == 4 and "is failing" in lines[0] and "still" in lines[1] and "recovered" in lines[3]
     caplog.clear()
     sink.fault = lambda batch: BadItem("about secret")
@@ -360,7 +362,7 @@ def test_logs_tell_an_outage_once_and_never_quote_an_item(caplog):
         batcher.flush()
     batcher.close()
     assert [(record.levelname, record.args[1]) for record in caplog.records] == [("ERROR", 1), ("ERROR", 99)]
-    assert "secret" not in " ".join(lines + caplog.messages)
+    assert "secret" not in " ".join(lines + holds + caplog.messages)
 
 
 @pytest.mark.parametrize("batch_size", [1, 10, 50])

@@ -1,7 +1,7 @@
 """State that belongs to one process, and that a forked child must not use.
 
-A process is known by its pid, because not every fork runs Python's hooks: uWSGI forks in C. Nothing here
-takes a lock, so a child can inherit none, and a signal handler may call any of it.
+A process is known by its pid, because not every fork runs Python's hooks: some servers fork in C. Nothing
+here takes a lock, so a child can inherit none, and a signal handler may call any of it.
 """
 
 from __future__ import annotations
