@@ -8,7 +8,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
@@ -46,7 +46,9 @@ def test_instances_dicts_and_records_get_their_defaults(orm):
         (4, None, "new", None, None),
         (None, None, "new", None, None),
     ]
-    assert all(before <= at <= datetime.now(UTC) for at in orm.column("at"))
+    # Oracle's MySQL rounds a DATETIME to the nearest second, where MariaDB cuts the fraction off.
+    latest = datetime.now(UTC) + timedelta(seconds=0.5 if getattr(orm.db, "is_oracles", False) else 0)
+    assert all(before <= at <= latest for at in orm.column("at"))
     assert instance.id is None
 
 
