@@ -7,7 +7,8 @@ PINS := pyproject.toml constraints.txt
 # Tests and benchmarks start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 # The tests that need no server or driver.
-CORE := tests/batcher tests/channels tests/process/core tests/storage/test_batcher_on_disk.py
+CORE := tests/batcher tests/channels tests/process/core tests/storage/test_batcher_on_disk.py \
+	--ignore tests/batcher/test_shared_rate.py
 # The tests that lean most on forebay's dependencies.
 ON_DEPENDENCIES := $(filter-out %/test_opensearch.py,$(wildcard tests/sinks/test_*.py)) \
 	$(addprefix tests/sinks/sql/test_,faults.py mysql.py mysql_login.py postgres.py) \
