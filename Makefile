@@ -8,7 +8,7 @@ PINS := pyproject.toml constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 # The tests that need no server or driver.
 CORE := tests/batcher tests/channels tests/process/core tests/storage/test_batcher_on_disk.py \
-	--ignore tests/batcher/test_shared_rate.py
+	$(addprefix --ignore=tests/batcher/test_,real_destinations.py return_values.py shared_rate.py switches.py)
 # The tests that lean most on forebay's dependencies.
 ON_DEPENDENCIES := $(filter-out %/test_opensearch.py,$(wildcard tests/sinks/test_*.py)) \
 	$(addprefix tests/sinks/sql/test_,faults.py mysql.py mysql_login.py postgres.py) \
