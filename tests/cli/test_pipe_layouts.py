@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from forebay import DeadLetters
 from forebay.sources.files.formats.csv_records import Splitter
-from forebay.sources.files.formats.header import Layout
+from forebay.sources.files.formats.header import CSVLayout
 from tests.cli.piping import DB, append, load, pipe, query, rows, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -149,7 +149,7 @@ def test_a_bad_flag_is_a_usage_error(flags):
 
 def split(data, most_lines, nulls=frozenset()):
     """What each line's record comes to."""
-    splitter = Splitter(Layout(",", ["a", "b"], ["a", "b"]), most_lines, nulls)
+    splitter = Splitter(CSVLayout(",", ["a", "b"], ["a", "b"]), most_lines, nulls)
     found = {}
     for records in (*splitter.feed(data), *splitter.finish()):
         found |= dict(zip(records.numbers, zip(*records.columns, strict=True), strict=True)) | records.faults

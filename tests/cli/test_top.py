@@ -14,7 +14,7 @@ from rich.console import Console
 
 from forebay import Batcher, Stats
 from forebay.cli import main
-from forebay.cli.overview import Monitor, Overview, Process, Rates, diagnose
+from forebay.cli.overview import Monitor, Overview, ProcessStatus, Rates, diagnose
 from forebay.cli.top import render
 from forebay.storage import status
 from forebay.storage.layout import PartName
@@ -29,7 +29,7 @@ def top(*words):
 def process(pid=7, rates=(), silent_for=0, **figures):
     pending = sum(figures.get(place, 0) for place in ("queued", "in_flight", "on_disk"))
     stats = Stats(**{"worker_alive": True, "pending": pending, **figures})
-    return Process(status.Status("stream", "events", "host", pid, 0, stats), Rates(*rates), silent_for)
+    return ProcessStatus(status.Status("stream", "events", "host", pid, 0, stats), Rates(*rates), silent_for)
 
 
 def overview(*processes, left_behind=0):

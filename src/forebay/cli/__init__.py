@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from forebay.cli.output import Failure, safe
+from forebay.cli.output import CommandError, safe
 from forebay.errors import ForebayError
 from forebay.model.url import MAY_HOLD_A_SECRET
 
@@ -46,7 +46,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # the reader of our output has left, which click ends quietly
         except (ForebayError, OSError) as error:
-            raise Failure(str(error)) from error
+            raise CommandError(str(error)) from error
 
 
 def _without_secrets(message: str, arguments: list[str]) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from forebay import Batcher, DeadLetter
-from forebay.cli.output import Failure, usage_errors
+from forebay.cli.output import CommandError, usage_errors
 from forebay.sources import BrokerLetters, Source, from_url
 from forebay.sources.brokers.consume import consume_with
 from forebay.sources.brokers.decoding import JSONDecoder
@@ -27,7 +27,7 @@ class BrokerReader:
     def __call__(self, batcher: Batcher[Any], stop: threading.Event) -> None:
         name = self.source.name
         if name in (batcher.name, getattr(batcher.options.dead_letters, "name", None)):
-            raise Failure(f"{name} would be both read and written, without end; write to another")
+            raise CommandError(f"{name} would be both read and written, without end; write to another")
         consume_with(self._decoder, self.source, batcher, stop)
 
     def remarks(self) -> list[str]:

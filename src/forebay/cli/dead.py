@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from forebay.cli.letter_selection import Chosen, choosing_letters
-from forebay.cli.output import Exit, Failure, command_line, count, out, print_json, safe, say
+from forebay.cli.output import CommandError, Exit, command_line, count, out, print_json, safe, say
 from forebay.cli.remembered import open_retry_target
 from forebay.cli.stores import batcher_options, destination_options, import_from_here, local_time
 from forebay.dead_letters import DeadLetters, Retried
@@ -103,7 +103,7 @@ def export(chosen: Chosen, as_json: bool) -> None:
     """
     _say_if_none(chosen)
     if sys.stdout is None:
-        raise Failure("stdout is closed, so nothing was exported; send it to a file")
+        raise CommandError("stdout is closed, so nothing was exported; send it to a file")
     stdout, left_out = sys.stdout.buffer, []
     for letter, whole in chosen.store.exports(**chosen.filter):
         if not whole:
@@ -114,7 +114,7 @@ def export(chosen: Chosen, as_json: bool) -> None:
     stdout.flush()
     if left_out:
         show = command_line("dead", "show", chosen.folder, str(left_out[0]))
-        raise Failure(
+        raise CommandError(
             f"{count(len(left_out), 'dead letter')} could not be exported, since only a repr or the encoded "
             f"bytes of the item can be shown; see {show}, and retry instead of purging"
         )
@@ -161,7 +161,9 @@ def retry(
         done = store.retry(target.sink, overwrite=overwrite, **chosen.filter, **options)
     except KeyboardInterrupt:
         left = count(chosen.store.count(**chosen.filter), "dead letter")
-        raise Failure(f"interrupted, with {left} still in the store; run this again to carry on") from None
+        raise CommandError(
+            f"interrupted, with {left} still in the store; run this again to carry on"
+        ) from None
     if done.left and target.lacks_password:
         say("The URL's password is never stored. If it is needed, give the whole URL with --to.")
     _report_retry(chosen, done, as_json)

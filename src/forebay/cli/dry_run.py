@@ -10,7 +10,7 @@ from typing import Any
 
 from forebay import BadItem, Batcher, Unreadable
 from forebay.cli.file_input import FileInput
-from forebay.cli.inputs import Input, Run
+from forebay.cli.inputs import Input, PipeRun
 from forebay.model.parcel import Parcel
 from forebay.model.traits import SinkTraits
 from forebay.rows import as_mapping
@@ -41,7 +41,7 @@ class FileReport:
 
 
 @dataclass
-class Report:
+class Preview:
     """What `--dry-run` shows.
 
     Attributes:
@@ -65,11 +65,11 @@ class DryRun(Batcher[Any]):
     def __init__(self, sink: SinkTraits) -> None:
         super().__init__(sink.sink, handle_sigterm=False)
         self._rehearse = sink.start_dry_run() if sink.start_dry_run else None
-        self._report = Report()
+        self._report = Preview()
         self._sorts: dict[str, set[str]] = {}
         self.traits = replace(sink, make_table=lambda names: self._note_columns([], names))
 
-    def examine(self, reader: Input, run: Run) -> Report:
+    def examine(self, reader: Input, run: PipeRun) -> Preview:
         report = self._report
         run.options.on_parser = self._note_layout
         with ExitStack() as cleanup:
@@ -129,7 +129,7 @@ class DryRun(Batcher[Any]):
             with suppress(BadItem):  # a real run makes a dead letter of the row at fault
                 self._report.ddl = self._rehearse(rows, keys)
 
-    def _describe_column(self, name: str, run: Run) -> dict[str, str]:
+    def _describe_column(self, name: str, run: PipeRun) -> dict[str, str]:
         table = run.table.column_types()
         found = [each for key, each in table.items() if key == name or each.is_named_by(name)]
         kind = run.options.columns.options.types.get(name) or narrowest(self._sorts[name]) or "no values"

@@ -14,7 +14,7 @@ from rich.cells import cell_len
 from rich.padding import Padding
 from rich.text import Text
 
-from forebay.cli.dry_run import FileReport, Report
+from forebay.cli.dry_run import FileReport, Preview
 from forebay.cli.output import Exit, count, out, print_json, safe, say
 from forebay.sources.files.records import Row
 
@@ -25,7 +25,7 @@ _WIDEST_NAME = 40
 _SQL_TOKEN = re.compile(r""""[^"]*"|`[^`]*`|'[^']*'|[()]|, """)
 
 
-def show(report: Report, *, as_json: bool) -> Exit:
+def show(report: Preview, *, as_json: bool) -> Exit:
     """Print the report, and give the status that reading these inputs would end with."""
     if as_json:
         print_json(json.loads(to_json(asdict(report), fallback=str), parse_constant=str))

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, suppress
 import click
 
 from forebay import Stats
-from forebay.cli.inputs import Input, Run
+from forebay.cli.inputs import Input, PipeRun
 from forebay.cli.output import count, safe
 from forebay.sources.files.bookmark_store import BookmarkStore
 from forebay.sources.files.feed import Feed
@@ -36,7 +36,7 @@ class FileInput(Input):
         if options.reload and not options.follow:
             _check_reload(options.reload, sources)
 
-    def open(self, run: Run, cleanup: ExitStack) -> None:
+    def open(self, run: PipeRun, cleanup: ExitStack) -> None:
         super().open(run, cleanup)
         own_files = filter(None, [run.dry_dir, run.batcher.options.dir, run.sink.path])
         self._listing = Listing(

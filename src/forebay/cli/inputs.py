@@ -29,7 +29,7 @@ from forebay.storage.spool.spool import Spool, SpoolFull
 
 
 @dataclass
-class Run:
+class PipeRun:
     """The parts of one run that its input works with.
 
     Attributes:
@@ -71,7 +71,7 @@ class Input:
     kept = True
     endless = False
 
-    def open(self, run: Run, cleanup: ExitStack) -> None:
+    def open(self, run: PipeRun, cleanup: ExitStack) -> None:
         self._run = run
 
     def read(self) -> None:
@@ -110,7 +110,7 @@ class StreamInput(Input):
         self._path = path
         self.name = "stdin" if path == "-" else path
 
-    def open(self, run: Run, cleanup: ExitStack) -> None:
+    def open(self, run: PipeRun, cleanup: ExitStack) -> None:
         super().open(run, cleanup)
         descriptor = 0
         if self._path != "-":

@@ -14,7 +14,7 @@ from typing import Any, get_args
 
 import click
 
-from forebay.cli.output import Failure, command_line, json_option, safe, say
+from forebay.cli.output import CommandError, command_line, json_option, safe, say
 from forebay.cli.stores import file_errors
 from forebay.dead_letters import DeadLetters
 from forebay.model.dead_letter import Cause, DeadLetter
@@ -106,7 +106,7 @@ def choosing_letters(command: Callable[..., None]) -> Callable[..., None]:
         with file_errors():
             if missing := sorted(set(wanted) - {letter.id for letter in store.previews(ids=wanted)}):
                 listing = command_line("dead", "list", folder)
-                raise Failure(f"there is no dead letter {missing[0]}; {listing} shows those there are")
+                raise CommandError(f"there is no dead letter {missing[0]}; {listing} shows those there are")
             if not store.count():
                 for file in sorted(folder.glob(f"*/{FILE_NAME}")):
                     say(f"A folder inside has its own: {command_line('dead', 'list', file.parent)}")

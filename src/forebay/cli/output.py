@@ -45,7 +45,7 @@ class Exit(IntEnum):
         return cls.DEAD_LETTERS if stats.dead else cls.OK
 
 
-class Failure(click.ClickException):
+class CommandError(click.ClickException):
     """Ends the command with status 1 and one message, which names the cause and the way out."""
 
     exit_code = Exit.FAILED
@@ -62,7 +62,7 @@ def usage_errors(prefix: str = "") -> Iterator[None]:
     except (ValueError, TypeError) as error:
         raise click.UsageError(safe(f"{prefix}{error}")) from None
     except ImportError as error:
-        raise Failure(str(error)) from None
+        raise CommandError(str(error)) from None
 
 
 def safe(text: object, limit: int | None = None) -> str:

@@ -44,7 +44,7 @@ class Rates(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Process:
+class ProcessStatus:
     """One running process: its latest status, and the seconds since it wrote that."""
 
     status: Status
@@ -71,11 +71,11 @@ class Overview:
 
     folder: Path
     name: str | None
-    processes: list[Process]
+    processes: list[ProcessStatus]
     left_behind: int
     dead_letters: int
 
-    def of(self, processes: list[Process]) -> Overview:
+    def of(self, processes: list[ProcessStatus]) -> Overview:
         return replace(self, processes=processes)
 
     def total(self, field: str) -> int:
@@ -121,7 +121,7 @@ class Monitor:
         dead_letters = DeadLetters(self._folder).count()
         return Overview(self._folder, self._survey.name, processes, self._left_behind, dead_letters)
 
-    def _with_history(self, latest: Status, now: float) -> Process:
+    def _with_history(self, latest: Status, now: float) -> ProcessStatus:
         history, silent_for = self._history[latest.stream], max(now - latest.time, 0)
         if silent_for > SILENT_SECONDS:
             history.clear()
@@ -130,7 +130,7 @@ class Monitor:
                 history.append(latest)
             while len(history) > 2 and latest.time - history[0].time > RATE_SECONDS:
                 history.popleft()
-        return Process(latest, Rates.between(history[0], latest) if history else Rates(), silent_for)
+        return ProcessStatus(latest, Rates.between(history[0], latest) if history else Rates(), silent_for)
 
 
 class Diagnosis(NamedTuple):
@@ -167,7 +167,7 @@ def diagnose(view: Overview) -> Diagnosis:
 
 
 def _fault(view: Overview) -> str | None:
-    faults: list[tuple[str, Callable[[Process], object]]] = [
+    faults: list[tuple[str, Callable[[ProcessStatus], object]]] = [
         ("Work has frozen, or status cannot be written", lambda each: each.frozen),
         (
             "The destination refuses every item; check what has changed there",

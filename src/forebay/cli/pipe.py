@@ -19,10 +19,10 @@ from forebay.cli.arguments import TEXT_FLAGS, choose_input, read_options, text_f
 from forebay.cli.destination import DESTINATION_FLAGS, destination_flags, open_sink
 from forebay.cli.flags import batcher_flags
 from forebay.cli.help import GroupedCommand
-from forebay.cli.inputs import BrokerInput, Input, Run, letter_folder
+from forebay.cli.inputs import BrokerInput, Input, PipeRun, letter_folder
 from forebay.cli.inquiry import TableInquiry
 from forebay.cli.mapping import RowMapper
-from forebay.cli.output import Exit, Failure, say
+from forebay.cli.output import CommandError, Exit, say
 from forebay.cli.progress import progress_bar
 from forebay.cli.supervisor import Supervisor, TimeLimits
 from forebay.model.options import Options
@@ -106,10 +106,10 @@ def pipe(
     text_options |= {"types": sink_flags["types"], "stop": supervisor.stop, "follow": reader.endless}
     text_options["added_columns"] = [file_options.source_column, sink_flags["extra_column"]]
 
-    def make_run(sink: SinkTraits, batcher: Batcher[Any]) -> Run:
+    def make_run(sink: SinkTraits, batcher: Batcher[Any]) -> PipeRun:
         table = TableInquiry(sink, supervisor.stop, limits.outage_limit(never_worked=True))
         reading = read_options(table, mapped=mapper is not None, **text_options)
-        return Run(sink, batcher, table, reading, mapper, supervisor.stop)
+        return PipeRun(sink, batcher, table, reading, mapper, supervisor.stop)
 
     if dry_run:
         context.exit(_dry_run(reader, sink, make_run, options.get("dir"), as_json))
@@ -143,7 +143,7 @@ def pipe(
 def _dry_run(
     reader: Input,
     sink: SinkTraits,
-    make_run: Callable[[SinkTraits, Batcher[Any]], Run],
+    make_run: Callable[[SinkTraits, Batcher[Any]], PipeRun],
     folder: str | None,
     as_json: bool,
 ) -> Exit:
@@ -201,14 +201,14 @@ def _size(item: Any) -> int:
     return len(item.data if isinstance(item, Unreadable) else to_json(item, fallback=str))
 
 
-def _run(reader: Input, run: Run, supervisor: Supervisor, cleanup: ExitStack) -> Stats:
+def _run(reader: Input, run: PipeRun, supervisor: Supervisor, cleanup: ExitStack) -> Stats:
     batcher = run.batcher
     try:
         batcher.start()
         reader.open(run, cleanup)
     except (ForebayError, OSError) as error:
         batcher.close(timeout=0)
-        raise Failure(str(error)) from error
+        raise CommandError(str(error)) from error
 
     # Rows hold no cycles, yet by default every few hundred of them set off a search for some.
     cleanup.callback(gc.set_threshold, *gc.get_threshold())
@@ -224,7 +224,7 @@ def _run(reader: Input, run: Run, supervisor: Supervisor, cleanup: ExitStack) ->
         return stats
 
 
-def _widening_remarks(run: Run) -> list[str]:
+def _widening_remarks(run: PipeRun) -> list[str]:
     widenings = run.options.columns.widenings + (run.sink.list_widenings() if run.sink.list_widenings else [])
     return [f"{sentence[0].upper()}{sentence[1:]}." for sentence in widenings]
 

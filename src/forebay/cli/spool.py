@@ -14,8 +14,8 @@ from rich.table import Table
 
 from forebay.batcher import Batcher
 from forebay.cli.output import (
+    CommandError,
     Exit,
-    Failure,
     closing_line,
     command_line,
     count,
@@ -123,7 +123,7 @@ def drain(
         survey = Survey(folder)
         codec = codec or _stored_codec(folder, survey)
     if survey.name is None:
-        raise Failure(
+        raise CommandError(
             f"{folder}/forebay.json is damaged; start the batcher itself, which mends it and drains"
         )
     options, traits = batcher_options(dest), SinkTraits.of(sink)
@@ -171,7 +171,9 @@ def _stored_codec(folder: Path, survey: Survey) -> Codec | None:
     """With the wrong codec, every item would become a dead letter that cannot be retried."""
     names = sorted(survey.codecs())
     if len(names) > 1:
-        raise Failure(f"{folder} was written with {' and '.join(names)}; give a --codec that reads them all")
+        raise CommandError(
+            f"{folder} was written with {' and '.join(names)}; give a --codec that reads them all"
+        )
     return find_codec(names[0]) if names else None
 
 

@@ -15,7 +15,7 @@ import click
 
 from forebay.base_batcher import BaseBatcher
 from forebay.cli.destination import destination_flags, import_object
-from forebay.cli.output import Failure
+from forebay.cli.output import CommandError
 from forebay.errors import StorageError
 from forebay.model.options import Codec
 from forebay.storage.codec import find_codec
@@ -76,7 +76,9 @@ def file_errors() -> Iterator[None]:
     except OSError as error:
         if error.errno in (errno.EPIPE, errno.ENOSPC):
             raise  # no fault of the path or the user
-        raise Failure(f"{error}; check the path, and run as the user that the batcher runs as") from error
+        raise CommandError(
+            f"{error}; check the path, and run as the user that the batcher runs as"
+        ) from error
 
 
 def local_time(seconds: float) -> str:

@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from forebay.cli.output import command_line, count, json_option, out, print_json, safe
-from forebay.cli.overview import SILENT_SECONDS, Monitor, Overview, Process, diagnose, duration, rate
+from forebay.cli.overview import SILENT_SECONDS, Monitor, Overview, ProcessStatus, diagnose, duration, rate
 from forebay.cli.stores import file_errors
 
 REFRESH_SECONDS = 0.5
@@ -120,7 +120,7 @@ def _cells(view: Overview) -> list[str]:
     ]
 
 
-def _health(process: Process) -> str:
+def _health(process: ProcessStatus) -> str:
     return "frozen" if process.frozen else process.stats.health
 
 

@@ -24,8 +24,8 @@ from forebay.batched_calls import batcher_behind
 from forebay.integrations.metrics.figures import (
     METRICS,
     Figures,
+    Measured,
     Metric,
-    Source,
     distributions,
     increase_since,
     samples,
@@ -40,7 +40,7 @@ _global: list[_Instruments] = []
 _registering = threading.Lock()
 
 
-def instrument(*batchers: Source, meter_provider: MeterProvider | None = None, **named: Source) -> None:
+def instrument(*batchers: Measured, meter_provider: MeterProvider | None = None, **named: Measured) -> None:
     """Report batchers, and channels or executors given by keyword: `instrument(events, jobs=sender)`.
 
     Call it again to add more. Sources are held weakly, and those that share a name are added up. Each

@@ -15,7 +15,7 @@ except ModuleNotFoundError as error:
     raise ImportError("prometheus-client is missing; install forebay with its prometheus extra") from error
 
 from forebay.integrations.metrics import figures as metric_figures
-from forebay.integrations.metrics.figures import METRICS, Figures, Source, distributions, samples
+from forebay.integrations.metrics.figures import METRICS, Figures, Measured, distributions, samples
 from forebay.integrations.metrics.sharing import SharedMetrics
 
 __all__ = ["ALERT_RULES", "Collector"]
@@ -41,10 +41,10 @@ class Collector(registry.Collector):
 
     def __init__(
         self,
-        *batchers: Source,
+        *batchers: Measured,
         registry: CollectorRegistry | None = REGISTRY,
         folder: str | os.PathLike[str] | None = None,
-        **named: Source,
+        **named: Measured,
     ) -> None:
         if folder is None and (multiprocess := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
             folder = Path(multiprocess, "forebay")
@@ -58,7 +58,7 @@ class Collector(registry.Collector):
         if registry is not None:
             registry.register(self)
 
-    def add(self, source: Source, name: str | None = None) -> None:
+    def add(self, source: Measured, name: str | None = None) -> None:
         """Report one more source. Only a batcher has a name of its own."""
         self._shared.add(source, name)
 

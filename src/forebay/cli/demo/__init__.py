@@ -13,9 +13,9 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from forebay.cli.demo.database import Run
+from forebay.cli.demo.database import DemoResult
 from forebay.cli.demo.scenarios import SCENARIOS, Scenario
-from forebay.cli.output import Failure, err, json_option, out, print_json, say
+from forebay.cli.output import CommandError, err, json_option, out, print_json, say
 
 _LABELS = {
     "most_held": "most\nheld",
@@ -72,18 +72,18 @@ def demo(names: tuple[str, ...], plot: Path | None, as_json: bool) -> None:
         try:
             draw(results, plot)
         except OSError as error:
-            raise Failure(f"cannot write the plot: {error}; choose another file") from error
+            raise CommandError(f"cannot write the plot: {error}; choose another file") from error
         say(f"The plot is in {plot}")
 
 
 def _plot_function(
     path: Path, chosen: Mapping[str, Scenario]
-) -> Callable[[Mapping[str, Mapping[str, Run]], Path], None]:
+) -> Callable[[Mapping[str, Mapping[str, DemoResult]], Path], None]:
     """Check that the plot can be drawn before any scenario runs."""
     try:
         from forebay.cli.demo.plot import FORMATS, draw
     except ModuleNotFoundError as error:
-        raise Failure("--plot needs matplotlib; install forebay with its plot extra") from error
+        raise CommandError("--plot needs matplotlib; install forebay with its plot extra") from error
     if path.suffix[1:].lower() not in FORMATS:
         raise click.UsageError(f"give --plot a file that ends in .{', .'.join(FORMATS)}, after any scenario")
     if not path.parent.is_dir():
@@ -93,7 +93,7 @@ def _plot_function(
     return draw
 
 
-def _show(scenario: Scenario, runs: Mapping[str, Run]) -> None:
+def _show(scenario: Scenario, runs: Mapping[str, DemoResult]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="none")
     table.add_column(no_wrap=True)
     for figure in scenario.columns:

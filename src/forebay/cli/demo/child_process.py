@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from forebay.batcher import Batcher
-from forebay.cli.demo.database import Run, Writer
+from forebay.cli.demo.database import Contender, DemoResult
 from forebay.cli.demo.loops import BATCH_SIZE, Loop
-from forebay.cli.output import Failure
+from forebay.cli.output import CommandError
 from forebay.sinks import SQLite
 
 ITEMS = 2000
@@ -30,7 +30,7 @@ class _SlowSQLite(SQLite):
         return super().__call__(batch)
 
 
-def run_until_signal(number: signal.Signals, kind: str, folder: Path) -> Run:
+def run_until_signal(number: signal.Signals, kind: str, folder: Path) -> DemoResult:
     """Run a producer, signal it once all its puts have returned, start it again, and count the rows."""
     folder.mkdir()
     with closing(sqlite3.connect(folder / "demo.db")) as database:
@@ -45,11 +45,11 @@ def run_until_signal(number: signal.Signals, kind: str, folder: Path) -> Run:
         finally:
             producer.kill()
     if not accepted.isdecimal() or subprocess.run([*command, "0"], timeout=TIMEOUT).returncode:
-        raise Failure("the demo's child process failed; its error is above")
+        raise CommandError("the demo's child process failed; its error is above")
     with closing(sqlite3.connect(folder / "demo.db")) as database:
         rows, distinct = database.execute("SELECT count(*), count(DISTINCT n) FROM items").fetchone()
     lost = int(accepted) - distinct
-    return Run(
+    return DemoResult(
         {"accepted": int(accepted), "written": distinct, "lost": lost, "written_twice": rows - distinct}
     )
 
@@ -57,7 +57,7 @@ def run_until_signal(number: signal.Signals, kind: str, folder: Path) -> Run:
 def main() -> None:
     kind, folder, items = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
     sink = _SlowSQLite(folder / "demo.db", "items")
-    writer: Writer
+    writer: Contender
     if kind == "loop":
         writer = Loop(lambda batch: sink([{"n": n} for n in batch]))
     else:

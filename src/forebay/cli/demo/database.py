@@ -14,13 +14,13 @@ from forebay.model.dead_letter import DeadLetter
 SAMPLE_SECONDS = 0.01
 
 
-class Writer(Protocol):
+class Contender(Protocol):
     def put(self, item: int) -> None: ...
     def close(self) -> object: ...
 
 
 @dataclass(slots=True)
-class Run:
+class DemoResult:
     """What one writer did. `held` is the items put and not yet written or set aside, over time."""
 
     figures: dict[str, float]
@@ -68,7 +68,7 @@ class SimulatedDatabase:
             self.largest_batch = max(self.largest_batch, len(batch))
             self.longest_wait = max(self.longest_wait, self.now - self.put_at.get(batch[0], self.now))
 
-    def measure(self, writer: Writer, items: int, seconds: float) -> Run:
+    def measure(self, writer: Contender, items: int, seconds: float) -> DemoResult:
         """Offer `items` evenly over `seconds`, close the writer, and count what became of them."""
         self._began, held, done = time.monotonic(), [(0.0, 0)], threading.Event()
 
@@ -91,7 +91,7 @@ class SimulatedDatabase:
             done.set()
         sampler.join()
         held.append((self.now, self._held()))
-        return Run(
+        return DemoResult(
             {
                 "accepted": len(self.put_at),
                 "refused": items - len(self.put_at),

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from forebay.cli.demo.database import Run
+from forebay.cli.demo.database import DemoResult
 from forebay.cli.demo.loops import CAPACITY
 from forebay.cli.demo.scenarios import FOREBAY, HAND_ROLLED, SCENARIOS, Scenario
 
@@ -20,7 +20,7 @@ FORMATS = sorted(FigureCanvasBase.get_supported_filetypes().keys() & {"png", "sv
 _COLOURS = {HAND_ROLLED: "#d55e00", FOREBAY: "#0072b2"}
 
 
-def draw(results: Mapping[str, Mapping[str, Run]], path: Path) -> None:
+def draw(results: Mapping[str, Mapping[str, DemoResult]], path: Path) -> None:
     """One panel for each scenario in `results` that can be drawn."""
     names = [name for name in results if SCENARIOS[name].has_plot]
     columns = min(len(names), 2 if len(names) == 4 else 3)
@@ -31,7 +31,7 @@ def draw(results: Mapping[str, Mapping[str, Run]], path: Path) -> None:
     figure.savefig(path)
 
 
-def _panel(axes: Axes, scenario: Scenario, runs: Mapping[str, Run]) -> None:
+def _panel(axes: Axes, scenario: Scenario, runs: Mapping[str, DemoResult]) -> None:
     for writer_name, run in runs.items():
         lost = f" ({run.figures['lost']:,} lost)" if run.figures["lost"] else ""
         axes.plot(*zip(*run.held, strict=True), label=writer_name + lost, color=_COLOURS.get(writer_name))

@@ -11,14 +11,14 @@ from typing import Any, TypeAlias, Unpack, get_args
 
 from forebay.batcher import Batcher
 from forebay.cli.demo import child_process, loops
-from forebay.cli.demo.database import Run, SimulatedDatabase, Writer
+from forebay.cli.demo.database import Contender, DemoResult, SimulatedDatabase
 from forebay.cli.demo.loops import BATCH_SIZE, CAPACITY, MAX_WAIT
 from forebay.model.options import OptionArguments, Overflow
 
 HAND_ROLLED, FOREBAY = "hand-rolled", "forebay"
 WORKERS = 2
 
-Runs: TypeAlias = Iterator[tuple[str, Run]]
+Runs: TypeAlias = Iterator[tuple[str, DemoResult]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ def _batcher(database: SimulatedDatabase, **options: Unpack[OptionArguments]) ->
 
 def _compare(
     new_database: Callable[[], SimulatedDatabase],
-    loop: Callable[[loops.Write], Writer],
+    loop: Callable[[loops.Write], Contender],
     items: int,
     seconds: float,
     **options: Any,
@@ -64,7 +64,7 @@ def _overflow(folder: Path) -> Runs:
         yield policy, _burst(policy, folder)
 
 
-def _burst(policy: Overflow, folder: Path) -> Run:
+def _burst(policy: Overflow, folder: Path) -> DemoResult:
     database = SimulatedDatabase(latency=0.025)
     batcher = _batcher(database, overflow=policy, dir=folder / "spool" if policy == "spill" else None)
     batcher.start()

@@ -19,7 +19,7 @@ _SECONDS = ("oldest_age", "put_wait_max", "send_wait_max")
 _MAXIMA = (*_SECONDS, "high_watermark", "refusing")
 
 
-class Source(Protocol):
+class Measured(Protocol):
     """A batcher, a channel's handle, an executor or a task group."""
 
     def stats(self) -> Stats | ChannelStats | ExecutorStats: ...
@@ -96,7 +96,7 @@ METRICS = {
 }
 
 
-def read(source: Source, name: str) -> Figures:
+def read(source: Measured, name: str) -> Figures:
     """The figures of one source in this process."""
     stats = source.stats()
     figures = {

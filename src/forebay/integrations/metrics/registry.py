@@ -7,14 +7,14 @@ import weakref
 from dataclasses import dataclass, field
 
 from forebay.base_batcher import BaseBatcher
-from forebay.integrations.metrics.figures import Figures, Source, combine, read, without_gauges
+from forebay.integrations.metrics.figures import Figures, Measured, combine, read, without_gauges
 from forebay.model.per_process import PerProcess
 
 
 @dataclass(slots=True, eq=False)
 class _Entry:
     name: str
-    source: weakref.ref[Source]
+    source: weakref.ref[Measured]
     last: Figures = field(default_factory=dict)
 
 
@@ -34,7 +34,7 @@ class SourceRegistry:
         self._entries: list[_Entry] = []
         self._processes = PerProcess[_ProcessState]()
 
-    def add(self, source: Source, name: str | None) -> bool:
+    def add(self, source: Measured, name: str | None) -> bool:
         """Register `source`. False if it is already registered."""
         if not callable(getattr(source, "stats", None)):
             raise ValueError(
@@ -51,7 +51,7 @@ class SourceRegistry:
             self._entries.append(_Entry(encodable, weakref.ref(source)))
             return True
 
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[Measured]:
         return [source for each in self._entries[:] if (source := each.source()) is not None]
 
     def read(self) -> Figures:

@@ -21,7 +21,7 @@ from forebay.base_batcher import BaseBatcher
 from forebay.batched_calls import batcher_behind
 from forebay.errors import StorageError
 from forebay.integrations.metrics import server_detection
-from forebay.integrations.metrics.figures import Figures, Source
+from forebay.integrations.metrics.figures import Figures, Measured
 from forebay.integrations.metrics.registry import SourceRegistry
 from forebay.integrations.metrics.shared_files import WorkerFile
 from forebay.model.per_process import PerProcess, ToldOfForks, this_process
@@ -63,7 +63,7 @@ class SharedMetrics:
         self._processes = PerProcess[_ProcessState]()
         _instances.add(self)
 
-    def add(self, source: Source, name: str | None) -> None:
+    def add(self, source: Measured, name: str | None) -> None:
         source = batcher_behind(source)
         same_folder = [other for other in _instances if other is not self and other._address == self._address]
         if (self._folder or self._server) and any(

@@ -16,7 +16,7 @@ from typing import Any
 
 from forebay.errors import Refusal
 from forebay.rows import as_mapping
-from forebay.sinks.clickhouse.types import Column, column_for, insert_context
+from forebay.sinks.clickhouse.types import ColumnEncoding, column_for, insert_context
 from forebay.sinks.connections import driver
 from forebay.values import naming_column
 
@@ -28,7 +28,7 @@ class NativeEncoder:
 
     def __init__(self, client: Any, name: str) -> None:
         self._client, self._name = client, name
-        self.columns: dict[str, Column] = {}
+        self.columns: dict[str, ColumnEncoding] = {}
         self._without_default: list[str] = []
         self._by_lower_case: dict[str, list[str]] = {}
         answer = client.raw_query(f"DESCRIBE TABLE {name}", fmt="JSONEachRow")

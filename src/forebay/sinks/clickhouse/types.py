@@ -37,7 +37,7 @@ _JSON_INTEGER = ColumnType("integer", limits=(-(2**63), 2**64 - 1))
 _JSON_FRACTION = ColumnType("decimal", doubles=True)
 
 
-class Column(NamedTuple):
+class ColumnEncoding(NamedTuple):
     declared: str
     """Its type, as the server spells it."""
     encode: Encoder
@@ -49,17 +49,17 @@ class Column(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def column_for(declared: str, server_zone: tzinfo) -> Column:
+def column_for(declared: str, server_zone: tzinfo) -> ColumnEncoding:
     parse = driver("clickhouse_connect.datatypes.registry", "clickhouse").get_from_name
     try:
         sent_as = parse(declared)
         if converted := sent_as.insert_name != sent_as.name:
             sent_as = parse(_DYNAMIC.sub(_DYNAMIC_AS, declared))
     except driver("clickhouse_connect.driver.exceptions", "clickhouse").Error:
-        return Column(declared, _unknown_to_driver)
+        return ColumnEncoding(declared, _unknown_to_driver)
     held = _held_type(sent_as)
     described = TableColumn(scalars.describe(held, server_zone) or _NESTED, _is_nullable(held))
-    return Column(declared, _encoder(sent_as, server_zone), described, sent_as, converted)
+    return ColumnEncoding(declared, _encoder(sent_as, server_zone), described, sent_as, converted)
 
 
 def insert_context() -> Any:

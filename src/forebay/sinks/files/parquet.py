@@ -19,7 +19,7 @@ from forebay.errors import Broken, Refusal, Unavailable
 from forebay.rows import shown
 from forebay.sinks.connections import driver
 from forebay.sinks.files.columns import Row, arrow, describe, to_table
-from forebay.sinks.files.paths import Paths
+from forebay.sinks.files.paths import ObjectPaths
 from forebay.sinks.files.schemas import MOST_COLUMNS, grown, widening_kind
 from forebay.sinks.files.store import Store
 from forebay.values import ColumnType, Kind, TableColumn
@@ -38,7 +38,7 @@ class ParquetWriter:
         widenings: A sentence for each column that has been widened.
     """
 
-    def __init__(self, paths: Paths, schema: Any, types: Mapping[str, Kind]) -> None:
+    def __init__(self, paths: ObjectPaths, schema: Any, types: Mapping[str, Kind]) -> None:
         pyarrow = arrow()
         if schema is not None:
             if not isinstance(schema, pyarrow.Schema) or not schema.names:

@@ -16,7 +16,7 @@ _BATCHES_REMEMBERED = 4096
 _LONGEST_KEY = 120
 
 
-class Paths:
+class ObjectPaths:
     """Gives each batch a path, the same at every attempt. It owns the time of each recent batch's first.
 
     Args:

@@ -22,7 +22,7 @@ from forebay.sinks import messages
 from forebay.sinks.connections import Connections, driver
 from forebay.sinks.files.columns import normal_row
 from forebay.sinks.files.parquet import ParquetWriter
-from forebay.sinks.files.paths import Paths
+from forebay.sinks.files.paths import ObjectPaths
 from forebay.sinks.files.store import ABANDONED_AFTER, Store
 from forebay.sinks.urls import local_path
 from forebay.values import check_types
@@ -74,7 +74,7 @@ class Files:
             raise ValueError(f"{spell('types=')} is for Parquet that has no schema; leave it out")
         self.name = place.name
         self.path = place.folder.partition("{")[0] if place.protocol == "file" else None
-        self._paths = Paths(place.folder, self._format)
+        self._paths = ObjectPaths(place.folder, self._format)
         self._parquet: ParquetWriter | None = None
         if self._format == "parquet":
             parquet = self._parquet = ParquetWriter(self._paths, schema, check_types(types))

@@ -6,7 +6,7 @@ from forebay.errors import StorageError
 from forebay.storage.layout import PartName, log
 from forebay.storage.spool.part import Part
 from forebay.storage.spool.part_locks import PartLocks
-from forebay.storage.spool.writer import Writer
+from forebay.storage.spool.writer import PartWriter
 from forebay.waiting import InterruptSafeLock
 
 
@@ -20,7 +20,7 @@ class AdoptedParts:
         cancelled: Set it to end an `adopt` that is under way.
     """
 
-    def __init__(self, own: Writer) -> None:
+    def __init__(self, own: PartWriter) -> None:
         self.parts: dict[str, Part] = {}
         self.peers = 0
         self.stopped_early = self.cancelled = False

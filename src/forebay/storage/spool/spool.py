@@ -38,7 +38,7 @@ from forebay.storage.spool.adoption import AdoptedParts
 from forebay.storage.spool.notes import Note, read_notes, write_notes
 from forebay.storage.spool.part import Part
 from forebay.storage.spool.segment import Segment
-from forebay.storage.spool.writer import Writer
+from forebay.storage.spool.writer import PartWriter
 from forebay.waiting import InterruptSafeLock
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -86,7 +86,7 @@ class Spool:
         self._marking = InterruptSafeLock(self._release_lock)
         try:
             layout.disk.make_private(layout.folder)
-            self._own = Writer(
+            self._own = PartWriter(
                 layout,
                 lock,
                 name=name,

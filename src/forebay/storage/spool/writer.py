@@ -34,7 +34,7 @@ _END = len(END)
 _pack = FRAME.pack
 
 
-class Writer(Part):
+class PartWriter(Part):
     """Owns the tail, the part's own lock files, and what is known to be durable.
 
     Attributes:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from forebay.model.parcel import Unreadable
 from forebay.sources.files.decode import LENGTHENED, MAX_LINE, MAX_STRUCTURES, too_long, unreadable
-from forebay.sources.files.formats.header import Layout
+from forebay.sources.files.formats.header import CSVLayout
 from forebay.sources.files.records import Place
 
 _BAD_QUOTES = "the quotes do not pair up; put a cell that has a quote in quotes, and double the one inside"
@@ -45,7 +45,7 @@ class Splitter:
             is then a row of NULLs, and not an empty row.
     """
 
-    def __init__(self, layout: Layout, most_lines: int, bare_nulls: frozenset[str] = frozenset()) -> None:
+    def __init__(self, layout: CSVLayout, most_lines: int, bare_nulls: frozenset[str] = frozenset()) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
         self._layout, self._most_lines, self._bare_nulls = layout, most_lines, bare_nulls
         self._width = len(layout.headers)

@@ -45,7 +45,7 @@ class LayoutOptions:
     columns: Sequence[str] = ()
 
 
-class Layout(NamedTuple):
+class CSVLayout(NamedTuple):
     """How one CSV is laid out.
 
     Attributes:
@@ -82,7 +82,7 @@ class _Record(NamedTuple):
         return max(place for place, cell in enumerate(self.cells, 1) if cell.strip())
 
 
-def find_layout(lines: Sequence[str], delimiters: str, options: LayoutOptions) -> Layout:
+def find_layout(lines: Sequence[str], delimiters: str, options: LayoutOptions) -> CSVLayout:
     """The layout of the CSV that starts with `lines`. The first of `delimiters` wins a tie."""
     skipped = (options.header_line or 1) - 1
     if lines and (stated := _DELIMITER_LINE.fullmatch(lines[0])):
@@ -90,7 +90,7 @@ def find_layout(lines: Sequence[str], delimiters: str, options: LayoutOptions) -
     readings = {each: _records(lines, skipped, each) for each in options.delimiter or delimiters}
     delimiter, doubt = _choose_delimiter(readings, options.no_header)
     if not (records := readings[delimiter]):
-        return Layout(delimiter)
+        return CSVLayout(delimiter)
     index, width = 0, len(records[0].cells)
     if options.no_header:
         if _mostly([record.extent() > width for record in records]):
@@ -102,7 +102,7 @@ def find_layout(lines: Sequence[str], delimiters: str, options: LayoutOptions) -
         records = _records(lines, skipped, delimiter := NO_DELIMITER)
     first, rows = records[index], records[index + 1 :]
     line = lines[first.first_line - 1]
-    layout = Layout(
+    layout = CSVLayout(
         delimiter,
         first_line=first.first_line,
         spaced=0 < line.count(delimiter) == line.count(delimiter + " "),
