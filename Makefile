@@ -17,7 +17,7 @@ ON_DEPENDENCIES := $(filter-out %/test_opensearch.py,$(wildcard tests/sinks/test
 	$(addprefix tests/integrations/test_,otel.py prometheus.py) \
 	tests/orm tests/recognition tests/rows tests/values
 
-.PHONY: demo test test-slow test-core test-mysql test-oldest lint docs bench heavy pins
+.PHONY: demo test test-slow test-core test-mysql test-oldest lint docs site bench heavy pins
 
 demo: $(VENV)/.base
 	rm -rf build/demo && mkdir -p build/demo
@@ -53,6 +53,11 @@ lint: $(VENV)/.group-lint
 docs: $(VENV)/.base
 	$(BIN)/python scripts/update_docs.py
 
+# Any warning fails it, such as a broken link or anchor. A cached page would not be checked again.
+site: $(VENV)/.group-site
+	rm -rf build/site
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs/site . build/site
+
 bench: $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks $(TOPICS)
 
@@ -61,7 +66,7 @@ heavy: $(VENV)/.group-heavy-test
 
 pins:
 	rm -rf build/pins && $(PYTHON) -m venv build/pins && build/pins/bin/pip install --quiet 'pip>=25.1'
-	build/pins/bin/pip install --quiet -e '.[all]' $(addprefix --group ,test heavy-test lint bench)
+	build/pins/bin/pip install --quiet -e '.[all]' $(addprefix --group ,test heavy-test lint site bench)
 	build/pins/bin/pip freeze --exclude-editable > constraints.txt
 
 # conda-forge builds it only for x86-64. The sysroot holds the C library for an emulator.
