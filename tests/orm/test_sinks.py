@@ -47,7 +47,7 @@ def test_instances_dicts_and_records_get_their_defaults(orm):
         (None, None, "new", None, None),
     ]
     # Oracle's MySQL rounds a DATETIME to the nearest second, where MariaDB cuts the fraction off.
-    latest = datetime.now(UTC) + timedelta(seconds=0.5 if getattr(orm.db, "is_oracles", False) else 0)
+    latest = datetime.now(UTC) + timedelta(seconds=0.5 if orm.db.is_oracles else 0)
     assert all(before <= at <= latest for at in orm.column("at"))
     assert instance.id is None
 

@@ -9,6 +9,7 @@ from random import Random
 import pytest
 
 from forebay import BadItem, Batcher, DeadLetters, Retry
+from forebay.model.traits import SinkTraits
 from forebay.sinks import JSONLines, MySQL, Postgres, SQLite, Tables
 from forebay.testing import InlineBatchers, check_sink
 from tests.orm.commits import losing_commit_replies, run_and_kill
@@ -93,6 +94,33 @@ def test_making_a_table_clears_no_records_and_commits_no_rows(shop):
     sink(numbered(events))
     sink(numbered(events))
     assert (shop.db.ids(), shop.db.rows(table="totals")) == ([0, 1, 2], [(7, 1)])
+
+
+@with_shop(*DRIVERS)
+def test_a_name_shares_no_records_with_a_table_of_that_name(shop):
+    shop.create("events")
+    batch = numbered([{"id": 1, "tenant": 7}])
+    named = shop.keep(Tables({"e": shop.table("events")}, lambda event: [("e", event)], name="copy"))
+    named(batch)
+    for _ in range(2):
+        shop.table("copy", create=True)(batch)
+        named(batch)
+        assert shop.db.ids() == shop.db.ids("copy") == [1]
+        shop.db.sql("DROP TABLE copy")
+
+
+def test_a_corrected_file_may_be_loaded_again_only_if_every_table_allows_it(tmp_path):
+    def traits(**options):
+        first, second = (
+            SQLite(tmp_path / "a", "a", **UPSERT, newer="at"),
+            SQLite(tmp_path / "a", "b", **options),
+        )
+        found = SinkTraits.of(Tables({"a": first, "b": second}, list, name="n"))
+        return found.is_idempotent, found.keeps_newer
+
+    assert traits() == traits(**UPSERT, add="n") == (False, False)
+    assert traits(**UPSERT) == traits(**UPSERT, newer="at", delete="deleted") == (True, False)
+    assert traits(**UPSERT, newer="at") == (True, True)
 
 
 @with_shop(*DRIVERS)

@@ -40,7 +40,7 @@ def ids(letters):
 
 
 def markers(shop):
-    return shop.db.sql("SELECT stream FROM forebay_ledger WHERE stream LIKE 'forebay.open:%'")
+    return shop.db.sql("SELECT stream FROM forebay_ledger WHERE stream LIKE '%forebay.open:%'")
 
 
 def assert_ended(shop, sink, count=4):
@@ -48,7 +48,6 @@ def assert_ended(shop, sink, count=4):
     letters = shop.send(sink, events(count))
     assert ids(letters) == list(range(count)) and len(sink.calls) == 1
     assert all(letter.maybe_written and "write ended its transaction" in letter.error for letter in letters)
-    assert markers(shop) == []
     return letters
 
 
@@ -149,11 +148,12 @@ def test_a_row_for_which_sqlite_rolls_back_is_one_dead_letter(shop):
     assert shop.db.ids() == [0, 1, 3, 4, 5]
 
 
-@with_shop("driver-sqlite")
+@with_shop(*SQLITE)
 def test_nothing_is_committed_after_sqlites_rollback_is_swallowed(shop):
     roll_back_for_null(shop)
-    assert ids(shop.send(transaction(shop, swallowing), events(6, bad=[2]))) == [2]
-    assert shop.db.ids() == [0, 1, 3, 4, 5]
+    letters = shop.send(transaction(shop, swallowing), events(6, bad=[2, 5]))
+    assert [(letter.item["id"], letter.maybe_written) for letter in letters] == [(2, False), (5, False)]
+    assert shop.db.ids() == [0, 1, 3, 4]
 
 
 @with_shop(*MARIADB)
@@ -182,6 +182,32 @@ def test_a_deadlock_is_an_outage_even_if_it_is_swallowed(shop, swallows):
     assert not failure.value.maybe_written and shop.db.ids() == []
     shop.write(transaction(shop), numbered(events(2)))
     assert shop.db.ids() == [0, 1]
+
+
+@with_shop(*EVERY_SINK)
+def test_a_commit_by_write_is_found_however_the_items_are_sent_again(shop):
+    """A kill may come before the letters are stored, and the next start may cut other batches."""
+
+    def commits(lent, items):
+        lent.insert(items)
+        lent.run("COMMIT")
+
+    shop.create("events")
+    items, mended = events(6), transaction(shop)
+    with pytest.raises(PartlyWritten):
+        shop.write(transaction(shop, commits), numbered(items[1:5], first=1))
+    for first, end, error in [(0, 2, BadItem), (4, 6, BadItem), (2, 4, PartlyWritten), (1, 2, PartlyWritten)]:
+        with pytest.raises(BadItem, match="write ended its transaction") as failure:
+            shop.write(mended, numbered(items[first:end], first=first))
+        assert type(failure.value) is error
+    for first in 0, 5:
+        shop.write(mended, numbered([items[first]], first=first))
+    assert shop.db.ids() == [0, 1, 2, 3, 4, 5]
+    shop.write(shop.keep(mended.for_retry()), numbered([items[4]], first=4))
+    shop.write(mended, numbered(items[4:], first=4))
+    with pytest.raises(PartlyWritten):
+        shop.write(mended, numbered([items[3]], first=3))
+    assert shop.db.ids() == [0, 1, 2, 3, 4, 4, 5]
 
 
 def fails(lent, items):
@@ -359,7 +385,8 @@ def test_write_may_change_the_form_of_rows(shop):
 
 
 @with_shop("sync-sqlite", "sync-postgres", "sync-mariadb")
-def test_an_orm_session_may_commit_and_may_fail(shop):
+@pytest.mark.parametrize("swallows", [False, True])
+def test_an_orm_session_may_commit_and_may_fail(shop, swallows):
     sa, orm = needs.module("sqlalchemy"), needs.module("sqlalchemy.orm")
 
     class Event(orm.declarative_base()):
@@ -367,12 +394,17 @@ def test_an_orm_session_may_commit_and_may_fail(shop):
         id, tenant = sa.Column(sa.Integer, primary_key=True), sa.Column(sa.Integer)
 
     def write(connection, items):
-        with orm.Session(connection) as session, session.begin():
-            session.add_all(Event(**item) for item in items)
+        with orm.Session(connection) as session:
+            for item in items:
+                with suppress(*[sa.exc.IntegrityError] * swallows):
+                    session.add(Event(**item))
+                    session.flush()
+            with suppress(*[Exception] * swallows):
+                session.commit()
 
     shop.create("events")
     [letter] = shop.send(shop.keep(Transaction(shop.engine, write, name="billing")), events(5, bad=[3]))
-    assert (letter.item["id"], letter.maybe_written) == (3, False)
+    assert (letter.item["id"], letter.maybe_written) == (3, False) and "NOT NULL" in letter.error
     assert shop.db.ids() == [0, 1, 2, 4]
 
 

@@ -10,6 +10,8 @@ from tests.servers.relay import MYSQL_COMMIT, POSTGRES_COMMIT
 
 
 class Database:
+    is_oracles = False
+
     def __init__(self):
         self.sinks = []
 

@@ -19,6 +19,7 @@ class Dialect(NamedTuple):
     Attributes:
         quote_mark: Goes around an identifier.
         name_literal: A table's or stream's name as a literal, whatever the connection's settings are.
+        fold_table: Gives the same for all the spellings of one table's name.
         name_type: The type of a column that holds such names, which must be compared exactly.
         table_options: Ends the ledger's CREATE TABLE.
         replace_ranges: Ends an INSERT into the ledger, so that a page that exists gets the new ranges.
@@ -34,6 +35,7 @@ class Dialect(NamedTuple):
     replace_ranges: str
     lock_existing: str
     find_table: Callable[[str | None, str], str]
+    fold_table: Callable[[str], str] = str
 
     def quote(self, *parts: str | None) -> str:
         """An identifier, qualified by the parts before it that are not None."""
@@ -87,7 +89,10 @@ POSTGRES = Dialect(
     find_table=_find_in_postgres,
 )
 SQLITE = POSTGRES._replace(
-    name_literal=_sqlite_literal, table_options=" WITHOUT ROWID", find_table=_find_in_sqlite
+    name_literal=_sqlite_literal,
+    table_options=" WITHOUT ROWID",
+    find_table=_find_in_sqlite,
+    fold_table=ascii_lower,
 )
 MYSQL = Dialect(
     "`",

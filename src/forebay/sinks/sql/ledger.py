@@ -16,14 +16,17 @@ from typing import Any, NamedTuple
 
 from forebay.errors import BadItem, Broken
 from forebay.model.batch import DEAD, REDELIVERABLE, SHARED, Batch, Span
-from forebay.sinks.sql.dialects import DIALECTS, SQLITE, Dialect, ascii_lower
+from forebay.sinks.sql.dialects import Dialect
 from forebay.sinks.sql.ranges import Recorded
+from forebay.sinks.sql.writer import Scope
 
 NAME = "forebay_ledger"
 FORMAT = 1
 FIRST_PAGE = -(2**63)
 RANGES_PER_PAGE = 256
 PAGES_KEPT_BELOW_FLOOR = 32
+_NAMED = "forebay.named:"
+"""Goes before the streams of a sink with `name=`, to keep them apart from those of a table of that name."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,11 @@ class Claim:
     """Each stream's lowest and highest number, in the order in which every writer locks them."""
     overwrite: bool = False
     """A retried letter is written even if its record was pruned."""
+    retry_id: str = ""
+    """For retried letters, tells this retry from every other."""
 
     @classmethod
-    def of(cls, batch: Sequence[Any], overwrite: bool = False) -> Claim | None:
+    def of(cls, batch: Sequence[Any], overwrite: bool = False, retry_id: str = "") -> Claim | None:
         """None if the batch has no identities.
 
         Raises:
@@ -59,7 +64,7 @@ class Claim:
                 "tell which are written; filter or expand items before the put, or pass list(batch) to do "
                 "without exactly-once writes"
             )
-        return cls(batch.spans, floors, dict(sorted(extents.items())), overwrite)
+        return cls(batch.spans, floors, dict(sorted(extents.items())), overwrite, retry_id)
 
 
 class Page(NamedTuple):
@@ -83,17 +88,17 @@ class Recording(NamedTuple):
 
 @dataclass(frozen=True)
 class Ledger:
-    """The rows of the ledger table `sql` that concern the table `target`."""
+    """The rows of the ledger table `sql` that concern `target`, and whose streams begin with `prefix`."""
 
     sql: str
     target: str
+    prefix: str
     dialect: Dialect
 
     @classmethod
-    def of(cls, database: str, table: str, schema: str | None = None) -> Ledger:
-        """The ledger for `table`. `database` is a key of `DIALECTS`."""
-        dialect = DIALECTS[database]
-        return cls(dialect.quote(schema, NAME), ascii_lower(table) if dialect is SQLITE else table, dialect)
+    def of(cls, dialect: Dialect, scope: Scope) -> Ledger:
+        target, prefix = (dialect.fold_table(scope.name), "") if scope.is_table else (scope.name, _NAMED)
+        return cls(dialect.quote(scope.schema, NAME), target, prefix, dialect)
 
     def create(self) -> str:
         text = self.dialect.name_type
@@ -115,9 +120,9 @@ class Ledger:
         """
         lock = " FOR UPDATE" if past_snapshot else ""
         return [
-            f"SELECT {index}, low, ranges, pruned_below, version {self._pages(stream)} "
+            f"SELECT {index}, low, ranges, pruned_below, version {self.pages(stream)} "
             f"AND low <= {min(high + 1, 2**63 - 1)} "
-            f"AND low >= (SELECT max(low) {self._pages(stream)} AND low <= {low}{lock}) ORDER BY low{lock}"
+            f"AND low >= (SELECT max(low) {self.pages(stream)} AND low <= {low}{lock}) ORDER BY low{lock}"
             for index, (stream, (low, high)) in enumerate(claim.extents.items())
         ]
 
@@ -181,7 +186,7 @@ class Ledger:
             return None
         text = written.dumps()
         others = (
-            f"SELECT 1 FROM (SELECT low {self._pages(page.stream)} AND low > {FIRST_PAGE} LIMIT 1) AS others"
+            f"SELECT 1 FROM (SELECT low {self.pages(page.stream)} AND low > {FIRST_PAGE} LIMIT 1) AS others"
         )
         return (
             f"UPDATE {self.sql} SET ranges = '{text}' {self._where(page.stream)} AND low = {FIRST_PAGE} "
@@ -189,26 +194,35 @@ class Ledger:
             f"AND NOT EXISTS ({others})"
         ), Page(page.stream, text)
 
-    def mark(self, stream: str) -> str:
-        """Make a record of `stream` that holds no numbers."""
-        return self._insert([(stream, FIRST_PAGE, "[]")], self.dialect.lock_existing)
-
     def recorded(self, stream: str) -> str:
         """A query that gives a row if there is any record of `stream`."""
-        return f"SELECT 1 {self._pages(stream)} LIMIT 1"
+        return f"SELECT 1 {self.pages(stream)} LIMIT 1"
 
-    def forget(self, streams: Iterable[str] | None = None) -> str:
-        """Delete the records of `streams`, or all of them."""
-        literal = self.dialect.name_literal
-        which = "" if streams is None else f" AND stream IN ({', '.join(map(literal, streams))})"
-        return f"DELETE FROM {self.sql} WHERE target = {literal(self.target)}{which}"
+    def forget(self, streams: Iterable[str]) -> str:
+        """Delete the records of `streams`."""
+        return self._delete_where(f"stream IN ({', '.join(map(self._stream, streams))})")
+
+    def clear(self) -> str:
+        """Delete all the records of a table, but none of a sink whose `name=` is the same."""
+        return self._delete_where(f"substr(stream, 1, {len(_NAMED)}) <> {self.dialect.name_literal(_NAMED)}")
+
+    def put_pages(self, pages: Iterable[tuple[str, int, str]]) -> str:
+        """Add or replace pages, each given as its stream, its `low` and its ranges."""
+        return self._insert(pages, self.dialect.replace_ranges)
+
+    def delete_pages(self, stream: str, lows: Iterable[int]) -> str:
+        return f"DELETE {self.pages(stream)} AND low IN ({', '.join(map(str, lows))})"
+
+    def pages(self, stream: str) -> str:
+        """The FROM and WHERE of a statement about the pages of `stream`."""
+        return f"FROM {self.sql} {self._where(stream)}"
 
     def _save(self, stream: str, old: dict[int, str], new: dict[int, str], floor: int | None) -> list[str]:
         statements = []
         if gone := old.keys() - new.keys():
-            statements.append(f"DELETE {self._pages(stream)} AND low IN ({', '.join(map(str, gone))})")
+            statements.append(self.delete_pages(stream, gone))
         if changed := [(stream, low, text) for low, text in new.items() if old.get(low) != text]:
-            statements.append(self._insert(changed, self.dialect.replace_ranges))
+            statements.append(self.put_pages(changed))
         # Merging alone keeps a stream without gaps in one row, so most are never pruned.
         if floor is not None and len(new) > max(len(old), 1):
             statements += self._prune(stream, floor)
@@ -217,29 +231,31 @@ class Ledger:
     def _prune(self, stream: str, floor: int) -> list[str]:
         # MySQL lets a statement read the table that it changes only through a derived table.
         cutoff = (
-            f"(SELECT low FROM (SELECT low {self._pages(stream)} AND low > {FIRST_PAGE} AND low <= {floor} "
+            f"(SELECT low FROM (SELECT low {self.pages(stream)} AND low > {FIRST_PAGE} AND low <= {floor} "
             f"ORDER BY low DESC LIMIT 1 OFFSET {PAGES_KEPT_BELOW_FLOOR}) AS oldest_kept)"
         )
         return [
             f"UPDATE {self.sql} SET ranges = '[]', pruned_below = {cutoff} {self._where(stream)} "
             f"AND low = {FIRST_PAGE} AND {cutoff} IS NOT NULL",
-            f"DELETE {self._pages(stream)} AND low > {FIRST_PAGE} AND low < {cutoff}",
+            f"DELETE {self.pages(stream)} AND low > {FIRST_PAGE} AND low < {cutoff}",
         ]
 
     def _insert(self, pages: Iterable[tuple[str, int, str]], ending: str) -> str:
         target = self.dialect.name_literal(self.target)
-        values = (
-            f"({target}, {self.dialect.name_literal(s)}, {low}, '{text}', {FORMAT})" for s, low, text in pages
-        )
+        values = (f"({target}, {self._stream(s)}, {low}, '{text}', {FORMAT})" for s, low, text in pages)
         columns = "(target, stream, low, ranges, version)"
         return f"INSERT INTO {self.sql} {columns} VALUES {', '.join(values)} {ending}"
 
-    def _pages(self, stream: str) -> str:
-        return f"FROM {self.sql} {self._where(stream)}"
+    def _delete_where(self, condition: str) -> str:
+        return (
+            f"DELETE FROM {self.sql} WHERE target = {self.dialect.name_literal(self.target)} AND {condition}"
+        )
 
     def _where(self, stream: str) -> str:
-        literal = self.dialect.name_literal
-        return f"WHERE target = {literal(self.target)} AND stream = {literal(stream)}"
+        return f"WHERE target = {self.dialect.name_literal(self.target)} AND stream = {self._stream(stream)}"
+
+    def _stream(self, stream: str) -> str:
+        return self.dialect.name_literal(self.prefix + stream)
 
 
 def _recorded_in(stream: str) -> tuple[str, ...]:

@@ -50,4 +50,4 @@ class NamedWriter(BatchWriter):
         self._name = name
 
     def scope(self) -> Scope:
-        return Scope(self.backend.schema, self._name)
+        return Scope(self.backend.schema, self._name, is_table=False)

@@ -186,8 +186,7 @@ class Session:
         self._page = entry.after
 
     def _ledger(self) -> Ledger:
-        scope = self.writer.scope()
-        return Ledger.of(self.backend.database, scope.name, scope.schema)
+        return Ledger.of(self.backend.dialect, self.writer.scope())
 
     def _has_records(self) -> bool:
         """The records of a table that is gone are void."""
@@ -219,7 +218,7 @@ class Session:
     def _clear_records(self) -> None:
         """What went into a table that was dropped is gone."""
         if self._has_ledger():
-            self.backend.execute(self._ledger().forget())
+            self.backend.execute(self._ledger().clear())
 
     def _commit_alone(self, statement: str, *, wait: bool = True) -> None:
         with self.backend.translating(), self.backend.transaction(wait=wait):

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
+from uuid import uuid4
 
 from forebay.errors import Broken, ForebayError, SinkError, TooLarge, Unavailable
 from forebay.model.batch import RETRY_PREFIXES, Batch
@@ -48,7 +49,7 @@ class SQLSink:
         self.connector = connector
         self.make_writer = make_writer
         self.has_ledger = ledger and connector.has_ledger
-        self._retrying = self._overwrite = False
+        self._overwrite, self._retry_id = False, ""
         self._start()
 
     def __repr__(self) -> str:
@@ -61,8 +62,8 @@ class SQLSink:
 
     def __call__(self, batch: Sequence[Any]) -> Any:
         if batch:
-            claim = Claim.of(batch, self._overwrite) if self.has_ledger else None
-            stale = not self._overwrite and (self._retrying or _holds_letters(batch))
+            claim = Claim.of(batch, self._overwrite, self._retry_id) if self.has_ledger else None
+            stale = not self._overwrite and (bool(self._retry_id) or _holds_letters(batch))
             self._run(lambda session: session.write(batch, claim, stale=stale))
 
     def close(self) -> None:
@@ -82,7 +83,7 @@ class SQLSink:
     def for_retry(self, *, overwrite: bool = False) -> Self:
         """A copy for retried dead letters, which updates no row that may be newer unless `overwrite`."""
         sink = copy.copy(self)
-        sink._retrying, sink._overwrite = True, overwrite
+        sink._overwrite, sink._retry_id = overwrite, uuid4().hex
         sink._start()
         return sink
 

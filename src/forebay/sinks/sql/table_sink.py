@@ -35,7 +35,7 @@ class TableSink(SQLSink):
         self.target = target
         self.updates = target.updates
         self.is_idempotent = target.updates and not target.add
-        self.keeps_newer = target.newer is not None
+        self.keeps_newer = target.newer is not None and not target.delete  # a deleted row can return
         self.partition_by = partial(partition_of, target.key) if target.updates else None
         self._ignored = IgnoredRows()
         super().__init__(name, connector, partial(make_writer, target, self._ignored), ledger=target.ledger)

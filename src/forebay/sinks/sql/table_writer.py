@@ -162,7 +162,7 @@ class TableWriter(BatchWriter):
     def _has_nulls_not_distinct(self) -> bool:
         if self.backend.database != "postgresql":
             return False
-        schema, name, _ = self.scope()
+        schema, name, *_ = self.scope()
         query = _NULLS_NOT_DISTINCT.format(name=postgres_literal(POSTGRES.quote(schema, name)))
         with self.backend.translating():
             return self.key_columns() in [set(names) for (names,) in self.backend.execute(query)]

@@ -59,6 +59,8 @@ class Tables(NamedSink):
         ledger = any(sink.target.ledger for sink in sinks)
         super().__init__(name, lead.connector, partial(TablesWriter, makers, route), ledger=ledger)
         self.updates = any(sink.updates for sink in sinks)
+        self.is_idempotent = all(sink.is_idempotent for sink in sinks)
+        self.keeps_newer = all(sink.keeps_newer for sink in sinks)
         self.partition_by = _same_partition if self.updates else None
         traits = SinkTraits.of(lead)
         self.batch_size, self.path = traits.batch_size, traits.path

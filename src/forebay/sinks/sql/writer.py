@@ -14,11 +14,13 @@ class Scope(NamedTuple):
 
     Attributes:
         exists: False for a table that has yet to be made, which holds nothing that was written before.
+        is_table: False for a sink's `name=`, which shares no records with a table of the same name.
     """
 
     schema: str | None
     name: str
     exists: bool = True
+    is_table: bool = True
 
 
 class BatchWriter(ABC):

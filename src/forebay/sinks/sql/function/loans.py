@@ -7,6 +7,9 @@ a deadlock, and SQLite for `RAISE(ROLLBACK)` or a full disk. Only in the second 
 from __future__ import annotations
 
 import sqlite3
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from forebay.errors import SinkError, Unavailable
@@ -24,11 +27,13 @@ class Loan:
         idle_seconds: The server ends a transaction in which the client has been silent for this long.
         ended_by_write: The library has seen `write` commit, roll back or close.
         aborted: The library will not commit the transaction.
-        rolled_back: The library has rolled it back for an error, and allowed no statement since.
+        rolled_back: It was rolled back for an error, and no statement has been allowed since.
+        cause: That error, if it is known. `write` may have swallowed it.
     """
 
     idle_seconds: float = IDLE_SECONDS
     ended_by_write = aborted = rolled_back = False
+    cause: Exception | None = None
 
     def __init__(self, backend: Any) -> None:
         self.backend, self.connection = backend, backend.connection
@@ -98,29 +103,85 @@ class PyMySQLLoan(Loan):
         self.ended_by_write = self.connection._closed  # `open` is also false if the connection was lost
 
 
-class SQLAlchemyLoan(Loan):
+class OrmLoan(Loan):
+    """An ORM may commit each statement once SQLite has rolled back, so such statements are refused.
+
+    Args:
+        driver_connection: The connection that the ORM wraps.
+    """
+
+    def __init__(self, backend: Any, driver_connection: Any) -> None:
+        super().__init__(backend)
+        self._sqlite = None if backend.is_server else driver_connection
+        self._last_statement_failed = False
+
+    def _before_statement(self, *_: object) -> None:
+        if self._sqlite_rolled_back():
+            raise self.cause or self.swallowed_rollback()
+        self._last_statement_failed = True  # until `_after_statement` is called
+
+    def _after_statement(self, *_: object) -> None:
+        self._last_statement_failed = False
+
+    def _sqlite_rolled_back(self) -> bool:
+        return self._last_statement_failed and self._sqlite is not None and not self._sqlite.in_transaction
+
+
+class SQLAlchemyLoan(OrmLoan):
     def __init__(self, backend: Any) -> None:
         import sqlalchemy
 
-        super().__init__(backend)
+        super().__init__(backend, backend.connection.connection.driver_connection)
         self._sa, self._transaction = sqlalchemy, self.connection.get_transaction()
-        sqlalchemy.event.listen(self.connection, "commit", self._note_commit)
+        self._callers_error = sys.exception()
+        self._listeners: dict[str, Callable[..., None]] = {
+            "commit": self._note_commit,
+            "rollback": self._note_rollback,
+            "before_cursor_execute": self._before_statement,
+            "after_cursor_execute": self._after_statement,
+        }
+        for event, listener in self._listeners.items():
+            sqlalchemy.event.listen(self.connection, event, listener)
 
     def _note_commit(self, connection: Any) -> None:
         self.ended_by_write = True
 
+    def _note_rollback(self, connection: Any) -> None:
+        """An ORM `Session` rolls back its connection while it handles the error of a flush."""
+        if isinstance(error := sys.exception(), Exception) and error is not self._callers_error:
+            self.cause = error
+
     def end(self, error: Exception | None) -> None:
-        self._sa.event.remove(self.connection, "commit", self._note_commit)
+        for event, listener in self._listeners.items():
+            self._sa.event.remove(self.connection, event, listener)
         if self._transaction.is_active:
+            self.rolled_back = not self.connection.invalidated and self._sqlite_rolled_back()
             return
-        # An ORM `Session` rolls back its connection when it fails. From then on SQLAlchemy refuses every
-        # statement, with `InvalidRequestError`.
-        self.rolled_back = error is not None and type(error) is not self._sa.exc.InvalidRequestError
+        # After a rollback, SQLAlchemy refuses every statement with `InvalidRequestError`.
+        failed = error is not None and type(error) is not self._sa.exc.InvalidRequestError
+        self.rolled_back = failed or self.cause is not None
         self.ended_by_write |= self.connection.closed or not self.rolled_back
 
 
-class DjangoLoan(Loan):
+class DjangoLoan(OrmLoan):
+    def __init__(self, backend: Any) -> None:
+        super().__init__(backend, backend.connection.connection)
+        self._watching = ExitStack()
+        self._watching.enter_context(self.connection.execute_wrapper(self._watch))
+
+    def _watch(self, execute: Callable[..., Any], *statement: Any) -> Any:
+        self._before_statement()
+        try:
+            outcome = execute(*statement)
+        except Exception as error:
+            self.cause = error if self._sqlite_rolled_back() else None
+            raise
+        self._after_statement()
+        return outcome
+
     def end(self, error: Exception | None) -> None:
+        self._watching.close()
         self.ended_by_write = self.connection.closed_in_transaction
+        self.rolled_back = self.cause is not None
         # Django refuses statements while this flag is set. The error that follows rolls back all the same.
         self.aborted, self.connection.needs_rollback = self.connection.needs_rollback, False

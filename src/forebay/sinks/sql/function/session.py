@@ -1,8 +1,7 @@
 """Calling the user's `write` in the ledger's transaction, and finding out what it did to that transaction.
 
-Before the call, the session adds a *marker* row to the ledger and sets a savepoint. If the savepoint is still
-there afterwards, so is the transaction, and the marker is deleted before the commit. So a marker outlasts its
-transaction only if `write` has committed.
+Before the call, the session adds a `marker` to the ledger and sets a savepoint. If the savepoint is still
+there afterwards, so is the transaction, and the marker is deleted before the commit.
 
     after the call                                    the batch
     the savepoint is there                            is committed, or fails with `write`'s error
@@ -10,8 +9,6 @@ transaction only if `write` has committed.
     the database rolled back, as after a deadlock     fails, and may be sent again
     `write` ended the transaction                     is `PartlyWritten`, and is never sent again
     the connection is lost                            is sent again, unless its marker is then found
-
-The marker is named after the batch's identities, so that another attempt, even by another process, finds it.
 """
 
 from __future__ import annotations
@@ -20,14 +17,14 @@ import inspect
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from hashlib import blake2b
 from typing import Any
 
-from forebay.errors import Broken, PartlyWritten, SinkError, Unavailable
+from forebay.errors import BadItem, Broken, PartlyWritten, SinkError, Unavailable
 from forebay.redaction import full_text
 from forebay.rows import deep_copy
 from forebay.sinks.sql.backend import Backend
 from forebay.sinks.sql.function.loans import Loan
+from forebay.sinks.sql.function.marker import Marker, marker_stream
 from forebay.sinks.sql.ledger import NAME, Claim
 from forebay.sinks.sql.named import NamedWriter
 from forebay.sinks.sql.session import Session
@@ -38,12 +35,6 @@ _POSTGRES_SCHEMA = (
     "SELECT coalesce((SELECT nspname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace "
     f"WHERE pg_class.oid = to_regclass('{NAME}')), current_schema())"
 )
-
-
-class EndedByWrite(PartlyWritten):
-    """`write` committed or rolled back. `marker` names the ledger's row that a commit has left behind."""
-
-    marker: str | None = None
 
 
 class FunctionWriter(NamedWriter):
@@ -96,8 +87,8 @@ class FunctionSession(Session):
     """A session that does not trust its writer to leave the transaction open."""
 
     writer: FunctionWriter
-    _marker: str | None = None
-    """The stream of this attempt's marker, or None if the batch is written without the ledger."""
+    _marker: Marker | None = None
+    """This attempt's marker, or None if the batch is written without the ledger."""
     _transaction_vanished = False
     """This attempt's transaction was gone when `write` returned, and the marker has yet to show why."""
     _raised: Exception | None = None
@@ -115,22 +106,26 @@ class FunctionSession(Session):
                 error.over_limit = len(batch) > 1
             raise
 
+    def forget(self, streams: Sequence[str]) -> None:
+        super().forget([*streams, *map(marker_stream, streams)])
+
     def _attempt(self, items: Sequence[Any], claim: Claim | None, skip: frozenset[int], stale: bool) -> None:
-        self._marker = None if claim is None else _marker_of(claim)
+        self._marker = None if claim is None else Marker(self._ledger(), claim, skip)
         self._transaction_vanished = False
         try:
             super()._attempt(items, claim, skip, stale)
         except Exception:
             # What looked like a rollback may have been, or have followed, a commit.
-            if self._transaction_vanished and self._finds_marker():
+            if self._transaction_vanished and self._count_marked():
                 raise self._ended(self._raised) from None
             raise
 
     def _call_writer(self, prepared: Any) -> None:
-        if self._finds_marker():
+        if (marked := self._count_marked()) == len(prepared):
             raise self._ended(None)
-        if self._marker is not None:
-            self._on_marker(self._ledger().mark(self._marker))
+        if marked:  # the batcher splits the batch, and so writes its other items
+            raise BadItem("write ended its transaction when it last had some of these items")
+        self._on_marker(Marker.add)
         loan = self.writer.lend(self.backend)
         self.backend.execute(_SAVEPOINT)
         began, error = time.monotonic(), None
@@ -141,10 +136,15 @@ class FunctionSession(Session):
         loan.end(error)
         if loan.ended_by_write:
             raise self._ended(error)
-        if error is not None or loan.aborted or not self._succeeds(f"RELEASE {_SAVEPOINT}"):
+        error = loan.cause or error
+        if (
+            error is not None
+            or loan.aborted
+            or loan.rolled_back
+            or not self._succeeds(f"RELEASE {_SAVEPOINT}")
+        ):
             raise self._failure(loan, error, time.monotonic() - began)
-        if self._marker is not None:
-            self._on_marker(self._ledger().forget([self._marker]))
+        self._on_marker(Marker.delete)
 
     def _failure(self, loan: Loan, error: Exception | None, seconds: float) -> Exception:
         """Why the batch failed, given what `write` raised, if anything, and how long it took."""
@@ -168,31 +168,25 @@ class FunctionSession(Session):
         self._transaction_vanished, self._raised = True, error
         return error or loan.swallowed_rollback()
 
-    def _ended(self, error: Exception | None) -> EndedByWrite:
+    def _ended(self, error: Exception | None) -> PartlyWritten:
         self.backend.usable = False  # so that the session makes no second attempt
-        ended = EndedByWrite(
+        return PartlyWritten(
             "write ended its transaction, so the ledger cannot tell which items are written; remove any "
             "commit, rollback, close, `with connection:` or executescript from it and, on MySQL, any DDL, "
             "and look in the tables before you retry",
             detail="" if error is None else full_text(error),
         )
-        ended.marker = self._marker
-        return ended
 
-    def _finds_marker(self) -> bool:
-        return self._marker is not None and bool(self._on_marker(self._ledger().recorded(self._marker)))
+    def _count_marked(self) -> int:
+        """How many of this attempt's items were in a call of `write` that committed."""
+        return 0 if self._marker is None else self._marker.count_marked(self._on_marker(Marker.read))
 
-    def _on_marker(self, statement: str) -> list[Any]:
+    def _on_marker(self, statements: Callable[[Marker], list[str]]) -> list[Any]:
         with self._on_ledger():
-            return self.backend.execute(statement)
+            return [] if self._marker is None else self.backend.execute(*statements(self._marker))
 
     def _succeeds(self, statement: str) -> bool:
         with suppress(Exception):
             self.backend.execute(statement)
             return True
         return False
-
-
-def _marker_of(claim: Claim) -> str:
-    identities = repr([tuple(span) for span in claim.spans])
-    return "forebay.open:" + blake2b(identities.encode(), digest_size=16).hexdigest()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,11 +15,11 @@ from forebay.sinks import messages
 from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.driver.login import Password
 from forebay.sinks.sql.function import loans
-from forebay.sinks.sql.function.session import EndedByWrite, FunctionSession, FunctionWriter
+from forebay.sinks.sql.function.session import FunctionSession, FunctionWriter
 from forebay.sinks.sql.mysql.sink import MySQLConnector
 from forebay.sinks.sql.named import NamedSink
 from forebay.sinks.sql.postgres.sink import PostgresConnector
-from forebay.sinks.sql.sink import AsyncSQLSink, SQLSink
+from forebay.sinks.sql.sink import AsyncSQLSink
 from forebay.sinks.sql.sqlalchemy.connector import SQLAlchemyConnector
 from forebay.sinks.sql.sqlite.sink import SQLiteConnector
 from forebay.sinks.urls import local_path
@@ -42,14 +42,6 @@ class FunctionSink(NamedSink):
         loan: type[loans.Loan],
     ) -> None:
         super().__init__(name, connector, partial(FunctionWriter, function, loan))
-
-    def __call__(self, batch: Sequence[Any]) -> Any:
-        try:
-            super().__call__(batch)
-        except EndedByWrite as error:
-            # The marker has done its job. If it stayed, it would also stop a retry of the dead letters.
-            SQLSink.forget(self, [error.marker] if error.marker else [])
-            raise
 
 
 @built_in

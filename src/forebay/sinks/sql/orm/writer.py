@@ -111,7 +111,7 @@ class OrmWriter(TableWriter):
 
     def lay_out(self, rows: Sequence[Row], on_create: Callable[[], None]) -> Sequence[Row]:
         if self.backend.mysql is not None:
-            schema, name, _ = self.scope()
+            schema, name, *_ = self.scope()
             for (engine,) in self.backend.execute(self.backend.dialect.find_table(schema, name)):
                 if engine:
                     raise cannot_roll_back(name, f"a {engine} table")
