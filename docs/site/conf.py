@@ -4,9 +4,12 @@ The site's root is the repository's, so a relative link means the same here as i
 file that is no page, such as an example, becomes a download.
 """
 
+import inspect
 import re
 from importlib.metadata import version as installed_version
 from pathlib import Path
+
+from sphinx.util.inspect import signature, stringify_signature
 
 project = "forebay"
 release = installed_version(project)
@@ -21,9 +24,15 @@ smartquotes = False
 
 # In a docstring, `name` is a link if the reference has that name, and otherwise plain code.
 default_role = "py:obj"
-autodoc_default_options = {"members": True, "member-order": "bysource"}
+autodoc_default_options = {
+    "members": True,
+    "member-order": "bysource",
+    # What a class inherits is shown, unless it comes from one of these.
+    "inherited-members": "object, BaseException, dict, list, tuple, Filterer, Handler",
+}
+autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
-autoclass_content = "both"
+napoleon_use_ivar = True
 python_maximum_signature_line_length = 90
 python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
@@ -32,6 +41,16 @@ html_theme = "furo"
 html_title = f"{project} {release}"
 html_copy_source = False
 html_show_copyright = False
+
+# Users get these from a function, so their constructors are no part of the API.
+MADE_BY_FOREBAY = re.compile(r"\w*(Sender|Receiver|Batched|Stats)|Permit|Receipt|Retried|SinkTraits")
+INTERNAL_MEMBERS = re.compile(
+    r"""forebay\.(sinks|sources|integrations\.django)\..*
+    | .*Batcher\.(add_listener|is_calling)
+    | .*DeadLetters\.(destination|exports|groups_with_ids|numbers|pins|remember_destination|remove_stream)
+    | .*Rate\.limits | .*Retry\.for_stored_items | .*SinkTraits\.(of|retrying|answers_callers)""",
+    re.VERBOSE,
+)
 
 
 def add_navigation(app, page, source):
@@ -48,7 +67,29 @@ def add_navigation(app, page, source):
 
 def link_to_pages(app, kind, name, documented, options, lines):
     """Turn a docstring's mention of a page, such as docs/sql.md, into a link."""
-    lines[:] = [re.sub(r"\b(docs/[\w/-]+)\.md", r":doc:`/\1`", line) for line in lines]
+    lines[:] = [re.sub(r"\b(docs/[\w/-]+)\.md", r":doc:`\g<0> </\1>`", line) for line in lines]
+
+
+def show_constructor(app, kind, name, documented, options, arguments, returned):
+    """Show the arguments of a class's `__init__`. Sphinx prefers `__new__`, which takes anything."""
+    if not inspect.isclass(documented):
+        return None
+    if MADE_BY_FOREBAY.fullmatch(documented.__name__):
+        return "", None
+    if inspect.isfunction(documented.__new__) and inspect.isfunction(documented.__init__):
+        found = signature(documented.__init__, bound_method=True)
+        return stringify_signature(found, show_return_annotation=False, unqualified_typehints=True), None
+    return None
+
+
+def skip_internals(app, kind, name, member, skip, options):
+    """Leave out the members that only forebay uses, and a named tuple's "Alias for field number 0"."""
+    current = app.env.current_document
+    if not current.autodoc_class:
+        return None
+    path = f"{current.autodoc_module}.{current.autodoc_class}.{name}"
+    is_alias = str(member.__doc__).startswith("Alias for field number")
+    return True if is_alias or INTERNAL_MEMBERS.fullmatch(path) else None
 
 
 def open_with_readme(app, error):
@@ -59,4 +100,6 @@ def open_with_readme(app, error):
 def setup(app):
     app.connect("source-read", add_navigation)
     app.connect("autodoc-process-docstring", link_to_pages)
+    app.connect("autodoc-process-signature", show_constructor)
+    app.connect("autodoc-skip-member", skip_internals)
     app.connect("build-finished", open_with_readme)

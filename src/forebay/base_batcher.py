@@ -104,7 +104,7 @@ class BaseBatcher(Generic[T]):
         return f"<{type(self).__name__} {self.name!r}>"
 
     def stats(self) -> Stats:
-        """Where every item that this process accepted is. It returns at once, from any thread."""
+        """Counts of where this process's items are. It returns at once, from any thread."""
         return self._engine_for_pid().stats()
 
     def histograms(self) -> Histograms:

@@ -88,7 +88,7 @@ class Batcher(BaseBatcher[T]):
         return receipt
 
     def write(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> Any:
-        """Put `item`, wait for its commit, and give the sink's result. It does not sit out `max_wait`.
+        """Put `item`, wait for its commit, and give the sink's result. It does not wait for `max_wait`.
 
         Raises:
             Rejected: The item became a dead letter or was dropped.

@@ -38,6 +38,7 @@ class Retried(NamedTuple):
     """What a retry did. All but the `written` letters are still in the store.
 
     Attributes:
+        written: The letters that were written, and so removed.
         failed: The sink refused them again.
         unreplayable: They hold no item that can be sent.
         left: The sink was down or stopped answering, or they are another program's.
@@ -52,7 +53,7 @@ class Retried(NamedTuple):
 
 
 class DeadLetters(LetterStore):
-    """The dead letters in a batcher's `dir`, or in `$FOREBAY_HOME/<name>`.
+    """The dead letters in a batcher's `dir`, or in `$FOREBAY_HOME/NAME`.
 
     It is safe to use from any thread or process, while batchers add to it. A store that is not there yet
     reads as empty. A method that takes `ids`, `cause`, `error`, `since` or `program` acts on the letters

@@ -65,7 +65,7 @@ class Rejected(_ItemError):
 
 
 class StillPending(ForebayError):
-    """The wait ended first. The items are still held and may yet be written."""
+    """Time ran out before the items were written. They are still held, and may yet be written."""
 
     def __init__(
         self, message: str = "", receipt: ReceiptLike | None = None, stats: Stats | None = None

@@ -149,9 +149,9 @@ class BroadcastSender(_BroadcastHandle[T], NonBlockingSender[T, int]):
 
 
 class BroadcastReceiver(_BroadcastHandle[T], ReceivingHandle[T]):
-    """One cursor on a `broadcast`. A clone starts at the same value.
+    """The receiving end of `broadcast`. A clone starts at the same value.
 
-    Overrun, a receive or a loop over it raises `Lagged` once, and the next gives the oldest value kept.
+    If it falls behind, one receive raises `Lagged`, and the next gives the oldest value that was kept.
     """
 
     _channel: BroadcastChannel[T]

@@ -78,7 +78,7 @@ class Handle(ClosedOnDrop):
         return type(self)(self._channel, self._side, self._end)
 
     def close(self) -> None:
-        """Close this handle, and wake the calls that wait on it. Repeatable. Dropping it does the same."""
+        """Close this handle, and wake the calls that wait on it. Garbage collection does the same."""
         self._channel.run_or_defer(self._channel.detach, self._side, self._end)
 
     def _drop(self) -> None:
@@ -142,7 +142,7 @@ class NonBlockingSender(SendingHandle, Generic[T, R]):
         return self.send_nowait(item)
 
     async def asend(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> R:
-        """`send`, awaited. Cancelled, it has sent nothing."""
+        """`send`, awaited. A cancelled call has sent nothing."""
         if self._should_yield():
             await asyncio.sleep(0)
         return self.send(item, timeout=timeout)
@@ -167,7 +167,7 @@ class ReceivingHandle(Handle, Generic[T]):
         return item
 
     async def arecv(self, timeout: float | None = None) -> T:
-        """`recv`, awaited. Cancelled, it has taken nothing."""
+        """`recv`, awaited. A cancelled call has taken nothing."""
         seconds = FOREVER if timeout is None else seconds_allowed(timeout)
         if self._should_yield():
             await asyncio.sleep(0)

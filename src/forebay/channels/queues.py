@@ -44,7 +44,7 @@ class Sender(SendingHandle, Generic[T]):
     _channel: FifoChannel[T]
 
     def send(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
-        """Queue `item`, or do what `overflow` says if the channel is full. Queued is not received.
+        """Queue `item`, or do what `overflow` says if the channel is full. It waits for no receiver.
 
         Raises:
             Full: The policy is "reject". Like the others, this error has the unsent `item`.
@@ -57,7 +57,7 @@ class Sender(SendingHandle, Generic[T]):
             run_blocking(fifo.wait_for_room(ThreadWaiter(), seconds, fifo.put, self._end, item, item))
 
     async def asend(self, item: T, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
-        """`send`, awaited. Cancelled, it has sent nothing."""
+        """`send`, awaited. A cancelled call has sent nothing."""
         seconds = DEFAULT_TIMEOUT if timeout is DEFAULT_TIMEOUT else seconds_allowed(timeout)
         fifo = self._channel
         if self._should_yield():
@@ -78,7 +78,7 @@ class Sender(SendingHandle, Generic[T]):
         return run_blocking(self._reserve(ThreadWaiter(), seconds_allowed(timeout)))
 
     async def areserve(self, timeout: float | None = DEFAULT_TIMEOUT) -> Permit[T]:
-        """`reserve`, awaited. Cancelled, it holds no slot."""
+        """`reserve`, awaited. A cancelled call holds no slot."""
         if self._should_yield():
             await asyncio.sleep(0)
         return await self._reserve(TaskWaiter(), seconds_allowed(timeout))
@@ -121,7 +121,7 @@ class Permit(ClosedOnDrop, Generic[T]):
             raise Closed("this permit has been used or closed; reserve another", item)
 
     def close(self) -> None:
-        """Free the slot, unless it has been used. Repeatable."""
+        """Free the slot, unless it has been used. A second call does nothing."""
         if self._slot in self._channel.permits:
             self._channel.run_or_defer(self._channel.release_permit, self._slot)
 

@@ -57,7 +57,7 @@ class BoundedTaskGroup:
     ) -> asyncio.Task[R]:
         """Wait until fewer than `limit` tasks run, then start `fn(*args, **kwargs)` as one.
 
-        Refused or cancelled, it has not called `fn`.
+        If the call is refused or cancelled, `fn` has not been called.
 
         Raises:
             Full: The policy is "reject", or every task of the group waits in `spawn`, so that none could

@@ -107,7 +107,7 @@ class WatchReceiver(_WatchHandle[T], ReceivingHandle[T]):
         return self.recv(timeout)
 
     async def achanged(self, timeout: float | None = None) -> T:
-        """`changed`, awaited. Cancelled, it has marked nothing as seen."""
+        """`changed`, awaited. A cancelled call has marked nothing as seen."""
         return await self.arecv(timeout)
 
     def changed_nowait(self) -> T:

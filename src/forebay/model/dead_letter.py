@@ -18,7 +18,8 @@ class DeadLetter:
         attempts: How many sink calls carried it.
         maybe_written: A call that carried it may have gone through.
         origin: Where it was read, such as `events.jsonl:350`.
-        stream, number: Its identity, as in `Span`.
+        stream: The stream that it came from, as in `Span`.
+        number: Its number in that stream.
         numbered: Its identity comes from its source, such as a file or a partition, which may send it again.
         key: What the batcher's `key` gave for it, or None. A retry sends it in a batch with this key.
         replayable: False if `item` is only a record of what came: the text or bytes that could not be

@@ -28,7 +28,7 @@ class Retry:
         max_delay: The longest delay.
         give_up_after: Seconds of failure after which the batch becomes dead letters. Unless it is given,
             there is no limit for items that are safe in `dir` or at their source.
-        attempts: Failed attempts after which it does. Splitting spends none.
+        attempts: Failed attempts after which the batch becomes dead letters. Splitting counts as none.
     """
 
     initial: float = 0.1

@@ -25,7 +25,7 @@ class Stats:
     """One consistent snapshot of a batcher in this process.
 
     Always, `accepted + recovered == written + dead + dropped + pending` and
-    `pending == queued + in_flight + on_disk`. Each field's metadata has `help`, and `kind` if it is a number.
+    `pending == queued + in_flight + on_disk`. The fields are listed in docs/options.md.
     """
 
     accepted: int = counter("Items accepted from producers")

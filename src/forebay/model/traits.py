@@ -70,7 +70,7 @@ class SinkTraits:
 
     # The defaults of the options that have these names.
     name: str | None = None
-    """Otherwise the function's or class's name. It is never the `repr`, which could hold credentials."""
+    """By default the function's or class's name. It is never the `repr`, which could hold credentials."""
     snapshot: Callable[[Any], Any] | None = _method()
     batch_size: int | None = _attribute(check_count)
     max_wait: float | None = _attribute(check_seconds)

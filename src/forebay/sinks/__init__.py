@@ -1,4 +1,4 @@
-"""The built-in sinks, which `catalog` lists. Each is imported, with its driver, only when it is used."""
+"""The built-in sinks. Each is imported, with its driver, only when it is used."""
 
 from __future__ import annotations
 

@@ -74,7 +74,7 @@ class BatchingHandler(logging.Handler):
         _open_handlers[id(self)] = self
 
     def handle(self, record: logging.LogRecord) -> bool:
-        """Takes no lock, or a call that waits for room would keep the sink from logging."""
+        """Emit `record` under no lock, or a call that waits for room would keep the sink from logging."""
         passed = self.filter(record)
         if passed:
             self.emit(passed if isinstance(passed, logging.LogRecord) else record)

@@ -38,7 +38,7 @@ class UpsertOptions(TypedDict, total=False):
 
 
 class TableOptions(UpsertOptions, total=False):
-    """The options of a sink that reads its table's columns from the database, and not from a model.
+    """`UpsertOptions`, and those of a sink that reads its columns from the database and not from a model.
 
     Attributes:
         create: Make the table, add columns as keys appear, widen those columns, and make `key` unique.
@@ -54,7 +54,7 @@ class TableOptions(UpsertOptions, total=False):
 
 
 class JSONTextOptions(TableOptions, total=False):
-    """For a database whose `JSON` type is text.
+    """`TableOptions`, and one more for a database whose `JSON` type is text.
 
     Attributes:
         json_text: A `str` for such a column is JSON text. If False, it is a JSON string.

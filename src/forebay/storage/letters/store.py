@@ -99,6 +99,7 @@ class LetterStore:
         return LetterTable(self.path if is_file else self.path / FILE_NAME)
 
     def count(self, **only: Unpack[Filter]) -> int:
+        """How many letters match. `len(store)` counts them all."""
         where, values = self._matching(only)
         return sum(n for (n,) in self.table.query(f"SELECT count(*) FROM letters WHERE {where}", values))
 
