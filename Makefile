@@ -52,6 +52,7 @@ lint: $(VENV)/.group-lint
 
 docs: $(VENV)/.base
 	$(BIN)/python scripts/update_docs.py
+	$(BIN)/python scripts/draw_top.py
 
 # Any warning fails it, such as a broken link or anchor. A cached page would not be checked again.
 site: $(VENV)/.group-site
