@@ -2,10 +2,11 @@
 
 import time
 from contextlib import closing
+from datetime import UTC, datetime
 
 import pytest
 
-from forebay import Batcher, Unavailable
+from forebay import BadItem, Batcher, Unavailable
 
 ROWS = 3_001
 EITHER_FORMAT = pytest.mark.parametrize("amount", ["INT", "NUMERIC"], ids=["binary", "text"])
@@ -35,11 +36,34 @@ def test_bad_rows_in_the_first_and_last_pieces_cost_only_themselves(postgres, am
     assert postgres.ids() == [n for n in range(ROWS - 1) if n not in (1, 1500)]
 
 
+def test_a_late_value_that_needs_the_text_format_is_written_once(postgres):
+    postgres.create("id INT, at TIMESTAMPTZ")
+    given = [{"id": n, "at": datetime(2024, 5, 6, 7, tzinfo=UTC)} for n in range(ROWS)]
+    given[-1]["at"] = datetime(2024, 5, 6, 8)  # only the server can place a naive time
+    with Batcher(postgres.sink(), max_wait=60) as batcher:
+        batcher.put_many(given)
+    assert postgres.ids() == list(range(ROWS)) and batcher.stats().retries == 0
+    assert postgres.sql(f"SELECT at = '2024-05-06 08:00' FROM events WHERE id = {ROWS - 1}") == [(True,)]
+
+
+@EITHER_FORMAT
+def test_only_the_first_late_bad_value_aborts_a_copy(postgres, amount):
+    postgres.create(f"id INT, note TEXT, amount {amount}")
+    sink, given = postgres.sink(), rows()
+    given[-1]["id"] = 2**40
+    sizes = []
+    for _ in range(2):
+        with pytest.raises(BadItem, match='column "id"'):
+            sink(given)
+        sizes += postgres.sql("SELECT pg_relation_size('events')")
+    assert postgres.rows() == [] and sizes[0] == sizes[1]
+
+
 @EITHER_FORMAT
 def test_a_failure_after_the_server_has_rows_commits_none(postgres, amount, monkeypatch):
-    from forebay.sinks.sql.postgres import table
+    from forebay.sinks.sql.postgres.copy_data import CopyEncoder
 
-    def fails_after_a_piece(block, connection):
+    def fails_after_a_piece(*args):
         def some_pieces():
             yield next(pieces)
             # Empty pieces let the sender see that the server is ready, and pass on the first piece.
@@ -49,14 +73,14 @@ def test_a_failure_after_the_server_has_rows_commits_none(postgres, amount, monk
                 yield b""
             raise Unavailable("the encoder failed")
 
-        data_format, pieces = copy_data(block, connection)
+        data_format, pieces = encode(*args)
         return data_format, some_pieces()
 
     postgres.create(f"id INT, note TEXT, amount {amount}")
-    sink, copy_data = postgres.sink(), table.copy_data
+    sink, encode = postgres.sink(), CopyEncoder.encode
     progress = "SELECT bytes_processed FROM pg_stat_progress_copy"
     with closing(postgres.server.connect()) as watcher, monkeypatch.context() as patch:
-        patch.setattr(table, "copy_data", fails_after_a_piece)
+        patch.setattr(CopyEncoder, "encode", fails_after_a_piece)
         with pytest.raises(Unavailable, match="encoder") as caught:
             sink(rows())
     assert not caught.value.maybe_written and postgres.rows() == []

@@ -13,7 +13,7 @@ from forebay.sinks.sql.dialects import DIALECTS, Dialect
 
 
 class Outdated(Exception):
-    """A table or the ledger is not as the transaction assumed, so the transaction must be run again."""
+    """A table, the ledger or a row is not as the transaction assumed, so the transaction must run again."""
 
 
 class Backend(ABC):

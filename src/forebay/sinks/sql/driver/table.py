@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, cast
 
 from forebay.sinks.sql.backend import Backend, Outdated
@@ -73,9 +73,9 @@ class DriverTable(ABC):
     def operators(self, table: TableDefinition, target: Target) -> Operators:
         """The SQL for the upsert rule's operations."""
 
-    def blocks(self, rows: Sequence[Row], columns: list[Column]) -> Iterable[Block]:
-        """The rows, in order, in blocks that `insert` can take."""
-        return [Block.of(rows, columns)]
+    def insert_rows(self, sql: Statements, rows: Sequence[Row], columns: list[Column]) -> int:
+        """As `insert`, for rows that may each give only some of the `columns`."""
+        return self.insert(sql, Block.of(rows, columns))
 
     @abstractmethod
     def insert(self, sql: Statements, block: Block) -> int:

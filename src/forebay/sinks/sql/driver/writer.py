@@ -172,7 +172,7 @@ class DriverWriter(TableWriter):
 
     def insert(self, rows: Sequence[Row], on_conflict: OnConflict) -> int:
         sql = replace(self._sql, target=replace(self.target, on_conflict=on_conflict))
-        return sum(self._table.insert(sql, block) for block in self._table.blocks(rows, self._columns))
+        return self._table.insert_rows(sql, rows, self._columns)
 
     def upsert(self, rows: Sequence[Row]) -> None:
         self._upserting_one_item = self.one_item

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import repeat
+from operator import contains
 from typing import Any
 
 import psycopg
@@ -18,10 +20,10 @@ from forebay.sinks.sql.driver.server import ServerTable
 from forebay.sinks.sql.driver.statements import Statements
 from forebay.sinks.sql.postgres import catalog
 from forebay.sinks.sql.postgres.backend import Deferred, PostgresBackend
-from forebay.sinks.sql.postgres.values import arrays, copy_data, literals
-from forebay.sinks.sql.table import Block, Column, TableDefinition
+from forebay.sinks.sql.postgres.copy_data import CopyEncoder
+from forebay.sinks.sql.postgres.values import arrays, literals
+from forebay.sinks.sql.table import Block, Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
-from forebay.values import Default
 
 _ALTER_TIMEOUT = 3600.0  # widening a column rewrites the table
 _SYSTEM_COLUMNS = ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
@@ -39,6 +41,7 @@ class PostgresTable(ServerTable):
         self._schema = schema
         self._given_name = self.dialect.quote(schema, target.table)
         self._name_literal = postgres_literal(self._given_name)
+        self._encoder = CopyEncoder(backend.connection)
 
     def describe(self) -> TableDefinition:
         # The version is read first, so that a change in between makes the description look older, not newer.
@@ -69,14 +72,18 @@ class PostgresTable(ServerTable):
         version = catalog.VERSION.format(name=self._name_literal)
         self.backend.require(f"({version}) = {postgres_literal(str(table.version))}")
 
+    def insert_rows(self, sql: Statements, rows: Sequence[Row], columns: list[Column]) -> int:
+        if not _can_copy(sql, rows, columns):
+            return super().insert_rows(sql, rows, columns)
+        names = [column.name for column in columns]
+        data_format, data = self._encoder.encode(rows, columns)
+        copy = f"COPY {sql.table.sql} ({sql.names(names)}) FROM STDIN (FORMAT {data_format})"
+        self.backend.defer([Deferred(copy, data, names)])
+        return 0
+
     def insert(self, sql: Statements, block: Block) -> int:
         names = [column.name for column in block.columns]
         into, ending = f"{sql.table.sql} ({sql.names(names)})", sql.on_conflict(names)
-        if self._can_copy(sql, block):
-            data_format, data = copy_data(block, self.backend.connection)
-            copy = f"COPY {into} FROM STDIN (FORMAT {data_format})"
-            self.backend.defer([Deferred(copy, data, names)])
-            return 0
         if not names:
             statements = [f"INSERT INTO {sql.table.sql} DEFAULT VALUES{ending}"] * block.size
         elif block.size > 1 and (unnested := arrays(block)):
@@ -155,12 +162,6 @@ class PostgresTable(ServerTable):
         [(schema,)], name = found, self.target.table
         return TableDefinition(name, schema, self.dialect.quote(schema, name), {}, catalog.NAMES, None)
 
-    def _can_copy(self, sql: Statements, block: Block) -> bool:
-        if sql.target.on_conflict != "error" or not sql.table.copies or not block.columns:
-            return False
-        pairs = zip(block.columns, block.values, strict=True)
-        return not any(column.has_default and Default in map(type, values) for column, values in pairs)
-
     def _defer(self, statements: list[str], block: Block) -> None:
         find_column = partial(self._column_at_fault, block) if block.size == 1 else None
         self.backend.defer(Deferred(statement, find_column=find_column) for statement in statements)
@@ -181,3 +182,10 @@ class PostgresTable(ServerTable):
             if error.sqlstate == state:
                 return row.columns[self.backend.completed].name
         return None
+
+
+def _can_copy(sql: Statements, rows: Sequence[Row], columns: list[Column]) -> bool:
+    """COPY has no way to handle a conflict, or to ask for a column's default in only some rows."""
+    if sql.target.on_conflict != "error" or not sql.table.copies or not columns:
+        return False
+    return all(all(map(contains, rows, repeat(column.name))) for column in columns if column.has_default)

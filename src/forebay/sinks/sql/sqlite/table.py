@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import sqlite3
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from forebay.errors import Broken, Refusal
@@ -145,8 +145,9 @@ class SQLiteTable(DriverTable):
         key = key_among(changes, table, self._target) or table.unindexed(self._target.key)
         return self._alterations(table, changes) + ([self._unique_index(table, key)] if key else [])
 
-    def blocks(self, rows: Sequence[Row], columns: list[Column]) -> Iterable[Block]:
-        return blocks_alike(rows, columns)  # VALUES has no way to ask for a default
+    def insert_rows(self, sql: Statements, rows: Sequence[Row], columns: list[Column]) -> int:
+        # VALUES has no way to ask for a default.
+        return sum(self.insert(sql, block) for block in blocks_alike(rows, columns))
 
     def insert(self, sql: Statements, block: Block) -> int:
         if not block.columns:

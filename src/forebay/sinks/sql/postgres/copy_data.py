@@ -1,0 +1,118 @@
+"""Rows as the data of a COPY, made a piece at a time while the server works on the pieces before."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import date, datetime
+from itertools import chain
+from operator import attrgetter
+from types import NoneType
+from typing import Any
+from uuid import UUID
+
+import psycopg
+from psycopg.abc import Buffer
+from psycopg.copy import Copy, FileWriter
+
+from forebay.errors import BadItem
+from forebay.sinks.sql.backend import Outdated
+from forebay.sinks.sql.postgres.values import SPELT_APART, Fitted, fitted, text_of
+from forebay.sinks.sql.table import Block, Column, Row, row_after_row
+
+_BINARY: dict[str, tuple[type, str]] = {
+    **{name: (int, name) for name in ("int2", "int4", "int8")},
+    **dict.fromkeys(["text", "varchar", "bpchar", "json", "jsonb"], (str, "text")),
+    **{name: (datetime, name) for name in ("timestamp", "timestamptz")},
+    "float8": (float, "float8"),
+    "bool": (bool, "bool"),
+    "bytea": (bytes, "bytea"),
+    "date": (date, "date"),
+    "uuid": (UUID, "uuid"),
+}
+"""By a column's type: the Python type that psycopg encodes quickly for it, and the type to encode as."""
+_CHECKED_ROWS = 1000
+"""How many rows are checked at a time."""
+_TEXT_ROWS = 500
+"""The rows in one piece of a COPY in text."""
+_JSONB_VERSION = "\x01"
+_COPY_ESCAPES = {"\\": r"\\", "\t": r"\t", "\n": r"\n", "\r": r"\r"}
+
+
+class CopyEncoder:
+    """Checks and encodes the rows that one connection copies into one table.
+
+    The first rows of a batch choose the format, and the rest are checked as the COPY runs. A later row that
+    is bad, or does not suit the format, aborts the COPY, which wastes the server's work. So once that has
+    happened, all the rows of each batch are checked before any is sent.
+    """
+
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+        self._connection = connection
+        self._checks_all_first = False
+
+    def encode(self, rows: Sequence[Row], columns: list[Column]) -> tuple[str, Iterator[Buffer]]:
+        """The name of a format, and the rows in it. Binary is faster at both ends, so it is preferred.
+
+        Asking for a piece may raise `BadItem`, or `Outdated` if the rows must be encoded again.
+        """
+        step = len(rows) if self._checks_all_first else _CHECKED_ROWS
+        blocks = (Block.of(rows[at : at + step], columns) for at in range(0, len(rows), step))
+        first = _checked(next(blocks))
+        is_binary = all(map(_suits_binary, first))
+        parts = chain([first], (self._checked_in_copy(block, is_binary) for block in blocks))
+        return ("binary", self._binary(parts, columns)) if is_binary else ("text", _text(parts))
+
+    def _checked_in_copy(self, block: Block, is_binary: bool) -> list[Fitted]:
+        try:
+            part = _checked(block)
+            if is_binary and not all(map(_suits_binary, part)):
+                raise Outdated
+        except (BadItem, Outdated):
+            self._checks_all_first = True
+            raise
+        return part
+
+    def _binary(self, parts: Iterable[list[Fitted]], columns: list[Column]) -> Iterator[Buffer]:
+        copy = Copy(self._connection.cursor(), binary=True, writer=FileWriter(io.BytesIO()))
+        copy.set_types([_BINARY[column.type.name][1] for column in columns])
+        for part in parts:
+            fields = [
+                [text and _JSONB_VERSION + text for text in values] if type_name == "jsonb" else values
+                for type_name, values, _ in part
+            ]
+            # The formatter gives nothing for a row until it has a full buffer.
+            yield from filter(None, map(copy.formatter.write_row, zip(*fields, strict=True)))
+        yield copy.formatter.end()
+
+
+def _checked(block: Block) -> list[Fitted]:
+    return list(map(fitted, block.values, block.columns))
+
+
+def _suits_binary(column: Fitted) -> bool:
+    type_name, values, types = column
+    if type_name not in _BINARY or not types <= {_BINARY[type_name][0], NoneType}:
+        return False
+    # Only the server can place a naive time.
+    return type_name != "timestamptz" or all(map(attrgetter("tzinfo"), filter(None, values)))
+
+
+def _text(parts: Iterable[list[Fitted]]) -> Iterator[Buffer]:
+    for part in parts:
+        line = "\t".join(["%s"] * len(part)) + "\n"
+        for first in range(0, len(part[0].values), _TEXT_ROWS):
+            fields = [_copy_fields(values[first : first + _TEXT_ROWS], types) for _, values, types in part]
+            yield (line * len(fields[0]) % tuple(row_after_row(fields))).encode()
+
+
+def _copy_fields(values: list[Any], types: set[type]) -> list[Any]:
+    """Things whose `str` is right in COPY's text format."""
+    if not types.isdisjoint(SPELT_APART):
+        values, types = [value if value is None else text_of(value) for value in values], types | {str}
+    if str in types:
+        text = "".join(values if len(types) == 1 else [value for value in values if type(value) is str])
+        for special, escape in _COPY_ESCAPES.items():
+            if special in text:
+                values = [v.replace(special, escape) if type(v) is str else v for v in values]
+    return [r"\N" if value is None else value for value in values] if NoneType in types else values
