@@ -9,7 +9,8 @@
 
 So a file is read through once before it is loaded. That pass also looks for a cell that settles the decimal
 mark and the date order. If a value depends on one that nothing settles, the file is refused before any of it
-is written.
+is written. Where every column is declared, a search of the file's bytes can often show that no cell depends
+on either, and then the pass is not needed.
 """
 
 from __future__ import annotations
@@ -17,14 +18,14 @@ from __future__ import annotations
 import logging
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from forebay.rows import shown
 from forebay.sources.files.cells.convert import Cell, Conversion, Declared, Inferred
-from forebay.sources.files.cells.profile import Example, Profile
+from forebay.sources.files.cells.profile import Example, Profile, clues
 from forebay.sources.files.cells.reading import DATES, NUMBERS, Inference
 from forebay.sources.files.records import InputError
 from forebay.values import (
@@ -50,12 +51,18 @@ _NEW = TableColumn(ColumnType("any"), made=True)
 
 
 class Sheet(NamedTuple):
-    """One input. `blocks` gives its rows' line numbers and their cells, column by column."""
+    """One input.
+
+    Attributes:
+        blocks: Gives its rows' line numbers and their cells, column by column.
+        may_match: Gives False only if none of the patterns occurs in any line of its text.
+    """
 
     name: str
     headers: Sequence[str]
     delimiter: str
     blocks: Callable[[], Iterator[tuple[Sequence[int], Sequence[Sequence[Cell]]]]]
+    may_match: Callable[[Collection[bytes]], bool]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,9 +210,11 @@ class Columns:
             cells_decide = kind == "any" or (column.made and kind in NUMBERS and widens)
             nulls, order = self._nulls(sheet, column), self.options.spelling.order
             profiles.append(Profile(None if cells_decide else kind, nulls, self._inference_for(name), order))
-        for lines, columns in sheet.blocks():
-            for profile, cells in zip(profiles, columns, strict=True):
-                profile.add(cells, lines)
+        kinds = {profile.kind for profile in profiles}
+        if None in kinds or sheet.may_match(clues(kinds, sheet.delimiter, self.options.spelling)):
+            for lines, columns in sheet.blocks():
+                for profile, cells in zip(profiles, columns, strict=True):
+                    profile.add(cells, lines)
         return profiles
 
     def _decide_new_columns(self, sheet: Sheet, profiles: list[Profile]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from forebay.model.parcel import Unreadable
 from forebay.rows import JSONText
-from forebay.sources.files.cells.reading import DATES, ISO_DAY, NUMBERS, Inference, read_usual, usual_kind
+from forebay.sources.files.cells.reading import DATES, ISO_DAY, NUMBERS, Inference, read_usual
 from forebay.sources.files.decode import decode_line
 from forebay.values import (
     MARKS,
@@ -95,18 +95,19 @@ class Declared(Conversion):
         kind = self._type.kind
         if kind in _TEXTS:
             return cells
-        usual = usual_kind(cells)
+        usual, values = read_usual(cells)
+        is_double = kind == "float" and self._type.bits == 64
         if kind in DATES and usual in DATES:
-            return cells if read_usual(cells, usual) else None
+            return cells
         if kind == usual == "boolean":
-            return read_usual(cells, kind)
+            return values
         if kind in NUMBERS and usual == "integer":
-            return read_usual(cells, "float" if kind == "float" and self._type.bits == 64 else "integer")
+            return list(map(float, values)) if is_double else values
         if usual != "float" or self._spelling.mark == ",":
             return None
         if kind == "decimal":
             return list(map(Decimal, cells))
-        return read_usual(cells, "float") if kind == "float" and self._type.bits == 64 else None
+        return values if is_double else None
 
     def _one(self, cell: str) -> Any:
         kind = self._type.kind
@@ -145,12 +146,11 @@ class Inferred(Conversion):
     def _all(self, cells: Sequence[str]) -> Sequence[Any] | None:
         if self.kind == "text":
             return cells
-        usual = usual_kind(cells)
+        usual, values = read_usual(cells)
         if usual == "integer" and self.kind == "float":
-            usual = "float"
+            usual, values = "float", list(map(float, values))
         if usual and usual == self.kind and not (usual == "float" and self._spelling.mark == ","):
-            values = read_usual(cells, usual)
-            return cells if values and usual in DATES and not self._inference.typed else values
+            return cells if usual in DATES and not self._inference.typed else values
         if self.kind is None or self._on_text is None:
             given = [cell for cell in cells if not (cell.isspace() or self._is_ambiguous(cell))]
             sorts = self._inference.sorts(given, self._spelling)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 from forebay.sources.files.cells.convert import Cell, without_nulls
-from forebay.sources.files.cells.reading import DATES, NUMBERS, Inference, usual_kind
+from forebay.sources.files.cells.reading import DATES, NUMBERS, Inference, read_usual
 from forebay.values import (
     MARKS,
     DateOrder,
@@ -23,6 +23,8 @@ from forebay.values import (
 _PAIR = re.compile(r"[1-9]\d*,[1-9]\d*")
 _PADDED_TENTHS = re.compile(r"\.[1-9]0$", re.MULTILINE)
 _PRICE = re.compile(r"\d+,\d\d")
+_QUOTED_COMMA = rb'"(?<![\w"]")[^",A-Za-z]*+,[^"A-DF-Za-df-z]*+"'
+"""A quoted cell that has a comma, and no letter but an exponent's."""
 
 
 class Example(NamedTuple):
@@ -59,7 +61,8 @@ class Profile:
         if not (marks or self.kind in DATES):
             return
         given = without_nulls(cells, self._nulls)
-        if not (usual := usual_kind(given)):
+        usual, _ = read_usual(given)
+        if not usual:
             given = [cell for cell in given if not cell.isspace()]
         if self.kind is None:
             for mark in marks:
@@ -116,6 +119,24 @@ class Profile:
             cells, with_flag = [each.cell for each in given], Inference(local_dates=True)
             kinds = (narrowest(with_flag.sorts(cells, Spelling(order=order))) for order in ("day", "month"))
             self.has_local_dates = any(kind in DATES for kind in kinds)
+
+
+def clues(kinds: Set[Kind | None], delimiter: str, given: Spelling) -> list[bytes]:
+    """Patterns of which a line matches one, if the value of a cell there may depend on the file's spelling.
+
+    They may match other lines too. Each starts with a fixed byte, which makes a search for it quick.
+
+    Args:
+        kinds: Those of the file's columns.
+    """
+    patterns = []
+    if given.mark is None and not kinds.isdisjoint(NUMBERS):
+        # 1.234 has a decimal point, unless semicolons divide the cells or some number has a decimal comma.
+        patterns.append(rb"\.\d{3}" if delimiter == ";" else rb"\.\d{3}\.")
+        patterns.append(_QUOTED_COMMA if delimiter == "," else rb",(?:\d|(?<=\d,))")
+    if given.order is None and not kinds.isdisjoint(DATES):
+        patterns += [rb"%b[^!-~]*+\d\d?%b[^!-~]*+\d{4}" % (gap, gap) for gap in (b"-", b"/", rb"\.")]
+    return patterns
 
 
 def _like_versions(cells: Sequence[str]) -> bool:

@@ -9,7 +9,8 @@ from __future__ import annotations
 import logging
 import re
 from codecs import BOM_UTF8
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -30,6 +31,8 @@ from forebay.sources.files.records import Chunk, InputError, Place, Sample
 log = logging.getLogger("forebay")
 
 _TOTALS = re.compile(r"\W*(?:grand )?totals?\W*", re.IGNORECASE)
+_LONGEST_MATCH = 4096
+"""How far a search overlaps the previous block. No number or date is this long."""
 
 
 class CSVParser(Parser):
@@ -53,6 +56,7 @@ class CSVParser(Parser):
         self._splitter = Splitter(self._layout, options.chunk_records, self._bare_nulls)
         self._conversions: list[Conversion] | None = None
         self._totals_line: int | None = None
+        """The line of a last row of totals, or 0 if there is none. None until `_all_cells` has run."""
 
     def start_at(self, place: Place, last_byte: bytes) -> None:
         self.place = place
@@ -108,7 +112,7 @@ class CSVParser(Parser):
 
     def sheet(self) -> Sheet:
         headers = list(filter(None, self._layout.headers))
-        return Sheet(self.sample.name, headers, self._layout.delimiter, self._all_cells)
+        return Sheet(self.sample.name, headers, self._layout.delimiter, self._all_cells, self._may_match)
 
     def _delimiters(self) -> str:
         # Lists such as "Comedy|Drama" are commoner than a title above a table of that kind.
@@ -144,6 +148,17 @@ class CSVParser(Parser):
             name.casefold() for name in self.options.columns.table()
         }
 
+    def _may_match(self, patterns: Collection[bytes]) -> bool:
+        if self.sample.file is None or self.options.follow:
+            return True  # lines are yet to come
+        text = b""
+        with suppress(CutShort):  # which the load reports, when it gets there
+            for block in self.sample.reread():
+                text = text[-_LONGEST_MATCH:] + block
+                if any(re.search(pattern, text) for pattern in patterns):
+                    return True
+        return False
+
     def _all_cells(self) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
         """The rows of the whole input, column by column, without a row of totals at its end."""
         splitter = Splitter(self._layout, 1000, self._bare_nulls)
@@ -160,11 +175,16 @@ class CSVParser(Parser):
                 if last:
                     yield last.numbers, last.columns
                 last = records
-        if last:
-            count = len(last.numbers) - (_totals_label(last) is not None)
-            self._totals_line = last.numbers[-1] if count < len(last.numbers) else None
-            if count:
-                yield last.numbers[:count], [cells[:count] for cells in last.columns]
+        self._totals_line = last.numbers[-1] if last and _totals_label(last) is not None else 0
+        if last and (count := len(last.numbers) - bool(self._totals_line)):
+            yield last.numbers[:count], [cells[:count] for cells in last.columns]
+
+    def _final_totals_label(self, records: Records) -> int | None:
+        """As `_totals_label`, but only for the last row of the whole input."""
+        label = _totals_label(records)
+        if label is not None and self._totals_line is None:
+            deque(self._all_cells(), maxlen=0)
+        return label if self._totals_line == records.numbers[-1] else None
 
     def _plan(self) -> list[Conversion]:
         if self._misnamed:  # a file that is resumed has not been checked
@@ -182,7 +202,7 @@ class CSVParser(Parser):
             conversions, errors = self._plan(), dict[int, str]()
             columns = records.columns
             # The label of a row of totals is not converted, since that could widen its column.
-            label = _totals_label(records) if self._totals_line == records.numbers[-1] else None
+            label = self._final_totals_label(records)
             values = [
                 [*each.values(cells[:-1], errors), None] if place == label else each.values(cells, errors)
                 for place, (each, cells) in enumerate(zip(conversions, columns, strict=True))
