@@ -31,6 +31,17 @@ class Model:
         changes = [self._put_order] * 3 + [self._put_part] * 5 + [self._delete_order, self._delete_part]
         return [pair for _ in range(self.random.randrange(4)) for pair in self.random.choice(changes)()]
 
+    def next_careless_item(self):
+        """One change, which may break the foreign key. Gives the item, and whether it does."""
+        order, part = self.random.choice(self.order_ids), self.random.choice(self.part_ids)
+        has_parts = any(each["order_id"] == order for each in self.parts.values())
+        choice = self.random.randrange(5)
+        if choice == 0 and order not in self.orders:
+            return [("parts", {"id": part, "order_id": str(order), "qty": 1})], True
+        if choice == 1 and has_parts and not self.cascades:
+            return [("orders", {"id": order, "version": 9, "deleted": True})], True
+        return self.next_item(), False
+
     def _order(self):
         """A change to an order, and whether it is new enough to apply."""
         row = {"id": self.random.choice(self.order_ids), "version": self.random.randrange(6)}

@@ -53,6 +53,53 @@ def test_the_tables_end_as_if_the_items_were_applied_one_by_one(shop, on_delete)
 
 
 @with_shop(*EVERY_SINK)
+def test_a_later_item_does_not_mend_a_broken_foreign_key(shop):
+    def order(id, **more):
+        return [("orders", {"id": id, "version": 0} | more)]
+
+    def part(id, order_id=None, **more):
+        return [("parts", {"id": id, "order_id": order_id, "qty": 1} | more)]
+
+    shop.create("orders", "parts")
+    sink = mirror(shop)
+    shop.write(sink, [order(1), part(1, 1), order(1), part(2, 1), part(3, 2) + order(2), order(2)])
+    for batch in [
+        [part(4, 3), order(3)],
+        [part(4, "3"), order(3)],
+        [part(4, 3), part(4, 1)],
+        [order(3), order(3, deleted=True), part(4, 3), order(3)],
+        [order(2, deleted=True), part(3, deleted=True)],
+    ]:
+        with pytest.raises(BadItem):
+            shop.write(sink, batch)
+    assert (shop.db.ids("orders"), shop.db.ids("parts")) == ([1, 2], [1, 2, 3])
+
+
+@pytest.mark.slow
+@with_shop(*DRIVERS)
+def test_the_same_items_are_dead_whatever_the_batch_size(shop):
+    shop.create("orders", "parts")
+    sink, random = mirror(shop), Random(2)
+    model = Model(random, cascades=False)
+    for _ in range(int(os.environ.get("FOREBAY_FEED_BATCHES", "3"))):
+        items = [model.next_careless_item() for _ in range(random.choice([12, 40]))]
+        letters = shop.send(sink, [item for item, _ in items])
+        assert [letter.item for letter in letters] == [item for item, is_bad in items if is_bad]
+        assert stored(shop) == model.rows()
+
+
+@with_shop(*DRIVERS)
+def test_rows_of_one_table_may_depend_on_one_another(shop):
+    shop.db.create("id INT PRIMARY KEY, up INT, slug INT UNIQUE, FOREIGN KEY (up) REFERENCES events (id)")
+    sink = Tables({"e": shop.table("events", **UPSERT)}, lambda rows: [("e", row) for row in rows], name="n")
+    shop.keep(sink)([[{"id": 5, "slug": 0}, {"id": 3, "up": 5}]])
+    sink([[{"id": 5, "slug": 1}, {"id": 3, "slug": 0}]])  # sorted by key, these two would clash
+    with pytest.raises(BadItem):
+        sink([[{"id": 8, "up": 7}], [{"id": 7, "up": None}]])
+    assert shop.db.rows() == [(3, 5, 0), (5, None, 1)]
+
+
+@with_shop(*EVERY_SINK)
 def test_an_item_is_written_whole_or_is_dead_whole(shop):
     shop.create("orders", "parts")
 

@@ -45,8 +45,12 @@ class Backend(ABC):
         return self.database != "sqlite"
 
     @property
-    def keeps_ledger(self) -> bool:
+    def has_dialect(self) -> bool:
         return self.database in DIALECTS
+
+    @property
+    def keeps_ledger(self) -> bool:
+        return self.has_dialect
 
     @abstractmethod
     def transaction(self, *, wait: bool = True) -> AbstractContextManager[None]:

@@ -39,8 +39,8 @@ def resolve(target: Target, table: TableDefinition, *, typed: bool) -> Target:
         if target.create and (option != "key" or not table.columns):
             return name
         raise Broken(
-            f"{option}= names {shown(name)}, but table {shown(table.name)} has no such column; "
-            "check its spelling, or add the column"
+            f"{spell(option + '=')} names {shown(name)}, but table {shown(table.name)} has no such "
+            "column; check its spelling, or add the column"
         )
 
     return replace(

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import threading
 from abc import abstractmethod
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Sequence
 from itertools import groupby, repeat
 from operator import itemgetter
 from types import NoneType
@@ -21,19 +20,12 @@ from forebay.model.spelling import spell
 from forebay.rows import native, shown
 from forebay.sinks.sql import upserts
 from forebay.sinks.sql.backend import Backend
-from forebay.sinks.sql.dialects import POSTGRES, postgres_literal
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.target import OnConflict, Target
 from forebay.sinks.sql.writer import BatchWriter, Scope
 from forebay.values import ColumnType, Default, fit
 
 _BOOLEAN = ColumnType("boolean")
-# Through JSON, the query also runs before PostgreSQL 15, where pg_index has no such column.
-_NULLS_NOT_DISTINCT = """
-    SELECT ARRAY(SELECT attname::text FROM pg_attribute
-        WHERE attrelid = indrelid AND attnum = ANY (indkey[0:indnkeyatts - 1]))
-    FROM pg_index
-    WHERE indrelid = to_regclass({name}) AND to_jsonb(pg_index) ->> 'indnullsnotdistinct' = 'true'"""
 
 
 class IgnoredRows:
@@ -89,9 +81,13 @@ class TableWriter(BatchWriter):
 
     def write(self, prepared: Sequence[Row], on_create: Callable[[], None]) -> None:
         if self.target.delete:
-            take_turns(self.backend, self.scope(), [self])
-        for _, step in steps({self: self.lay_out(prepared, on_create)}, repeat(self, len(prepared))):
-            step()
+            take_turns(self.backend, self.scope(), alone=bool(self.deletes))
+        rows = self.lay_out(prepared, on_create)
+        if not self.deletes:
+            self.put(rows)
+        # A delete can cascade, or be refused, because of any row. So no row is moved past a delete.
+        for deletes, run in groupby(zip(self.deletes, rows, strict=False), itemgetter(0)):
+            (self.remove if deletes else self.put)([row for _, row in run])
         self.confirm()
 
     def committed(self) -> None:
@@ -160,10 +156,10 @@ class TableWriter(BatchWriter):
             raise _no_value(target.newer, "newer=")
 
     def _has_nulls_not_distinct(self) -> bool:
-        if self.backend.database != "postgresql":
+        backend, scope = self.backend, self.scope()
+        if not backend.has_dialect or backend.dialect.nulls_not_distinct is None:
             return False
-        schema, name, *_ = self.scope()
-        query = _NULLS_NOT_DISTINCT.format(name=postgres_literal(POSTGRES.quote(schema, name)))
+        query = backend.dialect.nulls_not_distinct(scope.schema, scope.name)
         with self.backend.translating():
             return self.key_columns() in [set(names) for (names,) in self.backend.execute(query)]
 
@@ -179,6 +175,10 @@ class TableWriter(BatchWriter):
     @abstractmethod
     def key_columns(self) -> set[str]:
         """The database's own names for the columns of the key."""
+
+    def name_in_rows(self, column: str) -> str:
+        """What `values_of` calls the column that has this name in the database."""
+        return column
 
     def merges(self) -> bool:
         """Whether to fold the repeats of a key into one row before they are sent."""
@@ -225,43 +225,10 @@ class TableWriter(BatchWriter):
         """The last step, once all rows are written. It checks what the write has assumed."""
 
 
-def steps(
-    laid_out: Mapping[TableWriter, Sequence[Row]], order: Iterable[TableWriter]
-) -> Iterator[tuple[TableWriter, Callable[[], None]]]:
-    """The calls that leave some tables as applying their rows one by one would, each with its writer.
-
-    A delete can cascade, or be refused, because of any row before or after it. So no row passes a delete, and
-    no delete passes a row. Between those points rows go table by table: parents first, or last for deletes.
-
-    Args:
-        laid_out: Each writer's rows, as its `lay_out` gave them. Parents come first.
-        order: The writer of each row, in the order of the rows.
-    """
-    if not any(writer.deletes for writer in laid_out):
-        yield from ((writer, partial(writer.put, rows)) for writer, rows in laid_out.items())
-        return
-    unread = {
-        writer: zip(writer.deletes or repeat(False), rows, strict=False) for writer, rows in laid_out.items()
-    }
-    for deletes, run in groupby(((*next(unread[writer]), writer) for writer in order), itemgetter(0)):
-        by_writer = defaultdict(list)
-        for _, row, writer in run:
-            by_writer[writer].append(row)
-        for writer in list(laid_out)[:: -1 if deletes else 1]:
-            if writer in by_writer:
-                yield writer, partial(writer.remove if deletes else writer.put, by_writer[writer])
-
-
-def take_turns(backend: Backend, scope: Scope, writers: Iterable[TableWriter]) -> None:
-    """Have a batch that holds deletes run alone, since it cannot lock its rows in the order that others do.
-
-    Only PostgreSQL needs this. It takes a second to notice a deadlock, and may then end the batch that was
-    nearly done. MySQL at once ends the batch that has done least.
-    """
-    if backend.database == "postgresql":
-        lock = "pg_advisory_xact_lock" + ("" if any(writer.deletes for writer in writers) else "_shared")
-        name = postgres_literal(POSTGRES.quote(scope.schema, scope.name))
-        backend.execute(f"SELECT 1 FROM {lock}(hashtext('forebay deletes'), hashtext({name}))")
+def take_turns(backend: Backend, scope: Scope, *, alone: bool) -> None:
+    """Have a batch run `alone` if it cannot lock its rows in the order that other batches do."""
+    if backend.has_dialect and backend.dialect.take_turn is not None:
+        backend.execute(backend.dialect.take_turn(scope.schema, scope.name, alone))
 
 
 def _no_value(name: str, option: str) -> Refusal:

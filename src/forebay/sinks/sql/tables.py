@@ -14,10 +14,11 @@ from forebay.redaction import full_text
 from forebay.rows import deep_copy, shown
 from forebay.sinks.sql.backend import Backend
 from forebay.sinks.sql.named import NamedSink, NamedWriter
+from forebay.sinks.sql.order import ForeignKey, Part, foreign_keys, parts
 from forebay.sinks.sql.sink import AsyncSQLSink
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.table_sink import TableSink
-from forebay.sinks.sql.table_writer import TableWriter, steps, take_turns
+from forebay.sinks.sql.table_writer import TableWriter, take_turns
 
 Route: TypeAlias = Callable[[Any], Iterable[tuple[str, Any]]]
 
@@ -88,56 +89,93 @@ class TablesWriter(NamedWriter):
         self._writers = {table: make(backend) for table, make in makers.items()}
         self._route = route
         self._deletes = any(writer.target.delete for writer in self._writers.values())
-        # These three concern the present attempt.
+        self._foreign_keys: list[ForeignKey] | None = None
+        """Those between the tables, once they have been read."""
+        # The rest concern the present attempt.
         self._used = self._writers
         """The writers that have rows."""
-        self._order: list[TableWriter] = []
-        """The writer of each row, in the order in which `route` gave the rows. Only deletes need it."""
+        self._parts: list[Part] = []
         self._one_item = False
+        self._row_by_row = False
+        """A lone item was refused, perhaps only because a writer sorted or merged its rows."""
 
     def prepare(self, items: Sequence[Any], *, stale: bool) -> dict[TableWriter, Sequence[Row]]:
-        self._used, self._one_item = {}, len(items) == 1
-        routed = self._routed(items)
+        self._used, self._parts, self._one_item = {}, [], len(items) == 1
+        keys = self._read_foreign_keys()
+        routed, order = self._routed(items, needs_order=self._deletes or bool(keys))
         self._used = {table: self._writers[table] for table, rows in routed.items() if rows}
         prepared = {}
         for table, writer in self._used.items():
             with self._naming(writer):
                 prepared[writer] = writer.prepare(routed[table], stale=stale, one_item=self._one_item)
+        whole = Part(False, {writer: range(len(rows)) for writer, rows in prepared.items()})
+        self._parts = list(parts(prepared, order, keys)) if order else [whole]
         return prepared
 
     def write(self, prepared: dict[TableWriter, Sequence[Row]], on_create: Callable[[], None]) -> None:
-        if self._deletes:
-            take_turns(self.backend, self.scope(), prepared)
+        if self._deletes or any(key.parent.target.key for key in self._foreign_keys or ()):
+            is_cut = len(self._parts) > 1 or self._parts[0].deletes
+            take_turns(self.backend, self.scope(), alone=is_cut)
         # All DDL comes before the first row, since in MySQL it commits. It clears none of the sink's records.
         laid_out = {}
         for writer, rows in prepared.items():
             with self._naming(writer):
                 laid_out[writer] = writer.lay_out(rows, on_create=lambda: None)
-        for writer, step in steps(laid_out, self._order):
-            with self._naming(writer):
-                step()
-                if self._one_item:
-                    self.backend.flush()  # so that an error, which will be a dead letter's, names its table
+        for deletes, places in self._parts:
+            for writer in reversed(laid_out) if deletes else laid_out:
+                if writer in places:
+                    self._send(writer, deletes, laid_out[writer], places[writer])
         for writer in laid_out:
             writer.confirm()
 
     def committed(self) -> None:
+        self._row_by_row = False
         for writer in self._used.values():
             writer.committed()
 
     def refresh(self, error: SinkError | None = None) -> bool:
+        if not isinstance(error, BadItem):
+            self._foreign_keys = None
         changes = [writer.refresh(error) for writer in self._used.values()]
         return any(changes)
 
     def has_another_way(self, error: SinkError) -> bool:
-        return any(writer.has_another_way(error) for writer in self._used.values())
+        if any(writer.has_another_way(error) for writer in self._used.values()):
+            return True
+        rearranged = any(
+            writer.target.key and len(places) > 1
+            for part in self._parts
+            for writer, places in part.places.items()
+        )
+        self._row_by_row = (
+            self._one_item and rearranged and isinstance(error, BadItem) and not self._row_by_row
+        )
+        return self._row_by_row
 
-    def _routed(self, items: Sequence[Any]) -> dict[str, list[Any]]:
+    def _send(self, writer: TableWriter, deletes: bool, rows: Sequence[Row], places: Sequence[int]) -> None:
+        chosen = rows if len(places) == len(rows) else [rows[place] for place in places]
+        with self._naming(writer):
+            for some in [[row] for row in chosen] if self._row_by_row and self._one_item else [chosen]:
+                (writer.remove if deletes else writer.put)(some)
+            if self._one_item:
+                self.backend.flush()  # so that an error, which will be a dead letter's, names its table
+
+    def _read_foreign_keys(self) -> list[ForeignKey]:
+        if self._foreign_keys is None:
+            writers = self._writers.values()
+            with self.backend.translating():
+                self._foreign_keys = [key for writer in writers for key in foreign_keys(writer, writers)]
+        return self._foreign_keys
+
+    def _routed(
+        self, items: Sequence[Any], *, needs_order: bool
+    ) -> tuple[dict[str, list[Any]], list[tuple[int, TableWriter]]]:
+        """Each table's rows and, if it is needed, the `order` that `parts` takes."""
         routed: dict[str, list[Any]] = {table: [] for table in self._writers}
-        names: list[str] = []
-        route, needs_order = self._route, self._deletes
+        order = []
+        route, writers = self._route, self._writers
         try:
-            for item in items:
+            for place, item in enumerate(items):
                 # The route gets a copy. If it changed the item, a second attempt would give other rows.
                 for table, row in route(deep_copy(item)):
                     if (rows := routed.get(table)) is None:
@@ -146,14 +184,13 @@ class TablesWriter(NamedWriter):
                         raise BadItem(message, detail=repr(table))
                     rows.append(row)
                     if needs_order:
-                        names.append(table)
+                        order.append((place, writers[table]))
         except SinkError:
             raise
         except Exception as error:
             message = f"getting (table, row) pairs from route raised {type(error).__name__}"
             raise BadItem(message, detail=full_text(error)) from None
-        self._order = list(map(self._writers.__getitem__, names))
-        return routed
+        return routed, order
 
     @contextmanager
     def _naming(self, writer: TableWriter) -> Iterator[None]:

@@ -48,6 +48,7 @@ class Fields(ModelColumns):
         meta = model._meta
         self.model, self.label = model, meta.label
         self.by_name = {f.attname: f for f in meta.concrete_fields if not getattr(f, "generated", False)}
+        self.in_database = {name: field.column for name, field in self.by_name.items()}
         self.names = {name: f.attname for f in self.by_name.values() for name in (f.name, f.attname)}
         self.primary_key = tuple(f.attname for f in getattr(meta, "pk_fields", [meta.pk]))
         if len(self.primary_key) == 1:

@@ -42,9 +42,6 @@ class DjangoWriter(OrmWriter):
         in_database = getattr(field, "db_default", models.NOT_PROVIDED) is not models.NOT_PROVIDED
         return in_database or (field.has_default() and field.default is not None)
 
-    def key_columns(self) -> set[str]:
-        return {self._fields.by_name[name].column for name in self.target.key}
-
     def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:
         found = self._matching(matches).order_by(*names)
         if not lock:

@@ -14,10 +14,7 @@ from typing import Any
 
 from forebay.errors import SinkError, Unavailable
 from forebay.recognition.databases import is_driver_error
-from forebay.sinks.sql.dialects import MYSQL
 from forebay.sinks.sql.orm.backend import IDLE_SECONDS
-
-_MYSQL_ENDINGS = "SHOW SESSION STATUS WHERE Variable_name IN ('Com_begin', 'Com_commit', 'Com_rollback')"
 
 
 class Loan:
@@ -37,7 +34,7 @@ class Loan:
 
     def __init__(self, backend: Any) -> None:
         self.backend, self.connection = backend, backend.connection
-        self._mysql_endings = backend.execute(_MYSQL_ENDINGS) if backend.dialect is MYSQL else None
+        self._endings = self._count_endings()
 
     def end(self, error: Exception | None) -> None:
         """Set the attributes, once `write` has returned or raised `error`."""
@@ -48,11 +45,11 @@ class Loan:
         Raises:
             Exception: The driver's error, if the connection is lost.
         """
-        if self.backend.database == "postgresql":
-            self.backend.execute("ROLLBACK")  # PostgreSQL never does so itself, unless it also hangs up
+        if not self.backend.dialect.rolls_back_for_errors:
+            self.backend.execute("ROLLBACK")  # this raises if the server has hung up
             return False
-        if self._mysql_endings:
-            return bool(self.backend.execute(_MYSQL_ENDINGS) == self._mysql_endings)
+        if self._endings:
+            return bool(self._count_endings() == self._endings)
         # A function that swallowed the error has gone on, and its later statements may have been committed.
         return error is not None and is_driver_error(error)
 
@@ -60,6 +57,10 @@ class Loan:
         """MySQL rolls back for a clash of transactions, which is no item's fault. SQLite may for a row."""
         kind = Unavailable if self.backend.is_server else SinkError
         return kind("write swallowed an error for which the database rolled back; let the error through")
+
+    def _count_endings(self) -> Any:
+        query = self.backend.dialect.count_endings
+        return query and self.backend.execute(query)
 
 
 class SQLiteLoan(Loan):

@@ -31,10 +31,6 @@ from forebay.sinks.sql.session import Session
 from forebay.sinks.sql.writer import Scope
 
 _SAVEPOINT = "SAVEPOINT forebay_write"
-_POSTGRES_SCHEMA = (
-    "SELECT coalesce((SELECT nspname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace "
-    f"WHERE pg_class.oid = to_regclass('{NAME}')), current_schema())"
-)
 
 
 class FunctionWriter(NamedWriter):
@@ -56,17 +52,17 @@ class FunctionWriter(NamedWriter):
         super().__init__(name, backend)
         self.lend = lend
         self._function = function
-        self._postgres_schema: str | None = None
+        self._schema: str | None = None
 
     def scope(self) -> Scope:
-        """In PostgreSQL the ledger's schema is named, since the function may change `search_path`."""
-        scope = super().scope()
-        if scope.schema is not None or self.backend.database != "postgresql":
+        """The ledger's schema is named, since the function may change PostgreSQL's `search_path`."""
+        scope, find_schema = super().scope(), self.backend.dialect.find_schema
+        if scope.schema is not None or find_schema is None:
             return scope
-        if self._postgres_schema is None:
+        if self._schema is None:
             with self.backend.translating():
-                [(self._postgres_schema,)] = self.backend.execute(_POSTGRES_SCHEMA)
-        return scope._replace(schema=self._postgres_schema)
+                [(self._schema,)] = self.backend.execute(find_schema(NAME))
+        return scope._replace(schema=self._schema)
 
     def prepare(self, items: Sequence[Any], *, stale: bool) -> list[Any]:
         # The function may change its items, and a later attempt needs them as they were.

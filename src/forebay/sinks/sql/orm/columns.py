@@ -21,6 +21,7 @@ class ModelColumns(ABC):
     Attributes:
         label: What messages call the model.
         by_name: The ORM's object for each column that can be written, by its name in a row.
+        in_database: The database's name for each of those columns.
         names: Each spelling of a column that an item may use, and its name in a row.
         unique_keys: The names of the columns of each unique index.
         filled_if_none: The columns for which None means that the item gives no value.
@@ -29,6 +30,7 @@ class ModelColumns(ABC):
 
     label: str
     by_name: dict[str, Any]
+    in_database: dict[str, str]
     names: dict[str, str]
     primary_key: tuple[str, ...]
     unique_keys: list[tuple[str, ...]]

@@ -97,6 +97,13 @@ class OrmWriter(TableWriter):
     def fills(self, name: str, *, missing: bool) -> bool:
         return name in self._model.primary_key or (missing and self.has_default(name))
 
+    def key_columns(self) -> set[str]:
+        return {self._model.in_database[name] for name in self.target.key}
+
+    def name_in_rows(self, column: str) -> str:
+        names = self._model.in_database
+        return next((name for name in names if names[name].lower() == column.lower()), column)
+
     def as_dicts(self, items: Sequence[Any]) -> Sequence[Row]:
         with _refusing_values():
             return [read_item(self._model, self.target.delete, item) for item in items]

@@ -56,7 +56,8 @@ class SQLAlchemyColumns(ModelColumns):
         self._name_of: dict[Any, str] = {column: column.key for column in self.table.columns}
         self._name_of |= {column: name for name, column in attributes.items() if column in self._name_of}
         self.by_name = {name: column for column, name in self._name_of.items() if not _is_generated(column)}
-        self.names = {column.name: name for name, column in self.by_name.items()}
+        self.in_database = {name: column.name for name, column in self.by_name.items()}
+        self.names = {column: name for name, column in self.in_database.items()}
         self.names |= {name: name for name in self.by_name}
         self.unique_keys = list(dict.fromkeys(self._declared_unique()))
         self.primary_key = tuple(name for name, column in self.by_name.items() if column.primary_key)

@@ -38,9 +38,6 @@ class SQLAlchemyWriter(OrmWriter):
         column = self._columns.by_name[name]
         return column.default is not None or column.server_default is not None
 
-    def key_columns(self) -> set[str]:
-        return {self._columns.by_name[name].name for name in self.target.key}
-
     def lay_out(self, rows: Sequence[Row], on_create: Callable[[], None]) -> Sequence[Row]:
         rows = super().lay_out(rows, on_create)
         for name in self._columns.zoned:
