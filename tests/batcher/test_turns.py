@@ -1,6 +1,7 @@
 """A producer gives up the GIL only while it is ahead of a sink that is at work."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -31,17 +32,22 @@ def test_only_a_producer_that_has_lately_waited_is_paused(clock):
         batcher.stats()  # closes any window, so that the next put takes the lock
         return len(clock.pauses)
 
+    def release_once_blocked():
+        until(lambda: batcher.stats().blocked_producers)
+        may_return.release()
+
     calls, may_return = [], threading.Semaphore(0)
     with Batcher(sink, batch_size=8, capacity=16, max_wait=NEVER) as batcher:
         batcher.put_many(range(15))
         until(lambda: calls)
         assert pauses_in_a_put(0.001) == 0
-        blocked = threading.Thread(target=batcher.put, args=["waits"])
-        blocked.start()
-        until(lambda: batcher.stats().blocked_producers)
-        may_return.release()
-        blocked.join()
+        releaser = threading.Thread(target=release_once_blocked)
+        releaser.start()
+        batcher.put("waits")
+        releaser.join()
         until(lambda: len(calls) == 2)
-        pauses = [pauses_in_a_put(later) for later in (0, 0.001, 0, 0.001, turns.OFFER_FOR)]
+        with ThreadPoolExecutor(1) as other_thread:
+            assert other_thread.submit(pauses_in_a_put, 0.001).result() == 0
+        pauses = [pauses_in_a_put(later) for later in (0, 0, 0.001, turns.OFFER_FOR)]
         may_return.release(9)
-    assert pauses == [0, 1, 0, 1, 0]
+    assert pauses == [1, 0, 1, 0]

@@ -10,6 +10,7 @@ A producer that has not had to wait is never paused.
 
 from __future__ import annotations
 
+import threading
 import time
 
 from forebay.engine.locked_core import LockedCore
@@ -23,21 +24,27 @@ class WorkerTurns:
     """Owns the times of the offers. All producers share one, with no lock: a race only moves an offer.
 
     Attributes:
-        due: A producer has lately waited for room, so producers should call `offer`.
+        due: The threads that have lately waited for room. While there are any, producers should call `offer`.
     """
 
     def __init__(self, core: LockedCore) -> None:
         self._core = core
-        self.due = False
+        self.due: set[int] = set()
         self._next = self._until = 0.0
 
     def note_wait(self) -> None:
         now = time.perf_counter()
-        self._next, self._until, self.due = now + OFFER_EVERY, now + OFFER_FOR, True
+        self._next, self._until = now + OFFER_EVERY, now + OFFER_FOR
+        self.due.add(threading.get_ident())
 
     def offer(self) -> None:
         if (now := time.perf_counter()) >= self._until:
-            self.due = False
-        elif now >= self._next and self._core.scheduler.running and not self._core.lock.held_here():
+            self.due.clear()
+        elif (
+            now >= self._next
+            and threading.get_ident() in self.due
+            and self._core.scheduler.running
+            and not self._core.lock.held_here()
+        ):
             time.sleep(0)
             self._next = time.perf_counter() + OFFER_EVERY
