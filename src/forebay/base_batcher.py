@@ -190,7 +190,7 @@ class BaseBatcher(Generic[T]):
             run_blocking(producer.sync(None if asyncio._get_running_loop() else engine.new_waiter(), 0))
 
     def _try_fast_put(self, item: T) -> bool:
-        """Store `item` in the open window, if it has a slot. `put` spells this out to save the call."""
+        """Store `item` in the open window, if it has a slot. The hottest paths spell this out."""
         if (window := self._state.window) is not None:
             try:
                 window.slots[window.tickets.pop()] = item
@@ -251,31 +251,29 @@ class BaseBatcher(Generic[T]):
         seconds, snapshot = self._seconds(timeout), self._snapshot
         # Another batcher sends a batch again whole, if this raises or is cancelled part of the way in.
         batch_id = items.id if isinstance(items, Batch) else None
-        run = Run((), None, 0 if batch_id is None else self._taken_from.pop(batch_id, 0))
-
-        async def put_with_lock(item: T, copy: Any) -> None:
-            if between is not None:
-                await between()
-            producer = self._started_engine().producer
-            entry = producer.prepare(copy)
-            if not producer.try_put(entry, then_sync=False):
-                await producer.put(item, entry, waiter, seconds)
-
+        run = Run(items, None, 0 if batch_id is None else self._taken_from.pop(batch_id, 0), [])
         try:
             try:
-                for run in runs_of(items, snapshot, run.accepted):  # noqa: B020 - its count is read below
+                for run in runs_of(run, snapshot):  # noqa: B020 - its count is read below
                     if run.copies is None:
                         for item in run.items:
                             copy = item if snapshot is None else snapshot(item)
-                            if not self._try_fast_put(copy):
-                                await put_with_lock(item, copy)
+                            if (window := self._state.window) is not None:
+                                try:
+                                    window.slots[window.tickets.pop()] = copy
+                                except IndexError:
+                                    window = None
+                            if window is None:
+                                await self._put_with_lock(item, copy, waiter, seconds, between)
                             run.counted += 1
                         continue
                     while len(run.stored) < len(run.copies):
                         if (window := self._state.window) is not None:
                             window.store_many(run.copies, run.stored)
                         if (place := len(run.stored)) < len(run.copies):
-                            await put_with_lock(run.items[place], run.copies[place])
+                            await self._put_with_lock(
+                                run.items[place], run.copies[place], waiter, seconds, between
+                            )
                             run.stored.append(None)
             except Exception as error:
                 note_accepted(error, run.accepted)
@@ -288,6 +286,16 @@ class BaseBatcher(Generic[T]):
             if run.accepted and batch_id is not None:
                 self._remember_taken(batch_id, run.accepted)
             raise
+
+    async def _put_with_lock(
+        self, item: T, copy: Any, waiter: Waiter, seconds: float, before: Callable[[], Awaitable[None]] | None
+    ) -> None:
+        if before is not None:
+            await before()
+        producer = self._started_engine().producer
+        entry = producer.prepare(copy)
+        if not producer.try_put(entry, then_sync=False):
+            await producer.put(item, entry, waiter, seconds)
 
     def _remember_taken(self, batch_id: str, count: int) -> None:
         self._taken_from[batch_id] = count

@@ -7,7 +7,7 @@ item only once the last was accepted, and a user's `snapshot` is called just as 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -33,22 +33,23 @@ class Run:
     items: Any
     copies: Sequence[Any] | None
     counted: int
-    stored: list[None] = field(default_factory=list)
+    stored: list[None]
 
     @property
     def accepted(self) -> int:
         return self.counted + len(self.stored)
 
 
-def runs_of(items: Iterable[Any], snapshot: Callable[[Any], Any] | None, first: int) -> Iterable[Run]:
-    """The items from the place `first` on. Ask for a run once all of the last run is accepted."""
+def runs_of(whole: Run, snapshot: Callable[[Any], Any] | None) -> Iterable[Run]:
+    """The items of `whole` that it has not counted. Ask for a run once all of the last run is accepted."""
+    items, first = whole.items, whole.counted
     if isinstance(items, (list, tuple)):
         # A subclass may have an `__iter__` of its own.
-        if type(items) in (list, tuple, Batch) and len(items) >= SHORTEST:
+        if len(items) >= SHORTEST and type(items) in (list, tuple, Batch):
             return _copied(_slices(items, first), snapshot, first)
     elif (slices := rows.frame_rows(items)) is not None:
         return _copied(slices, snapshot, first)
-    return [Run(islice(items, first, None) if first else items, None, first)]
+    return [Run(islice(items, first, None), None, first, []) if first else whole]
 
 
 def _slices(items: Sequence[Any], first: int) -> Iterator[Sequence[Any]]:
@@ -63,5 +64,5 @@ def _copied(
 ) -> Iterator[Run]:
     for some in slices:
         copies = some if snapshot is None else rows.flat_copies(some) if snapshot is rows.snapshot else None
-        yield Run(some, copies, first)
+        yield Run(some, copies, first, [])
         first += len(some)

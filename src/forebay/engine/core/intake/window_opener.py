@@ -103,7 +103,8 @@ class WindowOpener:
             state.window = window
 
     def _slots_wanted(self, batch: PendingBatch, now: float) -> int:
-        batch_size = self._state.accumulator.batch_size
+        accumulator = self._state.accumulator
+        batch_size = accumulator.batch_size
         if self._measured:
             if (count := self._state.next_number - self._marked_number) >= BUSY_AFTER:
                 self._busy = now - self._marked_at < count * BUSY_GAP
@@ -116,5 +117,7 @@ class WindowOpener:
         expected = max(self._last_batch_length, len(batch.items))
         if batch.sealed or (expected < BUSY_AFTER and expected < batch_size):
             return 0
-        # The batch's last item takes the locked path, so that the batch is sealed without delay.
-        return min(batch_size - len(batch.items) - 1, expected + BUSY_AFTER, LARGEST)
+        # A batch that is next to leave must be sealed without delay, so its last item takes the locked path.
+        # Any other is sealed in time: a worker closes the window as it takes the batch ahead.
+        is_next = accumulator.lanes[batch.key][0] is batch
+        return min(batch_size - len(batch.items) - is_next, expected + BUSY_AFTER, LARGEST)

@@ -137,7 +137,7 @@ class Accumulator:
 
     def take(self, batch: PendingBatch, limit: int) -> PendingBatch:
         """Take up to `limit` items from the head of a lane."""
-        if len(batch) <= limit:
+        if len(batch.items) <= limit:
             self.remove(batch)
             return batch
         head = batch.part(slice(limit))

@@ -146,6 +146,7 @@ class State:
             self.next_number = opening.first + stored.numbers_used
             self.counters.accepted = opening.accepted_before + len(items)
             self.grow(len(items), stored.bytes)
+            self.accumulator.grew(window.batch)
             self.window = None
 
     def forget_window(self) -> None:
