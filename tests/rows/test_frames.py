@@ -138,6 +138,8 @@ def test_an_index_with_a_name_is_a_column_and_row_numbers_are_not():
     assert written(frame.groupby(["day", "shop"]).sum()) == rows
     assert written(frame.set_index("shop", drop=False)) == rows
     assert written(pandas.concat([frame, frame]).sort_values("sold").query("sold > 1")) == [rows[1]] * 2
+    assert written(frame["shop"].value_counts().to_frame()) == [{"shop": x, "count": 1} for x in "ab"]
+    assert written(pandas.DataFrame({"count": [5]})) == [{"count": 5}]
     assert written(frame[:0]) == written(pandas.DataFrame()) == []
 
 
@@ -146,6 +148,10 @@ def test_an_index_with_a_name_is_a_column_and_row_numbers_are_not():
     [
         (pandas.DataFrame({"sold": [1]}, index=[NOON]), "index holds values but has no name.*rename_axis"),
         (pandas.DataFrame({"sold": [1]}, index=["a"]), "index holds values but has no name"),
+        (pandas.Series([5, 5, 7]).value_counts().to_frame(), "index holds values but has no name"),
+        (pandas.DataFrame({"sold": [1, 2]}).groupby([-1, 1]).sum(), "index holds values but has no name"),
+        (pandas.DataFrame({"sold": [1]}, index=pandas.array([7])), "index holds values but has no name"),
+        (pandas.concat({2026: pandas.DataFrame({"sold": [1]})}), r"level 1 .* no name.*droplevel\(1\)"),
         (pandas.DataFrame({"a": [1]}).rename_axis("a"), '2 columns named "a"'),
         (pandas.DataFrame([[1, 2]], columns=["a", "a"]), '2 columns named "a"'),
         (arrow.table([[1], [2]], names=["a", "a"]), '2 columns named "a"'),

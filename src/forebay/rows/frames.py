@@ -92,15 +92,30 @@ def _pandas_columns(frame: Any) -> tuple[list[Any], list[Any]]:
     for level, name in reversed(list(enumerate(frame.index.names))):
         index = frame.index.get_level_values(level)
         if name is None:
-            # Unnamed integers are pandas' own row numbers, which a filter or a sort leaves out of order.
-            if index.dtype.kind not in "iu" and len(index):
-                raise ValueError(
-                    "the frame's index holds values but has no name; name its column with "
-                    'frame.rename_axis("name"), or leave it out with frame.reset_index(drop=True)'
-                )
+            _check_unnamed_index(frame, level)
         elif name not in names or not index.array.equals(arrays[names.index(name)]):
             names, arrays = [name, *names], [index.array, *arrays]
     return names, arrays
+
+
+def _check_unnamed_index(frame: Any, level: int) -> None:
+    """Raise `ValueError` unless the index can be left out, as pandas' own row numbers."""
+    index = frame.index
+    if not len(index):
+        return
+    if index.nlevels > 1:
+        raise ValueError(
+            f"level {level} of the frame's index has no name; name each level with frame.rename_axis([...]), "
+            f"or leave that one out with frame.droplevel({level})"
+        )
+    # A filter or a sort leaves row numbers with gaps and out of order, so their values prove little.
+    is_range = isinstance(index, sys.modules["pandas"].RangeIndex)
+    is_value_counts = not is_range and list(frame.columns) in (["count"], ["proportion"])
+    if index.dtype.name != "int64" or index.min() < 0 or is_value_counts:
+        raise ValueError(
+            "the frame's index holds values but has no name; name its column with "
+            'frame.rename_axis("name"), or leave it out with frame.reset_index(drop=True)'
+        )
 
 
 def _pandas_values(array: Any) -> list[Any]:
