@@ -171,15 +171,15 @@ def test_a_bad_row_is_a_dead_letter_with_its_line():
     ]
 
 
-def test_a_last_row_without_a_line_end_is_never_continued_in_silence():
-    write("id,a,b\n1,x,y\n2,x", "in.csv")
-    load("in.csv", status=3)
-    append(",y", "in.csv")
-    load("in.csv")
-    append("\n3,x,y", "in.csv")
-    load("in.csv")
-    append("z\n4,x,y\n", "in.csv")
-    load("in.csv", status=3)
+def test_the_last_row_of_a_log_is_never_continued_in_silence():
+    write("id,a,b\n1,x,y\n2,x", name := "app.log.csv")
+    load(name, status=3)
+    append(",y", name)
+    load(name)
+    append("\n3,x,y", name)
+    load(name)
+    append("z\n4,x,y\n", name)
+    load(name, status=3)
     assert ids() == [1, 2, 3, 4]
     assert [letter.item for letter in DeadLetters("state")] == ["z"]
 

@@ -40,16 +40,16 @@ def test_log_lines_are_refused_with_the_flag_that_loads_them(name, line):
 
 
 def test_every_line_is_a_row_as_it_was_written():
-    write('\ufeff a,b \r\n\n{"a": 1}\n007\nx\ry\n'.encode() + b"caf\xe9\nend", "in.txt")
-    load("in.txt", "--format", "lines", status=3)
-    append("\nhalf", "in.txt")
-    load("in.txt", "--format", "lines")
-    append("way\nlast\n", "in.txt")
-    load("in.txt", "--format", "lines", status=3)
+    write('\ufeff a,b \r\n\n{"a": 1}\n007\nx\ry\n'.encode() + b"caf\xe9\nend", "app.log")
+    load("app.log", "--format", "lines", status=3)
+    append("\nhalf", "app.log")
+    load("app.log", "--format", "lines")
+    append("way\nlast\n", "app.log")
+    load("app.log", "--format", "lines", status=3)
     expected = [" a,b ", "", '{"a": 1}', "007", "x\ry", "end", "half", "last"]
     assert [row["line"] for row in rows()] == expected
     letters = [(letter.origin, letter.item) for letter in DeadLetters("state")]
-    assert letters == [("in.txt:6", b"caf\xe9"), ("in.txt:9", "way")]
+    assert letters == [("app.log:6", b"caf\xe9"), ("app.log:9", "way")]
 
 
 @pytest.mark.parametrize("indent", [None, 2])

@@ -139,6 +139,19 @@ def test_lines_rotated_out_of_a_log_that_was_empty_are_loaded_or_reported(mode, 
     assert sorted(ids()) == [1, 2]
 
 
+@pytest.mark.parametrize("mode", ["create", "create compress", "copytruncate"])
+def test_lines_that_pass_through_a_log_that_was_always_empty_are_a_gap(mode):
+    write("", "app.log")
+    os.utime("app.log", (0, 0))
+    load("app.log")
+    for id in (1, 2):
+        append(lines([id]), "app.log")
+        rotate(mode, keep=1)
+    assert "lines may be missing" in load("app.log", status=1)
+    load("app.log")
+    assert ids() == [2]
+
+
 def test_an_empty_log_that_gets_its_first_lines_beside_another_workers_log_is_no_gap():
     write("", "app.log")
     load("app.log")

@@ -49,7 +49,7 @@ class FileInput(Input):
         self._loader = Loader(
             feed, run.options, bookmarks, has_ledger=run.sink.has_ledger, follow=self.endless
         )
-        self._paths = Paths(self._loader, self._options, run.sink, has_dir=folder is not None)
+        self._paths = Paths(self._listing, self._loader, self._options, run.sink, has_dir=folder is not None)
         cleanup.callback(self._paths.forget_gaps)  # which comes after the errors have been printed
         self._files = FileSource(self._listing, self._loader, self._paths, run.stop, follow=self.endless)
         cleanup.enter_context(closing(self._files))

@@ -34,6 +34,8 @@ class Bookmark:
         signature: That of a file which held exactly this content when it had been read to its end, or None
             if the end has not been reached.
         torn: The number of a last record that became a dead letter, but may yet be finished.
+        unended: The last record that it has seen had no line end, and more text could make it longer.
+        layout: The `Parser.layout_flags` that its records were numbered by. An earlier release saved none.
         closed: Its file was deleted and then read to its end, so nothing can have been added since.
         written, in_ledger: A run that read it has written rows; and did so with a ledger.
         settled: Every record before this is written or a dead letter.
@@ -57,6 +59,8 @@ class Bookmark:
     skipped: bool = False
     signature: list[int] | None = None
     torn: int | None = None
+    unended: bool = False
+    layout: list[str] | None = None
     closed: bool = False
     written: bool = False
     in_ledger: bool = False
@@ -86,6 +90,8 @@ class Visit:
         signature: See `listing.signature`.
         generation: See `listing.generation`.
         source: The SOURCE argument that named it. It is empty once the file has been reported as gone.
+        sources, given_layout: Of the run that opened it: a hash of the SOURCE arguments, and
+            `ReadOptions.given_layout`.
         missing: Earlier contents that were looked for in vain. They may yet turn up in another file.
         gaps: A sentence for each place where lines may have been missed, until the user has been told.
     """
@@ -96,5 +102,7 @@ class Visit:
     signature: list[int]
     source: str = ""
     generation: int = 0
+    sources: str = ""
+    given_layout: list[object] | None = None
     missing: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from io import FileIO
 from typing import Any, NamedTuple, Protocol
 
-from forebay.sources.files.records import HEAD_BYTES, InputError, Sample, Stopped
+from forebay.sources.files.records import HEAD_BYTES, FlagNeeded, InputError, Sample, Stopped
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -51,11 +51,7 @@ class Changed(Exception):
     """What was read is no longer in the file, so reading on would splice two contents."""
 
 
-class Damaged(InputError):
-    """A compressed input cannot be decompressed."""
-
-
-class CutShort(Damaged):
+class CutShort(InputError):
     """A compressed input ends too soon. It may still be being written."""
 
 
@@ -128,7 +124,7 @@ class _Decompressing:
         try:
             output: bytes = stream.decompress(self._input, size)
         except self._compression.error as error:
-            raise Damaged(f"{self._name} is damaged ({error}); copy it again") from None
+            raise InputError(f"{self._name} is damaged ({error}); copy it again") from None
         self._input = stream.unused_data if stream.eof else getattr(stream, "unconsumed_tail", b"")
         self._stream = None if stream.eof else stream
         return output
@@ -186,7 +182,7 @@ class Content:
             # A byte that the encoding lacks comes out as invalid UTF-8, which costs only its record.
             return self._decoder.decode(data).encode(errors="surrogatepass")
         except UnicodeError:
-            raise InputError(f"{self._name} is not {self._encoding} text; check --encoding") from None
+            raise FlagNeeded(f"{self._name} is not {self._encoding} text; check --encoding") from None
 
 
 def sample_file(

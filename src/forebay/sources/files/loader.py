@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+import shlex
 import time
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -35,7 +36,7 @@ from forebay.sources.files.listing import (
     twins,
 )
 from forebay.sources.files.reading import Comparison, Reading
-from forebay.sources.files.records import Chunk, InputError, Stopped
+from forebay.sources.files.records import Chunk, FlagNeeded, InputError, Stopped
 
 log = logging.getLogger("forebay")
 
@@ -66,7 +67,7 @@ class Loader:
     ) -> None:
         self.bookmarks = bookmarks
         self.found: set[str] = set()
-        self._feed, self._options = feed, options
+        self._feed, self.options = feed, options
         self._dir = feed.batcher.options.dir
         self._has_ledger, self._follow = has_ledger, follow
         self._already_dead: dict[Bookmark, set[int]] = {}
@@ -80,7 +81,7 @@ class Loader:
 
     def open(self, file: FileIO, name: str, path: str) -> Reading:
         """A new pass through `file`, which has no bookmark until it is adopted."""
-        return Reading(file, name, path, self._options)
+        return Reading(file, name, path, self.options)
 
     def is_log(self, path: str) -> bool:
         return self._follow or is_log(path)
@@ -97,8 +98,13 @@ class Loader:
         # A bookmark that has seen nothing is that of a file whose only record was torn.
         marks = [mark for mark in marks if mark.seen or (mark.path == reading.path and mark.torn)]
         compared = reading.compare(marks)
-        if compared.matches:
-            return Identity(max(compared.matches, key=lambda mark: (mark.seen, mark.path == reading.path)))
+        # A longer last row is an edit. A log must go on, so there the rest of the row is a dead letter.
+        if matches := [
+            mark
+            for mark in compared.matches
+            if not reading.lengthens_last_row(mark) or self.is_log(reading.path)
+        ]:
+            return Identity(max(matches, key=lambda mark: (mark.seen, mark.path == reading.path)))
         for mark in compared.longer if reading.parser.first_record() else ():
             if mark.first_record == reading.first_record:
                 verdict = self._is_start_of(mark, compared, reading)
@@ -130,6 +136,13 @@ class Loader:
         """Give `reading` its bookmark, or a new one."""
         if mark is None or not mark.seen:
             reading.parser.check()
+        elif reading.has_other_layout(mark):
+            before, now = shlex.join(mark.layout or ()), shlex.join(reading.parser.layout_flags())
+            raise FlagNeeded(
+                f"{reading.name} was loaded as ({before}), but this run would read it as ({now}); to carry "
+                "on, give the earlier flags; to load all of it again, beside its old rows, "
+                f"add {reading.reload_flag()}"
+            )
         if mark is not None and not mark.seen:
             self._remove_torn_letter(mark)
             self.bookmarks.forget([mark])
@@ -139,10 +152,11 @@ class Loader:
         reading.mark = mark = self.bookmarks.claim(mark, reading.name)
         self.found.add(mark.stream)
         with self.bookmarks.lock:
-            before = vars(mark).copy()
+            state = vars(mark).copy()
             mark.path, mark.from_dir = reading.path, self.bookmarks.from_dir(reading.path)
             mark.inode, mark.generation, mark.last_modified = inode, generation(reading.file), modified
-            if vars(mark) != before:
+            mark.layout = reading.parser.layout_flags()
+            if vars(mark) != state:
                 self._unsaved.add(mark)
         if mark.seen and mark not in self._already_dead:
             letters = AlreadyDead(self._feed.batcher.options)

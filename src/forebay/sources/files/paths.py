@@ -10,15 +10,15 @@ content that may have unsettled rows, and every gap that has not been reported.
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
-import shlex
 from collections.abc import Sequence
 from io import FileIO
 
 from forebay.model.traits import SinkTraits
 from forebay.sources.files.bookmarks import Bookmark, Visit
-from forebay.sources.files.listing import generation, is_passed_through, signature, twins
+from forebay.sources.files.listing import Listing, generation, is_passed_through, signature, twins
 from forebay.sources.files.loader import Identity, Loader
 from forebay.sources.files.options import FileOptions
 from forebay.sources.files.reading import Reading
@@ -26,10 +26,6 @@ from forebay.sources.files.records import InputError
 from forebay.sources.files.rotation import Search
 
 log = logging.getLogger("forebay")
-
-
-class Refused(InputError):
-    """Loading a file could write its rows twice."""
 
 
 class Paths:
@@ -44,13 +40,18 @@ class Paths:
         from_start: Load a file again even if an earlier run has loaded it.
     """
 
-    def __init__(self, loader: Loader, options: FileOptions, sink: SinkTraits, *, has_dir: bool) -> None:
+    def __init__(
+        self, listing: Listing, loader: Loader, options: FileOptions, sink: SinkTraits, *, has_dir: bool
+    ) -> None:
         self.gaps: list[str] = []
         self.listed: set[str] = set()
         self.from_start = options.from_start
         self._loader, self._bookmarks, self._sink = loader, loader.bookmarks, sink
         self._follow, self._skip_copies, self._has_dir = options.follow, options.skip_copies, has_dir
         self._reload = set(map(os.path.realpath, options.reload))
+        self._is_one_file, self._given_layout = listing.is_one_file(), loader.options.given_layout()
+        sources = "\0".join(sorted(map(os.path.abspath, listing.sources)))
+        self._sources = hashlib.sha256(os.fsencode(sources)).hexdigest()
         self._unresolved: list[tuple[Visit, str]] = []
         self._reported: set[str] = set()
 
@@ -59,6 +60,10 @@ class Paths:
         self._bookmarks.claim_name(path := os.path.abspath(name), name)
         visit = self._bookmarks.visit_at(path)
         if self.from_start or not visit or visit.missing or visit.gaps or len(visit.streams) > 1:
+            return False
+        # New flags are meant for this file if it is named alone, or by the same SOURCE as when it was loaded.
+        has_new_flags = visit.given_layout not in (None, self._given_layout)
+        if has_new_flags and (self._is_one_file or visit.sources == self._sources):
             return False
         for mark in self._bookmarks.get(visit.streams):
             if mark.is_all_put() and mark.signature == list(signature(name)) and not mark.skipped:
@@ -150,11 +155,11 @@ class Paths:
     def _choose(self, reading: Reading, identity: Identity, search: Search | None) -> Bookmark:
         """Adopt `reading` unless it is an earlier copy, and give the bookmark of its content."""
         previous = search.previous if search else None
-        if (mark := identity.mark) and not (mark.skipped and self._is_reloaded(reading)):
+        if mark := identity.mark:
+            if self._is_reloaded(reading) and (mark.skipped or reading.has_other_layout(mark)):
+                return self._reload_unchanged(reading, mark, search)
             reading.copy_of = mark.path
             return self._loader.adopt(reading, mark)
-        if mark:
-            return self._loader.adopt(reading, None)
         original = identity.start_of if identity.certain or is_passed_through(reading.path) else None
         if search and previous:
             if reading.signature == search.last:
@@ -172,19 +177,28 @@ class Paths:
             return original
         return self._begin(reading)
 
+    def _reload_unchanged(self, reading: Reading, old: Bookmark, search: Search | None) -> Bookmark:
+        """The file still starts with the text of `old`, which must go, or the next run would find both."""
+        new = self._loader.adopt(reading, None)
+        self._bookmarks.forget([old])
+        if search:
+            search.marks = [mark for mark in search.marks if mark.stream != old.stream]
+        reading.copy_of = old.path
+        return new
+
     def _check_changed(self, reading: Reading, previous: Bookmark) -> None:
-        """Raise `Refused` unless a file can be loaded whole on top of the rows of `previous`."""
+        """Raise `InputError` unless a file can be loaded whole on top of the rows of `previous`."""
         reading.parser.check()  # the text may differ only because it was loaded with --encoding
         if not self._sink.is_idempotent:
-            raise Refused(
+            raise InputError(
                 f"{reading.name} was edited or replaced after it was loaded, so its rows could be written "
-                f"twice; to load all of it again, beside its old rows, pass {_reload_flag(reading)}"
+                f"twice; to load all of it again, beside its old rows, pass {reading.reload_flag()}"
             )
         if not self._sink.keeps_newer and (later := self._bookmarks.loaded_after(previous)):
-            raise Refused(
+            raise InputError(
                 f"{reading.name} was edited or replaced, and could overwrite the rows of "
                 f"{short(later[0].path)}, which was loaded after it; to load it even so, "
-                f"pass {_reload_flag(reading)}"
+                f"pass {reading.reload_flag()}"
             )
 
     def _begin(self, reading: Reading) -> Bookmark:
@@ -205,14 +219,14 @@ class Paths:
             return self._loader.adopt(reading, None)
         same = f"{reading.name} has the same text as {short(original.path)}"
         if not (original.is_all_put() or self.listed.intersection(twins(original.path))):
-            raise Refused(
+            raise InputError(
                 f"{same}, which was loaded only in part; finish that file first, "
-                f"or pass {_reload_flag(reading)} to load all of this one"
+                f"or pass {reading.reload_flag()} to load all of this one"
             )
         if not self._skip_copies:
-            raise Refused(
+            raise InputError(
                 f"{same}, which has been loaded; pass --skip-copies to skip it, "
-                f"or {_reload_flag(reading)} to load it too"
+                f"or {reading.reload_flag()} to load it too"
             )
         mark = self._loader.adopt(reading, None)
         self._loader.skip(reading)
@@ -244,6 +258,7 @@ class Paths:
             reading.path, [mark.stream], os.path.realpath(reading.path), list(reading.signature), source
         )
         visit.generation = generation(reading.file)
+        visit.sources, visit.given_layout = self._sources, self._given_layout
         if search and old:
             visit.missing, visit.gaps = list(old.missing), list(old.gaps)
             if search.previous and search.previous.stream != mark.stream and not reading.copy_of:
@@ -262,12 +277,8 @@ def short(path: str) -> str:
     return path.removeprefix(os.getcwd() + os.sep)
 
 
-def _reload_flag(reading: Reading) -> str:
-    return f"--reload {shlex.quote(reading.name)}"
-
-
 def _check_renamed(reading: Reading, marks: Sequence[Bookmark]) -> None:
-    """Raise `Refused` if a file has the inode of one of `marks`, and may have been renamed and changed."""
+    """Raise `InputError` if a file has the inode of one of `marks`, and may have been renamed and changed."""
     inode = reading.signature.inode, generation(reading.file)
     for mark in marks:
         if (
@@ -275,8 +286,8 @@ def _check_renamed(reading: Reading, marks: Sequence[Bookmark]) -> None:
             and mark.path != reading.path
             and (mark.generation or reading.compare([mark]).matches)
         ):
-            raise Refused(
+            raise InputError(
                 f"{reading.name} looks like {short(mark.path)}, renamed and changed since it was loaded. "
                 "To load only its new rows, give it its old name for one run; "
-                f"to load all of it, pass {_reload_flag(reading)}"
+                f"to load all of it, pass {reading.reload_flag()}"
             )

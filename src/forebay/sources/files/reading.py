@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -78,6 +79,9 @@ class Reading:
     def may_grow(self) -> bool:
         return not self._content.compressed
 
+    def reload_flag(self) -> str:
+        return f"--reload {shlex.quote(self.name)}"
+
     def compare(self, marks: Sequence[Bookmark]) -> Comparison:
         """Read as far as it takes to tell how the file compares with each of `marks`."""
         tests: dict[int, list[tuple[Bookmark, str]]] = {}
@@ -105,6 +109,20 @@ class Reading:
         self._sampled.check()
         longer = [mark for mark in marks if mark in undecided]
         return Comparison(matches, longer, hasher.hexdigest(), content.offset)
+
+    def has_other_layout(self, mark: Bookmark) -> bool:
+        """Whether this run would cut the text into other records than those that `mark` has counted."""
+        return bool(mark.seen) and mark.layout not in (None, self.parser.layout_flags())
+
+    def lengthens_last_row(self, mark: Bookmark) -> bool:
+        """Whether a file that starts with all that `mark` has seen goes on in the middle of its last row."""
+        if not mark.unended:
+            return False
+        content = Content(FileBytes(self.file, self._options.stop), self.name, self._options.encoding)
+        with suppress(CutShort):
+            for _ in content.blocks(mark.seen + 1):
+                pass
+        return content.offset > mark.seen and content.last_byte not in b"\r\n"
 
     def digest_of_start(self, length: int) -> str:
         hasher = hashlib.sha256()
@@ -151,7 +169,8 @@ class Reading:
                 bookmarks.save(mark)
             return chunks, False
         if rows or more:
-            self._cover(mark, bookmarks)
+            unended = self.parser.rows_can_lengthen and self._content.last_byte not in b"\r\n"
+            self._cover(mark, bookmarks, unended=unended)
         return chain(chunks, more, chain.from_iterable(groups)), True
 
     def _chunks(
@@ -202,10 +221,10 @@ class Reading:
             if stop == checkpoint:
                 self._checkpoints.append((stop, self._hash.hexdigest()[:_CHECKPOINT_DIGITS]))
 
-    def _cover(self, mark: Bookmark, bookmarks: BookmarkStore) -> None:
+    def _cover(self, mark: Bookmark, bookmarks: BookmarkStore, *, unended: bool = False) -> None:
         if self._hashed > mark.seen:
             with bookmarks.lock:
-                mark.seen, mark.digest = self._hashed, self._hash.hexdigest()
+                mark.seen, mark.digest, mark.unended = self._hashed, self._hash.hexdigest(), unended
                 mark.checkpoints, mark.path, mark.signature = list(self._checkpoints), self.path, None
                 bookmarks.save(mark)
 

@@ -28,6 +28,10 @@ class InputError(ForebayError):
         self.public = public or message
 
 
+class FlagNeeded(InputError):
+    """The way out is a flag that says how to read the input, and could misread the run's other files."""
+
+
 class Stopped(Exception):
     """The run has been told to stop reading."""
 

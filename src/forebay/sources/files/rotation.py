@@ -156,8 +156,7 @@ class Search:
             if not newer and not (is_same and (size or modified == last.modified)):
                 yield f"{was_empty}, and has been replaced or emptied since"
         older_is_kept = self._is_found or any(each.signature.modified <= last.modified for each in rotated)
-        is_first_rotation = len(self.visit.streams) == len(rotated) == 1
-        if rotated and not (older_is_kept or is_first_rotation):
+        if rotated and not older_is_kept:
             yield f"{was_empty}, and files rotated since then may be gone"
 
     @contextmanager

@@ -19,13 +19,13 @@ from dataclasses import dataclass, field
 from io import FileIO
 
 from forebay.sources.files.cells.columns import Sheet
-from forebay.sources.files.content import Changed, CutShort, Damaged
+from forebay.sources.files.content import Changed, CutShort
 from forebay.sources.files.formats.delimited import CSVParser
 from forebay.sources.files.listing import Listing, Signature, siblings, signature
 from forebay.sources.files.loader import Loader
-from forebay.sources.files.paths import Paths, Refused
+from forebay.sources.files.paths import Paths
 from forebay.sources.files.reading import Reading
-from forebay.sources.files.records import InputError, Stopped
+from forebay.sources.files.records import FlagNeeded, InputError, Stopped
 
 log = logging.getLogger("forebay")
 
@@ -323,10 +323,9 @@ class FileSource:
         return gave_rows
 
     def _advice(self, name: str, error: InputError | OSError) -> str:
-        # The way out may be a flag such as --encoding, which would misread the other files.
-        if isinstance(error, Refused | Damaged | OSError) or self._listing.is_one_file():
-            return _explained(name, error)
-        return f"{error}. A flag applies to every file of a run, so load this file by itself"
+        if isinstance(error, FlagNeeded) and not self._listing.is_one_file():
+            return f"{error}. A flag applies to every file of a run, so load this file by itself"
+        return _explained(name, error)
 
     def _pause(self, seconds: float) -> None:
         if self._stop.wait(seconds):

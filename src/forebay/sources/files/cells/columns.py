@@ -27,7 +27,7 @@ from forebay.rows import shown
 from forebay.sources.files.cells.convert import Cell, Conversion, Declared, Inferred
 from forebay.sources.files.cells.profile import Example, Profile, clues
 from forebay.sources.files.cells.reading import DATES, NUMBERS, Inference
-from forebay.sources.files.records import InputError
+from forebay.sources.files.records import FlagNeeded, InputError
 from forebay.values import (
     EXAMPLES,
     MARKS,
@@ -141,8 +141,8 @@ class Columns:
         names = list(map(self._column_name, sheet.headers))
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
-            remedy = "rename one, or load this file by itself with --columns"
-            raise InputError(f"{sheet.name} has two headers for the column {shown(twice)}; {remedy}")
+            remedy = "rename one, or name the columns with --columns"
+            raise FlagNeeded(f"{sheet.name} has two headers for the column {shown(twice)}; {remedy}")
         for name in self.options.types:
             if self._column_name(name) not in names:
                 self._say(f"--type names the column {shown(name)}, which {sheet.name} does not have")
@@ -333,7 +333,7 @@ def _sorts_if_new(profile: Profile, mark: DecimalMark | None) -> set[str]:
     return {"text"} if profile.like_versions and mark != "," else profile.sorts[mark or "."]
 
 
-def _ambiguous(sheet: Sheet, header: str, example: Example, doubt: str, flags: str) -> InputError:
+def _ambiguous(sheet: Sheet, header: str, example: Example, doubt: str, flags: str) -> FlagNeeded:
     where = f"{sheet.name}:{example.line}"
-    fault = f'in column "{header}" is ambiguous: it {doubt}; load this file by itself with {flags}'
-    return InputError(f'{where}: "{example.cell}" {fault}', public=f"{where}: the value {fault}")
+    fault = f'in column "{header}" is ambiguous: it {doubt}; pass {flags}'
+    return FlagNeeded(f'{where}: "{example.cell}" {fault}', public=f"{where}: the value {fault}")

@@ -13,7 +13,7 @@ from forebay.sources.files.formats.json_array import array_or_lines
 from forebay.sources.files.formats.json_lines import LineParser
 from forebay.sources.files.formats.parquet import ParquetParser
 from forebay.sources.files.formats.plain_lines import PlainLineParser
-from forebay.sources.files.records import InputError, Sample
+from forebay.sources.files.records import FlagNeeded, InputError, Sample
 
 
 class Format(NamedTuple):
@@ -33,12 +33,14 @@ FORMATS = {
 _BY_SUFFIX = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
 _SUFFIX = re.compile(r"\.([a-z]+)(?:[.-][\d_-]+)?(?:\.(?:gz|bz2|xz|zst))?$")
 
-_NOT_TEXT = {
+_UNREADABLE = {
     rb"PK\x03\x04": "is a zip archive or a workbook; unpack it, or save it as CSV",
     rb"\xd0\xcf\x11\xe0": "is a workbook; save it as CSV",
-    rb"PAR1\x15": "is a Parquet file; pass --format parquet",
     rb"(?s:.{257})ustar[\0 ]": "is a tar archive; unpack it, and give the folder",
     rb"SQLite format 3\0": "is a SQLite database; give the input first and the destination last",
+}
+_READ_WITH_A_FLAG = {
+    rb"PAR1\x15": "is a Parquet file; pass --format parquet",
     rb"\xff\xfe\0\0|\0*\xfe\xff\0\0|\0{0,3}(?:[ -~]\0\0\0){2}": "is UTF-32; pass --encoding utf-32",
     rb"\xff\xfe|\xfe\xff|\0?(?:[\t-~]\0){3}": "is UTF-16; pass --encoding utf-16",
 }
@@ -57,9 +59,9 @@ def parser_for(sample: Sample, options: ReadOptions, named_like: str | None = No
         named_like: The name that gives the format, if it is not the sample's own.
     """
     format = options.format or format_of(named_like or sample.name) or "jsonl"
-    for signature, fault in _NOT_TEXT.items() if format != "parquet" else ():
+    for signature, fault in (_UNREADABLE | _READ_WITH_A_FLAG).items() if format != "parquet" else ():
         if re.match(signature, sample.head):
-            raise InputError(f"{sample.name} {fault}")
+            raise (InputError if signature in _UNREADABLE else FlagNeeded)(f"{sample.name} {fault}")
     parser = FORMATS["json" if options.records and format == "jsonl" else format].parser(sample, options)
     if options.on_parser:
         options.on_parser(parser)

@@ -44,6 +44,11 @@ class ReadOptions:
     on_parser: Callable[[Parser], object] | None = None
     stop: threading.Event = field(default_factory=threading.Event)
 
+    def given_layout(self) -> list[object]:
+        """What the user has said that bears on `Parser.layout_flags`."""
+        layout = self.layout
+        return [self.format, self.records, layout.delimiter, layout.header_line, layout.no_header]
+
 
 class Parser(ABC):
     """Cuts the text of one input into chunks. It owns the record that is not yet complete.
@@ -52,10 +57,12 @@ class Parser(ABC):
 
     Attributes:
         format: The name that `--format` has for it.
+        rows_can_lengthen: Only a line end shows that a row is complete, so added text can change a last row.
         place: The end of the last chunk.
     """
 
     format: str
+    rows_can_lengthen = False
 
     def __init__(self, sample: Sample, options: ReadOptions) -> None:
         self.sample, self.options = sample, options
@@ -93,6 +100,10 @@ class Parser(ABC):
     def describe(self) -> dict[str, object]:
         """How the input is read, for `--dry-run`."""
         return {"format": self.format}
+
+    def layout_flags(self) -> list[str]:
+        """The flags that cut the text into the same records, whether they were given or found."""
+        return ["--format", self.format]
 
     def holds_a_whole_record(self) -> bool:
         """Whether that text is surely a complete record, so that a follower need not wait for a line end."""

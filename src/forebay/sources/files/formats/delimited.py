@@ -26,7 +26,7 @@ from forebay.sources.files.formats.base import FIRST_RECORD_BYTES, Parser, ReadO
 from forebay.sources.files.formats.csv_records import Records, Splitter
 from forebay.sources.files.formats.header import NO_DELIMITER, find_layout
 from forebay.sources.files.formats.json_lines import is_object
-from forebay.sources.files.records import Chunk, InputError, Place, Sample
+from forebay.sources.files.records import Chunk, FlagNeeded, Place, Sample
 
 log = logging.getLogger("forebay")
 
@@ -39,6 +39,7 @@ class CSVParser(Parser):
     """Owns the file's layout, and the conversions of its columns once there is a row to convert."""
 
     format = "csv"
+    rows_can_lengthen = True
 
     def __init__(self, sample: Sample, options: ReadOptions) -> None:
         super().__init__(sample, options)
@@ -68,7 +69,7 @@ class CSVParser(Parser):
     def check(self) -> None:
         name, layout = self.sample.name, self._layout
         if self._head and is_object(self._head[0]):
-            raise InputError(f"{name} looks like JSON Lines, not CSV; pass --format jsonl")
+            raise FlagNeeded(f"{name} looks like JSON Lines, not CSV; pass --format jsonl")
         text = b"".join(self._head)
         # Most of what is not ASCII is invalid: that is another encoding, and not a damaged line or two.
         invalid = len(text) - len(valid := text.decode(errors="ignore").encode())
@@ -79,14 +80,14 @@ class CSVParser(Parser):
             line = next(
                 n for n, each in enumerate(self._head, 1) if "\ufffd" in each.decode(errors="replace")
             )
-            raise InputError(
+            raise FlagNeeded(
                 f"{name}:{line} is not {self.options.encoding or 'UTF-8'}; "
                 "name the file's encoding, as in --encoding cp1252"
             )
         if (header_line := self.options.layout.header_line) and self._head and not layout.headers:
-            raise InputError(f"{name} has nothing on line {header_line:,}; check --header-line")
+            raise FlagNeeded(f"{name} has nothing on line {header_line:,}; check --header-line")
         if fault := (None if self._header_names_table() else layout.doubt) or self._misnamed:
-            raise InputError(f"{name}:{layout.first_line} {fault}")
+            raise FlagNeeded(f"{name}:{layout.first_line} {fault}")
 
     def describe(self) -> dict[str, object]:
         layout = self._layout
@@ -95,6 +96,14 @@ class CSVParser(Parser):
             "header_line": layout.first_line if layout.header_cells else None,
             "header": list(filter(None, layout.headers)),
         }
+
+    def layout_flags(self) -> list[str]:
+        layout, flags = self._layout, ["--format", "csv"]
+        if layout.delimiter != NO_DELIMITER:
+            flags += ["--delimiter", "tab" if layout.delimiter == "\t" else layout.delimiter]
+        if layout.first_line > 1:
+            flags += ["--header-line", str(layout.first_line)]
+        return flags if layout.header_cells else [*flags, "--no-header"]
 
     def first_record(self) -> bytes:
         return "\0".join(self._layout.first_row).encode()[:FIRST_RECORD_BYTES]
@@ -188,7 +197,7 @@ class CSVParser(Parser):
 
     def _plan(self) -> list[Conversion]:
         if self._misnamed:  # a file that is resumed has not been checked
-            raise InputError(f"{self.sample.name}:{self._layout.first_line} {self._misnamed}")
+            raise FlagNeeded(f"{self.sample.name}:{self._layout.first_line} {self._misnamed}")
         if self._conversions is None:
             self._conversions = self.options.columns.plan(self.sheet())
             if self._layout.titles and not self.place.offset:

@@ -21,16 +21,18 @@ NO_DELIMITER = "\x1f"
 _SAMPLE_RECORDS = 100
 _DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _COMMA_OUTSIDE_NUMBER = re.compile(r"(?<!\d),|,(?!\d)")
+_DIGITS = re.compile(r"\d+")
 _PLACEHOLDERS = {"n/a", "na", "nan", "null", "none", "-", "?", "\\n"}
 
 # The kinds of cell that are more likely a value than the name of a column.
 _VALUE = re.compile(
     r"""(?P<year>(?:19|20)\d\d)
-      | (?P<date>(?:\d{1,4}(?P<mark>[/.-])(?:\d\d?|[a-z]{3})(?P=mark)\d{2,4}|[a-z]{3,9}\ \d\d?,\ \d{4})
+      | (?P<date>(?:\d{1,4}(?P<mark>[/.-])(?:\d\d?|[a-z]{3})(?P=mark)\d{2,4}
+                    | [a-z]{3,9}\ \d\d?,\ \d{4} | \d\d?\ [a-z]{3,9}\ \d{4})
                  (?:[ T]\d\d?:.*)?)
       | (?P<other>[-+(]?[$€£¥]?\ ?[-+]?\.?\d+(?:[.,:'\s]\d+)*\.?(?:e[-+]?\d+)?\ ?[%$€£)]?
-                 | true | false | [^\s@]+@[^\s@]+\.\w+ | \w+://\S+
-                 | [\da-f]{8}(?:-[\da-f]{4}){4}[\da-f]{8})""",
+                 | true | false | [^\s@]+@[^\s@]+\.\w+ | (?:\w+://|www\.)\S+
+                 | [\da-f]{8}(?:-[\da-f]{4}){4}[\da-f]{8} | [\da-f]{24,})""",
     re.IGNORECASE | re.VERBOSE,
 )
 
@@ -233,20 +235,27 @@ def _heads_values(record: _Record, below: Sequence[_Record]) -> bool:
 
 
 def _has_values(record: _Record, below: Sequence[_Record]) -> bool:
-    """Whether the record looks like a row: a cell is a value, or comes again often in its column.
+    """Whether the record looks like a row: a cell is a value, or is like the cells of its own column.
 
     Several years or dates are names, as in a table of sales by year, unless their columns hold more of them.
     """
     kinds = list(map(_kind, record.cells))
-    counts, comes_again = Counter(kinds), False
-    others = [row for row in below if row.cells != record.cells]  # a joined file repeats its header
+    counts, is_like_column = Counter(kinds), False
+    # Files joined with cat repeat their header. With one column, a repeat cannot be told from a row.
+    others = [row for row in below if row.cells != record.cells or len(row.cells) == 1]
     for place, (cell, kind) in enumerate(zip(record.cells, kinds, strict=True)):
         cells = _column(others, place)
         is_in_series = kind != "other" and counts[kind] > 1
         if kind and (not is_in_series or _mostly([_kind(each) == kind for each in cells])):
             return True
-        comes_again |= cells.count(cell.strip()) * 4 > len(cells)
-    return comes_again and not _heads_values(record, others)
+        is_like_column |= not kind and _is_like(cell.strip(), cells)
+    return is_like_column and not _heads_values(record, others)
+
+
+def _is_like(cell: str, others: Sequence[str]) -> bool:
+    """Whether `cell` is one of `others`, or most differ from it only in their digits, as order numbers do."""
+    shape = _DIGITS.sub("0", cell)
+    return cell in others or _mostly([_DIGITS.sub("0", each) == shape for each in others])
 
 
 def _names(header: _Record, rows: Sequence[_Record]) -> list[str]:

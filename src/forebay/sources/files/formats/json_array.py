@@ -19,7 +19,7 @@ from jiter import from_json
 from forebay.sources.files.decode import MAX_LINE, decode_lines, parsed_size
 from forebay.sources.files.formats.base import FIRST_RECORD_BYTES, Parser, ReadOptions
 from forebay.sources.files.formats.json_lines import LineParser, has_rows, has_several_values
-from forebay.sources.files.records import Chunk, InputError, Place, Sample
+from forebay.sources.files.records import Chunk, FlagNeeded, InputError, Place, Sample
 
 # No string can hold a line end, so one that lacks its closing quote is taken to end there.
 _IN_STRING = rb'(?:[^"\\\n]++|\\[^\n]|\\(?=\n))*+'
@@ -61,7 +61,7 @@ def _refuse_wrapper(sample: Sample) -> None:
     if keys := _arrays_of_objects(sample):
         fault = f"{sample.name} is a JSON object with an array of objects"
         as_one_row = "to load those, or --records . to load the object as one row"
-        raise InputError(
+        raise FlagNeeded(
             f'{fault} under "{keys[0]}"; pass --records {shlex.quote(keys[0])} {as_one_row}',
             public=f"{fault} in it; pass --records KEY {as_one_row}",
         )
@@ -85,8 +85,6 @@ def _arrays_of_objects(sample: Sample) -> list[str]:
 
 
 class _OneLine(LineParser):
-    format = "json"
-
     def check(self) -> None:
         _refuse_wrapper(self.sample)
         super().check()
@@ -239,6 +237,9 @@ class ArrayParser(Parser):
 class _BareObjects(ArrayParser):
     has_brackets = False
 
+    def layout_flags(self) -> list[str]:
+        return [*super().layout_flags(), "--records", "."]
+
     def check(self) -> None:
         if not (self.options.records or has_several_values(self.sample.head.removeprefix(BOM_UTF8))):
             _refuse_wrapper(self.sample)
@@ -260,6 +261,9 @@ class _WrappedArray(ArrayParser):
 
     def describe(self) -> dict[str, object]:
         return super().describe() | {"records": self.options.records}
+
+    def layout_flags(self) -> list[str]:
+        return [*super().layout_flags(), "--records", ".".join(self._keys)]
 
     def feed(self, text: bytes) -> list[Chunk]:
         chunks = super().feed(text)
@@ -305,7 +309,7 @@ class _WrappedArray(ArrayParser):
                     f"{self.sample.name} is not JSON after line {line:,}; check it there"
                 )
             else:
-                self._fault = InputError(f"{self.sample.name} is not a JSON object; leave out --records")
+                self._fault = FlagNeeded(f"{self.sample.name} is not a JSON object; leave out --records")
         return at
 
     def _opens(self, key: bytes, bracket: bytes) -> bool:
@@ -318,11 +322,11 @@ class _WrappedArray(ArrayParser):
                 return True
         return False
 
-    def _no_array(self) -> InputError:
+    def _no_array(self) -> FlagNeeded:
         fault = f'{self.sample.name} has a JSON object with no array under "{self.options.records}"'
         others = [keys for keys in _arrays_of_objects(self.sample) if keys != self.options.records]
         advice = f"try --records {shlex.quote(others[0])}" if others else "check --records"
-        return InputError(f"{fault}; {advice}", public=f"{fault}; check --records")
+        return FlagNeeded(f"{fault}; {advice}", public=f"{fault}; check --records")
 
 
 def _end(pattern: re.Pattern[bytes], text: bytes, at: int) -> int:

@@ -10,7 +10,7 @@ from jiter import from_json
 from forebay.model.parcel import Unreadable
 from forebay.sources.files.decode import MAX_LINE, decode_line, decode_lines, parsed_size, without_padding
 from forebay.sources.files.formats.base import FIRST_RECORD_BYTES, Parser, ReadOptions
-from forebay.sources.files.records import Chunk, InputError, Place, Row, Sample
+from forebay.sources.files.records import Chunk, FlagNeeded, InputError, Place, Row, Sample
 
 _MANY_LINES = 10
 """A followed log may begin with a banner, so it is refused only for this many lines that are not JSON."""
@@ -31,12 +31,7 @@ class LineParser(Parser):
         return has_rows(lines, whole=False)
 
     def check(self) -> None:
-        text, enough_lines = (
-            without_padding(self.sample.head).strip(),
-            _MANY_LINES if self.options.follow else 2,
-        )
-        if fault := _other_format(text, self.sample.whole, enough_lines, is_log=".log" in self.sample.name):
-            raise InputError(f"{self.sample.name} {fault}")
+        _refuse_other_format(self.sample, enough_lines=_MANY_LINES if self.options.follow else 2)
 
     def first_record(self) -> bytes:
         return self.sample.head[:FIRST_RECORD_BYTES].lstrip().partition(b"\n")[0].rstrip()
@@ -95,36 +90,39 @@ def _is_blank(line: bytes) -> bool:
     return len(line) <= MAX_LINE and not without_padding(line).strip()
 
 
-def _other_format(text: bytes, whole: bool, enough_lines: int, is_log: bool) -> str | None:
+def _refuse_other_format(sample: Sample, *, enough_lines: int) -> None:
+    name, text, whole = sample.name, without_padding(sample.head).strip(), sample.whole
     if has_rows(text, whole):
-        return None
+        return
     lines = [line for line in text.splitlines() if line.strip()]
     complete = lines if whole else lines[:-1]
     if len(lines) > 1 and b"\n" not in text and is_object(lines[0]):
-        return "has lines that end in CR alone; pass --format json"
+        raise FlagNeeded(f"{name} has lines that end in CR alone; pass --format json")
     if text.startswith(b"[") and _is_document(text, whole):
         if text[1:].lstrip()[:1] in (b"{", b"]", b""):
-            return "is a JSON array, not JSON Lines; pass --format json"
+            raise FlagNeeded(f"{name} is a JSON array, not JSON Lines; pass --format json")
         where = " on each line" if len(complete) > 1 and not _fault(lines[0]) else ""
-        return (
-            f"has a JSON array of values{where}, where a row must be an object; give the values names with jq"
+        raise InputError(
+            f"{name} has a JSON array of values{where}, where a row must be an object; "
+            "give the values names with jq"
         )
     if len(lines) > 1 and text.startswith(b"{") and _is_document(text, whole):
-        return "is JSON spread over several lines, not JSON Lines; pass --format json"
+        raise FlagNeeded(f"{name} is JSON spread over several lines, not JSON Lines; pass --format json")
     if b"}{" in text and has_several_values(text):
-        return "has JSON objects with no line end between them; pass --format json"
+        raise FlagNeeded(f"{name} has JSON objects with no line end between them; pass --format json")
     if any(line.lstrip().startswith(b"{") for line in lines):
-        return None
+        return
     if sum(is_object(line[line.find(b"{") :]) for line in complete[:100]) * 2 > len(complete[:100]):
-        return (
-            "has other text before the JSON object on each line; remove it with sed 's/^[^{]*//', "
+        raise FlagNeeded(
+            f"{name} has other text before the JSON object on each line; remove it with sed 's/^[^{{]*//', "
             "or pass --format lines and parse each line with --map"
         )
-    if len(lines) < enough_lines:
-        return None
-    fault = "is not JSON Lines: no line at its start is a JSON object; pass --format lines for plain text"
-    has_delimiter = any(mark in line for line in lines[:100] for mark in b",;\t|")
-    return f"{fault}, or --format csv for a table" if has_delimiter and not is_log else fault
+    if len(lines) >= enough_lines:
+        may_be_table = ".log" not in name and any(mark in line for line in lines[:100] for mark in b",;\t|")
+        raise FlagNeeded(
+            f"{name} is not JSON Lines: no line at its start is a JSON object; pass --format lines for "
+            f"plain text{', or --format csv for a table' if may_be_table else ''}"
+        )
 
 
 def has_rows(text: bytes, whole: bool) -> bool:

@@ -16,7 +16,7 @@ from forebay.rows.frames import arrow_rows
 from forebay.sinks.connections import driver
 from forebay.sources.files.content import Changed, CutShort
 from forebay.sources.files.formats.base import FIRST_RECORD_BYTES, Parser, ReadOptions
-from forebay.sources.files.records import Chunk, InputError, Place, Row, Sample
+from forebay.sources.files.records import Chunk, FlagNeeded, InputError, Place, Row, Sample
 
 _MAGIC = b"PAR1"
 _CHUNK_BYTES = 2**20
@@ -49,7 +49,7 @@ class ParquetParser(Parser):
     def check(self) -> None:
         name = self.sample.name
         if not _MAGIC.startswith(os.pread(self._descriptor, len(_MAGIC), 0)):
-            raise InputError(f"{name} is not Parquet; name its format with --format")
+            raise FlagNeeded(f"{name} is not Parquet; name its format with --format")
         if not self._is_complete():
             raise CutShort(f"{name} is cut short: it lacks the end of a Parquet file; copy it again")
         with self._opened() as file:

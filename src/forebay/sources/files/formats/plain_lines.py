@@ -12,6 +12,7 @@ from forebay.sources.files.records import Row
 
 class PlainLineParser(LineParser):
     format = "lines"
+    rows_can_lengthen = True
 
     def can_check(self) -> bool:
         return b"\n" in self.sample.head

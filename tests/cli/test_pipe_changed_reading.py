@@ -1,0 +1,77 @@
+"""With `--dir`, other flags or a longer last row never make a file's rows differ in silence."""
+
+import os
+
+import pytest
+
+from tests.cli.piping import append, ids, lines, load, query, rows, write
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+WRAPPED = '{"old": [{"id": 1}], "new": [{"id": 2}, {"id": 3}]}\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "more", "first", "second"),
+    [
+        ("in.json", WRAPPED, WRAPPED, "--records old", "--records new"),
+        ("in.json", WRAPPED, WRAPPED, "--records .", "--records new"),
+        ("in.csv", "a,b\nc,d\n", "e,f\n", "--no-header", ""),
+        ("in.csv", "a,b\nc,d\n", "e,f\n", "", "--no-header"),
+        ("in.csv", "a,b\nc,d\ne,f\n", "g,h\n", "--header-line 2", ""),
+        ("in.csv", "a b\nc d\n", "e f\n", "", "--delimiter b"),
+        ("in.jsonl", lines([1]), lines([2]), "--format lines", ""),
+    ],
+)
+def test_a_file_is_carried_on_only_as_it_was_read_before(name, text, more, first, second):
+    write(text, name)
+    load(name, *first.split())
+    before = rows()
+    assert f"--reload {name}" in load(name, *second.split(), status=1)
+    append(more, name)
+    said = load(name, *second.split(), status=1)
+    assert rows() == before
+    advised = said.partition("was loaded as (")[2].partition(")")[0]
+    load(name, *advised.split())
+    assert len(rows()) == len(before) + 1
+
+
+def test_reload_reads_an_unchanged_file_with_the_new_flags_once():
+    write("tea,green\nrice,white\n", "in.csv")
+    load(".")
+    query("DELETE FROM events")
+    flags = ("--no-header", "--columns", "tea,green")
+    assert "--reload" in load(".", *flags, status=1)
+    for _ in range(2):
+        load(".", *flags, "--reload", "in.csv")
+        os.utime("in.csv")
+    assert [row["tea"] for row in rows()] == ["tea", "rice"]
+
+
+def test_a_folder_run_leaves_alone_a_file_that_was_loaded_with_its_own_flags():
+    write("id\n1\n", "a.csv")
+    write("2\n", "b.csv")
+    load("b.csv", "--no-header", "--columns", "id")
+    load(".")
+    load(".", "--header-line", 1)  # which is what was found for a.csv
+    assert ids() == [2, 1]
+
+
+@pytest.mark.parametrize("added", ["0", "0\nrice,2\n"])
+def test_a_longer_last_cell_is_an_edit(added):
+    write("sku,qty\ntea,1", "in.csv")
+    load("in.csv", "--key", "sku")
+    append(added, "in.csv")
+    assert "was edited" in load("in.csv", status=1)
+    load("in.csv", "--key", "sku", "--on-conflict", "update")
+    assert query("SELECT qty FROM events WHERE sku = 'tea'") == [(10,)]
+
+
+def test_only_a_refusal_that_a_flag_settles_says_to_load_the_file_by_itself():
+    write("[1, 2]", "values.json")
+    write('id,n\n1,"7,777"\n', "ambiguous.csv")
+    said = load(".", status=1).splitlines()
+    assert [(line.split()[1], line.count("by itself")) for line in said] == [
+        ("./ambiguous.csv:2:", 1),
+        ("./values.json", 0),
+    ]
