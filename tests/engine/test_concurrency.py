@@ -40,7 +40,7 @@ def limits_during(run):
 
 
 @pytest.mark.parametrize("retry_after", [None, "1"])
-@pytest.mark.parametrize("calls", [200, 1500])
+@pytest.mark.parametrize("calls", [200, 600])
 @pytest.mark.parametrize("order", [{}, {"partition_by": lambda item: item}])
 def test_a_server_with_three_slots_is_kept_busy_and_seldom_refuses(retry_after, calls, order):
     best = start(Server(3), calls, concurrency=3).run().now
@@ -67,7 +67,7 @@ def timeout():
 @pytest.mark.parametrize("error", [failure_for(429), failure_for(503), timeout(), Unavailable()])
 def test_the_limit_falls_to_what_the_server_takes_and_creeps_back(error):
     server = Server(3, error)
-    run = start(server, 2000).run(0.1)
+    run = start(server, 800).run(0.1)
     assert run.stats.concurrency_limit == 3
     server.slots = 100
     seen = limits_during(run)
@@ -95,15 +95,58 @@ def test_the_ceiling_returns_within_seconds_of_a_long_outage():
 
 def test_a_server_that_gains_slots_late_is_found_out():
     server = Server(3)
-    run = start(server, 3000).run(60)
+    run = start(server, 2000).run(60)
     server.slots = 8
     assert run.run(20).stats.concurrency_limit in (8, 9)
 
 
-def test_rare_503s_that_load_does_not_cause_cost_little():
+@pytest.mark.parametrize("order", [{}, {"partition_by": lambda item: item}])
+@pytest.mark.parametrize("share", [0.05, 0.1])
+def test_503s_that_load_does_not_cause_cost_little(share, order):
     random, error = Random(1), failure_for(503)
-    run = start(lambda items, now: error if random.random() < 0.01 else None, 3000).run()
-    assert run.now <= 1.5 * 3000 * 0.2 / 16
+    run = start(lambda items, now: error if random.random() < share else None, 800, **order).run()
+    assert run.now <= 1.25 * 800 * 0.2 / 16
+
+
+def test_a_distant_server_with_ten_slots_seldom_refuses():
+    """Its replies take 50 ms, so a slot is often free before the batcher knows, and tries pass by luck."""
+    random, error, ends = Random(1), failure_for(429), []
+
+    def fault(items, now):
+        ends[:] = [end for end in ends if end > now]
+        return error if len(ends) == 10 else ends.append(now + random.uniform(0.1, 0.3))
+
+    def seconds(error):
+        return 0.05 if error else 0.05 + ends[-1] - run.now
+
+    run = Simulation(fault, seconds=seconds, batch_size=1, concurrency=16)
+    run.put(600)
+    assert len(run.run().calls) < 600 / 0.9 and run.now < 1.1 * 600 * 0.25 / 10
+
+
+def test_one_failure_lowers_the_limit_until_the_next_success():
+    errors = [failure_for(503)]
+    run = start(lambda items, now: errors.pop() if errors else None, 4)
+    assert [run.run(0.1).stats.concurrency_limit, run.run(0.15).stats.concurrency_limit] == [3, 16]
+
+
+def test_a_short_job_draws_few_429s_beyond_those_of_its_first_calls():
+    start(server := Server(3), 100).run()
+    assert server.refused <= (16 - 3) + 2
+
+
+@pytest.mark.parametrize("order", [{}, {"partition_by": lambda item: item}])
+def test_a_server_that_slows_under_load_until_calls_time_out_is_kept_busy(order):
+    error, ends = timeout(), []
+
+    def fault(items, now):
+        ends[:] = [end for end in ends if end > now]
+        ends.append(now + min(0.2 * (len(ends) + 1), 0.9))
+        return error if len(ends) > 4 else None
+
+    run = Simulation(fault, seconds=lambda _: ends[-1] - run.now, batch_size=1, concurrency=16, **order)
+    run.put(300)
+    assert run.run().now <= 1.4 * 300 * 0.2
 
 
 @pytest.mark.parametrize(("failing", "falls"), [(1, False), (3, False), (4, True)])
@@ -133,21 +176,22 @@ def test_with_key_failures_between_successes_are_not_in_a_row():
 
 
 @pytest.mark.parametrize("order", ["key", "partition_by"])
-def test_keys_that_always_time_out_do_not_hold_up_the_others(order):
+@pytest.mark.parametrize(("failing", "per_second"), [(5, 2), (8, 0.1), (14, 0.1)])
+def test_keys_that_always_time_out_do_not_hold_up_the_others(order, failing, per_second):
     error, waits = timeout(), []
 
     def fault(items, now):
-        if items[0] % 16 < 5:
+        if items[0] % 16 < failing:
             return error
-        waits.extend(now - item / 5 for item in items)
+        waits.extend(now - item / per_second for item in items)
         return None
 
     run = Simulation(
         fault, seconds=lambda error: 30 if error else 0.005, concurrency=16, **{order: lambda n: n % 16}
     )
-    run.put(1600, per_second=5)
-    run.run(400)
-    assert len(waits) == 1100 and max(waits) < 1
+    run.put(160, per_second)
+    run.run(160 / per_second + 1)
+    assert len(waits) == 10 * (16 - failing) and max(waits) < 1
 
 
 def test_partition_by_keeps_its_lanes_and_their_order():

@@ -128,12 +128,9 @@ class ResultRecorder:
         concurrency = self._scheduler.concurrency
         failures = [answer.failure] if answer.failure else (answer.failures or {}).values()
         if failure := next((each for each in failures if each.pushes_back), None):
-            # A batch that times out again while later calls succeed says nothing of the sink's load.
-            was_passed = self._scheduler.history.last_successful_call > call.number
-            if not (failure.timed_out and call.batch.calls > 1 and was_passed):
-                concurrency.pushed_back(call.lane.key, failure, now)
+            concurrency.pushed_back(call, failure, now)
         elif len(answer.failures or ()) < len(call.batch) and answer.failure is None:
-            concurrency.succeeded(now)
+            concurrency.succeeded(call, now)
 
     def _record(self, call: Call, answer: Answer, now: float) -> Report:
         state, scheduler, lane = self.state, self._scheduler, call.lane

@@ -51,12 +51,12 @@ class Scheduler:
         self.backoff = backoff
         self.rate = rate_counter(state.options.rate)
         self.shared_rate = self.rate if isinstance(self.rate, SharedRate) else None
-        self.concurrency = ConcurrencyLimit(state.options.concurrency, by_key=state.options.key is not None)
+        self.concurrency = ConcurrencyLimit(state.options)
         self.callers = WaitingCallers(state) if history.sink.answers_callers else None
         self.running: dict[Waiter, tuple[float, Job]] = {}
         """Each worker that is not idle, with when its job began."""
         self.retry_after = self.no_storing_until = -math.inf
-        self._sending: set[Waiter] = set()
+        self._sending: dict[Waiter, Call] = {}
         """The workers in `running` whose job is a sink call."""
         self._replay = replay
         self._keyed = state.options.keyed
@@ -102,8 +102,8 @@ class Scheduler:
             return math.inf if self._pauses else self._next_event(now) - now
         self.running[worker] = (now, job)
         if isinstance(job, Send):
-            self._sending.add(worker)
-            self.concurrency.call_began(len(self._sending))
+            self._sending[worker] = job.call
+            self.concurrency.call_began(job.call, len(self._sending))
         if state.idle_workers and (
             state.accumulator.batches or state.failed or self._entries or self._chosen
         ):
@@ -114,7 +114,7 @@ class Scheduler:
         """Note that a worker is neither idle nor running a job. Gives the job that it had."""
         self.state.idle_workers.pop(worker, None)
         self.state.window_polled_until = -math.inf
-        self._sending.discard(worker)
+        self._sending.pop(worker, None)
         return self.running.pop(worker, (0, None))[1]
 
     def begin_closing_sink(self, worker: Waiter, now: float) -> None:
@@ -240,8 +240,8 @@ class Scheduler:
         """The gates that every call must pass."""
         if self.state.sink is SinkState.OPENING:
             return math.inf  # the worker that opens it wakes the others
-        if len(self._sending) >= self.concurrency.limit or (self.shared_rate and self.is_running(AskRate)):
-            return math.inf  # the worker whose job ends first looks for the next
+        if self.shared_rate and self.is_running(AskRate):
+            return math.inf  # the worker that asks looks for the next job
         moment = self.retry_after
         if self.backoff.all_keys_until > moment and not self._probe_is_next():
             moment = self.backoff.all_keys_until
@@ -250,7 +250,7 @@ class Scheduler:
     def _send_due(self, now: float) -> Job | None:
         if not self.state.lanes:
             return None
-        while self._chosen is None and self._first_due() <= now and self._calls_allowed_at() <= now:
+        while self._chosen is None and self._next_retry_at() <= now and self._calls_allowed_at() <= now:
             lane = heapq.heappop(self._heap)[2]
             job = self._choose_in(lane, now)
             self.reschedule(lane)
@@ -336,7 +336,12 @@ class Scheduler:
     def _may_start_batch(self) -> bool:
         """Without keys, a batch that is backing off keeps its place in `concurrency`."""
         lane = self.state.lanes.get(None)
-        return self._keyed or lane is None or len(lane.deliveries) < self.state.options.concurrency
+        has_place = self._keyed or lane is None or len(lane.deliveries) < self.state.options.concurrency
+        return has_place and self.concurrency.has_room_for_new(self._sending.values())
+
+    def _next_retry_at(self) -> float:
+        """At the limit on concurrency it is never, since the worker whose call ends looks for the next."""
+        return self._first_due() if len(self._sending) < self.concurrency.limit else math.inf
 
     def _lane(self, key: Hashable) -> Lane:
         if (lane := self.state.lanes.get(key)) is None:
@@ -374,7 +379,7 @@ class Scheduler:
 
     def _next_event(self, now: float) -> float:
         state, accumulator = self.state, self.state.accumulator
-        soonest = now if self._chosen is not None else self._first_due()
+        soonest = now if self._chosen is not None else self._next_retry_at()
         if accumulator.batches and self._may_start_batch():
             soonest = min(soonest, now if accumulator.next_ready(now) is not None else accumulator.next_due())
         soonest = max(soonest, self._calls_allowed_at())
