@@ -121,7 +121,7 @@ def test_a_living_peer_holds_nothing_up(tmp_path):
 
 def test_a_sink_that_only_appends_never_looks_for_peers(tmp_path, monkeypatch):
     looks = []
-    monkeypatch.setattr(Spool, "ended_streams", lambda _: looks.append(1) or set())
+    monkeypatch.setattr(Spool, "ended_elsewhere", lambda _: looks.append(1) or [])
     with Batcher([].extend, dir=tmp_path) as batcher:
         batcher.write(1)
     assert not looks

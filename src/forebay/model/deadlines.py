@@ -14,6 +14,8 @@ class ShutdownDeadlines:
     """How long a sink may keep failing."""
     one_call: float = 30
     """How long one sink call may run."""
+    peer: float = 35
+    """How long items may wait for another process to write an ended peer's. It outlasts a stuck adopter."""
     isolating: float = 30
     """How long a search for bad items may take before the sink counts as failing."""
     retry_after: float = 60

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import logging
 import re
+import struct
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -20,6 +21,9 @@ NEW = ".new"
 LOCK = "lock"
 RUNNING = "running"
 NOTES = "notes"
+HEARTBEAT = "heartbeat"
+LAST_PUT = struct.Struct("<Q")
+"""What `running` holds if the sink updates rows: the time of the run's last put, in nanoseconds."""
 MOST_DAMAGED_FILES = 1000
 MOST_DAMAGED_BYTES = 64 * 2**20
 
@@ -82,6 +86,20 @@ class Layout:
         """Whether the run that made the part is over, whoever holds the part now."""
         return not self.disk.is_locked(f"{self.path(part)}/{RUNNING}")
 
+    def order(self, part: PartName) -> int:
+        """Parts are replayed in this order: by their last put if that is recorded, and else by their start.
+
+        A run that put something after another run had ended has the later last put, whichever started first.
+        """
+        with suppress(OSError, struct.error):
+            return max(part.started, *LAST_PUT.unpack(self.disk.read(f"{self.path(part)}/{RUNNING}")))
+        return part.started
+
+    def heartbeat(self, part: PartName) -> bytes:
+        with suppress(OSError):
+            return self.disk.read(f"{self.path(part)}/{HEARTBEAT}")
+        return b""
+
     def take_turn_to_poll(self, seconds: float) -> bool:
         """False if some process has looked for parts to adopt within that time."""
         with suppress(OSError):
@@ -102,7 +120,7 @@ class Layout:
 
     def new_part(self, stream: str, check: str) -> PartName:
         """A name that sorts after every part there is, even if the clock was set back."""
-        started = max([time.time_ns(), *(part.started + 1 for part in self.parts())])
+        started = max([time.time_ns(), *(self.order(part) + 1 for part in self.parts())])
         return PartName(started, stream, check)
 
     def keep_reserve(self, size: int) -> None:
@@ -126,7 +144,7 @@ class Layout:
         """Remove a part that has no segments. Whatever is left does no harm, and is tried again later."""
         with suppress(OSError):
             for name in self.names(path):
-                if name in (LOCK, RUNNING, NOTES) or name.endswith(NEW):
+                if name in (LOCK, RUNNING, NOTES, HEARTBEAT) or name.endswith(NEW):
                     self.disk.remove(f"{path}/{name}")
             self.disk.remove_folder(path)
 

@@ -47,6 +47,13 @@ def outage(scheduler: Scheduler) -> BaseException | None:
     return next((failure.error for lane in lanes for failure in lane.failures()), None)
 
 
+def is_clear_outage(scheduler: Scheduler) -> bool:
+    """Whether every item waits for a failure that none of them can have caused."""
+    state = scheduler.state
+    before_any_call = not state.problems.keys().isdisjoint(("open", "rate"))
+    return before_any_call or (outage(scheduler) is not None and not state.accumulator.isolated)
+
+
 def is_refusing(scheduler: Scheduler) -> bool:
     return scheduler.history.refusing and bool(scheduler.state.accumulator.isolated)
 

@@ -15,6 +15,7 @@ from forebay.engine.core.pending_batch import PendingBatch
 from forebay.engine.core.scheduling.jobs import Load, Loaded, LookForPeers
 from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.crashes import CRASHED, CrashNotes
+from forebay.engine.durability.peers import Peers
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import RateLimitedLog
 from forebay.engine.measure import measure
@@ -29,8 +30,6 @@ from forebay.storage.spool.notes import Note
 from forebay.storage.spool.spool import Spool
 from forebay.waiting import InterruptSafeLock
 
-PEER_WAIT = 30.0
-"""How long a sink that updates waits for another process to write an ended peer's items."""
 SHORT_POLL = 0.02
 
 
@@ -46,15 +45,14 @@ class Replayer:
         on_adopted: Callable[[], None],
     ) -> None:
         self.crashes = CrashNotes(spool, log, core.clock)
+        self.peers = Peers(core, spool, log)
         self._core = core
         self._spool = spool
         self._dead_letters = dead_letters
         self._log = log
         self._on_adopted = on_adopted
-        self._awaited_until: dict[str, float] = {}
-        """For the streams of ended peers, when this process's items stop waiting for them."""
         self._adopting = InterruptSafeLock()
-        """Held from when the spool takes a part until the core knows of it."""
+        """Held during an adoption or a look for ended peers, until the core knows the outcome."""
         if core.sink.updates:
             core.run(core.replay.put_ended_peers_first)
 
@@ -64,8 +62,7 @@ class Replayer:
     async def look_for_peers(self, look: LookForPeers, caller: Caller) -> None:
         if look.again:
             await caller.waiter.wait(SHORT_POLL)
-        others_replaying = await caller.call_blocking(self._look)
-        self._core.run(self._core.replay.looked, look, others_replaying)
+        await caller.call_blocking(self._adopting.run, self._look, look.below)
 
     async def load(self, load: Load, caller: Caller) -> list[Loaded]:
         # The pause is taken in steps, since `close` may give up meanwhile, and wakes only idle workers.
@@ -91,7 +88,11 @@ class Replayer:
 
     def _adopt(self, max_bytes: float) -> None:
         core, folder = self._core, self._core.options.dir or ""
-        for stream, count in self._spool.adopt(max_bytes):
+        adopted = self._spool.adopt(max_bytes)
+        # The core must know of earlier parts that other processes hold before it can load these.
+        if adopted and core.sink.updates and (awaited := self.peers.awaited()):
+            core.run_now(core.replay.looked, 0, min(awaited))
+        for stream, count in adopted:
             try:
                 store = self._dead_letters.store
                 pin, already_dead = store.pins().get(stream), store.numbers(stream)
@@ -99,22 +100,16 @@ class Replayer:
                 pin, already_dead = 0, set()  # so the ledger keeps all that it knows of this stream
             if count:
                 self._log.write(logging.INFO, "recovered %d unwritten items from %s", count, folder)
-            core.run_now(core.replay.adopt, stream, count, pin, already_dead, self.crashes.adopt(stream))
+            crashed_below, order = self.crashes.adopt(stream), self._spool.order(stream)
+            core.run_now(core.replay.adopt, stream, count, pin, already_dead, crashed_below, order)
             status.remove(folder, stream)
             self._on_adopted()
 
-    def _look(self) -> bool:
-        ended = self._spool.ended_streams()
-        return bool(ended) and self._adopting.run(self._adopt_or_wait, ended)
-
-    def _adopt_or_wait(self, ended: set[str]) -> bool:
-        """True if another process holds the items of an ended peer, and they are still waited for."""
-        now, known = self._core.clock(), self._awaited_until
-        self._awaited_until = {stream: known.get(stream, now + PEER_WAIT) for stream in ended}
-        awaited = [stream for stream, until in self._awaited_until.items() if until > now]
-        if not all(map(self._spool.holds, awaited)):
+    def _look(self, below: int) -> None:
+        if awaited := self.peers.awaited():
             self._adopt(math.inf)
-        return not all(map(self._spool.holds, awaited))
+            awaited = self.peers.awaited()
+        self._core.run_now(self._core.replay.looked, below, min(awaited, default=math.inf))
 
     def _read(self, load: Load) -> list[Loaded]:
         crashes, stream = self.crashes, load.backlog.stream

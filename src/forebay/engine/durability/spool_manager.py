@@ -85,6 +85,7 @@ class SpoolManager:
             lock=core.lock.lock,
             codec=options.codec,
             former_name=former_name,
+            records_last_put=core.sink.updates,
         )
         try:
             if options.key is not None:
@@ -202,6 +203,8 @@ class SpoolManager:
             try:
                 if core.state.phase in RUNNING and spool.take_turn_to_poll(POLL):
                     replayer.adopt()
+                if core.sink.updates:
+                    replayer.peers.beat()
                 self.remove_finished()
                 spool.delete_settled(tail=True)
                 self._log.recovered("the spool")

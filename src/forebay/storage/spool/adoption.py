@@ -14,7 +14,7 @@ class AdoptedParts:
     """Owns the parts that a spool has adopted, and their locks. Its methods do I/O, one at a time.
 
     Attributes:
-        parts: By stream, oldest first. The engine's lock guards changes to it.
+        parts: By stream, in the order adopted. The engine's lock guards changes to it.
         peers: How many parts the last `adopt` left because they were in use.
         stopped_early: The last `adopt` left parts because of its `max_bytes`.
         cancelled: Set it to end an `adopt` that is under way.
@@ -100,7 +100,8 @@ class AdoptedParts:
             return []
         self._finished &= {name.stream for name in found}
         known, checks = {own.name.stream, *self.parts, *self._finished}, own.owner.checks
-        return [name for name in found if name.check in checks and name.stream not in known]
+        others = (name for name in found if name.check in checks and name.stream not in known)
+        return sorted(others, key=self._layout.order)
 
     def _log_once(self, path: str, error: Exception) -> None:
         if path not in self._logged:

@@ -33,7 +33,7 @@ from forebay.model.options import Codec
 from forebay.storage.codec import Encoded, codec_name
 from forebay.storage.disk import Disk
 from forebay.storage.frames import LONGEST_PAYLOAD, Record, size_for
-from forebay.storage.layout import NOTES, Layout
+from forebay.storage.layout import HEARTBEAT, NOTES, Layout
 from forebay.storage.spool.adoption import AdoptedParts
 from forebay.storage.spool.notes import Note, read_notes, write_notes
 from forebay.storage.spool.part import Part
@@ -59,6 +59,8 @@ class Spool:
 
     Args:
         former_name: The batcher's name in format 1, if that was another.
+        records_last_put: Record when this process last put an item, so that its part is replayed after the
+            parts of processes that had ended by then.
 
     Raises:
         StorageError: `dir` is another batcher's or user's, is in a newer format, or cannot be used.
@@ -75,6 +77,7 @@ class Spool:
         lock: RLock,
         codec: Codec | None = None,
         former_name: str | None = None,
+        records_last_put: bool = False,
         disk: Disk | None = None,
     ) -> None:
         self._lock = lock
@@ -95,6 +98,7 @@ class Spool:
                 codec=codec_name(codec),
                 fsync=fsync,
                 max_disk=max_disk,
+                records_last_put=records_last_put,
             )
             self._adopted = AdoptedParts(self._own)
             self._create_own_part()
@@ -167,8 +171,10 @@ class Spool:
             with self._lock:
                 self._to_mark.update(dict.fromkeys(part.settle(numbers), part))
 
-    def holds(self, stream: str) -> bool:
-        return self._part(stream) is not None
+    def unsettled_adopted(self) -> list[str]:
+        """The adopted streams that still have items."""
+        parts = list(self._adopted.parts.items())
+        return [stream for stream, part in parts if not all(each.settled for each in part.segments[:])]
 
     def floor(self, stream: str) -> int:
         """The number below which nothing of `stream` can ever be replayed. 0 if it is not held."""
@@ -226,7 +232,7 @@ class Spool:
         return [(number, Encoded.by(part.codec, data)) for number, data in part.read(start, limit)]
 
     def adopt(self, max_bytes: float = math.inf) -> list[tuple[str, int]]:
-        """Take over the parts of processes that have ended, oldest first: their streams and record counts.
+        """Take over the parts of processes that have ended, in `order`: their streams and record counts.
 
         Counting reads each part through. It stops before the part that would take that past `max_bytes`.
         """
@@ -236,11 +242,24 @@ class Spool:
         """Whether to call `adopt` now. Peers take turns, or polling would cost the square of their number."""
         return not self.peers or self._layout.take_turn_to_poll(seconds)
 
-    def ended_streams(self) -> set[str]:
-        """The streams of ended processes that still have records, whether or not they have been adopted."""
-        layout, own = self._layout, self._own
-        others = (part for part in layout.parts() if part != own.name and part.check in own.owner.checks)
-        return {part.stream for part in others if layout.has_ended(part) and layout.shapes(part)}
+    def order(self, stream: str) -> int:
+        """An adopted stream's place among those that are to be replayed. The lowest goes first."""
+        return self._layout.order(part.name) if (part := self._part(stream)) else 0
+
+    def ended_elsewhere(self) -> list[tuple[str, int, bytes]]:
+        """The stream, order and heartbeat of each ended run that has records and is not held here."""
+        layout = self._layout
+        return [
+            (part.stream, layout.order(part), layout.heartbeat(part))
+            for part in layout.parts()
+            if part.check in self._own.owner.checks and self._part(part.stream) is None
+            if layout.has_ended(part) and layout.shapes(part)
+        ]
+
+    def write_heartbeat(self, stream: str, heartbeat: bytes) -> None:
+        if (part := self._part(stream)) is not None and heartbeat != self._layout.heartbeat(part.name):
+            with suppress(OSError):  # On a full disk the other processes stop waiting, and log it.
+                part.disk.create(f"{part.path}/{HEARTBEAT}", heartbeat)
 
     def notes(self, stream: str) -> list[Note]:
         """The notes that an adopted part's last holder left on items that are still unsettled."""

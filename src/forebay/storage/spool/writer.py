@@ -13,12 +13,14 @@ from __future__ import annotations
 import errno
 from _thread import RLock
 from contextlib import suppress
+from mmap import mmap
+from time import time_ns
 from typing import Any
 from zlib import crc32
 
 from forebay.storage.disk import FileLock
 from forebay.storage.frames import END, FRAME, Shape, size_for
-from forebay.storage.layout import LOCK, NEW, RUNNING, Layout
+from forebay.storage.layout import LAST_PUT, LOCK, NEW, RUNNING, Layout
 from forebay.storage.manifest import claim, write_owner
 from forebay.storage.spool.part import Part
 from forebay.storage.spool.segment import Segment
@@ -32,6 +34,7 @@ _EMPTY_STORE_AND_JOURNAL = 2**17
 _HEADER = FRAME.size
 _END = len(END)
 _pack = FRAME.pack
+_store_time = LAST_PUT.pack_into
 
 
 class PartWriter(Part):
@@ -53,6 +56,7 @@ class PartWriter(Part):
         codec: str,
         fsync: bool,
         max_disk: int,
+        records_last_put: bool,
     ) -> None:
         self.owner = claim(layout, name, former_name)
         super().__init__(layout, layout.new_part(stream, self.owner.check), lock, fsync, codec)
@@ -61,6 +65,8 @@ class PartWriter(Part):
         self.file_locks: dict[str, FileLock] = {}
         self._names = name, former_name
         self._max_disk = max_disk
+        self._records_last_put = records_last_put
+        self._last_put: mmap | None = None
         self._created = self._folders_synced = False
         self._last_used = 0
         self._largest = _LARGEST_SEGMENT
@@ -76,6 +82,9 @@ class PartWriter(Part):
             self.disk.make_private(self.layout.spool)
             self.disk.make_private(draft)
             write_owner(self.layout, *self._names, scratch=draft)
+            if self._records_last_put and self._last_put is None:
+                self.disk.remove(f"{draft}/{RUNNING}")  # which an attempt on a full disk may have left
+                self._last_put = self.disk.allocate(f"{draft}/{RUNNING}", LAST_PUT.size)
             for name in (RUNNING, LOCK):
                 if (held := self.file_locks.get(name) or self.disk.lock(f"{draft}/{name}")) is None:
                     raise BlockingIOError(errno.EAGAIN, "another process holds the lock", draft)
@@ -99,6 +108,8 @@ class PartWriter(Part):
             if number < following:
                 raise ValueError(f"record {number} would follow record {following - 1}")
             segment.gone.add(following, number)
+        if self._last_put is not None:
+            _store_time(self._last_put, 0, time_ns())
         mapped[start : stop + _END] = _pack(marker, slot, length, crc32(payload, slot + 1)) + payload + END
         segment.end = (number + 1, stop, start)
         return True
@@ -193,6 +204,8 @@ class PartWriter(Part):
         return super().remove_if_empty()
 
     def unmap(self) -> None:
+        if self._last_put is not None:
+            self._last_put.close()
         for segment in self.segments[:]:
             segment.unmap()
 

@@ -64,6 +64,7 @@ class Closing:
             limits.append(max(since, isolating, *excused) + DEADLINES.failing_sink)
             if deadline < math.inf and self.state.held > MANY_ITEMS:
                 limits.append(since + DEADLINES.failing_with_many_items)
+        limits.append(max(self.state.backlog.elsewhere_since, self._draining_since) + DEADLINES.peer)
         for began, _ in self._scheduler.running.values():
             limits.append(max(began + DEADLINES.one_call, results.last_success + DEADLINES.failing_sink))
         return min(limits)

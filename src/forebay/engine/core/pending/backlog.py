@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from bisect import insort
 from collections import deque
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from forebay.engine.core.pending_batch import Tag
 
@@ -24,6 +27,8 @@ class StreamBacklog:
     """When the item with each count was stored, about one a second."""
     crashed_below: int = 0
     """An item numbered below this may have killed a process."""
+    order: float = math.inf
+    """Of the adopted streams, the one with the lowest is loaded first."""
 
     def note_time(self, now: float) -> None:
         if self.stored == self.loaded:
@@ -38,7 +43,7 @@ class StreamBacklog:
 
 
 class Backlog:
-    """Owns the counts for adopted streams, in the order adopted, then this process's. It needs the lock."""
+    """Owns the counts for adopted streams, in their `order`, then this process's. It needs the lock."""
 
     def __init__(self, stream: str) -> None:
         self.own = StreamBacklog(stream)
@@ -49,6 +54,8 @@ class Backlog:
         """Those of this process's items, by number."""
         self.counting = False
         """What earlier processes left is still being counted. It goes before this process's items."""
+        self.elsewhere_since = math.inf
+        """Since when another process has held items that must go before this one's. Infinite if none does."""
         self._adopted: list[StreamBacklog] = []
 
     @property
@@ -64,12 +71,39 @@ class Backlog:
     def has_adopted(self) -> bool:
         return self.count > self.own.stored - self.own.loaded
 
-    def adopt(self, stream: str, count: int, already_dead: set[int], now: float) -> StreamBacklog:
-        self._adopted.append(
-            StreamBacklog(stream, stored=count, already_dead=already_dead, times=deque([(0, now)]))
+    def adopt(
+        self,
+        stream: str,
+        count: int,
+        already_dead: set[int],
+        now: float,
+        order: float = math.inf,
+        crashed_below: int = 0,
+    ) -> None:
+        times = deque([(0, now)])
+        adopted = StreamBacklog(
+            stream,
+            stored=count,
+            already_dead=already_dead,
+            times=times,
+            crashed_below=crashed_below,
+            order=order,
         )
+        insort(self._adopted, adopted, key=attrgetter("order"))
         self.count += count
-        return self._adopted[-1]
+
+    def set_counting(self, counting: bool) -> None:
+        self.counting = counting
+
+    def set_held_elsewhere(self, is_held: bool, now: float) -> None:
+        self.elsewhere_since = min(self.elsewhere_since, now) if is_held else math.inf
+
+    def advance(self, backlog: StreamBacklog, count: int, start: int) -> None:
+        """Note that `count` items of a stream have left the backlog, and that the rest begin at `start`."""
+        backlog.start = start
+        backlog.loaded += count
+        self.count -= count
+        self.loaded += count
 
     def spill(self, number: int, tag: Tag | None, now: float) -> None:
         own = self.own

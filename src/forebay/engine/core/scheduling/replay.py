@@ -2,7 +2,8 @@
 
 If the sink updates rows, a replayed item must not overwrite what was put after its process ended. So this
 process's own items wait for two things: a look for ended peers that began after they were put, and the items
-of any such peer, whichever process has adopted them.
+of any such peer, whichever process has adopted them. Adopted items wait likewise for those of a peer that
+ended before their own process's last put, which `order` tells.
 """
 
 from __future__ import annotations
@@ -30,8 +31,8 @@ class Replay:
         self._next_size = 0
         self._looked_below = math.inf
         """This process's items below this number need no further look for ended peers."""
-        self._others_replaying = False
-        """The last look found an ended peer whose items another process has yet to write."""
+        self._first_elsewhere = math.inf
+        """The lowest `order` among ended peers whose items another process has yet to write."""
         self._loaded_crashed = False
         """The last load held an item that may have killed a process."""
 
@@ -39,7 +40,14 @@ class Replay:
         self._looked_below = 0
 
     def adopt(
-        self, stream: str, count: int, pin: int | None, already_dead: set[int], crashed_below: int, now: float
+        self,
+        stream: str,
+        count: int,
+        pin: int | None,
+        already_dead: set[int],
+        crashed_below: int,
+        order: int,
+        now: float,
     ) -> None:
         """Take over the items that a process left in the spool."""
         state = self.state
@@ -48,7 +56,7 @@ class Replay:
         is_awaited = state.backlog.counting or (self._peers_go_first and state.pending)
         if count and (state.phase in RUNNING or (is_awaited and state.phase not in STOPPED)):
             state.gather()  # or an open window would let new items past the adopted items
-            state.backlog.adopt(stream, count, already_dead, now).crashed_below = crashed_below
+            state.backlog.adopt(stream, count, already_dead, now, order, crashed_below)
             state.counters.recovered += count
             self._update_waiting()
             state.wake_worker()
@@ -56,7 +64,7 @@ class Replay:
     def set_counting(self, counting: bool) -> None:
         """Say whether more is about to be adopted, which new items, `flush` and `close` must wait for."""
         state = self.state
-        state.backlog.counting = counting
+        state.backlog.set_counting(counting)
         state.wake_worker()
         state.producers.wake_first()
         state.wake_watchers()
@@ -76,16 +84,22 @@ class Replay:
     def look_again(self) -> LookForPeers | None:
         return LookForPeers(self.state.next_number, again=True) if self._others_replaying else None
 
-    def looked(self, look: LookForPeers, others_replaying: bool) -> None:
-        if not others_replaying:
-            self._looked_below = max(self._looked_below, look.below)
-        self._others_replaying = others_replaying
+    def looked(self, below: int, first_elsewhere: float, now: float) -> None:
+        """Record a look that began when this process's next item was numbered `below`."""
+        self._first_elsewhere = first_elsewhere
+        self.state.backlog.set_held_elsewhere(self._others_replaying, now)
+        if self._others_replaying:
+            self.state.wake_worker()  # to look again
+        else:
+            self._looked_below = max(self._looked_below, below)
         self._update_waiting()
 
     def next_load(self) -> Load | None:
         """What to read, if there is room for it."""
         state, backlog = self.state, self.state.backlog.streams()[0]
         if not self._fits(self._next_size) or (backlog is state.backlog.own and state.backlog.counting):
+            return None
+        if backlog is not state.backlog.own and backlog.order > self._first_elsewhere:
             return None
         # Only an item that is being written alone can be blamed for a crash.
         if (self._loaded_crashed or backlog.start < backlog.crashed_below) and self._is_replaying():
@@ -100,7 +114,7 @@ class Replay:
         if state.phase in STOPPED:
             return
         state.gather()
-        before, self._next_size = backlog.loaded, 0
+        self._next_size = 0
         self._loaded_crashed = backlog.start < backlog.crashed_below
         for number, item, key, size, estimate, error, cause in found:
             if not self._fits(needed := size if state.options.capacity_bytes else estimate):
@@ -117,17 +131,18 @@ class Replay:
                 batch = state.accumulator.open_batch(backlog.stream, key, size, backlog.oldest_time(), number)
                 state.hold(batch, item, number, size, tag, estimate)
                 state.accumulator.mark_ready(batch, "time")
-            backlog.start = number + 1
-            backlog.loaded += 1
+            state.backlog.advance(backlog, 1, number + 1)
         if not found:
             # The rest were damaged after they were counted. The spool has reported them and kept them aside.
             state.counters.dropped += load.stored - backlog.loaded
-            backlog.loaded = load.stored
-        state.backlog.count -= backlog.loaded - before
-        state.backlog.loaded += backlog.loaded - before
+            state.backlog.advance(backlog, load.stored - backlog.loaded, backlog.start)
         self._update_waiting()
         state.producers.wake_first()
         state.wake_watchers()
+
+    @property
+    def _others_replaying(self) -> bool:
+        return self._first_elsewhere < math.inf
 
     @property
     def _peers_go_first(self) -> bool:

@@ -145,6 +145,12 @@ class Scheduler:
     def is_running(self, kind: type[Job]) -> bool:
         return any(isinstance(job, kind) for _, job in self.running.values())
 
+    def last_active(self, now: float) -> float:
+        """A time that stops advancing if a job hangs, or if no worker comes for a job that is due."""
+        if self.running:
+            return min(began for began, _ in self.running.values())
+        return now if now < self._next_event(now) < math.inf else self._now
+
     def calls_running(self) -> list[Call]:
         return [
             job.call
