@@ -3,16 +3,17 @@
 import asyncio
 import sys
 import types
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import UTC, date, datetime
 
 import pytest
 
-from forebay import AsyncBatcher, Batcher, Closed, Full, PutTimeout
+from forebay import AsyncBatcher, Batcher, Closed, Full, PutTimeout, Unavailable
 from forebay.testing import InlineBatchers, ManualBatcher, RecordingSink
 from tests import needs
 from tests.orm.support import DJANGO, numbered, on
 from tests.servers.process import wait_until
+from tests.servers.relay import Relay
 
 needs.module("django")
 
@@ -301,3 +302,33 @@ def test_a_stamped_model_with_relations_is_written_and_its_registry_is_left_alon
         assert orm.send(rows, "Profile", key="pk", on_conflict="update") == []
         assert list(orm.Profile.objects.get(pk=1).profile_set.values_list("seen")) == [(day,), (day,)]
     assert not apps.all_models.get("forebay")
+
+
+@pytest.mark.slow
+@on("django-mariadb")
+def test_a_silent_server_is_an_outage(orm, monkeypatch):
+    monkeypatch.setattr("forebay.sinks.sql.django.backend._SILENT_SECONDS", 3)
+    with Relay(orm.db.server.port) as relay:
+        orm.configure(PORT=relay.port, CONN_MAX_AGE=None)
+        sink = orm.sink()
+        sink([{"n": 1}])
+        relay.go_silent()
+        with pytest.raises(Unavailable):
+            sink([{"n": 2}])
+    assert orm.db.rows("n") == [(1,)]
+
+
+@on("django-postgres")
+def test_only_the_sinks_own_connection_gets_time_limits_and_the_settings_overrule_them(orm):
+    from django.db import connection
+
+    from forebay.integrations.django import DjangoTransaction
+
+    orm.configure(OPTIONS={"sslmode": "disable", "keepalives_idle": 7})
+    seen = {}
+    with closing(
+        DjangoTransaction(lambda _: seen.update(connection.get_connection_params()), name="n")
+    ) as sink:
+        sink([1])
+    assert (seen["tcp_user_timeout"], seen["keepalives_idle"]) == (60_000, 7)
+    assert "tcp_user_timeout" not in connection.get_connection_params()

@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from random import Random
 
 import pytest
 
@@ -428,3 +429,14 @@ def test_mistakes_in_the_options_are_named(orm):
         orm.sink(key="n", on_conflict="update")
     with pytest.raises(ValueError, match='pass on_conflict="update"'):
         orm.sink(add="n")
+
+
+@on("django-mariadb", "sync-mariadb")
+def test_floats_inside_json_keep_every_digit(orm):
+    """The JSON parser of Oracle's MySQL would change about one in ten."""
+    random, sink = Random(1), orm.sink(key="slug", on_conflict="update")
+    for _ in "insert", "update":
+        documents = [{"é'%s:x\\": [random.random() for _ in range(50)], "n": [None, True, 2**63]}, 0.1 + 0.2]
+        documents += [{"plain": 1.5}, ["1e5", {}], None]
+        orm.write(sink, [{"slug": str(n), "data": data} for n, data in enumerate(documents)])
+        assert orm.column("data") == documents

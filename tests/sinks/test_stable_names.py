@@ -1,8 +1,10 @@
 """Names are stored in users' folders and ledgers. These were recorded from 0.2.0, and must never change."""
 
+import json
+
 import pytest
 
-from forebay import sinks
+from forebay import Batcher, sinks
 from tests import needs
 
 NAMES = [
@@ -83,3 +85,15 @@ def test_an_engine_keeps_its_name(url, name):
     sa = needs.module("sqlalchemy")
     table = sa.Table("t", sa.MetaData(), sa.Column("id", sa.Integer))
     assert sinks.SQLAlchemy(sa.create_engine(url), table).name == name
+
+
+def test_an_engine_has_one_name_in_every_version_of_sqlalchemy_and_keeps_its_folder(tmp_path):
+    """Only from 2.1 does SQLAlchemy quote the database when it spells a URL."""
+    sa = needs.module("sqlalchemy")
+    table = sa.Table("t", sa.MetaData(), sa.Column("id", sa.Integer))
+    sink = sinks.SQLAlchemy(sa.create_engine(sa.URL.create("sqlite", database="/zoë/a@b.db")), table)
+    assert sink.name == "sqlite:////zo%C3%AB/a%40b.db/t"
+    with Batcher(lambda batch: None, name="sqlite:////zoë/a@b.db/t", dir=tmp_path) as former:
+        former.put(1)
+    with Batcher(sink, dir=tmp_path):
+        assert json.loads((tmp_path / "forebay.json").read_text())["name"] == sink.name

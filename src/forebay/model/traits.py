@@ -103,7 +103,7 @@ class SinkTraits:
     destination: Mapping[str, Any] | None = _attribute(_instance_of(dict))
     """The arguments of the command's `open_sink` that make this sink again."""
     former_name: str | None = _attribute(_instance_of(str))
-    """The name that the sink had in format 1."""
+    """The name that the sink had in an earlier release."""
 
     # For `forebay pipe`.
     path: str | os.PathLike[str] | None = _attribute(_instance_of(str, os.PathLike))

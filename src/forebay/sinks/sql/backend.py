@@ -10,6 +10,7 @@ from typing import Any
 from forebay.errors import Broken, Refusal, SinkError, Unavailable
 from forebay.rows import LONE_SURROGATE, shown
 from forebay.sinks.sql.dialects import DIALECTS, Dialect
+from forebay.sinks.sql.loan import Loan
 
 
 class Outdated(Exception):
@@ -70,6 +71,10 @@ class Backend(ABC):
 
     @abstractmethod
     def commit(self) -> None: ...
+
+    @abstractmethod
+    def lend(self) -> Loan:
+        """Get ready for the user's own statements, in the open transaction."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -20,12 +20,14 @@ class Connector(ABC):
 
     Attributes:
         name: The database, as sinks' names show it. It holds no secret.
+        path: The database's file, if forebay opens one.
         has_ledger: The ledger's statements can be spelt for this kind of database.
         is_async: The driver waits on an event loop, so `run` must be called through `call_async`.
         connects_at_open: A sink's `open` connects. An application's ORM is left alone until the first write.
     """
 
     name: str
+    path: str | None = None
     has_ledger = True
     is_async = False
     connects_at_open = True

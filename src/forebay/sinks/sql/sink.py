@@ -46,7 +46,7 @@ class SQLSink:
         ledger: bool = True,
     ) -> None:
         self.name = name
-        self.connector = connector
+        self.connector, self.path = connector, connector.path
         self.make_writer = make_writer
         self.has_ledger = ledger and connector.has_ledger
         self._overwrite, self._retry_id = False, ""

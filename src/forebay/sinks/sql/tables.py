@@ -63,8 +63,7 @@ class Tables(NamedSink):
         self.is_idempotent = all(sink.is_idempotent for sink in sinks)
         self.keeps_newer = all(sink.keeps_newer for sink in sinks)
         self.partition_by = _same_partition if self.updates else None
-        traits = SinkTraits.of(lead)
-        self.batch_size, self.path = traits.batch_size, traits.path
+        self.batch_size = SinkTraits.of(lead).batch_size
 
     def count_ignored(self) -> int:
         return sum(sink.ignored for sink in self._sinks)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, Error, connections, router, transaction
@@ -11,7 +11,12 @@ from django.db import DEFAULT_DB_ALIAS, Error, connections, router, transaction
 from forebay.process.sqlite_fork import no_fork
 from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.dialects import DIALECTS
-from forebay.sinks.sql.orm.backend import OrmBackend
+from forebay.sinks.sql.loan import Loan
+from forebay.sinks.sql.orm.backend import OrmBackend, OrmLoan
+from forebay.sinks.sql.postgres.sink import tcp_limits
+
+_SILENT_SECONDS = 60
+"""A connection is given up once its server has been silent this long. MySQL waits 50 s for a lock."""
 
 
 def in_test_case(connection: Any) -> bool:
@@ -81,11 +86,7 @@ class DjangoBackend(OrmBackend):
         own, threads = self._own, connections[self._own.alias]
         is_open = threads.connection is not None and (threads.in_atomic_block or threads.autocommit)
         connection, settings = threads if is_open else own, threads.settings_dict
-        own.settings_dict = settings | {"AUTOCOMMIT": True}  # without this setting, `atomic` never commits
-        if settings["OPTIONS"].get("pool"):
-            # A pool that was opened in a server's master would be shared by all the workers that it forks.
-            options = {name: value for name, value in settings["OPTIONS"].items() if name != "pool"}
-            own.settings_dict |= {"OPTIONS": options, "CONN_MAX_AGE": None}
+        own.settings_dict = _own_settings(settings, own.vendor)
         with nullcontext() if self.is_server else no_fork(str(settings["NAME"])):
             connections[own.alias] = self.connection = connection
             try:
@@ -128,5 +129,45 @@ class DjangoBackend(OrmBackend):
             cursor.execute(statement)
             return int(cursor.rowcount)
 
+    def lend(self) -> Loan:
+        return DjangoLoan(self)
+
     def close(self) -> None:
         self._own.close()
+
+
+def _own_settings(settings: dict[str, Any], vendor: str) -> dict[str, Any]:
+    """The application's settings, as they suit a connection that only forebay uses."""
+    limits: dict[str, int] = {}
+    if vendor == "postgresql":
+        limits = tcp_limits(_SILENT_SECONDS) | {"connect_timeout": 10}
+    elif vendor == "mysql" and not settings["ENGINE"].startswith("mysql.connector"):
+        limits = {"connect_timeout": 10, "read_timeout": _SILENT_SECONDS, "write_timeout": _SILENT_SECONDS}
+    options = limits | settings["OPTIONS"]
+    own = settings | {"OPTIONS": options, "AUTOCOMMIT": True}  # without AUTOCOMMIT, `atomic` never commits
+    # A pool that was opened in a server's master would be shared by all the workers that it forks.
+    return own | {"CONN_MAX_AGE": None} if options.pop("pool", None) else own
+
+
+class DjangoLoan(OrmLoan):
+    def __init__(self, backend: Any) -> None:
+        super().__init__(backend, backend.connection.connection)
+        self._watching = ExitStack()
+        self._watching.enter_context(self.connection.execute_wrapper(self._watch))
+
+    def _watch(self, execute: Callable[..., Any], *statement: Any) -> Any:
+        self._before_statement()
+        try:
+            outcome = execute(*statement)
+        except Exception as error:
+            self.cause = error if self._sqlite_rolled_back() else None
+            raise
+        self._after_statement()
+        return outcome
+
+    def end(self, error: Exception | None) -> None:
+        self._watching.close()
+        self.ended_by_write = self.connection.closed_in_transaction
+        self.rolled_back = self.cause is not None
+        # Django refuses statements while this flag is set. The error that follows rolls back all the same.
+        self.aborted, self.connection.needs_rollback = self.connection.needs_rollback, False

@@ -11,7 +11,6 @@ from django.db import connections
 from forebay.model.traits import built_in
 from forebay.sinks.sql.dialects import DIALECTS
 from forebay.sinks.sql.django.backend import DjangoConnector
-from forebay.sinks.sql.function.loans import DjangoLoan
 from forebay.sinks.sql.function.sink import FunctionSink, check_write, no_ledger
 
 
@@ -33,7 +32,7 @@ class DjangoTransaction(FunctionSink):
         connector = DjangoConnector(using)
         if (vendor := connections[connector.alias()].vendor) not in DIALECTS:
             raise no_ledger(vendor)
-        super().__init__(name, connector, partial(_call_with_items, write), DjangoLoan)
+        super().__init__(name, connector, partial(_call_with_items, write))
 
 
 def _call_with_items(write: Callable[[list[Any]], object], connection: Any, items: list[Any]) -> object:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
-from functools import cache, reduce
+from collections.abc import Callable, Sequence
+from functools import cache, partial, reduce
 from operator import or_
 from typing import Any
 
 from django.apps.registry import Apps
 from django.db import models
+from django.db.models.expressions import RawSQL
 
 from forebay.sinks.sql.django.backend import DjangoBackend
 from forebay.sinks.sql.django.fields import Fields, now_for
@@ -41,6 +42,16 @@ class DjangoWriter(OrmWriter):
         field = self._fields.by_name[name]
         in_database = getattr(field, "db_default", models.NOT_PROVIDED) is not models.NOT_PROVIDED
         return in_database or (field.has_default() and field.default is not None)
+
+    def json_encoders(self) -> dict[str, Callable[[Any], Any]]:
+        return {
+            name: partial(field.get_db_prep_save, connection=self.backend.connection)
+            for name, field in self._fields.by_name.items()
+            if isinstance(field, models.JSONField)
+        }
+
+    def as_value(self, sql: str) -> Any:
+        return RawSQL(sql, ())
 
     def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:
         found = self._matching(matches).order_by(*names)

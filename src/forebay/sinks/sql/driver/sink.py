@@ -28,6 +28,8 @@ class DriverSink(TableSink):
         destination: All the arguments of `from_url` that make the same sink.
     """
 
+    connector_class: Callable[..., Connector]
+    """For `Transaction`. It takes a URL, a password and a timeout or, for a file, its path and `create`."""
     snapshot = staticmethod(snapshot)
     batch_size = 5_000
     """The default for a batcher. A transaction has a fixed cost, which is small beside this many rows."""

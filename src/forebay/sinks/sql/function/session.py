@@ -23,9 +23,9 @@ from forebay.errors import BadItem, Broken, PartlyWritten, SinkError, Unavailabl
 from forebay.redaction import full_text
 from forebay.rows import deep_copy
 from forebay.sinks.sql.backend import Backend
-from forebay.sinks.sql.function.loans import Loan
 from forebay.sinks.sql.function.marker import Marker, marker_stream
 from forebay.sinks.sql.ledger import NAME, Claim
+from forebay.sinks.sql.loan import Loan
 from forebay.sinks.sql.named import NamedWriter
 from forebay.sinks.sql.session import Session
 from forebay.sinks.sql.writer import Scope
@@ -34,23 +34,12 @@ _SAVEPOINT = "SAVEPOINT forebay_write"
 
 
 class FunctionWriter(NamedWriter):
-    """Calls `function(connection, items)` with the items that are not yet written.
-
-    Attributes:
-        lend: Takes the backend, whose transaction has begun.
-    """
+    """Calls `function(connection, items)` with the items that are not yet written."""
 
     needs_new_items = True
 
-    def __init__(
-        self,
-        function: Callable[[Any, list[Any]], object],
-        lend: Callable[[Any], Loan],
-        name: str,
-        backend: Backend,
-    ) -> None:
+    def __init__(self, function: Callable[[Any, list[Any]], object], name: str, backend: Backend) -> None:
         super().__init__(name, backend)
-        self.lend = lend
         self._function = function
         self._schema: str | None = None
 
@@ -82,7 +71,6 @@ class FunctionWriter(NamedWriter):
 class FunctionSession(Session):
     """A session that does not trust its writer to leave the transaction open."""
 
-    writer: FunctionWriter
     _marker: Marker | None = None
     """This attempt's marker, or None if the batch is written without the ledger."""
     _transaction_vanished = False
@@ -122,7 +110,7 @@ class FunctionSession(Session):
         if marked:  # the batcher splits the batch, and so writes its other items
             raise BadItem("write ended its transaction when it last had some of these items")
         self._on_marker(Marker.add)
-        loan = self.writer.lend(self.backend)
+        loan = self.backend.lend()
         self.backend.execute(_SAVEPOINT)
         began, error = time.monotonic(), None
         try:

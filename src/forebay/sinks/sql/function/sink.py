@@ -12,16 +12,13 @@ from forebay.model.traits import built_in
 from forebay.model.url import URL
 from forebay.rows import deep_copy
 from forebay.sinks import messages
+from forebay.sinks.catalog import BY_SCHEME
 from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.driver.login import Password
-from forebay.sinks.sql.function import loans
 from forebay.sinks.sql.function.session import FunctionSession, FunctionWriter
-from forebay.sinks.sql.mysql.sink import MySQLConnector
 from forebay.sinks.sql.named import NamedSink
-from forebay.sinks.sql.postgres.sink import PostgresConnector
 from forebay.sinks.sql.sink import AsyncSQLSink
 from forebay.sinks.sql.sqlalchemy.connector import SQLAlchemyConnector
-from forebay.sinks.sql.sqlite.sink import SQLiteConnector
 from forebay.sinks.urls import local_path
 
 _GIVE_DATABASE = "give a sqlite://, postgresql:// or mysql:// URL, or a SQLAlchemy engine"
@@ -34,14 +31,8 @@ class FunctionSink(NamedSink):
     snapshot = staticmethod(deep_copy)
     updates = True  # the function may overwrite rows
 
-    def __init__(
-        self,
-        name: str,
-        connector: Connector,
-        function: Callable[[Any, list[Any]], object],
-        loan: type[loans.Loan],
-    ) -> None:
-        super().__init__(name, connector, partial(FunctionWriter, function, loan))
+    def __init__(self, name: str, connector: Connector, function: Callable[[Any, list[Any]], object]) -> None:
+        super().__init__(name, connector, partial(FunctionWriter, function))
 
 
 @built_in
@@ -75,12 +66,11 @@ class Transaction(FunctionSink):
         password: Password = None,
         timeout: float = messages.TIMEOUT,
     ) -> None:
-        connector, loan = _reach(database, password, timeout)
+        connector = _reach(database, password, timeout)
         check_write(write, "connection", "items", may_be_async=connector.is_async)
         if is_async(write):
             write = partial(_await_write, database, write)
-        super().__init__(name, connector, write, loan)
-        self.path = connector.path if isinstance(connector, SQLiteConnector) else None
+        super().__init__(name, connector, write)
 
 
 @built_in
@@ -105,17 +95,16 @@ def check_write(write: Any, *parameters: str, may_be_async: bool = False) -> Non
         raise ValueError(f"write has other parameters ({error}); {usage}") from None
 
 
-def _reach(database: Any, password: Password, timeout: float) -> tuple[Connector, type[loans.Loan]]:
-    scheme = URL(database, strict=False).base_scheme if isinstance(database, str) else None
-    if scheme in ("postgresql", "postgres"):
-        return PostgresConnector(database, password, timeout), loans.PsycopgLoan
-    if scheme in ("mysql", "mariadb"):
-        return MySQLConnector(database, password, timeout), loans.PyMySQLLoan
+def _reach(database: Any, password: Password, timeout: float) -> Connector:
+    scheme = URL(database, strict=False).base_scheme if isinstance(database, str) else ""
+    kind = BY_SCHEME.get(scheme)
+    connect: Callable[..., Connector] | None = getattr(kind and kind.load(), "connector_class", None)
+    if kind and connect and not kind.takes_path:
+        return connect(database, password, timeout)
     if password is not None or timeout != messages.TIMEOUT:
         raise ValueError("password and timeout apply only to a postgresql:// or mysql:// URL; leave them out")
-    if scheme == "sqlite":
-        path = local_path(scheme, database.partition("://")[2])
-        return SQLiteConnector(path, create=True), loans.SQLiteLoan
+    if connect:
+        return connect(local_path(scheme, database.partition("://")[2]), create=True)
     if not hasattr(database, "dialect"):
         # The text is not repeated, since it may hold a password.
         what = "no URL of a SQL sink" if isinstance(database, str) else f"a {type(database).__name__}"
@@ -123,7 +112,7 @@ def _reach(database: Any, password: Password, timeout: float) -> tuple[Connector
     connector = SQLAlchemyConnector(database)
     if not connector.has_ledger:
         raise no_ledger(database.dialect.name)
-    return connector, loans.SQLAlchemyLoan
+    return connector
 
 
 def no_ledger(vendor: str) -> ValueError:

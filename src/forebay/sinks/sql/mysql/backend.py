@@ -19,6 +19,7 @@ from forebay.recognition import mysql_numbers
 from forebay.sinks.sql.backend import note_packet_limit
 from forebay.sinks.sql.driver.backend import DriverBackend
 from forebay.sinks.sql.driver.login import GRACE, Login
+from forebay.sinks.sql.loan import Loan
 from forebay.sinks.sql.mysql import errors
 from forebay.sinks.sql.mysql.tls import tls_settings
 from forebay.sinks.sql.table import Column
@@ -132,13 +133,9 @@ class MySQLBackend(DriverBackend):
     def change(self, statement: str | bytes) -> int:
         return int(self.connection.query(statement))
 
-    def lend(self) -> None:
-        """Get ready for the user's own statements, in the open transaction.
-
-        If the server rolls the transaction back and that error is swallowed, no later statement may commit.
-        """
+    def lend(self) -> Loan:
         self._was_lent = True
-        self.connection.autocommit(False)
+        return PyMySQLLoan(self)
 
     def commit(self) -> None:
         self.connection.commit()
@@ -167,3 +164,14 @@ class MySQLBackend(DriverBackend):
                 f"{self.packet_limit}; raise that, or shorten the row",
                 code="value",
             )
+
+
+class PyMySQLLoan(Loan):
+    def __init__(self, backend: Any) -> None:
+        super().__init__(backend)
+        self.idle_seconds = backend.seconds
+        # If the server rolls back and `write` swallows that error, no later statement may commit.
+        self.connection.autocommit(False)
+
+    def end(self, error: Exception | None) -> None:
+        self.ended_by_write = self.connection._closed  # `open` is also false if the connection was lost

@@ -29,40 +29,6 @@ _PARAMETERS: dict[str, Callable[[str], Any]] = {
 }
 
 
-@built_in
-class MySQL(DriverSink):
-    """Writes mappings or records as rows, each batch in one transaction, exactly once.
-
-    Its sessions are strict whatever the server's mode, and it refuses a table that cannot roll back.
-
-    Args:
-        url: `mysql://user:password@host:port/database`. It may have PyMySQL's `unix_socket`,
-            `connect_timeout` and `ssl_*` parameters. The connection's character set is always utf8mb4.
-        table: `name` or `database.name`. With `schema`, which names the database, a dot is just a dot.
-        password: Replaces the URL's. A function is called for each new connection.
-        timeout: The most seconds to wait for a lock or a reply.
-        options: `create`, `key`, `on_conflict` and the others that `JSONTextOptions` lists.
-    """
-
-    def __init__(
-        self,
-        url: str,
-        table: str,
-        *,
-        schema: str | None = None,
-        password: Password = None,
-        timeout: float = messages.TIMEOUT,
-        **options: Unpack[JSONTextOptions],
-    ) -> None:
-        place, schema, target = locate(url, check_target(table, options, JSONTextOptions), schema)
-        connector = MySQLConnector(url, password, timeout, schema)
-        from forebay.sinks.sql.mysql.table import MySQLTable
-
-        schema = schema or connector.schema
-        name = f"{connector.server}/{schema}/{target.table}"
-        super().__init__(name, place, connector, target, partial(MySQLTable, schema))
-
-
 class MySQLConnector(Connector):
     """Its `schema` is the URL's database or, if the URL names none, the one given."""
 
@@ -90,6 +56,42 @@ class MySQLConnector(Connector):
         from forebay.sinks.sql.mysql.backend import MySQLBackend
 
         return MySQLBackend(self._login, self.schema, self._timeout)
+
+
+@built_in
+class MySQL(DriverSink):
+    """Writes mappings or records as rows, each batch in one transaction, exactly once.
+
+    Its sessions are strict whatever the server's mode, and it refuses a table that cannot roll back.
+
+    Args:
+        url: `mysql://user:password@host:port/database`. It may have PyMySQL's `unix_socket`,
+            `connect_timeout` and `ssl_*` parameters. The connection's character set is always utf8mb4.
+        table: `name` or `database.name`. With `schema`, which names the database, a dot is just a dot.
+        password: Replaces the URL's. A function is called for each new connection.
+        timeout: The most seconds to wait for a lock or a reply.
+        options: `create`, `key`, `on_conflict` and the others that `JSONTextOptions` lists.
+    """
+
+    connector_class = MySQLConnector
+
+    def __init__(
+        self,
+        url: str,
+        table: str,
+        *,
+        schema: str | None = None,
+        password: Password = None,
+        timeout: float = messages.TIMEOUT,
+        **options: Unpack[JSONTextOptions],
+    ) -> None:
+        place, schema, target = locate(url, check_target(table, options, JSONTextOptions), schema)
+        connector = MySQLConnector(url, password, timeout, schema)
+        from forebay.sinks.sql.mysql.table import MySQLTable
+
+        schema = schema or connector.schema
+        name = f"{connector.server}/{schema}/{target.table}"
+        super().__init__(name, place, connector, target, partial(MySQLTable, schema))
 
 
 def _settings(url: str) -> dict[str, Any]:

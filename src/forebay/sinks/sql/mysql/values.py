@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import re
 from collections.abc import Callable
 from datetime import datetime, timedelta, tzinfo
 from decimal import Decimal
@@ -12,13 +10,12 @@ from typing import Any
 from pymysql.converters import escape_string
 
 from forebay.sinks.sql.mysql.catalog import WAS_SKIPPED, quarter_hour
+from forebay.sinks.sql.mysql.exact_json import exact_json
 from forebay.sinks.sql.table import Column
 from forebay.values import DEFAULT, Misfit, duration_text, fit, in_column, skipped_time
 
 _MOST_DIGITS = 65
-_DEEPEST_JSON = 100
 _TIMES_PER_QUERY = 500
-_LONG_FLOAT = re.compile(r"\d[eE][+-]?\d|[\d.]{17}")
 
 
 def text_literal(text: str) -> str:
@@ -51,9 +48,7 @@ def _refuse_skipped_times(values: list[Any], execute: Callable[[str], list[Any]]
 def _literal(zone: tzinfo, value: Any, column: Column) -> str:
     kind = type(value)
     if kind is str:
-        if column.type.doubles and _LONG_FLOAT.search(value):
-            return f"JSON_EXTRACT(JSON_ARRAY({_json_expression(json.loads(value))}), '$[0]')"
-        return text_literal(value)
+        return (exact_json(value, text_literal) if column.type.doubles else None) or text_literal(value)
     if value is None:
         if column.kind == "timestamptz" and not column.nullable:
             raise Misfit("NULL", "the server would store the current time")
@@ -86,17 +81,3 @@ def _number(value: float | Decimal, column: Column) -> str:
     if abs(exact.adjusted()) < _MOST_DIGITS and len(digits := f"{exact:f}") <= _MOST_DIGITS:
         return digits
     return f"'{exact}'"
-
-
-def _json_expression(value: Any, depth: int = 0) -> str:
-    """Oracle's JSON parser changes the last digit of some long floats. Its SQL parser reads them exactly."""
-    if depth > _DEEPEST_JSON:
-        raise Misfit(f"JSON nested over {_DEEPEST_JSON} levels deep", "flatten it")
-    if type(value) is dict:
-        pairs = (f"{text_literal(key)},{_json_expression(inner, depth + 1)}" for key, inner in value.items())
-        return f"JSON_OBJECT({','.join(pairs)})"
-    if type(value) is list:
-        return f"JSON_ARRAY({','.join(_json_expression(inner, depth + 1) for inner in value)})"
-    if type(value) is str:
-        return text_literal(value)
-    return f"{value:.16e}" if type(value) is float else json.dumps(value)

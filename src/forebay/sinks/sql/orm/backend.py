@@ -14,6 +14,7 @@ from forebay.redaction import full_text
 from forebay.rows import shown
 from forebay.sinks.sql.backend import Backend, note_packet_limit
 from forebay.sinks.sql.dialects import DIALECTS, MYSQL
+from forebay.sinks.sql.loan import Loan
 from forebay.sinks.sql.orm.mysql import MySQLSettings
 
 IDLE_SECONDS = 20
@@ -83,3 +84,29 @@ class OrmBackend(Backend):
 def original(error: BaseException) -> BaseException:
     """SQLAlchemy wraps an error in one whose message adds the statement and the whole batch."""
     return getattr(error, "orig", None) or error
+
+
+class OrmLoan(Loan):
+    """An ORM may commit each statement once SQLite has rolled back, so such statements are refused.
+
+    Args:
+        driver_connection: The connection that the ORM wraps.
+    """
+
+    idle_seconds = IDLE_SECONDS
+
+    def __init__(self, backend: Any, driver_connection: Any) -> None:
+        super().__init__(backend)
+        self._sqlite = None if backend.is_server else driver_connection
+        self._last_statement_failed = False
+
+    def _before_statement(self, *_: object) -> None:
+        if self._sqlite_rolled_back():
+            raise self.cause or self.swallowed_rollback()
+        self._last_statement_failed = True  # until `_after_statement` is called
+
+    def _after_statement(self, *_: object) -> None:
+        self._last_statement_failed = False
+
+    def _sqlite_rolled_back(self) -> bool:
+        return self._last_statement_failed and self._sqlite is not None and not self._sqlite.in_transaction

@@ -23,13 +23,14 @@ from forebay.recognition import recognize
 from forebay.redaction import full_text
 from forebay.sinks.sql import upserts
 from forebay.sinks.sql.backend import cannot_roll_back
+from forebay.sinks.sql.mysql.exact_json import exact_json
 from forebay.sinks.sql.orm.backend import OrmBackend, original
 from forebay.sinks.sql.orm.columns import ModelColumns
 from forebay.sinks.sql.orm.values import converted
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.table_writer import IgnoredRows, TableWriter
 from forebay.sinks.sql.target import OnConflict, Target
-from forebay.values import DEFAULT
+from forebay.values import DEFAULT, in_column
 
 Key: TypeAlias = tuple[Any, ...]
 
@@ -67,6 +68,14 @@ class OrmWriter(TableWriter):
     @abstractmethod
     def has_default(self, name: str) -> bool:
         """Whether the model or the database supplies a value for a new row that leaves the column out."""
+
+    @abstractmethod
+    def json_encoders(self) -> dict[str, Callable[[Any], Any]]:
+        """For each of MySQL's JSON columns, what gives the text that the ORM would send for a value."""
+
+    @abstractmethod
+    def as_value(self, sql: str) -> Any:
+        """An expression, as a value that `create` and `update` take."""
 
     @abstractmethod
     def find(self, names: tuple[str, ...], matches: Sequence[Match], *, lock: bool) -> Sequence[Row]:
@@ -122,7 +131,17 @@ class OrmWriter(TableWriter):
             for (engine,) in self.backend.execute(self.backend.dialect.find_table(schema, name)):
                 if engine:
                     raise cannot_roll_back(name, f"a {engine} table")
+        if self.backend.vendor() == "mysql":
+            for name, encode in self.json_encoders().items():
+                self._keep_floats_exact(rows, name, encode)
         return rows
+
+    def _keep_floats_exact(self, rows: Sequence[Row], name: str, encode: Callable[[Any], Any]) -> None:
+        with _refusing_values(), in_column(name):
+            for row in rows:
+                text = None if row.get(name) is None else encode(row[name])
+                if isinstance(text, str) and (sql := exact_json(text)):
+                    row[name] = self.as_value(sql)
 
     def put(self, rows: Sequence[Row]) -> None:
         with _refusing_values():

@@ -20,6 +20,7 @@ from forebay.recognition import sqlstate
 from forebay.sinks.sql.backend import Outdated, about_column
 from forebay.sinks.sql.driver.backend import DriverBackend
 from forebay.sinks.sql.driver.login import GRACE, Login
+from forebay.sinks.sql.loan import Loan
 from forebay.sinks.sql.postgres import errors
 from forebay.sinks.sql.postgres.libpq import Libpq
 
@@ -134,6 +135,9 @@ class PostgresBackend(DriverBackend):
         if self.connection.info.transaction_status != psycopg.pq.TransactionStatus.IDLE:
             self._db.run(["ROLLBACK"])
 
+    def lend(self) -> Loan:
+        return PsycopgLoan(self)
+
     def close(self) -> None:
         self.connection.close()
 
@@ -175,3 +179,13 @@ class PostgresBackend(DriverBackend):
 
 def _milliseconds(seconds: float) -> int:
     return min(math.ceil(1000 * seconds), 2**31 - 1)
+
+
+class PsycopgLoan(Loan):
+    def __init__(self, backend: Any) -> None:
+        super().__init__(backend)
+        self.idle_seconds = backend.timeout
+        self.connection.prepare_threshold = None  # PgBouncer may give each transaction another session
+
+    def end(self, error: Exception | None) -> None:
+        self.ended_by_write = self.connection.closed and not self.connection.broken

@@ -19,6 +19,30 @@ from forebay.sinks.sql.driver.sink import DriverSink
 from forebay.sinks.sql.target import TableOptions, check_target
 
 
+class PostgresConnector(Connector):
+    def __init__(self, url: str, password: Password = None, timeout: float = messages.TIMEOUT) -> None:
+        driver("psycopg", "postgres")
+        self._timeout = timeout = messages.check_timeout(timeout)
+        url = _for_libpq(url)
+        given = _settings(url)
+
+        defaults = {
+            "application_name": os.environ.get("PGAPPNAME", "forebay"),
+            "connect_timeout": math.ceil(min(timeout, 10)),
+            **tcp_limits(max(60, 2 * timeout)),
+        }
+        self._login = Login(url, defaults | given | {"client_encoding": "UTF8"}, password)
+        self.name = f"postgresql://{_place(given)}"
+
+    def identity(self) -> object:
+        return self._login.identity()
+
+    def connect(self) -> Backend:
+        from forebay.sinks.sql.postgres.backend import PostgresBackend
+
+        return PostgresBackend(self._login, self._timeout)
+
+
 @built_in
 class Postgres(DriverSink):
     """Writes mappings or records as rows, each batch in one transaction, exactly once.
@@ -32,6 +56,8 @@ class Postgres(DriverSink):
         timeout: The most seconds that any one statement may take.
         options: `create`, `key`, `on_conflict` and the others that `TableOptions` lists.
     """
+
+    connector_class = PostgresConnector
 
     def __init__(
         self,
@@ -57,29 +83,10 @@ class Postgres(DriverSink):
         super().__init__(name, place, connector, target, partial(PostgresTable, schema))
 
 
-class PostgresConnector(Connector):
-    def __init__(self, url: str, password: Password = None, timeout: float = messages.TIMEOUT) -> None:
-        driver("psycopg", "postgres")
-        self._timeout = timeout = messages.check_timeout(timeout)
-        url = _for_libpq(url)
-        given = _settings(url)
-
-        # These settings notice a server that has vanished. The URL may overrule them.
-        defaults = {
-            "application_name": os.environ.get("PGAPPNAME", "forebay"),
-            "connect_timeout": math.ceil(min(timeout, 10)),
-            "keepalives_idle": 30,
-        }
-        self._login = Login(url, defaults | given | {"client_encoding": "UTF8"}, password)
-        self.name = f"postgresql://{_place(given)}"
-
-    def identity(self) -> object:
-        return self._login.identity()
-
-    def connect(self) -> Backend:
-        from forebay.sinks.sql.postgres.backend import PostgresBackend
-
-        return PostgresBackend(self._login, self._timeout)
+def tcp_limits(seconds: float) -> dict[str, int]:
+    """libpq's settings that end a connection once the server's host has been unreachable for `seconds`."""
+    milliseconds = math.ceil(min(1000 * seconds, 2**31 - 1))
+    return {"keepalives_idle": 30, "keepalives_interval": 10, "tcp_user_timeout": milliseconds}
 
 
 def _for_libpq(url: str) -> str:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from forebay.sinks.sql.dialects import DIALECTS
-from forebay.sinks.sql.orm.backend import OrmBackend
+from forebay.sinks.sql.loan import Loan
+from forebay.sinks.sql.orm.backend import OrmBackend, OrmLoan
 
 
 class SQLAlchemyBackend(OrmBackend):
@@ -64,6 +66,9 @@ class SQLAlchemyBackend(OrmBackend):
     def change(self, statement: str) -> int:
         return int(self._run(statement).rowcount)
 
+    def lend(self) -> Loan:
+        return SQLAlchemyLoan(self)
+
     def close(self) -> None:
         """The application closes its engine."""
 
@@ -78,3 +83,39 @@ class SQLAlchemyBackend(OrmBackend):
             self.execute("BEGIN IMMEDIATE")
         elif not self.nested:
             self.execute("ROLLBACK", "BEGIN IMMEDIATE")  # the application's own BEGIN may have taken no lock
+
+
+class SQLAlchemyLoan(OrmLoan):
+    def __init__(self, backend: Any) -> None:
+        import sqlalchemy
+
+        super().__init__(backend, backend.connection.connection.driver_connection)
+        self._sa, self._transaction = sqlalchemy, self.connection.get_transaction()
+        self._callers_error = sys.exception()
+        self._listeners: dict[str, Callable[..., None]] = {
+            "commit": self._note_commit,
+            "rollback": self._note_rollback,
+            "before_cursor_execute": self._before_statement,
+            "after_cursor_execute": self._after_statement,
+        }
+        for event, listener in self._listeners.items():
+            sqlalchemy.event.listen(self.connection, event, listener)
+
+    def _note_commit(self, connection: Any) -> None:
+        self.ended_by_write = True
+
+    def _note_rollback(self, connection: Any) -> None:
+        """An ORM `Session` rolls back its connection while it handles the error of a flush."""
+        if isinstance(error := sys.exception(), Exception) and error is not self._callers_error:
+            self.cause = error
+
+    def end(self, error: Exception | None) -> None:
+        for event, listener in self._listeners.items():
+            self._sa.event.remove(self.connection, event, listener)
+        if self._transaction.is_active:
+            self.rolled_back = not self.connection.invalidated and self._sqlite_rolled_back()
+            return
+        # After a rollback, SQLAlchemy refuses every statement with `InvalidRequestError`.
+        failed = error is not None and type(error) is not self._sa.exc.InvalidRequestError
+        self.rolled_back = failed or self.cause is not None
+        self.ended_by_write |= self.connection.closed or not self.rolled_back

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
 
 from forebay.errors import Unavailable
 from forebay.model.per_process import Process, on_fork, this_process
@@ -41,9 +42,9 @@ class SQLAlchemyConnector(Connector):
         if not isinstance(self._engine, self._sa.Engine) or hasattr(engine, "sync_connection"):
             raise ValueError(f"engine is a {type(engine).__name__}; give an Engine or an AsyncEngine")
         url, self._vendor = engine.url, engine.dialect.name
-        # A change of driver must not rename the sink, and `odbc_connect` holds a password.
-        database = url.set(drivername=self._vendor).difference_update_query(["odbc_connect"])
-        self.name = URL(database.render_as_string(), strict=False).name(database=True)
+        self.name = self._name(url, quote(url.database or "", safe=" +/"))
+        self.unquoted_name = self._name(url, url.database)
+        """Earlier releases had this name under SQLAlchemy 2.0, which does not quote the database."""
         self.has_ledger = self._vendor in DIALECTS
         self.is_async = self._engine is not engine
         self._in_memory = (
@@ -82,6 +83,15 @@ class SQLAlchemyConnector(Connector):
     async def call_async(self, function: Callable[[], R]) -> R:
         result: R = await self._sa.util.greenlet_spawn(function)  # as `AsyncConnection.run_sync` does
         return result
+
+    def _name(self, url: Any, database: str) -> str:
+        """Folders are known by it, so it must not change with the driver or with SQLAlchemy's version."""
+        server = self._sa.URL.create(self._vendor, url.username, url.password, url.host, url.port)
+        path = "" if url.database is None else f"/{database}"
+        parameters = sorted(pair for pair in url.query.items() if pair[0] != "odbc_connect")  # has a password
+        return URL(
+            f"{server}{path}?{urlencode(parameters, doseq=True)}".removesuffix("?"), strict=False
+        ).name(database=True)
 
     def _may_use_pool(self) -> bool:
         if not self.is_async or self._vendor == "sqlite":

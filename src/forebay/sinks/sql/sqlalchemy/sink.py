@@ -41,6 +41,8 @@ class SQLAlchemy(OrmSink):
         target = check_target(columns.table.name, options, UpsertOptions)
         name = f"{connector.name}/{columns.table.fullname}"
         super().__init__(name, connector, columns, target, partial(SQLAlchemyWriter, columns))
+        if connector.unquoted_name != connector.name:
+            self.former_name = f"{connector.unquoted_name}/{columns.table.fullname}"
         target = self.target
         if target.ledger and not self.has_ledger:
             log.warning("%s is written at least once, since there is no ledger for %s", name, engine.name)

@@ -38,6 +38,18 @@ class SQLAlchemyWriter(OrmWriter):
         column = self._columns.by_name[name]
         return column.default is not None or column.server_default is not None
 
+    def json_encoders(self) -> dict[str, Callable[[Any], Any]]:
+        dialect = self.backend.connection.dialect
+        types = {name: column.type.dialect_impl(dialect) for name, column in self._columns.by_name.items()}
+        return {
+            name: kind.bind_processor(dialect)
+            for name, kind in types.items()
+            if isinstance(getattr(kind, "impl", kind), sa.JSON)  # a `TypeDecorator` has an `impl`
+        }
+
+    def as_value(self, sql: str) -> Any:
+        return sa.literal_column(sql)
+
     def lay_out(self, rows: Sequence[Row], on_create: Callable[[], None]) -> Sequence[Row]:
         rows = super().lay_out(rows, on_create)
         for name in self._columns.zoned:
@@ -75,7 +87,11 @@ class SQLAlchemyWriter(OrmWriter):
         # A statement takes its columns from its first row, and would drop the other rows' extra keys.
         rows = [self._columns.subclass | row for row in rows] if self._columns.subclass else rows
         for _, alike in groupby(rows, dict.keys):
-            self.backend.connection.execute(self._columns.table.insert(), list(map(self._parameters, alike)))
+            statement, parameters = self._columns.table.insert(), list(map(self._parameters, alike))
+            if self._has_expressions(parameters):
+                self.backend.connection.execute(statement.values(parameters))
+            else:
+                self.backend.connection.execute(statement, parameters)
 
     def update(self, changes: Sequence[tuple[Row, Row]]) -> None:
         by_name = self._columns.by_name
@@ -84,11 +100,21 @@ class SQLAlchemyWriter(OrmWriter):
         statement = self._columns.table.update().where(
             *(same(by_name[key[at]], sa.bindparam(at)) for at in key)
         )
-        parameters = [self._parameters(new) | {at: old[key[at]] for at in key} for old, new in changes]
-        self.backend.connection.execute(statement, parameters)
+        pairs = [(self._parameters(new), {at: old[key[at]] for at in key}) for old, new in changes]
+        if self._has_expressions([values for values, _ in pairs]):
+            for values, keys in pairs:
+                self.backend.connection.execute(statement.values(values), keys)
+        else:
+            self.backend.connection.execute(statement, [values | keys for values, keys in pairs])
 
     def destroy(self, matches: Sequence[Match]) -> None:
         self.backend.connection.execute(self._columns.table.delete().where(self._condition(matches)))
+
+    def _has_expressions(self, rows: Sequence[Row]) -> bool:
+        """What `as_value` gave cannot be a parameter, so it has to go into the statement."""
+        return self.backend.vendor() == "mysql" and any(
+            isinstance(value, sa.ColumnClause) for row in rows for value in row.values()
+        )
 
     def _parameters(self, row: Row) -> Row:
         by_name = self._columns.by_name

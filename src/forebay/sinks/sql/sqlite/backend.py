@@ -12,6 +12,7 @@ from forebay.model.spelling import spell
 from forebay.recognition import sqlite_codes
 from forebay.sinks.sql.backend import unexplained
 from forebay.sinks.sql.driver.backend import DriverBackend
+from forebay.sinks.sql.loan import Loan
 from forebay.sinks.sql.sqlite import functions
 
 _BUSY_TIMEOUT = 0.25
@@ -73,6 +74,9 @@ class SQLiteBackend(DriverBackend):
     def rollback(self) -> None:
         self.connection.rollback()
 
+    def lend(self) -> Loan:
+        return SQLiteLoan(self)
+
     def close(self) -> None:
         self.connection.close()
 
@@ -105,3 +109,24 @@ class SQLiteBackend(DriverBackend):
         except OSError:
             return None
         return status.st_dev, status.st_ino
+
+
+class SQLiteLoan(Loan):
+    def __init__(self, backend: Any) -> None:
+        super().__init__(backend)
+        # If SQLite rolls back, the driver now begins a new transaction rather than commit each statement.
+        self.connection.isolation_level = "IMMEDIATE"
+        self.connection.set_authorizer(self._note_statement)
+
+    def _note_statement(self, action: int, verb: str | None, *_: object) -> int:
+        self.ended_by_write |= action == sqlite3.SQLITE_TRANSACTION and verb != "BEGIN"
+        return sqlite3.SQLITE_OK
+
+    def end(self, error: Exception | None) -> None:
+        try:
+            self.connection.set_authorizer(None)
+        except sqlite3.ProgrammingError:  # the connection is closed
+            self.ended_by_write = True
+
+    def was_rolled_back_by_database(self, error: Exception | None) -> bool:
+        return True

@@ -24,30 +24,6 @@ R = TypeVar("R")
 BUSY_SECONDS = 5.0
 
 
-@built_in
-class SQLite(DriverSink):
-    """Writes mappings or records as rows, each batch in one transaction, exactly once.
-
-    Args:
-        options: `create`, `key`, `on_conflict` and the others that `JSONTextOptions` lists. `create` also
-            makes the file.
-    """
-
-    untyped_columns = True
-
-    def __init__(self, path: str | os.PathLike[str], table: str, **options: Unpack[JSONTextOptions]) -> None:
-        target = check_target(table, options, JSONTextOptions)
-        connector = SQLiteConnector(path, create=target.create)
-        self.path = connector.path
-        place = {"dest": f"sqlite:///{quote(os.fsencode(self.path))}", "table": table}
-        super().__init__(f"{connector.name}/{table}", place, connector, target, SQLiteTable)
-        self._file = connector
-
-    def start_dry_run(self) -> Callable[[Sequence[Any], Sequence[Any]], list[str]]:
-        self._file.imagine_if_new()
-        return super().start_dry_run()
-
-
 class SQLiteConnector(Connector):
     """Keeps connections from crossing a fork, and waits for locks. With `create`, it makes a missing file."""
 
@@ -56,7 +32,7 @@ class SQLiteConnector(Connector):
             raise ValueError(f"path is {path!r}; give the path of a file, since rows in memory would be lost")
         if "://" in os.fspath(path):
             raise ValueError("path is a URL; give the path of a file, or use from_url")
-        self.path = os.path.abspath(os.path.expanduser(path))  # a later chdir cannot move the file
+        self.path: str = os.path.abspath(os.path.expanduser(path))  # a later chdir cannot move the file
         self.name = f"sqlite://{self.path}"
         self._create = create
         self._in_memory = False
@@ -98,3 +74,27 @@ class SQLiteConnector(Connector):
                         sessions.close()
         except StorageError as error:
             raise Broken(str(error)) from None
+
+
+@built_in
+class SQLite(DriverSink):
+    """Writes mappings or records as rows, each batch in one transaction, exactly once.
+
+    Args:
+        options: `create`, `key`, `on_conflict` and the others that `JSONTextOptions` lists. `create` also
+            makes the file.
+    """
+
+    connector_class = SQLiteConnector
+    untyped_columns = True
+
+    def __init__(self, path: str | os.PathLike[str], table: str, **options: Unpack[JSONTextOptions]) -> None:
+        target = check_target(table, options, JSONTextOptions)
+        connector = SQLiteConnector(path, create=target.create)
+        place = {"dest": f"sqlite:///{quote(os.fsencode(connector.path))}", "table": table}
+        super().__init__(f"{connector.name}/{table}", place, connector, target, SQLiteTable)
+        self._file = connector
+
+    def start_dry_run(self) -> Callable[[Sequence[Any], Sequence[Any]], list[str]]:
+        self._file.imagine_if_new()
+        return super().start_dry_run()
