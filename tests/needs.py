@@ -27,6 +27,7 @@ HOW_TO_GET = {
     "postgres": "apt install postgresql",
     "prometheus": "apt install prometheus",
     "promtool": "apt install prometheus",
+    "psql": "apt install postgresql",
     "qemu-x86_64-static": "apt install qemu-user-static",
     "redis-server": "apt install redis-server",
     "unshare": "apt install util-linux",
