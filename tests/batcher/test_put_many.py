@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from forebay import Batcher, Full
-from forebay.rows import snapshot
+from forebay.rows import deep_copy, snapshot
 from forebay.testing.manual import ManualBatcher
 from tests.batcher.support import NEVER, Sink, assert_balanced
 from tests.bytecodes import SOME_THEN_ALL, ctrl_c_at, interrupt_at
@@ -32,11 +32,12 @@ def test_it_stops_exactly_at_the_capacity(kind, option, tmp_path):
     assert sorted(sink.items, key=given["key"]) == sorted(rows[:2500], key=given["key"])
 
 
+@pytest.mark.parametrize("copy", [snapshot, deep_copy])
 @pytest.mark.parametrize("value", [1, [1]], ids=["flat", "nested"])
-def test_the_caller_may_change_its_rows_afterwards(value):
+def test_the_caller_may_change_its_rows_afterwards(value, copy):
     rows = [*numbered(1500), {"n": value}, *numbered(1500)]
     expected = repr(rows)
-    with ManualBatcher(sink := Sink(), snapshot=snapshot) as batcher:
+    with ManualBatcher(sink := Sink(), snapshot=copy) as batcher:
         batcher.put_many(rows)
         for row in rows:
             if type(held := row.pop("n")) is list:

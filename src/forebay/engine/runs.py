@@ -62,7 +62,8 @@ def _slices(items: Sequence[Any], first: int) -> Iterator[Sequence[Any]]:
 def _copied(
     slices: Iterable[Sequence[Any]], snapshot: Callable[[Any], Any] | None, first: int
 ) -> Iterator[Run]:
+    only_copies = snapshot is rows.snapshot or snapshot is rows.deep_copy
     for some in slices:
-        copies = some if snapshot is None else rows.flat_copies(some) if snapshot is rows.snapshot else None
+        copies = some if snapshot is None else rows.flat_copies(some) if only_copies else None
         yield Run(some, copies, first, [])
         first += len(some)

@@ -26,16 +26,16 @@ def snapshot(row: Any) -> Any:
         copied = row.copy()
         for value in copied.values():
             if type(value) not in _UNCHANGING:
-                return deep_copy(copied)
+                return _copy_or_share(copied)
         return copied
     kind: type = type(row)
     if field_reader(kind) is None:
         raise TypeError(not_a_row(row))
-    return deep_copy(row)
+    return _copy_or_share(row)
 
 
 def flat_copies(rows: Sequence[Any]) -> list[Any] | None:
-    """The `snapshot` of each row, if all are dicts of scalars. It runs no user's code, and never raises.
+    """A copy of each row, if all are dicts of scalars. It runs no user's code, and never raises.
 
     Other rows give None. Their copies may be large, so each should be made only when there is room for it.
     """
@@ -49,6 +49,10 @@ def flat_copies(rows: Sequence[Any]) -> list[Any] | None:
 
 def deep_copy(item: Any) -> Any:
     """A deep copy of any item. It never raises: what cannot be copied is shared, for the write to refuse."""
+    return snapshot(item) if type(item) is dict else _copy_or_share(item)
+
+
+def _copy_or_share(item: Any) -> Any:
     try:
         return _copy(item)
     except Exception:

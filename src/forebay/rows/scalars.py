@@ -48,6 +48,8 @@ def _native(value: Any, depth: int) -> Any:
         fields = {key: _native(inner, depth + 1) for key, inner in value.items()}
         return value if all(map(is_, fields.values(), value.values())) else fields
     if isinstance(value, list) or kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_fields")):
+        if STANDARD_SCALARS.issuperset(map(type, value)):
+            return value
         elements = [_native(inner, depth + 1) for inner in value]
         if all(map(is_, elements, value)):
             return value

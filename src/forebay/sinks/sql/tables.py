@@ -11,7 +11,7 @@ from forebay.errors import BadItem, SinkError
 from forebay.model.callables import is_async, takes_one_argument
 from forebay.model.traits import SinkTraits, built_in
 from forebay.redaction import full_text
-from forebay.rows import deep_copy, shown
+from forebay.rows import deep_copy, flat_copies, shown
 from forebay.sinks.sql.backend import Backend
 from forebay.sinks.sql.named import NamedSink, NamedWriter
 from forebay.sinks.sql.order import ForeignKey, Part, foreign_keys, parts
@@ -174,9 +174,9 @@ class TablesWriter(NamedWriter):
         order = []
         route, writers = self._route, self._writers
         try:
-            for place, item in enumerate(items):
-                # The route gets a copy. If it changed the item, a second attempt would give other rows.
-                for table, row in route(deep_copy(item)):
+            # The route gets a copy. If it changed the item, a second attempt would give other rows.
+            for place, item in enumerate(flat_copies(items) or map(deep_copy, items)):
+                for table, row in route(item):
                     if (rows := routed.get(table)) is None:
                         # The name may come from the item, so it is kept out of the message.
                         message = f"route named an unknown table; choose from {', '.join(map(shown, routed))}"
