@@ -9,7 +9,7 @@ import pytest
 from forebay import Batcher, Full
 from forebay.rows import deep_copy, snapshot
 from forebay.testing.manual import ManualBatcher
-from tests.batcher.support import NEVER, Sink, assert_balanced
+from tests.batcher.support import NEVER, Sink, assert_balanced, until
 from tests.bytecodes import SOME_THEN_ALL, ctrl_c_at, interrupt_at
 
 
@@ -125,3 +125,13 @@ def test_an_intruder_at_every_bytecode_leaves_the_first_rows_accepted(intruder, 
         if not reached:
             break
     assert position > 100
+
+
+@pytest.mark.parametrize("batches", [1, 2, 3])
+@pytest.mark.parametrize("kind", [list, iter])
+def test_a_batch_that_the_last_item_fills_does_not_wait_for_max_wait(kind, batches):
+    with Batcher(sink := Sink(stalled=True), batch_size=100, max_wait=NEVER) as batcher:
+        batcher.put_many(kind(range(100 * batches)))
+        sink.gate.set()
+        until(lambda: len(sink.items) == 100 * batches)
+    assert {batch.trigger for batch in sink.batches} == {"size"}
