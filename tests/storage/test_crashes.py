@@ -205,6 +205,22 @@ def test_a_program_that_keeps_dying_as_it_starts_does_not_blame_the_first_item(t
     assert (app.start(app.write), app.written, app.letters()) == (0, [0], [])
 
 
+def test_the_pause_outlasts_the_call_that_the_last_process_died_in(app, monkeypatch):
+    """So a supervisor that always kills a hanging process after the same time kills it in the pause."""
+    monkeypatch.setattr(spool_manager, "POLL", 0.01)
+    (app.part / "notes").write_text("[[0, 3, 0, 0]]")
+
+    def kill_later(batcher):
+        until(lambda: any(note[:4] == [0, 0, False, 1] and note[4] >= 100 for note in app.notes()))
+        die()
+
+    assert app.start(lambda batch: threading.Event().wait(), kill_later) == KILLED
+    began, calls = time.monotonic(), []
+    with Batcher(lambda batch: calls.append(time.monotonic()), dir=app.dir, name="events"):
+        pass
+    assert calls[0] - began >= 0.2
+
+
 @pytest.mark.parametrize("text", ["", "[[0, 9", "[[5, 1, 0, 9]]", "[3]", '[["a", 1, 0, 0]]', "\0" * 20])
 def test_damaged_notes_are_ignored(app, text):
     (app.part / "notes").write_text(text)

@@ -5,9 +5,9 @@ cleared when that work ends or has run for `NOTE_SECONDS`, so a kill during an o
 Whoever adopts a part and finds a note loads the noted items in up to `MOST_PIECES` pieces, one at a time. An
 item that is noted alone at `MOST_DEATHS` deaths becomes a dead letter.
 
-A process that keeps dying just after it starts, for any reason, would always blame the first item. So before
-the second test of an item, the adopter clears the notes and waits for `PAUSE_SECONDS`. A death meanwhile is
-not the item's doing, and the search starts again.
+A process that keeps dying soon after it starts, for any reason, would always blame the first item. So before
+the second test of an item, the adopter clears the notes, and waits for longer than the last process lasted
+with that item. A death meanwhile is not the item's doing, and the search starts again.
 """
 
 from __future__ import annotations
@@ -40,9 +40,9 @@ class CrashNotes:
         self._cuts: dict[str, list[int]] = {}
         """Per stream, the numbers at which a load must stop."""
         self._found_alone: dict[tuple[str, int], Note] = {}
-        self._pause_due: set[str] = set()
-        self._expiry: dict[tuple[str, Note], float] = {}
-        """The notes that are on disk now, each with its stream."""
+        self._pauses: dict[str, float] = {}
+        self._began: dict[tuple[str, Note], float] = {}
+        """The notes that are on disk now, each with its stream, and when its work began."""
         self._writing = InterruptSafeLock()
 
     def adopt(self, stream: str) -> int:
@@ -55,7 +55,7 @@ class CrashNotes:
             if count == 1:
                 self._found_alone[stream, note.first] = note
             if 0 < note.deaths < MOST_DEATHS:
-                self._pause_due.add(stream)
+                self._pauses[stream] = PAUSE_SECONDS + min(2 * note.milliseconds / 1000, NOTE_SECONDS)
                 self._spool.write_notes(stream, [])
             self._explain(note, len(starts))
         if cuts:
@@ -64,9 +64,7 @@ class CrashNotes:
 
     def take_pause(self, stream: str) -> float:
         """The seconds to wait before the next load from `stream`."""
-        due = stream in self._pause_due
-        self._pause_due.discard(stream)
-        return PAUSE_SECONDS if due else 0
+        return self._pauses.pop(stream, 0)
 
     def piece_end(self, stream: str, first: int) -> float:
         """The number at which a load that begins with item `first` must stop."""
@@ -82,7 +80,7 @@ class CrashNotes:
         earlier = self._found_alone.get((stream, first))
         deaths = 0 if first < last else 1 + (earlier.deaths if earlier else 0)
         note = Note(first, last, decoding, deaths)
-        self._writing.run(self._change, stream, note, self._clock() + NOTE_SECONDS)
+        self._writing.run(self._change, stream, note, self._clock())
         return note
 
     def clear(self, stream: str, note: Note) -> None:
@@ -96,19 +94,30 @@ class CrashNotes:
         finally:
             self.clear(stream, note)
 
-    def clear_expired(self, now: float) -> float:
-        """Gives the time at which the next note expires."""
-        for (stream, note), expiry in self._expiry.copy().items():
-            if expiry <= now and not self._writing.held_here():
-                self.clear(stream, note)
-        return min(self._expiry.copy().values(), default=math.inf)
+    def refresh(self, now: float) -> float:
+        """Clear the notes that have expired, and update the ages of the rest. Gives when the next expires."""
+        if self._began and not self._writing.held_here():
+            self._writing.run(self._refresh, now)
+        return min(self._began.copy().values(), default=math.inf) + NOTE_SECONDS
 
-    def _change(self, stream: str, note: Note, expiry: float | None) -> None:
-        if expiry is not None:
-            self._expiry[stream, note] = expiry
-        elif self._expiry.pop((stream, note), None) is None:
+    def _refresh(self, now: float) -> None:
+        streams = {stream for stream, _ in self._began}
+        self._began = {each: began for each, began in self._began.items() if now < began + NOTE_SECONDS}
+        for stream in streams:
+            self._write(stream)
+
+    def _change(self, stream: str, note: Note, began: float | None) -> None:
+        if began is not None:
+            self._began[stream, note] = began
+        elif self._began.pop((stream, note), None) is None:
             return
-        self._spool.write_notes(stream, [each for of, each in self._expiry if of == stream])
+        self._write(stream)
+
+    def _write(self, stream: str) -> None:
+        now = self._clock()
+        ages = {note: now - began for (of, note), began in self._began.items() if of == stream}
+        notes = [note._replace(milliseconds=int(age * 1000)) for note, age in ages.items()]
+        self._spool.write_notes(stream, notes)
 
     def _explain(self, note: Note, pieces: int) -> None:
         work = "decoding" if note.decoding else "writing"

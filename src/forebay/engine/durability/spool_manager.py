@@ -173,7 +173,7 @@ class SpoolManager:
             self.syncer.close()
         self._thread.join(POLL)
         if self.replayer is not None:  # A call that `close` has abandoned did not kill the process.
-            self.replayer.crashes.clear_expired(math.inf)
+            self.replayer.crashes.refresh(math.inf)
         status.remove(self._dir, self._core.state.stream)
         return self.spool.close()
 
@@ -226,7 +226,7 @@ class SpoolManager:
         clock = self._core.clock
         until = time.monotonic() + (IDLE_POLL if idle else POLL)
         while not self._closed and self.idle == idle and (left := until - time.monotonic()) > 0:
-            self._waiter.block(max(min(left, crashes.clear_expired(clock()) - clock()), 0))
+            self._waiter.block(max(min(left, crashes.refresh(clock()) - clock()), 0))
             if self._core.is_here():
                 self._mark_and_delete(spool)
 

@@ -16,12 +16,14 @@ class Note(NamedTuple):
     Attributes:
         decoding: They are with the codec, `key` or `size`, and not yet with the sink.
         deaths: For a lone item, at how many deaths it will have been noted alone, if this process ends now.
+        milliseconds: How long they had been in use when the note was last written, which is once a second.
     """
 
     first: int
     last: int
     decoding: bool
     deaths: int
+    milliseconds: int = 0
 
 
 def read_notes(disk: Disk, path: str) -> list[Note]:
