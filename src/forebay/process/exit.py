@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -30,6 +30,7 @@ from forebay.process import gunicorn, registry, signals, termination, uwsgi
 class _Exit:
     deadline: float | None = None
     hooks_have_run: bool = False
+    first_steps: set[Callable[[], object]] = field(default_factory=set)
 
 
 _exits = PerProcess[_Exit]()
@@ -40,6 +41,11 @@ def install() -> None:
     _hook_threading()
     if (celery := sys.modules.get("celery.signals")) is not None:
         celery.worker_process_shutdown.connect(_close, weak=False)
+
+
+def call_first(step: Callable[[], object]) -> None:
+    """Call `step` when this process's main code returns, before its batchers are flushed."""
+    _exits.get(_Exit).first_steps.add(step)
 
 
 def hooks_have_run() -> bool:
@@ -70,6 +76,9 @@ def _run(step: Callable[[float], object]) -> None:
 
 def _drain_at_exit() -> None:
     # An exception here would skip the other hooks and the wait for other threads.
+    for step in list(_exits.get(_Exit).first_steps):
+        with suppress(BaseException):
+            step()
     with suppress(BaseException):
         _run(registry.drain_all)
 

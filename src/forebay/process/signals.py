@@ -14,6 +14,7 @@ ways, each because the one before does not always work:
 from __future__ import annotations
 
 import faulthandler
+import logging
 import math
 import os
 import signal
@@ -24,8 +25,10 @@ from contextlib import suppress
 from signal import SIGHUP, SIGTERM
 from weakref import WeakSet
 
+from forebay.model.deadlines import DEADLINES
 from forebay.model.per_process import Process, on_fork, this_process
 from forebay.process import c_handlers, registry, termination, uwsgi
+from forebay.process.gevent import unpatched
 
 _SIGNALS = (SIGTERM, SIGHUP)
 _ANY = 0
@@ -102,7 +105,18 @@ def _handle(number: int = SIGTERM, frame: object = None) -> None:
     else:
         # The program's handler has replaced this one and is calling it. That handler decides when the process
         # ends, so this only starts a flush.
-        termination.start_native_thread(registry.drain_all, -math.inf)
+        termination.start_native_thread(_flush_and_explain, number)
+
+
+def _flush_and_explain(number: int) -> None:
+    """A handler that exits only if there is no previous one now never exits, so its author must be told."""
+    registry.drain_all(-math.inf)
+    unpatched("time", "sleep")(DEADLINES.sigterm_writing)
+    if number == SIGTERM and threading.main_thread().is_alive() and not termination.has_begun():
+        logging.getLogger("forebay").warning(
+            "still running after SIGTERM: the program's handler called the previous one, which is forebay's "
+            "and only starts a flush; a handler that means to end the process must do so itself"
+        )
 
 
 def _has_default_action(number: int) -> bool:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.process.program import as_process_1
+
 SOURCE = """
 import logging
 events = Batcher(record, max_wait=NEVER)
@@ -35,3 +37,11 @@ def test_a_chained_call_flushes_and_the_program_lives(program, body):
     program.run(SOURCE.format(body=body))
     assert program.written == ["before", "after"]
     assert program.notes("handled") == program.notes("cleanup") == ["now"]
+
+
+def test_a_handler_that_exits_only_in_its_else_is_told_why_the_process_lives(program):
+    """This runs as process 1, which forebay would otherwise end with `os._exit`."""
+    body = "give_up_sooner(); previous(number, frame) if callable(previous) else sys.exit()"
+    wait = "wait_for(lambda: 'still running after SIGTERM' in open('stderr').read())"
+    program.run(SOURCE.format(body=body) + wait, wrapper=as_process_1())
+    assert program.written == ["before", "after"]

@@ -11,9 +11,9 @@ def gunicorn(host):
     return *module_command("gunicorn"), "asgi_app:app", *place, "-k", "asgi"
 
 
-def granian(host):
+def granian(host, interface="asgi"):
     place = "--host", "127.0.0.1", "--port", host.port
-    return *module_command("granian"), "asgi_app:app", *place, "--interface", "asgi"
+    return *module_command("granian"), "asgi_app:app", *place, "--interface", interface
 
 
 @pytest.mark.parametrize("server", [gunicorn, granian])
@@ -33,6 +33,15 @@ def test_an_async_sink_writes_whatever_the_lifespan_does(host, server, setting):
     assert host.stop() == 0
     first = -1 if setting == "PUT_IN_LIFESPAN" else 0
     assert [number for number, _ in host.rows()] == list(range(first, 50)), host.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("interface", ["asginl", "rsgi"])
+def test_an_async_sink_writes_under_granian_with_no_lifespan(host, interface):
+    host.serve(*granian(host, interface), SINK="async without pool")
+    host.send(range(50))
+    assert host.stop() == 0
+    host.assert_none_lost_or_doubled(50)
 
 
 @pytest.mark.slow

@@ -54,3 +54,12 @@ async def app(scope, receive, send):
         await events().put(row(int(number)))
     await send({"type": "http.response.start", "status": 200, "headers": []})
     await send({"type": "http.response.body", "body": str(os.getpid()).encode()})
+
+
+async def rsgi(scope, protocol):
+    if number := scope.path.strip("/"):
+        await events().put(row(int(number)))
+    protocol.response_str(200, [], str(os.getpid()))
+
+
+app.__rsgi__ = rsgi
