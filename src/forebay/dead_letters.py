@@ -123,7 +123,7 @@ def _not_sent(programs: list[str]) -> str | None:
         return None
     return (
         f"the letters of {' and '.join(programs)} were not sent, since this may not be their sink; "
-        f"if it is, pass that path as {spell('program=')}"
+        f"if it is, pass that as {spell('program=')}"
     )
 
 

@@ -3,6 +3,8 @@
 import logging
 import os
 import runpy
+import subprocess
+import sys
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -60,6 +62,32 @@ def test_another_sink_gets_the_letters_of_one_program_at_a_time(tmp_path, foreba
     saved, store = [], DeadLetters(folder)
     assert (store.retry(saved.extend, program=str(orders.file)).written, saved) == (1, ["order"])
     assert (store.retry(saved.extend).written, saved) == (1, ["order", "click"])
+
+
+@pytest.mark.parametrize("how", ["-c", "-"])
+def test_programs_with_no_file_are_told_apart(forebay_home, how):
+    source = """
+import sys
+from forebay import BadItem, Batcher, DeadLetters
+def save(batch):
+    if sys.argv[1] == "put":
+        raise BadItem("no")
+    print(*batch)
+if sys.argv[1] == "put":
+    with Batcher(save) as batcher:
+        batcher.put("{item}")
+else:
+    print(DeadLetters(sys.argv[1]).retry(save).left)
+"""
+
+    def run(item, argument):
+        code = source.format(item=item)
+        command = [sys.executable, how, *([code] if how == "-c" else []), argument]
+        return subprocess.run(command, input=code, text=True, capture_output=True, check=True).stdout
+
+    run("order", "put")
+    run("click", "put")
+    assert run("order", forebay_home / "save").split() == ["order", "1"]
 
 
 def test_programs_that_chose_one_name_share_their_letters(tmp_path, forebay_home):
