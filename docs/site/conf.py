@@ -82,6 +82,13 @@ def show_constructor(app, kind, name, documented, options, arguments, returned):
     return None
 
 
+def tidy_signature(app, kind, name, documented, options, arguments, returned):
+    """Respell what Sphinx writes but cannot parse: a `ParamSpec`, and a class as a default."""
+    tidy = re.sub(r"(~typing\.)?~P\b", "P", arguments or "")
+    tidy = re.sub(r"<class '(\w+)'>", r"\1", tidy)
+    return (tidy, returned) if arguments and tidy != arguments else None
+
+
 def skip_internals(app, kind, name, member, skip, options):
     """Leave out the members that only forebay uses, and a named tuple's "Alias for field number 0"."""
     current = app.env.current_document
@@ -101,5 +108,6 @@ def setup(app):
     app.connect("source-read", add_navigation)
     app.connect("autodoc-process-docstring", link_to_pages)
     app.connect("autodoc-process-signature", show_constructor)
+    app.connect("autodoc-process-signature", tidy_signature)
     app.connect("autodoc-skip-member", skip_internals)
     app.connect("build-finished", open_with_readme)

@@ -36,9 +36,10 @@ class Batcher(BaseBatcher[T]):
         run_blocking(engine.wait_until_recovered(engine.new_waiter()))
 
     def put(self, item: T, timeout: float | None = DEFAULT) -> None:
-        """Accept `item`, or drop it under a drop policy. When it is full, `overflow` says what happens.
+        """Accept `item`. If the batcher is full, `overflow` says whether to wait, raise or drop an item.
 
-        Accepted is not written: use `write` to wait for the commit.
+        `timeout` limits the wait for room, and is `put_timeout` by default. An accepted item is not yet
+        written: use `write` to wait for the commit.
 
         Raises:
             PutTimeout: No room came in time. The item was not accepted.
