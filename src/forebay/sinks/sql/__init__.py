@@ -16,9 +16,9 @@ definition, extend it (`creating`), match rows to it (`layout`) and build SQL. T
 columns from a model, and use the ORM's queries.
 
 **A named sink** (`named`) keeps its records under `name=`. `tables` has a table writer for each of its
-sinks. `function` runs the user's own function, and checks what that did to the transaction. If a connector
-`is_async`, mix in `sink.AsyncSQLSink`, as `AsyncSQLAlchemy` does.
+sinks, and sends their rows in the `order` that foreign keys need. `function` runs the user's own function on
+a `loan` of the connection, and checks what that did to the transaction. If a connector `is_async`, mix in
+`sink.AsyncSQLSink`, as `AsyncSQLAlchemy` does.
 
-To support another database, add a folder like `sqlite`, with a sink and its connector, a `DriverBackend` and
-a `DriverTable`. Then give it a row in `dialects` and in `sinks.catalog`.
+docs/internals/architecture.md says how to support another database or type of column.
 """

@@ -6,10 +6,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from forebay.errors import BadItem, Broken, Refusal, SinkError, Unavailable
+from forebay.errors import Refusal
 from forebay.rows import shown
 from forebay.sinks.sql import creating
-from forebay.sinks.sql.backend import Backend
 from forebay.sinks.sql.creating import Change
 from forebay.sinks.sql.driver import statements
 from forebay.sinks.sql.driver.table import DriverTable
@@ -20,9 +19,6 @@ from forebay.sinks.sql.upserts import ZONED_TIME, Operators
 
 class ServerTable(DriverTable):
     """A table that has typed columns, and to which values are sent as literals."""
-
-    def __init__(self, target: Target, backend: Backend) -> None:
-        self.target, self.backend, self.dialect = target, backend, backend.dialect
 
     @abstractmethod
     def matches(self, text: str, pattern: str) -> str:
@@ -37,22 +33,7 @@ class ServerTable(DriverTable):
         """A column's values as SQL."""
 
     @abstractmethod
-    def lock_definition(self, table: TableDefinition) -> None:
-        """Wait until no other forebay writer is altering the table, and keep them out."""
-
-    @abstractmethod
-    def alterations(self, table: TableDefinition, changes: list[Change]) -> list[str]:
-        """The statements that make the table, or add and widen its columns."""
-
-    @abstractmethod
-    def alter(self, table: TableDefinition, changes: list[Change]) -> None:
-        """Run the `alterations`."""
-
-    @abstractmethod
     def is_column_name(self, name: str) -> bool: ...
-
-    def unlock_definition(self, table: TableDefinition) -> None:
-        """Let other writers alter the table, unless the end of the transaction will."""
 
     def can_hold(self, kind: str, value: Any) -> bool:
         """Whether this database's type for `kind` has room for `value`."""
@@ -86,47 +67,15 @@ class ServerTable(DriverTable):
         names = [column.name for column in block.columns]
         return [statement(dict(zip(names, row, strict=True))) for row in self.literal_rows(block)]
 
-    def extend(
-        self,
-        table: TableDefinition,
-        rows: Sequence[Row],
-        keys: Sequence[Any],
-        examples: Mapping[str, Any],
-        on_create: Callable[[], None],
-    ) -> TableDefinition:
-        if not self.plan(table, rows, keys, examples) and not table.unindexed(self.target.key):
-            return table
-        self.lock_definition(table)
-        try:
-            table = self.describe()  # another writer may have been first
-            if changes := [self._checked(table, change) for change in self.plan(table, rows, keys, examples)]:
-                if not table.columns:
-                    on_create()
-                self.alter(table, changes)
-                table = self.describe()
-            if key := table.unindexed(self.target.key):
-                self._index(table, key)
-                table = self.describe()
-        finally:
-            self.unlock_definition(table)
-        return table
-
     def plan(
         self, table: TableDefinition, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
     ) -> list[Change]:
         return creating.plan(table, self.target, rows, keys, examples, self.can_hold)
 
-    def rehearse(self, table: TableDefinition, changes: list[Change]) -> list[str]:
-        altering = (
-            self.alterations(table, [self._checked(table, each) for each in changes]) if changes else []
-        )
-        key = table.unindexed(self.target.key)
-        return altering + ([self._unique_index(table, key)] if key else [])
-
-    def _unique_index(self, table: TableDefinition, key: list[str]) -> str:
+    def unique_index(self, table: TableDefinition, key: list[str]) -> str:
         return f"ALTER TABLE {table.sql} ADD UNIQUE ({', '.join(map(self.dialect.quote, key))})"
 
-    def _checked(self, table: TableDefinition, change: Change) -> Change:
+    def checked(self, table: TableDefinition, change: Change) -> Change:
         if change.was is None and not self.is_column_name(change.name):
             message = f"this database allows no column named {shown(change.name)}; rename that key"
             raise Refusal(message, code="column")
@@ -134,15 +83,3 @@ class ServerTable(DriverTable):
         if altered and self.backend.execute(f"SELECT 1 FROM {table.sql} WHERE {altered} LIMIT 1"):
             return change._replace(kind="text")
         return change
-
-    def _index(self, table: TableDefinition, key: list[str]) -> None:
-        names = ", ".join(map(self.dialect.quote, key))
-        try:
-            with self.backend.translating():
-                self.backend.execute(self._unique_index(table, key))
-        except Unavailable:
-            raise
-        except SinkError as error:
-            cause = "its rows repeat that key; remove the repeats" if type(error) is BadItem else error
-            message = f"cannot make ({names}) unique in {table.sql}: {cause}"
-            raise Broken(message, code=error.code, detail=error.detail) from None

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, cast
 
+from forebay.errors import BadItem, Broken, SinkError, Unavailable
 from forebay.sinks.sql.backend import Backend, Outdated
 from forebay.sinks.sql.creating import UNDECIDED, Change
 from forebay.sinks.sql.driver.statements import Statements
@@ -18,9 +19,11 @@ from forebay.values import ColumnType, Kind, TableColumn
 class DriverTable(ABC):
     """Knows one database's catalog, types and statements. Its methods raise the driver's errors."""
 
-    backend: Backend
     upserts_repeats: ClassVar[bool] = True
     """One upsert may meet a key twice."""
+
+    def __init__(self, target: Target, backend: Backend) -> None:
+        self.target, self.backend, self.dialect = target, backend, backend.dialect
 
     @abstractmethod
     def describe(self) -> TableDefinition:
@@ -31,7 +34,7 @@ class DriverTable(ABC):
         return {name: _for_loader(table, column) for name, column in table.columns.items()}
 
     @abstractmethod
-    def version(self, table: TableDefinition) -> object:
+    def version(self) -> object:
         """What `TableDefinition.version` would be now. It is much cheaper than `describe`."""
 
     def check_version(self, table: TableDefinition) -> None:
@@ -39,10 +42,9 @@ class DriverTable(ABC):
 
         It is called after the rows are in, when the transaction's locks keep the table from being altered.
         """
-        if self.version(table) != table.version:
+        if self.version() != table.version:
             raise Outdated
 
-    @abstractmethod
     def extend(
         self,
         table: TableDefinition,
@@ -58,6 +60,28 @@ class DriverTable(ABC):
             examples: For some columns that may be new, a value of the type that they should have.
             on_create: To call just before the table is made.
         """
+        if not self.plan(table, rows, keys, examples) and not table.unindexed(self.target.key):
+            return table
+        self.lock_definition(table)
+        try:
+            table = self.describe()  # another writer may have been first
+            if changes := [self.checked(table, change) for change in self.plan(table, rows, keys, examples)]:
+                if not table.columns:
+                    on_create()
+                self.alter(table, changes)
+                table = self.describe()
+            if key := table.unindexed(self.target.key):
+                self._index(table, key)
+                table = self.describe()
+        finally:
+            self.unlock_definition(table)
+        return table
+
+    def rehearse(self, table: TableDefinition, changes: list[Change]) -> list[str]:
+        """The statements that `extend` would run for `changes`."""
+        altering = self.alterations(table, [self.checked(table, each) for each in changes]) if changes else []
+        key = table.unindexed(self.target.key)
+        return altering + ([self.unique_index(table, key)] if key else [])
 
     @abstractmethod
     def plan(
@@ -65,9 +89,26 @@ class DriverTable(ABC):
     ) -> list[Change]:
         """The columns that `extend` would add or widen."""
 
+    def checked(self, table: TableDefinition, change: Change) -> Change:
+        """`change`, or a wider one if it would alter a stored value. It may raise `Refusal`."""
+        return change
+
     @abstractmethod
-    def rehearse(self, table: TableDefinition, changes: list[Change]) -> list[str]:
-        """The statements that `extend` would run for `changes`."""
+    def alterations(self, table: TableDefinition, changes: list[Change]) -> list[str]:
+        """The statements that make the table, or add and widen its columns."""
+
+    @abstractmethod
+    def unique_index(self, table: TableDefinition, key: list[str]) -> str:
+        """The statement that makes the columns `key` unique."""
+
+    def alter(self, table: TableDefinition, changes: list[Change]) -> None:
+        self.backend.execute(*self.alterations(table, changes))
+
+    def lock_definition(self, table: TableDefinition) -> None:  # noqa: B027 - SQLite has one writer at a time
+        """Wait until no other forebay writer is altering the table, and keep them out."""
+
+    def unlock_definition(self, table: TableDefinition) -> None:  # noqa: B027 - optional
+        """Let other writers alter the table, unless the end of the transaction will."""
 
     @abstractmethod
     def operators(self, table: TableDefinition, target: Target) -> Operators:
@@ -91,6 +132,18 @@ class DriverTable(ABC):
     @abstractmethod
     def for_each_row(self, statement: Callable[[Mapping[str, str]], str], block: Block) -> list[Any]:
         """Run `statement` of each row's values, and give the rows that they return."""
+
+    def _index(self, table: TableDefinition, key: list[str]) -> None:
+        names = ", ".join(map(self.dialect.quote, key))
+        try:
+            with self.backend.translating():
+                self.backend.execute(self.unique_index(table, key))
+        except Unavailable:
+            raise
+        except SinkError as error:
+            cause = "its rows repeat that key; remove the repeats" if type(error) is BadItem else error
+            message = f"cannot make ({names}) unique in {table.sql}: {cause}"
+            raise Broken(message, code=error.code, detail=error.detail) from None
 
 
 def _for_loader(table: TableDefinition, column: Column) -> TableColumn:

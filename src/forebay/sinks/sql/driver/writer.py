@@ -211,7 +211,7 @@ class DriverWriter(TableWriter):
             return True  # another writer may have made the table
         try:
             with self.backend.translating():
-                return self._table.version(table) != table.version
+                return self._table.version() != table.version
         except Broken:
             return True
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import UTC, timedelta, timezone
+from datetime import UTC
 from typing import Any
 
 import pymysql
@@ -21,6 +21,7 @@ from forebay.sinks.sql.driver.backend import DriverBackend
 from forebay.sinks.sql.driver.login import GRACE, Login
 from forebay.sinks.sql.loan import Loan
 from forebay.sinks.sql.mysql import errors
+from forebay.sinks.sql.mysql.catalog import fixed_zone
 from forebay.sinks.sql.mysql.tls import tls_settings
 from forebay.sinks.sql.table import Column
 
@@ -114,9 +115,8 @@ class MySQLBackend(DriverBackend):
         zone = "@@global.time_zone"
         if self._writes_instants:
             [(minutes,)] = self.execute(f"SELECT {_SERVERS_OFFSET}")
-            minutes = min(minutes, 13 * 60)  # MariaDB takes no offset past +13:00
-            self.offset = timezone(timedelta(minutes=minutes))
-            zone = f"'{'-' if minutes < 0 else '+'}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}'"
+            self.offset, offset = fixed_zone(minutes)
+            zone = f"'{offset}'"
         if zone != self._zone:
             self.execute(f"SET time_zone = {zone}")
             self._zone = zone

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from forebay.sinks.sql import creating
@@ -92,6 +92,12 @@ _COLUMN_TYPES = {
 
 _DECLARED = re.compile(r"(\w+)(?:\((.*)\))?", re.DOTALL)
 _MEMBER = re.compile(r"'((?:[^']|'')*)'")
+
+
+def fixed_zone(minutes: int) -> tuple[timezone, str]:
+    """A session's zone for that offset, and its name in SQL. MariaDB takes no offset past +13:00."""
+    zone = timezone(timedelta(minutes=min(minutes, 13 * 60)))
+    return zone, datetime.now(zone).isoformat()[-6:]
 
 
 def quarter_hour(moment: datetime) -> datetime:

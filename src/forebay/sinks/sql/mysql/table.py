@@ -39,10 +39,10 @@ class MySQLTable(ServerTable):
 
     def __init__(self, schema: str, target: Target, backend: MySQLBackend) -> None:
         super().__init__(target, backend)
-        self._schema = schema
+        self._schema, self._sql = schema, self.dialect.quote(schema, target.table)
 
     def describe(self) -> TableDefinition:
-        name, sql = self.target.table, self.dialect.quote(self._schema, self.target.table)
+        name, sql = self.target.table, self._sql
         found = self._about(catalog.ENGINE, name)
         if not found and not self.target.create:
             remedy = f"create it, grant INSERT on it, or pass {spell('create=True')}"
@@ -54,7 +54,7 @@ class MySQLTable(ServerTable):
             return TableDefinition(name, self._schema, sql, {}, catalog.NAMES, None)
 
         # Read first, so that a change in between makes the description look older than it is, not newer.
-        version = definition, has_triggers = self._version(sql)
+        version = definition, has_triggers = self.version()
         rows = self.backend.execute(f"SHOW FULL COLUMNS FROM {sql}")
         columns = [catalog.column_from(row, definition, self.target.json_text) for row in rows]
         self.backend.expect(columns)
@@ -83,8 +83,10 @@ class MySQLTable(ServerTable):
             )
         return described
 
-    def version(self, table: TableDefinition) -> object:
-        return self._version(table.sql)
+    def version(self) -> tuple[str, bool]:
+        """The definition, and whether a table that is updated has triggers which this user may see."""
+        has_triggers = self.target.updates and bool(self._about(catalog.TRIGGERS, self.target.table))
+        return self._definition(self._sql), has_triggers
 
     def insert(self, sql: Statements, block: Block) -> int:
         written = sum(self.backend.change(statement) for statement in self._inserts(sql, block))
@@ -161,11 +163,6 @@ class MySQLTable(ServerTable):
         return self.backend.execute(
             query.format(schema=text_literal(self._schema), table=text_literal(table))
         )
-
-    def _version(self, sql: str) -> tuple[str, bool]:
-        """The definition, and whether a table that is updated has triggers which this user may see."""
-        has_triggers = self.target.updates and bool(self._about(catalog.TRIGGERS, self.target.table))
-        return self._definition(sql), has_triggers
 
     def _definition(self, sql: str) -> str:
         """Text that changes with the table's columns, indexes, checks and engine, and not with its rows."""

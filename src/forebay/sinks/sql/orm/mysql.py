@@ -10,10 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timedelta
 from typing import Any
 
-from forebay.sinks.sql.mysql.catalog import WAS_SKIPPED, quarter_hour
+from forebay.sinks.sql.mysql.catalog import WAS_SKIPPED, fixed_zone, quarter_hour
 from forebay.sinks.sql.table import Row
 from forebay.values import Misfit, in_column, skipped_time
 
@@ -22,7 +22,6 @@ _SETTINGS = (
     "@@wait_timeout"
 )
 _MODES = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO"
-_LARGEST_OFFSET = 13 * 60  # that MariaDB takes, in minutes
 
 
 class MySQLSettings:
@@ -31,8 +30,7 @@ class MySQLSettings:
     def __init__(self, execute: Callable[[str], Sequence[Any]], idle_seconds: int) -> None:
         self._execute = execute
         [(self._mode, self._zone, minutes, self.packet_limit, self._idle_seconds)] = execute(_SETTINGS)
-        self._offset = timezone(timedelta(minutes=min(minutes, _LARGEST_OFFSET)))
-        offset = datetime.now(self._offset).isoformat()[-6:]
+        self._offset, offset = fixed_zone(minutes)
         self._set(f"{self._mode},{_MODES}".lstrip(","), offset, min(idle_seconds, self._idle_seconds))
 
     def restore(self) -> None:

@@ -64,7 +64,7 @@ class PostgresTable(ServerTable):
             copies=ordinary,
         )
 
-    def version(self, table: TableDefinition) -> object:
+    def version(self) -> object:
         found = self.backend.execute(catalog.VERSION.format(name=self._name_literal))
         return found[0][0] if found else None
 

@@ -46,17 +46,18 @@ class SQLiteTable(DriverTable):
     backend: SQLiteBackend
 
     def __init__(self, target: Target, backend: SQLiteBackend) -> None:
-        self._target, self.backend, self._db = target, backend, backend.connection
+        super().__init__(target, backend)
+        self._db = backend.connection
 
     def describe(self) -> TableDefinition:
         self.backend.check_file()
-        name, literal = self._target.table, SQLITE.name_literal(self._target.table)
+        name, literal = self.target.table, SQLITE.name_literal(self.target.table)
         # Read first, so that a change in between makes the description look older than it is, not newer.
-        version = self._version()
+        version = self.version()
         found = self.backend.execute(
             f'SELECT name, type, "notnull", dflt_value, hidden, pk FROM pragma_table_xinfo({literal})'
         )
-        if not found and not self._target.create:
+        if not found and not self.target.create:
             raise Broken(
                 f"{self.backend.path} has no table {shown(name)}; create it, or pass {spell('create=True')}"
             )
@@ -66,7 +67,7 @@ class SQLiteTable(DriverTable):
             is_rowid = primary == {column} and declared.upper() == "INTEGER"
             columns[column] = Column(
                 column,
-                column_type(declared, self._target.json_text),
+                column_type(declared, self.target.json_text),
                 nullable=is_rowid or not not_null,
                 has_default=(default is not None and default.upper() != "NULL") or is_rowid,
                 generated=hidden > 1,
@@ -87,7 +88,7 @@ class SQLiteTable(DriverTable):
             name, None, SQLITE.quote(name), columns, rules, version, indexes, merges=not triggers
         )
         for each in list(columns.values()):
-            if kind := declared_as(each.name, table, self._target):
+            if kind := declared_as(each.name, table, self.target):
                 columns[each.name] = each._replace(type=converting(each.type, kind))
         return table
 
@@ -101,35 +102,12 @@ class SQLiteTable(DriverTable):
             described[name] = described[name]._replace(type=ColumnType(kind_held(values)), made=True)
         return described
 
-    def version(self, table: TableDefinition) -> object:
-        return self._version()
-
-    def _version(self) -> object:
+    def version(self) -> object:
         """The DDL of this table alone, since a transaction may also alter other tables."""
-        name = SQLITE.name_literal(self._target.table)
+        name = SQLITE.name_literal(self.target.table)
         return self.backend.execute(
             f"SELECT group_concat(sql) FROM sqlite_master WHERE tbl_name = {name} COLLATE NOCASE"
         )
-
-    def extend(
-        self,
-        table: TableDefinition,
-        rows: Sequence[Row],
-        keys: Sequence[Any],
-        examples: Mapping[str, Any],
-        on_create: Callable[[], None],
-    ) -> TableDefinition:
-        # The DDL is part of the rows' transaction, so a bad row leaves no column behind.
-        if not wanted_keys(keys, table, self._target) and not table.unindexed(self._target.key):
-            return table
-        table = self.describe()  # another writer may have been first
-        if not table.columns:
-            on_create()
-        self.backend.execute(*self._alterations(table, self.plan(table, rows, keys, examples)))
-        if key := (table := self.describe()).unindexed(self._target.key):
-            self._index(table, key)
-            table = self.describe()
-        return table
 
     def plan(
         self, table: TableDefinition, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
@@ -137,13 +115,13 @@ class SQLiteTable(DriverTable):
         # A column with no type keeps each value as it is given: "007" stays text and 1.0 stays real.
         def kind(name: str) -> str:
             is_text = isinstance(examples.get(name), str)
-            return declared_as(name, table, self._target) or ("text" if is_text else "")
+            return declared_as(name, table, self.target) or ("text" if is_text else "")
 
-        return [Change(name, kind(name)) for name in wanted_keys(keys, table, self._target)]
+        return [Change(name, kind(name)) for name in wanted_keys(keys, table, self.target)]
 
     def rehearse(self, table: TableDefinition, changes: list[Change]) -> list[str]:
-        key = key_among(changes, table, self._target) or table.unindexed(self._target.key)
-        return self._alterations(table, changes) + ([self._unique_index(table, key)] if key else [])
+        key = key_among(changes, table, self.target)  # its index is made after the table
+        return super().rehearse(table, changes) + ([self.unique_index(table, key)] if key else [])
 
     def insert_rows(self, sql: Statements, rows: Sequence[Row], columns: list[Column]) -> int:
         # VALUES has no way to ask for a default.
@@ -178,7 +156,7 @@ class SQLiteTable(DriverTable):
         except sqlite3.IntegrityError as error:
             # SQLite gives the name as "table.column", from the schema and not from the row.
             named = _NAMES_A_COLUMN.fullmatch(str(error))
-            name = named[1][len(self._target.table) + 1 :] if named else None
+            name = named[1][len(self.target.table) + 1 :] if named else None
             raise about_column(self.backend.meaning(error), name) from None
         except (OverflowError, UnicodeEncodeError):
             # These are rare, so they are looked for only now, to name the column.
@@ -186,11 +164,11 @@ class SQLiteTable(DriverTable):
                 bindable(column_values, column, thorough=True)
             raise Refusal("a value is over 2 GB, or a key holds a lone surrogate", code="value") from None
 
-    def _alterations(self, table: TableDefinition, changes: list[Change]) -> list[str]:
+    def alterations(self, table: TableDefinition, changes: list[Change]) -> list[str]:
         if len(table.columns) + len(changes) > (most := self._db.getlimit(sqlite3.SQLITE_LIMIT_COLUMN)):
             message = f"a row's keys would take the table past {most} columns; nest them under one key"
             raise Refusal(message, code="column")
-        key, definitions = set(map(ascii_lower, self._target.key)), []
+        key, definitions = set(map(ascii_lower, self.target.key)), []
         for name, kind, *_ in changes:
             if "\0" in name:
                 message = f"the key {shown(name)} holds a NUL, which no column's name can; rename it"
@@ -202,17 +180,8 @@ class SQLiteTable(DriverTable):
             return [f"ALTER TABLE {table.sql} ADD COLUMN {definition}" for definition in definitions]
         return [f"CREATE TABLE {table.sql} ({', '.join(definitions)})"]
 
-    def _unique_index(self, table: TableDefinition, key: list[str]) -> str:
+    def unique_index(self, table: TableDefinition, key: list[str]) -> str:
         # A table that is renamed takes its index along, so the table's name alone would not be unique.
         [(version,)] = self.backend.execute("PRAGMA schema_version")
         index = SQLITE.quote(f"{table.name}_key_{version}")
         return f"CREATE UNIQUE INDEX {index} ON {table.sql} ({', '.join(map(SQLITE.quote, key))})"
-
-    def _index(self, table: TableDefinition, key: list[str]) -> None:
-        names = ", ".join(map(SQLITE.quote, key))
-        try:
-            self.backend.execute(self._unique_index(table, key))
-        except sqlite3.IntegrityError:
-            raise Broken(
-                f"rows already in {table.sql} repeat the key ({names}); remove the repeats"
-            ) from None
