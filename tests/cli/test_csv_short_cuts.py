@@ -86,3 +86,9 @@ def test_a_row_of_totals_is_found_without_the_first_pass(tmp_path):
     totals, row = ["Total", "", "5"], ["x", "y", "5"]
     assert "looks like totals" in read(path, ",", [row, totals], kinds)[1]
     assert read(path, ",", [*[row] * 998, totals, row], kinds)[998] == {"a": "Total", "b": None, "c": 5}
+
+
+@pytest.mark.parametrize("count", [998, 999, 1000])
+def test_a_row_of_totals_is_found_at_the_start_of_a_chunk(count, tmp_path):
+    rows = read(tmp_path / "in.csv", ",", [*[["1", "5"]] * count, ["Total", "5"]], {"a": "text", "b": "text"})
+    assert "looks like totals" in rows[count]

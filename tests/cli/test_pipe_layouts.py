@@ -163,7 +163,11 @@ def split(data, most_lines, nulls=frozenset()):
 
 @settings(derandomize=True, max_examples=150)
 @given(
-    st.lists(st.sampled_from(["x,y\n"] * 6 + [*'ab,,"" é\t\r\n\ufeff', "a,b\n", "\r\n", '"",\n', ",\n"])),
+    st.lists(
+        st.sampled_from(
+            ["x,y\n"] * 6 + [*'ab,,"" é\t\r\n\ufeff', "a,b\n", "\r\n", '"",\n', ",\n", 'x,"\ny"\n']
+        )
+    ),
     st.sampled_from([frozenset(), frozenset([""])]),
 )
 def test_a_regular_run_is_split_as_its_records_would_be_one_by_one(parts, nulls):

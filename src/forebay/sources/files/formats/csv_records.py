@@ -1,16 +1,17 @@
 """Splits the text of a CSV into columns of cells, with the line number of each row.
 
-Most runs of lines are regular: each line is one good row. Such a run is checked and split as a whole, with no
-Python code for each row. Any other run is read one record at a time.
+Most runs of lines are regular: they hold good rows and nothing else. Such a run is checked and split as a
+whole, which is about ten times as fast. Any other run is read one record at a time.
 """
 
 from __future__ import annotations
 
 import csv
+import io
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
-from itertools import compress
+from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
 from forebay.model.parcel import Unreadable
@@ -84,7 +85,7 @@ class Splitter:
             yield records
 
     def _regular(self) -> Records | None:
-        """The next run of lines, if each line is one good row."""
+        """The next run of lines, if it holds only good rows, and each of them whole."""
         offset, number, _ = self._place
         found = self._run_of_lines.match(self._text, 0, _RUN_BYTES)
         if not (found and self._width) or number < self._layout.last_line or self._mid_line:
@@ -98,11 +99,17 @@ class Splitter:
             return None
         if columns is None or self._has_odd_row(text, columns):
             return None
+        end = Place(offset + size, number + (text.count("\n") if needs_parser else len(columns[0])))
+        numbers: Sequence[int] = range(number + 1, end.number + 1)
+        if len(columns[0]) < len(numbers):  # some cell has a line break
+            if self._bare_nulls or self._layout.delimiter == "\t":
+                return None  # `_next_record` must look at the text of such a record
+            line_counts = [row.count("\n") + 1 for row in map("".join, zip(*columns, strict=True))]
+            numbers = list(accumulate(line_counts[:-1], initial=number + 1))
         if self._bare_nulls:
             rows = map(self._with_nulls, map(list, zip(*columns, strict=True)), text.split("\n"))
             columns = list(zip(*rows, strict=True))
-        end = Place(offset + size, number + len(columns[0]))
-        return Records(self._named(columns), range(number + 1, end.number + 1), {}, size, end)
+        return Records(self._named(columns), numbers, {}, size, end)
 
     def _plain_columns(self, run: bytes, text: str) -> Sequence[Sequence[str]] | None:
         """For lines with no quotes. None unless each has as many cells as the header."""
@@ -118,13 +125,11 @@ class Splitter:
         return None if any(map(any, columns[width:])) else columns[:width]
 
     def _parsed_columns(self, text: str) -> Sequence[Sequence[str]] | None:
-        """None unless each line is one record, with as many cells as the header."""
+        """None unless each record has as many cells as the header."""
         if "\r" in text and text.count("\r") != text.count("\r\n"):
             return None
-        lines = text[:-1].split("\n")
-        rows = list(self._reader(iter(lines)))
-        is_regular = len(rows) == len(lines) and set(map(len, rows)) == {self._width}
-        return list(zip(*rows, strict=True)) if is_regular else None
+        rows = list(self._reader(io.StringIO(text)))
+        return list(zip(*rows, strict=True)) if set(map(len, rows)) == {self._width} else None
 
     def _has_odd_row(self, text: str, columns: Sequence[Sequence[str]]) -> bool:
         """Whether `_fitted` may do more to some row than pass it. Each quick test spares a slower one."""

@@ -20,7 +20,7 @@ from forebay.model.parcel import Unreadable
 from forebay.rows import plain
 from forebay.rows.frames import rows_from_columns
 from forebay.sources.files.cells.columns import Sheet
-from forebay.sources.files.cells.convert import Conversion
+from forebay.sources.files.cells.convert import Cell, Conversion
 from forebay.sources.files.content import CutShort
 from forebay.sources.files.formats.base import FIRST_RECORD_BYTES, Parser, ReadOptions
 from forebay.sources.files.formats.csv_records import Records, Splitter
@@ -179,18 +179,20 @@ class CSVParser(Parser):
                 yield from splitter.finish()
 
         last: Records | None = None
+        last_rows = deque[Sequence[Cell]](maxlen=2)
         for records in everything():
             if records.numbers:
                 if last:
                     yield last.numbers, last.columns
                 last = records
-        self._totals_line = last.numbers[-1] if last and _totals_label(last) is not None else 0
+                last_rows += zip(*(cells[-2:] for cells in records.columns), strict=True)
+        self._totals_line = last.numbers[-1] if last and _ends_with_totals(last_rows) else 0
         if last and (count := len(last.numbers) - bool(self._totals_line)):
             yield last.numbers[:count], [cells[:count] for cells in last.columns]
 
     def _final_totals_label(self, records: Records) -> int | None:
         """As `_totals_label`, but only for the last row of the whole input."""
-        label = _totals_label(records)
+        label = _totals_label([cells[-1] for cells in records.columns])
         if label is not None and self._totals_line is None:
             deque(self._all_cells(), maxlen=0)
         return label if self._totals_line == records.numbers[-1] else None
@@ -238,14 +240,17 @@ class CSVParser(Parser):
         return Chunk(rows, numbers, records.size + 16 * len(rows) * len(self._layout.headers), records.end)
 
 
-def _totals_label(records: Records) -> int | None:
-    """The place of the cell that says "Total", if the last row is one of totals."""
-    cells = [column[-1] for column in records.columns]
+def _totals_label(cells: Sequence[Cell]) -> int | None:
+    """The place of a row's first value, if that says "Total"."""
     place = next((place for place, cell in enumerate(cells) if cell and cell.strip()), 0)
-    if not _TOTALS.fullmatch(cells[place] or ""):
-        return None
-    is_under_number = any((cell or "").strip().isdigit() for cell in records.columns[place][-2:-1])
-    return place if "" in cells or is_under_number else None
+    return place if _TOTALS.fullmatch(cells[place] or "") else None
+
+
+def _ends_with_totals(rows: Sequence[Sequence[Cell]]) -> bool:
+    """A name may be "Total" too, so that row must have an empty cell, or a number above the label."""
+    if (place := _totals_label(rows[-1])) is None:
+        return False
+    return "" in rows[-1] or (len(rows) > 1 and (rows[-2][place] or "").strip().isdigit())
 
 
 class TSVParser(CSVParser):
