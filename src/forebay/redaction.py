@@ -13,7 +13,7 @@ import re
 import traceback
 from collections.abc import Iterator
 
-from forebay.errors import ForebayError, SinkError
+from forebay.errors import Broken, ForebayError, SinkError
 from forebay.recognition import databases, recognize
 from forebay.recognition.attributes import message, wrapped
 
@@ -94,6 +94,7 @@ def full_text(error: BaseException) -> str:
     if isinstance(error, BaseExceptionGroup):  # its own message only counts its members
         members = (cause for cause in _causes(error) if not isinstance(cause, BaseExceptionGroup))
         detail = next(map(full_text, members), "")
-    return ": ".join(
-        str(part)[:_LONGEST_TEXT] for part in (type(error).__name__, message(error), detail) if part
-    )
+    text = message(error)
+    # The message of a `Broken` is a sentence for the user, which the name of its class adds nothing to.
+    name = "" if type(error) is Broken and text else type(error).__name__
+    return ": ".join(str(part)[:_LONGEST_TEXT] for part in (name, text, detail) if part)

@@ -107,7 +107,7 @@ def test_an_undecodable_message_is_acknowledged_only_once_it_is_a_dead_letter(st
         worker.wait_for(dead=len(bad))
     assert stream.unacknowledged() == 0
     assert [letter.item for letter in letters] == bad
-    assert "the message is cut short" in letters[1].error
+    assert "the record is cut short" in letters[1].error
     assert len({letter.origin for letter in letters}) == len({letter.number for letter in letters}) == 4
     assert all(letter.origin.startswith(stream.url) and not letter.replayable for letter in letters)
 

@@ -59,7 +59,7 @@ class TimeLimits:
                 "or pass --keep-going to make dead letters of the refused rows"
             )
         if stats.health == "broken" and not stats.refusing:
-            return (stats.last_error or "the destination is broken").removeprefix("Broken: ")
+            return stats.last_error or "the destination is broken"
         settled, failing = stats.written + stats.dead, stats.health in ("retrying", "broken")
         stalled = self._settling.seconds(settled if stats.in_flight or failing else None, now)
         limit = self.outage_limit(never_worked=failing and not stats.written)
@@ -157,7 +157,7 @@ class Supervisor:
             if not self.stop.is_set() and (why := self._limits.out_of_room(stats, time.monotonic())):
                 self._stop_reading(why)
             failure = self._limits.failure(stats, time.monotonic(), stopping=self.stop.is_set())
-            if stats.health != "ok" and "Broken pipe" in (stats.last_error or "") and _stdout_is_closed():
+            if stats.health != "ok" and stats.error_class == BrokenPipeError.__name__ and _stdout_is_closed():
                 failure = "DEST writes to stdout, whose reader has left"
             if failure or self._signals > 1:
                 self.errors.append(failure or "interrupted again before everything was written")

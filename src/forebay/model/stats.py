@@ -64,6 +64,7 @@ class Stats:
     error_summary: str | None = field(
         default=None, metadata={"help": "Its class, code and place, which are safe to show"}
     )
+    error_class: str | None = field(default=None, metadata={"help": "The name of its class alone"})
     holding: str | None = field(
         default=None, metadata={"help": "Which items are suspects, why, and until when. It is safe to show"}
     )

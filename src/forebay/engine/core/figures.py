@@ -104,6 +104,7 @@ def stats(scheduler: Scheduler, now: float, *, accepted: int, disk_bytes: int, w
         worker_alive=worker_alive,
         last_error=state.last_error,
         error_summary=state.error_summary,
+        error_class=state.error_class,
         out_of_order=scheduler.history.out_of_order,
         suspects=suspects(scheduler),
         refusing=int(is_refusing(scheduler)),

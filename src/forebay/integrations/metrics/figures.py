@@ -114,8 +114,8 @@ def _batcher_extras(batcher: BaseBatcher[Any], stats: Stats) -> Iterator[tuple[s
     yield "worker_alive", "", int(stats.worker_alive)
     yield "unattended", "", 0 if stats.worker_alive else stats.pending
     yield "health", "", HEALTH.index(stats.health)
-    if stats.error_summary:  # only its class, since a label needs a small set of values
-        yield "last_error", stats.error_summary.split()[0].removesuffix(":"), 1
+    if stats.error_class:
+        yield "last_error", stats.error_class, 1
     for trigger in get_args(Trigger):
         yield "triggers", trigger, stats.triggers.get(trigger, 0)
     histograms = batcher.histograms()

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from forebay.model.parcel import Unreadable
 from forebay.redaction import full_text
 from forebay.sources.brokers.source import Envelope, Fetched, Payload
-from forebay.sources.files.decode import ENCODING_ADVICE, MAX_LINE, decode_lines
+from forebay.sources.files.decode import MAX_LINE, decode_lines
 
 SKIP: Any = object()
 """In place of an item: acknowledge the message, and write nothing."""
@@ -96,6 +96,10 @@ class FunctionDecoder:
 
 
 def _as_message(line: Unreadable, payload: bytes) -> Unreadable:
-    error = line.error.replace("the record", "the message").removesuffix(ENCODING_ADVICE)
-    kept = payload if len(payload) <= MAX_LINE else payload[: len(line.data)]
-    return Unreadable(kept, error if payload else "the message is empty")
+    """The letter keeps the message's own bytes, and has no advice that is for files."""
+    if not payload:
+        return Unreadable(payload, "the message is empty")
+    if len(payload) > MAX_LINE:
+        return Unreadable(payload[: len(line.data)], line.error)
+    is_text = isinstance(line.data, str)
+    return Unreadable(payload, line.error if is_text else "the message is not UTF-8")

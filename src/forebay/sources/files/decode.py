@@ -26,7 +26,6 @@ MAX_STRUCTURES = 250_000
 """Objects, arrays and keys in one record. Once parsed, each can take a hundred times its length."""
 
 LENGTHENED = "this is the rest of a row that had no line end when it was loaded; check that row"
-ENCODING_ADVICE = "; load its file by itself, and name the encoding with --encoding"
 
 _KEPT_OF_LONG_RECORD = 2**16
 _FLOAT_DIGITS = 17
@@ -96,11 +95,13 @@ def too_long(record: bytes) -> Unreadable:
 
 
 def unreadable(record: bytes, error: str) -> Unreadable:
+    """The letter holds the record as text, or as bytes if it is not UTF-8, which is then the error."""
     record = record.removesuffix(b"\n").removesuffix(b"\r")
     try:
         return Unreadable(record.decode(), error)
     except UnicodeDecodeError:
-        return Unreadable(record, f"the record is not UTF-8{ENCODING_ADVICE}")
+        advice = "load its file by itself, and name the encoding with --encoding"
+        return Unreadable(record, f"the record is not UTF-8; {advice}")
 
 
 def parsed_size(records: Sequence[bytes]) -> int:

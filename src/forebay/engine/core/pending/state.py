@@ -116,6 +116,7 @@ class State:
         """Parts other than the sink's calls that are failing, each with the health that this means."""
         self.last_error: str | None = None
         self.error_summary: str | None = None
+        self.error_class: str | None = None
         self.redo: Callable[[], None] | None = None
         """Finishes or undoes a change that `repair` cannot work out."""
 
@@ -212,6 +213,7 @@ class State:
     def note_error(self, failure: Failure, part: str | None = None, health: Health = "broken") -> None:
         """Record a failure. If it names a `part`, that affects health until `note_working`."""
         self.last_error, self.error_summary = failure.text, failure.summary
+        self.error_class = type(failure.error).__name__
         if part is not None:
             self.problems[part] = health
 
