@@ -24,13 +24,16 @@ def size_of(item):
 
 
 class Scenario:
-    """In a `clear` one, only bad items draw an unclear error and no limit is near, so no good item dies."""
+    """In a `clear` one, only bad items draw an unclear error and no limit is near, so no good item dies.
+
+    The exception is a batch that may not be split, because its reply was lost, and that has a bad item in it.
+    """
 
     def __init__(self, seed):
         self.random = random = Random(seed)
         self.clear = random.random() < 0.5
         self.count = random.choice([10, 60, 250])
-        self.calls = []
+        self.calls, self.tied_to_bad = [], set()
         values = random.choice([1, 3, 20, 1000])
         self.value_of = lambda item: item % values
         self.order = random.choice([None, None, "key", "partition_by"])
@@ -40,7 +43,7 @@ class Scenario:
             "capacity": random.choice([500, 500, 500 if self.clear else 30]),
             "max_wait": random.choice([0, 0.1]),
             "size": size_of,
-            "drops_repeats": self.clear or random.random() < 0.5,
+            "drops_repeats": random.random() < 0.5,
             "rate": random.choice([None, None, None, Rate(calls=20), Rate(items=40, size=100, per=0.5)]),
             "retry": random.choice([Retry(), Retry(give_up_after=None), *([] if self.clear else LIMITS)]),
             "overflow": "block" if self.clear else random.choice(["block", "block", "drop_oldest"]),
@@ -63,8 +66,12 @@ class Scenario:
     def fault(self, items, now):
         self.calls.append((now, len(items), sum(map(size_of, items))))
         if self.gives_results and self.random.random() < 0.5:
-            return [self.error_of([item], now) for item in items]
-        return self.error_of(items, now)
+            answer = errors = [self.error_of([item], now) for item in items]
+        else:
+            errors = [answer := self.error_of(items, now)]
+        if LOST_REPLY in errors and not self.options["drops_repeats"] and self.bad.keys() & items:
+            self.tied_to_bad.update(items)
+        return answer
 
     def error_of(self, items, now):
         for start, end, share, errors in self.spells:
@@ -103,7 +110,7 @@ def check(seed):
     if options["retry"].give_up_after is not None:
         assert not left
     elif scenario.order != "partition_by":
-        assert set(left) <= set(scenario.bad)
+        assert set(left) <= set(scenario.bad) | scenario.tied_to_bad
     if not left:
         assert not (state.lanes or state.accumulator.isolated or state.held_bytes)
         assert run.offered == scenario.count and run.health() == "ok"
@@ -112,7 +119,7 @@ def check(seed):
     assert len(set(settled)) == len(settled) == run.offered - run.stats.dropped
     assert (run.stats.written, run.stats.dead) == (len(run.written), len(run.dead))
     if scenario.clear:
-        assert set(run.dead) <= set(scenario.bad)
+        assert set(run.dead) <= set(scenario.bad) | scenario.tied_to_bad
     if scenario.gives_results:
         pass  # an item that is sent again lands after its neighbours
     elif scenario.order:

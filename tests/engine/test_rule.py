@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import pytest
 
-from forebay import Broken, Retry, Unavailable
+from forebay import BadItem, Broken, Retry, Unavailable
 from forebay.errors import Refusal
 from forebay.recognition.http_status import failure_for
 from tests.engine.simulation import Mystery, Simulation, bad
@@ -122,6 +122,15 @@ def test_a_clear_outage_costs_no_item_and_no_order(sample):
         assert setup.workers > 1 or run.is_in_order(setup.value_of)
 
 
+def test_clear_errors_at_random_cost_no_item_and_no_order(sample):
+    for seed, setup, per_second, seconds in sample.of(RATES, CALLS, quick=2, slow=8):
+        run = setup.simulate(at_random(Unavailable, seed, 0.3), seconds=seconds, seed=seed)
+        run.put(1000, per_second)
+        setup.check(run.run(), 1000)
+        assert (run.dead, run.stats.out_of_order) == ([], 0), (seed, setup)
+        assert setup.workers > 1 or run.is_in_order(setup.value_of)
+
+
 def test_steady_server_errors_cost_no_item_and_seldom_order(sample):
     errors = [(HTTP_500, 0.005), (HTTP_409, 0.1), (HTTP_504, 1), (TimeoutError, 10)]
     early = []
@@ -139,7 +148,7 @@ def test_flapping_server_errors_cost_no_item(sample):
     for seed, setup, error, spell, seconds in sample.of(
         [HTTP_500, HTTP_504], spells, [0.005, 0.1], quick=3, slow=12
     ):
-        fault = flapping(error, seed, *spell, lasts=600) if spell else at_random(error, seed, 0.5)
+        fault = flapping(error, seed, *spell) if spell else at_random(error, seed, 0.5)
         run = setup.simulate(fault, seconds=seconds, seed=seed, drops_repeats=seed % 3 == 0)
         run.put(1000, 5)
         setup.check(run.run(), 1000)
@@ -200,6 +209,18 @@ def test_an_item_that_always_raises_holds_the_rest_for_3_seconds_at_most(sample)
     sample.report(f"one item raises: good items wait {longest:.1f} s")
 
 
+def test_an_item_that_always_raises_costs_few_more_calls_than_a_bad_item(sample):
+    for seed, setup, place, seconds in sample.of(PLACES[:4], CALLS, quick=3, slow=16):
+        calls = []
+        for error in (BadItem, Mystery):
+            run = setup.simulate(bad([place], error), seconds=seconds, seed=seed, max_wait=600)
+            run.put(3000)
+            run.flush()
+            assert run.run().dead == [place], (seed, setup)
+            calls.append(len(run.calls))
+        assert calls[1] - calls[0] <= 16, (seed, setup)
+
+
 def test_an_item_that_always_draws_a_500_costs_only_itself(sample):
     longest = 0
     for seed, setup, error, place in sample.of([HTTP_500, HTTP_409], PLACES, quick=3, slow=16):
@@ -240,9 +261,8 @@ def test_a_batch_that_always_times_out_does_not_stop_later_items(sample, what):
             assert run.run(2000).dead == ([place] if what == "one item" else []), (seed, setup)
         assert all(letter.maybe_written for letter in run.letters)
         assert len(run.dead) <= 4 * (500 + 250 + 125), (seed, setup)
-        moments = [*run.written_at.values(), *(run.dead_at.values() if setup.order else ())]
-        wait = max(later - earlier for earlier, later in pairwise([0, *sorted(moments)]))
-        assert wait <= (LONG_WAIT + 3 * timeout + 60 if setup.order else 60 + 12 * timeout), (seed, setup)
+        wait = longest_wait(run)
+        assert wait <= (LONG_WAIT + 1 if setup.order else 60 + 12 * timeout), (seed, setup)
         worst[timeout] = max(worst.get(timeout, 0), round(wait))
     sample.report(f"{what} times out: the longest stretch for each timeout is {worst}")
 
@@ -284,13 +304,21 @@ def test_good_rows_wait_10_seconds_at_most_behind_120_refusals(sample):
 
 def test_a_destination_that_refuses_everything_for_5_minutes_costs_99_items_at_most(sample):
     most = 0
-    for seed, setup, per_second, seconds in sample.of(RATES, [0.005, 0.1], quick=2, slow=8):
-        run = setup.simulate(lambda items, now: REFUSAL if now < 300 else None, seconds=seconds, seed=seed)
+    for seed, setup, per_second, seconds in sample.of(RATES, [0.005, *CALLS], quick=3, slow=12):
+        alone = set()
+
+        def refuse(items, now, alone=alone):
+            alone.update(items if len(items) == 1 and now < 300 else ())
+            return REFUSAL if now < 300 else None
+
+        run = setup.simulate(refuse, seconds=seconds, seed=seed)
         run.put(1500, per_second)
-        assert run.run(299).health() == "broken"
+        run.run(until=lambda run=run: run.core.scheduler.history.refusing)
+        assert 100 <= len(alone) < 100 + setup.workers
+        assert run.run(299 - run.now).health() == "broken"
         setup.check(run.run(), 1500)
         most = max(most, len(run.dead))
-        assert most <= 99, (seed, setup)
+        assert most <= 99 and "overtaken" not in {letter.cause for letter in run.letters}, (seed, setup)
     sample.report(f"everything refused for 5 minutes: {most} dead")
 
 

@@ -77,11 +77,35 @@ def test_probes_take_their_share_of_the_time(error, key, seconds, share):
     assert 0.9 * share <= run.run(seconds).stats.suspects * 0.005 / seconds <= 1.02 * share
 
 
-def test_with_order_probes_thin_out_once_refusals_have_lasted():
-    run = Simulation(always(Refusal), key=type)
+def test_with_order_probes_stop_for_15_minutes_once_refusals_have_lasted_and_are_then_few():
+    run = Simulation(always(Refusal), key=type, retry=Retry(give_up_after=2000))
     run.put(3000)
-    before = run.run(200).stats.suspects
-    assert 35 <= run.run(100).stats.suspects - before <= 45
+    before = run.run(182).stats.suspects
+    assert before > 700 and run.run(700).stats.suspects == before
+    assert 0.9 * 400 <= run.run(118).stats.suspects - before + 70 <= 1.1 * 400
+
+
+def test_with_order_one_refused_suspect_passes_another_only_after_15_minutes():
+    def fault(items, now):
+        return Refusal if now < 100 or 0 in items else None
+
+    run = Simulation(fault, key=type, retry=Retry(give_up_after=2000))
+    run.put(150)
+    assert run.run(899).written == []
+    assert (run.run(61).dead, run.written) == ([0], list(range(1, 150)))
+
+
+def test_a_long_clear_outage_does_not_use_up_the_wait_for_order():
+    run = Simulation(lambda items, now: Unavailable if now < 1000 else HTTP_500, key=type, stored=True)
+    run.put(100)
+    assert run.run(1800).stats.suspects == 1
+
+
+@pytest.mark.parametrize(("retry", "least", "most"), [(Retry(), 300, 500), (Retry(attempts=100), 30, 60)])
+def test_a_server_errors_suspect_is_tried_often_if_only_time_limits_it(retry, least, most):
+    run = Simulation(always(HTTP_500), retry=retry)
+    run.put(1)
+    assert least <= len(run.run(899).calls) <= most
 
 
 def test_a_clear_outage_among_suspects_begins_its_own_backoff():
@@ -170,7 +194,7 @@ def test_a_failure_is_no_strike_if_a_suspect_gets_in_next():
     )
     run.put(6)
     run.run(until=lambda: len(run.written) == 3)
-    assert (run.written, [each.strikes for each in run.core.state.lanes[None].suspects][:3]) == (
+    assert (run.written, [each.strikes for each in run.core.state.lanes[None].search.suspects][:3]) == (
         [5, 4, 3],
         [0, 0, 0],
     )

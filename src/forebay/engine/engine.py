@@ -302,7 +302,7 @@ class Engine:
             if counters.dead:
                 self._log.dead(counters.dead, self._dead_letters.where, last=True)
             self._log.dropped(counters.dropped, last=True)
-        self._log.out_of_order(self.core.scheduler.history.out_of_order, last=True)
+        self._log.out_of_order(self.core.scheduler.searches.out_of_order, last=True)
         self.core.run_soon(run_and_tell_host)
 
     def _stopped(self) -> bool:

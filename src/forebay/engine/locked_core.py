@@ -16,7 +16,7 @@ from forebay.engine.core.pending.watchers import Goal
 from forebay.engine.core.scheduling.replay import Replay
 from forebay.engine.core.scheduling.results import ResultRecorder
 from forebay.engine.core.scheduling.scheduler import Scheduler
-from forebay.engine.core.sending.lane import SinkHistory
+from forebay.engine.core.sending.delivery import SinkHistory
 from forebay.engine.core.sending.retry import Backoff
 from forebay.model.options import Options
 from forebay.model.per_process import this_process

@@ -27,8 +27,8 @@ from forebay.engine.core.scheduling.jobs import (
     Send,
     StoreDeadLetters,
 )
+from forebay.engine.core.sending.delivery import Call
 from forebay.engine.core.sending.failure import Answer, Failure
-from forebay.engine.core.sending.lane import Call
 from forebay.engine.dead_letters import DeadLetterWriter
 from forebay.engine.durability.replayer import Replayer
 from forebay.engine.durability.spool_manager import SpoolManager
@@ -249,7 +249,7 @@ class JobRunner:
             self._log.holding(partial(core.run_now, figures.hold, core.scheduler))
         else:
             self._log.holding_nothing()
-        if early := core.scheduler.history.out_of_order:
+        if early := core.scheduler.searches.out_of_order:
             self._log.out_of_order(early)
 
     def _floors(self, batch: PendingBatch, floor: float) -> dict[str, int]:

@@ -193,6 +193,11 @@ class Options:
         """Whether items are sorted into lanes, each with one batch in flight."""
         return self.key is not None or (self.partition_by is not None and self.concurrency > 1)
 
+    @property
+    def ordered(self) -> bool:
+        """Whether the user asked for order."""
+        return self.key is not None or self.partition_by is not None
+
     def _check_together(self) -> None:
         if self.rate is not None and self.rate.size is not None and self.size is None:
             raise ValueError("a rate with a size needs a way to measure items; pass size=, such as size=len")

@@ -12,6 +12,7 @@ from forebay.engine.core.pending_batch import PendingBatch
 from forebay.engine.core.scheduling.jobs import OpenSink, Send
 from forebay.engine.core.scheduling.scheduler import Scheduler
 from forebay.engine.core.sending.failure import Failure
+from forebay.engine.core.sending.suspects import Search
 from forebay.model.stats import Health, Stats
 
 _COPIED = {field.name for field in fields(Counters)} - {"accepted", "triggers", "histograms"}
@@ -58,8 +59,12 @@ def is_refusing(scheduler: Scheduler) -> bool:
     return scheduler.history.refusing and bool(scheduler.state.accumulator.isolated)
 
 
+def _searches(scheduler: Scheduler) -> list[Search]:
+    return [lane.search for lane in scheduler.state.failing_lanes if lane.search]
+
+
 def suspects(scheduler: Scheduler) -> int:
-    return sum(len(each.batch) for lane in scheduler.state.failing_lanes for each in lane.suspects)
+    return sum(len(each.batch) for search in _searches(scheduler) for each in search.suspects)
 
 
 class Hold(NamedTuple):
@@ -73,13 +78,12 @@ class Hold(NamedTuple):
 
 
 def hold(scheduler: Scheduler, now: float) -> Hold | None:
-    lanes = [lane for lane in scheduler.state.failing_lanes if lane.suspects]
-    if not lanes:
+    search = min(_searches(scheduler), key=lambda each: each.oldest.batch.serial, default=None)
+    if search is None:
         return None
-    lane = min(lanes, key=lambda each: each.suspects[0].batch.serial)
-    oldest = [each.batch for each in islice(lane.suspects, 3)]
-    failure = lane.suspects[0].held_for
-    return Hold(suspects(scheduler), oldest, failure, lane.held_until() - now, lane.no_probe_before() - now)
+    oldest = [each.batch for each in islice(search.suspects, 3)]
+    seconds_left, seconds_until_probes = search.held_until() - now, search.no_probe_before() - now
+    return Hold(suspects(scheduler), oldest, search.oldest.held_for, seconds_left, seconds_until_probes)
 
 
 def stats(scheduler: Scheduler, now: float, *, accepted: int, disk_bytes: int, worker_alive: bool) -> Stats:
@@ -105,7 +109,7 @@ def stats(scheduler: Scheduler, now: float, *, accepted: int, disk_bytes: int, w
         last_error=state.last_error,
         error_summary=state.error_summary,
         error_class=state.error_class,
-        out_of_order=scheduler.history.out_of_order,
+        out_of_order=scheduler.searches.out_of_order,
         suspects=suspects(scheduler),
         refusing=int(is_refusing(scheduler)),
         concurrency_limit=scheduler.concurrency.limit,

@@ -14,7 +14,7 @@ import math
 from dataclasses import dataclass
 
 from forebay.engine.core import figures
-from forebay.engine.core.sending.lane import LONG_WAIT
+from forebay.engine.core.sending.delivery import LONG_WAIT
 from forebay.engine.locked_core import LockedCore
 from forebay.engine.log import RateLimitedLog
 from forebay.storage.spool.spool import Spool

@@ -31,6 +31,7 @@ from forebay.engine.core.pending.fast_path import Window
 from forebay.engine.core.pending.lifecycle import OPEN, STOPPED, TRANSITIONS, Event, SinkState
 from forebay.engine.core.pending.watchers import Goal, Watchers
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch, Tag
+from forebay.engine.core.sending.delivery import Call
 from forebay.engine.core.sending.failure import Failure
 from forebay.engine.core.sending.lane import Lane
 from forebay.model.dead_letter import Cause
@@ -190,6 +191,9 @@ class State:
         if len(first.batch) > count:
             parts = slice(count), slice(count, None)
             self.failed[:1] = [first._replace(batch=first.batch.part(each)) for each in parts]
+
+    def lane_of(self, call: Call) -> Lane:
+        return self.lanes[call.batch.key]
 
     def bytes_of(self, batch: PendingBatch) -> float:
         return sum(batch.sizes) if self.options.capacity_bytes else batch.estimate

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from forebay.engine.core.pending.backlog import StreamBacklog
 from forebay.engine.core.pending_batch import FailedItems
-from forebay.engine.core.sending.lane import Call
+from forebay.engine.core.sending.delivery import Call
 from forebay.model.dead_letter import Cause
 from forebay.model.limits import RateRequest
 

@@ -12,9 +12,10 @@ from forebay.engine.core.pending_batch import FailedItems, PendingBatch
 from forebay.engine.core.scheduling.jobs import OpenSink, Send
 from forebay.engine.core.scheduling.replay import Replay
 from forebay.engine.core.scheduling.scheduler import Scheduler
+from forebay.engine.core.sending.delivery import Call
 from forebay.engine.core.sending.failure import Answer, Failure
-from forebay.engine.core.sending.lane import PROBE_SHARE, SHORTEST_CALL, Call
 from forebay.engine.core.sending.retry import SEVERAL_KEYS
+from forebay.engine.core.sending.suspects import LONGEST_DELAY_BEFORE_LIMIT, PROBE_SHARE, SHORTEST_CALL
 from forebay.model.deadlines import DEADLINES
 from forebay.model.limits import RateReply
 from forebay.waiting import Waiter
@@ -133,7 +134,7 @@ class ResultRecorder:
             concurrency.succeeded(call, now)
 
     def _record(self, call: Call, answer: Answer, now: float) -> Report:
-        state, scheduler, lane = self.state, self._scheduler, call.lane
+        state, scheduler, lane = self.state, self._scheduler, self.state.lane_of(call)
         state.gather()
         seconds = 0 if call.began_at is None else now - call.began_at
         outcome = lane.record(call, answer, now, scheduler.situation)
@@ -178,15 +179,18 @@ class ResultRecorder:
         limit = options.retry.give_up_after
         until = now + (retry_cause.retry_after if limit is None else min(retry_cause.retry_after, limit))
         if options.key is not None:
-            call.lane.retry_after = until if retry_cause.retry_after else -math.inf
+            self.state.lane_of(call).retry_after = until if retry_cause.retry_after else -math.inf
         else:
             scheduler.retry_after = max(scheduler.retry_after, until)
         if 0 < retry_cause.retry_after <= DEADLINES.retry_after:
             self.retry_after_ends = max(self.retry_after_ends, until)
         if options.keyed:
-            # If bad items may be the cause, the next keys are probes, and wait only to earn their time.
-            earned = SEVERAL_KEYS * max(seconds, SHORTEST_CALL) / PROBE_SHARE
-            scheduler.backoff.key_failed(call.lane.key, now, math.inf if retry_cause.is_outage else earned)
+            longest = math.inf
+            if not retry_cause.is_outage:  # the next keys are probes, and wait only to earn their time
+                longest = SEVERAL_KEYS * max(seconds, SHORTEST_CALL) / PROBE_SHARE
+            elif retry_cause.server_error and call.is_test:
+                longest = LONGEST_DELAY_BEFORE_LIMIT
+            scheduler.backoff.key_failed(call.batch.key, now, longest)
 
     def _reject_unstored(self, failed: Sequence[FailedItems]) -> None:
         """While dead letters cannot be stored, tell callers at once that their items will not be written."""

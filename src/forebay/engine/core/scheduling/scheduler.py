@@ -34,9 +34,11 @@ from forebay.engine.core.scheduling.jobs import (
 from forebay.engine.core.scheduling.replay import Replay
 from forebay.engine.core.scheduling.waiting_callers import WaitingCallers
 from forebay.engine.core.sending.concurrency import ConcurrencyLimit
-from forebay.engine.core.sending.lane import AT_ONCE, Call, Lane, SinkHistory, Situation
+from forebay.engine.core.sending.delivery import AT_ONCE, Call, SinkHistory
+from forebay.engine.core.sending.lane import Lane
 from forebay.engine.core.sending.rate import SharedRate, rate_counter
 from forebay.engine.core.sending.retry import Backoff
+from forebay.engine.core.sending.suspects import SharedBySearches, Situation
 from forebay.waiting import Waiter
 
 MOST_STORED_AT_ONCE = 1000
@@ -48,6 +50,7 @@ class Scheduler:
     def __init__(self, state: State, replay: Replay, history: SinkHistory, backoff: Backoff) -> None:
         self.state = state
         self.history = history
+        self.searches = SharedBySearches(history)
         self.backoff = backoff
         self.rate = rate_counter(state.options.rate)
         self.shared_rate = self.rate if isinstance(self.rate, SharedRate) else None
@@ -172,9 +175,9 @@ class Scheduler:
         """Note when `lane` is next due, after anything about it has changed."""
         state = self.state
         self._entries.pop(lane, None)
-        if self._keyed or lane.suspects or state.accumulator.isolated:
-            state.accumulator.set_in_flight(lane.key, bool(lane.deliveries), isolated=bool(lane.suspects))
-        if not (lane.deliveries or lane.suspects):
+        if self._keyed or lane.search or state.accumulator.isolated:
+            state.accumulator.set_in_flight(lane.key, bool(lane.deliveries), isolated=bool(lane.search))
+        if not (lane.deliveries or lane.search):
             state.set_failing(lane, False)
             del state.lanes[lane.key]
             return
@@ -327,9 +330,10 @@ class Scheduler:
 
     def _trim_chosen(self, callers: WaitingCallers, call: Call, now: float) -> bool:
         """False if every input of the call was late, so that there is no call after all."""
-        if not callers.trim_next_part(call.lane, call.source, now, is_idle=not self._sending):
+        lane = self.state.lane_of(call)
+        if not callers.trim_next_part(lane, call.source, now, is_idle=not self._sending):
             self._chosen = None
-            self.reschedule(call.lane)
+            self.reschedule(lane)
         return self._chosen is not None
 
     def _ask_rate(self, batch: PendingBatch, least: int, most: int, now: float) -> AskRate | None:
@@ -351,7 +355,7 @@ class Scheduler:
 
     def _lane(self, key: Hashable) -> Lane:
         if (lane := self.state.lanes.get(key)) is None:
-            lane = self.state.lanes[key] = Lane(key, self.state.options, self.history, self.backoff)
+            lane = self.state.lanes[key] = Lane(key, self.state.options, self.searches, self.backoff)
         return lane
 
     def _take(self, batch: PendingBatch, limit: float) -> PendingBatch:
@@ -370,10 +374,9 @@ class Scheduler:
 
     def _probe_is_next(self) -> bool:
         """A probe must follow its oldest suspect at once, or an outage could end between the two."""
-        lane = (
-            self._chosen.lane if self._chosen else self._heap[0][2] if self._first_due() == AT_ONCE else None
-        )
-        return lane is not None and lane.probe_is_next
+        if self._chosen is not None:
+            return self.state.lane_of(self._chosen).probe_is_next
+        return self._first_due() == AT_ONCE and self._heap[0][2].probe_is_next
 
     def _own_floor(self) -> int:
         """An older floor is still true, so with many batches in flight it is worked out less often."""

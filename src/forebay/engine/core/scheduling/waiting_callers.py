@@ -17,7 +17,8 @@ from operator import attrgetter
 
 from forebay.engine.core.pending.state import State
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch
-from forebay.engine.core.sending.lane import Delivery, Lane
+from forebay.engine.core.sending.delivery import Delivery
+from forebay.engine.core.sending.lane import Lane
 
 CALLS_REMEMBERED = 16
 QUANTILE = 0.9

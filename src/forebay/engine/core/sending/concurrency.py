@@ -19,8 +19,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Hashable
 
+from forebay.engine.core.sending.delivery import Call
 from forebay.engine.core.sending.failure import Failure
-from forebay.engine.core.sending.lane import Call
 from forebay.engine.core.sending.retry import SEVERAL_KEYS
 from forebay.model.options import Options
 
@@ -58,7 +58,7 @@ class ConcurrencyLimit:
         """Keys that keep timing out are not counted here, or they would take every place from the others."""
         if not self._timed_out_keys:
             return len(running) < self.limit
-        return sum(call.lane.key not in self._timed_out_keys for call in running) < self._lasting_limit
+        return sum(call.batch.key not in self._timed_out_keys for call in running) < self._lasting_limit
 
     def call_began(self, call: Call, running: int) -> None:
         """`running` includes this call."""
@@ -68,7 +68,7 @@ class ConcurrencyLimit:
 
     def succeeded(self, call: Call, now: float) -> None:
         self._failed_keys.clear()
-        self._timed_out_keys.pop(call.lane.key, None)
+        self._timed_out_keys.pop(call.batch.key, None)
         self._turned_away = max(self._turned_away - 1 / SUCCESSES_TO_CANCEL, 0)
         self._successes += 1
         is_try = self._lasting_limit + 1 == self._too_many
@@ -81,7 +81,7 @@ class ConcurrencyLimit:
         is_first_timeout = failure.timed_out and self._note_timeout(call)
         self._taken = max((self.limit if failure.timed_out else self._taken) - 1, 0)
         if len(self._failed_keys) < self._keys_to_fall:
-            self._failed_keys.add(call.lane.key)
+            self._failed_keys.add(call.batch.key)
         if len(self._failed_keys) < self._keys_to_fall or self._taken >= self.limit:
             return
         self.limit = max(self._taken, 1)
@@ -112,8 +112,8 @@ class ConcurrencyLimit:
         """True if it is the first of its batch or, with keys, the first since its key's last success."""
         if not self._keyed:
             return call.batch.calls == 1
-        is_first = call.lane.key not in self._timed_out_keys
-        self._timed_out_keys[call.lane.key] = None
+        is_first = call.batch.key not in self._timed_out_keys
+        self._timed_out_keys[call.batch.key] = None
         if len(self._timed_out_keys) > MOST_KEYS_REMEMBERED:
             del self._timed_out_keys[next(iter(self._timed_out_keys))]
         return is_first

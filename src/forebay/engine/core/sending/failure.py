@@ -30,6 +30,12 @@ class Failure:
     typical_of_bad_item: bool = False
     """It is unrecognised, but of a class that bad input usually raises, such as `ValueError`."""
 
+    @staticmethod
+    def longest(outages: Sequence[Failure]) -> Failure:
+        """One outage that stands for several."""
+        longest = max(outages, key=lambda each: each.retry_after)
+        return replace(longest, maybe_written=any(each.maybe_written for each in outages))
+
     def prefixed(self, what: str) -> Failure:
         return replace(self, text=f"{what}: {self.text}", summary=f"{what}: {self.summary}")
 
@@ -64,3 +70,10 @@ class Answer(NamedTuple):
     """The results that are errors, by index."""
     partition_values: frozenset[Hashable] = frozenset()
     """What `partition_by` gives for the items, if the call failed or was a probe."""
+
+    def whole_failure(self, count: int) -> Failure | None:
+        """What the call raised, or the outage that is the result of each of its `count` items."""
+        failures = list(self.failures.values()) if self.failures else []
+        if len(failures) == count and all(each.is_outage for each in failures):
+            return Failure.longest(failures)
+        return self.failure

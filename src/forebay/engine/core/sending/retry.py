@@ -41,10 +41,12 @@ class Backoff:
         self._failed_keys: set[Hashable] = set()
         self._shared_failures = 0
 
-    def delay(self, failures: int, now: float, shortest_initial: float = 0) -> float:
-        delay = min(
-            max(self._initial, shortest_initial) * 2.0 ** min(failures - 1, 60), self._max_delay
-        ) * self._random.uniform(0.5, 1)
+    def delay(
+        self, failures: int, now: float, shortest_initial: float = 0, longest: float = math.inf
+    ) -> float:
+        initial = max(self._initial, shortest_initial)
+        delay = min(initial * 2.0 ** min(failures - 1, 60), max(longest, initial), self._max_delay)
+        delay *= self._random.uniform(0.5, 1)
         return min(delay, DEADLINES.longest_backoff) if self.is_hurried(now) else delay
 
     def is_hurried(self, now: float) -> bool:
@@ -82,6 +84,10 @@ class RetryBudget:
     @property
     def deadline(self) -> float:
         return math.inf if self.limits.give_up_after is None else self.since + self.limits.give_up_after
+
+    @property
+    def is_limited_by_time_alone(self) -> bool:
+        return self.limits.give_up_after is not None and self.limits.attempts is None
 
     def is_last_try(self, now: float) -> bool:
         """Whether a try that fails now reaches a limit."""
