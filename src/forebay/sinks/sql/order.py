@@ -14,17 +14,20 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import count, groupby, repeat
 from operator import itemgetter
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
 
 from forebay.sinks.sql.keys import ranks_of
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.table_writer import TableWriter
 from forebay.values import DEFAULT, Default
+
+Items: TypeAlias = defaultdict[TableWriter, dict[int, int]]
+"""For some rows of each writer: by the row's place among that writer's rows, the place of its item."""
 
 
 class ForeignKey(NamedTuple):
@@ -63,7 +66,7 @@ def foreign_keys(child: TableWriter, writers: Iterable[TableWriter]) -> list[For
 
 def parts(
     rows: Mapping[TableWriter, Sequence[Row]],
-    order: Iterable[tuple[int, TableWriter]],
+    order: Sequence[tuple[int, TableWriter]],
     keys: Sequence[ForeignKey],
 ) -> Iterator[Part]:
     """Cut a batch.
@@ -72,12 +75,8 @@ def parts(
         rows: Each writer's rows, as its `prepare` gave them.
         order: For each row, in the order in which they were routed, the place of its item and its writer.
     """
-    unread = {writer: zip(writer.deletes or repeat(False), count()) for writer in rows}
     references = [_References(key, rows) for key in keys if key.child in rows]
-    for deletes, run in groupby(((next(unread[writer]), item, writer) for item, writer in order), _is_delete):
-        items = defaultdict[TableWriter, dict[int, int]](dict)  # by each row's place, the place of its item
-        for (_, place), item, writer in run:
-            items[writer][place] = item
+    for deletes, items in _runs(rows, order):
         if deletes:
             parents = {item for key in keys for item in items[key.parent].values()}
             children = {item for key in keys for item in items[key.child].values()}
@@ -87,8 +86,22 @@ def parts(
         yield from (Part(deletes, places) for places in _divided(items, cuts))
 
 
-def _is_delete(row: tuple[tuple[bool, int], int, TableWriter]) -> bool:
-    return row[0][0]
+def _runs(
+    writers: Collection[TableWriter], order: Sequence[tuple[int, TableWriter]]
+) -> Iterator[tuple[bool, Items]]:
+    """Consecutive rows that are all deletes, or none of which is."""
+    if not any(writer.deletes for writer in writers):
+        of_each = {
+            each: dict(enumerate([item for item, writer in order if writer is each])) for each in writers
+        }
+        yield False, defaultdict(dict, of_each)
+        return
+    unread = {writer: zip(writer.deletes or repeat(False), count()) for writer in writers}
+    for deletes, run in groupby(((*next(unread[row[1]]), *row) for row in order), itemgetter(0)):
+        items: Items = defaultdict(dict)
+        for _, place, item, writer in run:
+            items[writer][place] = item
+        yield deletes, items
 
 
 class _References:
@@ -105,7 +118,7 @@ class _References:
         names = child.target.key if child.target.updates else ()
         self._child_keys = _comparable([child.values_of(children, name) for name in names])
 
-    def to_keep_apart(self, items: Mapping[TableWriter, dict[int, int]]) -> Iterator[tuple[int, int]]:
+    def to_keep_apart(self, items: Items) -> Iterator[tuple[int, int]]:
         """Pairs of an item that refers to a parent, and a later item that could hide that there is none."""
         first = {self._referred[place]: item for place, item in reversed(items[self._parent].items())}
         unproved: dict[Any, tuple[Any, int]] = {}  # by the child's key, its parent and its item
@@ -154,9 +167,7 @@ def _cuts(apart: Iterable[tuple[int, int]]) -> list[int]:
     return cuts
 
 
-def _divided(
-    items: Mapping[TableWriter, dict[int, int]], cuts: list[int]
-) -> Sequence[Mapping[TableWriter, list[int]]]:
+def _divided(items: Items, cuts: list[int]) -> Sequence[Mapping[TableWriter, list[int]]]:
     if not cuts:
         return [{writer: list(places) for writer, places in items.items() if places}]
     divided = [defaultdict[TableWriter, list[int]](list) for _ in range(len(cuts) + 1)]
