@@ -112,7 +112,6 @@ class TaskWaiter(Waiter):
             or not -0.001 < seconds - timer.seconds < 0.5
             or timer.loop is not loop
             or not timer.waiters
-            or loop.time() > timer.shared_until
         ):
             timer = _SharedTimer(loop, seconds)
         timer.waiters[self] = None
@@ -120,9 +119,10 @@ class TaskWaiter(Waiter):
         return future
 
     def end_wait(self) -> None:
-        timer, self._timer, self._future, self._woken = self._timer, None, None, False
-        if timer is not None:
-            timer.waiters.pop(self, None)
+        self._future, self._woken = None, False
+        if (timer := self._timer) is not None:
+            self._timer = None
+            del timer.waiters[self]
             if not timer.waiters and timer.handle is not None:
                 timer.handle.cancel()
 
@@ -150,22 +150,21 @@ class TaskWaiter(Waiter):
 class _SharedTimer:
     """One timer for the tasks whose long waits end at about the same time, since a timer for each is slow.
 
-    It fires up to a second early, and whoever still waits then sets an exact one.
+    It fires when the first of those waits ends. Whoever joined later wakes early, and waits again.
     """
 
-    __slots__ = ("__weakref__", "handle", "loop", "seconds", "shared_until", "waiters")
+    __slots__ = ("__weakref__", "handle", "loop", "seconds", "waiters")
 
     def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
         self.loop, self.seconds = loop, seconds
         self.waiters: dict[TaskWaiter, None] = {}
-        self.shared_until = loop.time() + 0.5
-        self.handle = (
-            None
-            if seconds == FOREVER
-            else loop.call_later(min(seconds, _LONGEST_WAIT), _wake_tasks, self.waiters)
-        )
+        self.handle = None if seconds == FOREVER else loop.call_later(min(seconds, _LONGEST_WAIT), self._fire)
         if 2 < seconds < FOREVER:
             _latest_timer[0] = weakref.ref(self)
+
+    def _fire(self) -> None:
+        self.seconds = math.nan  # so that nobody joins it
+        _wake_tasks(self.waiters)
 
 
 _latest_timer: list[Callable[[], _SharedTimer | None]] = [lambda: None]
