@@ -25,7 +25,7 @@ from forebay.model.batch import Batch
 from forebay.model.callables import is_async, takes_one_argument
 from forebay.model.checks import check_choice
 from forebay.model.limits import Rate, Retry
-from forebay.model.options import DEFAULT_TIMEOUT, Classifier
+from forebay.model.options import DEFAULT_CAPACITY, DEFAULT_TIMEOUT, Classifier
 from forebay.model.stats import Stats
 from forebay.model.traits import AnsweringSink
 from forebay.waiting import TaskWaiter, Waiter, run_blocking, seconds_allowed
@@ -37,6 +37,8 @@ R_co = TypeVar("R_co", covariant=True)
 
 LONGEST_BACKOFF = 2.0
 TRIES_WITHIN_TIMEOUT = 8
+SECONDS_BETWEEN_CHECKS, MOST_CHECKS_PER_SECOND = 0.05, 5000
+"""Nothing announces that an event loop has stopped, so callers on other loops must check."""
 
 
 class BatchedOptions(TypedDict, total=False):
@@ -156,7 +158,7 @@ class BaseBatched(Generic[T, R]):
                     raise TimeoutError(f"{self.name} gave no result within {self._seconds:g} s") from (
                         outage or engine.core.run(figures.outage, engine.core.scheduler)
                     )
-                await waiter.wait(left)
+                await waiter.wait(self._seconds_to_sleep(engine, left))
         finally:
             receipt._deadline = -math.inf
         if outcome[0] == "written":
@@ -166,6 +168,9 @@ class BaseBatched(Generic[T, R]):
             error, traceback = outcome[1]
             raise error.with_traceback(traceback)
         raise Closed(f"{self.name} was closed before it gave a result", receipt.item) from outcome[1]
+
+    def _seconds_to_sleep(self, engine: Engine, left: float) -> float:
+        return left
 
 
 class Batched(BaseBatched[T, R]):
@@ -229,6 +234,13 @@ class AsyncBatched(BaseBatched[T, R]):
         """As `Batched.close`."""
         return await self._batcher.close(timeout)
 
+    def _seconds_to_sleep(self, engine: Engine, left: float) -> float:
+        """If the function runs on another thread's event loop, this caller takes it over when that stops."""
+        if engine.pool.shares_this_thread:
+            return left
+        self._batcher._started_engine()
+        return min(left, max(SECONDS_BETWEEN_CHECKS, engine.core.state.held / MOST_CHECKS_PER_SECOND))
+
 
 def batcher_behind(source: Any) -> Any:
     """The batcher of a batched function or method. Anything else is given back."""
@@ -247,7 +259,8 @@ def _batcher_options(function: object, given: BatchedOptions, seconds: float) ->
     if not seconds:
         raise ValueError("timeout is 0, so no call could succeed; give some seconds, or None for no limit")
     check_choice("overflow", given.get("overflow", "block"), ("block", "reject"))
-    options: dict[str, Any] = {"max_wait": 0, **given}
+    # A `capacity` lifts the default bound in bytes, which would save nothing: callers hold their inputs.
+    options: dict[str, Any] = {"max_wait": 0, "capacity": DEFAULT_CAPACITY, **given}
     options.pop("timeout", None)
     if options.get("name") is None:
         named = function.func if isinstance(function, partial) else function

@@ -1,7 +1,9 @@
 """Which caller gets which error, on a simulated clock."""
 
+import gc
 import logging
 import traceback
+import weakref
 from array import array
 from collections import deque
 
@@ -32,6 +34,27 @@ def test_one_bad_input_among_100_fails_alone_with_its_traceback_and_no_backoff(s
     assert "1 / each" in traceback.extract_tb(error.__traceback__)[-1].line
     assert seconds < 0.001 and caplog.records == []
     assert (stats.written, stats.dead, stats.retries, stats.suspects) == (99, 1, 0, 0)
+
+
+def test_a_failed_calls_memory_is_freed_before_its_halves_are_sent(simulated):
+    allocated, alive = weakref.WeakSet(), []
+
+    @batched
+    async def runs_out_of_memory(inputs):
+        alive.append(len(allocated))
+        allocated.add(_tensor := Rows(inputs))
+        if len(inputs) > 2:
+            raise MemoryError
+        return inputs
+
+    async def main():
+        return await outcomes(runs_out_of_memory, range(8))
+
+    gc.disable()
+    try:
+        assert (simulated(main()), alive) == (list(range(8)), [0] * 7)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("error", NOT_CLEAR_OUTAGES, ids=repr)
@@ -113,8 +136,24 @@ def answers(simulated, returned):
     return results
 
 
+class Rows:
+    """It is no registered `Sequence`."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
 @pytest.mark.parametrize(
-    "kind", [list, tuple, deque, lambda each: array("i", each), lambda each: range(4, 7)]
+    "kind", [list, tuple, deque, Rows, lambda each: array("i", each), lambda each: range(4, 7)]
 )
 def test_any_sequence_gives_the_results(simulated, kind):
     assert answers(simulated, kind([4, 5, 6])) == [4, 5, 6]

@@ -83,6 +83,37 @@ def test_a_close_that_runs_out_of_time_tells_the_callers_and_stores_nothing():
     assert (stats.dropped, stats.dead, stats.pending) == (3, 0, 0)
 
 
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_caller_takes_the_function_over_from_an_event_loop_that_stops(closes):
+    first, running = asyncio.new_event_loop(), threading.Event()
+
+    @batched(timeout=20)
+    async def hangs_on_first(inputs):
+        if asyncio.get_running_loop() is first:
+            running.set()
+            await asyncio.Future()
+        return inputs
+
+    async def main():
+        waiting = asyncio.ensure_future(hangs_on_first(2))
+        await asyncio.sleep(0)
+        first.call_soon_threadsafe(first.stop)
+        thread.join()
+        if closes:
+            first.close()
+        return await waiting
+
+    left = first.create_task(hangs_on_first(1))
+    left._log_destroy_pending = False
+    (thread := threading.Thread(target=first.run_forever)).start()
+    assert running.wait(30)
+    assert asyncio.run(main()) == 2
+    if not closes:  # the call that was cut off has been repeated, and its caller still gets the result
+        assert first.run_until_complete(left) == 1
+        first.close()
+    assert hangs_on_first.stats().written == 2
+
+
 def test_it_keeps_the_name_and_docstring_and_is_pickled_by_name():
     assert (invert.__name__, invert.__doc__) == ("invert", "One over each.")
     assert pickle.loads(pickle.dumps(invert)) is invert

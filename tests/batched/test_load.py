@@ -108,14 +108,15 @@ def test_an_input_that_would_be_late_is_not_sent_and_its_caller_waits_out_the_ti
 
     async def call_at(moment, item):
         await asyncio.sleep(moment)
-        return (await outcomes(double, [item]))[0], round(now(), 2)
+        return (await outcomes(double, [item]))[0], round(now() - 0.4, 2)
 
     async def main():
+        await double(0)
         return await asyncio.gather(call_at(0, 1), call_at(0.05, 2), call_at(0.35, 3))
 
     first, (error, raised_at), last = simulated(main())
     assert (first, type(error), raised_at, last) == ((2, 0.4), TimeoutError, 0.65, (6, 0.8))
-    assert (function.calls, double.stats().dropped) == ([[1], [3]], 1)
+    assert (function.calls, double.stats().dropped) == ([[0], [1], [3]], 1)
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_size": 2}, {"key": lambda each: each}])
@@ -133,6 +134,32 @@ def test_after_calls_longer_than_the_timeout_the_newest_input_is_sent_and_the_re
     first, second = simulated(main())
     assert function.calls[:11] == [[-1]] * 10 + [[4]]
     assert (first[-1], second) == (8, [0, 2, 4, 6, 8])
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_first_calls_that_load_a_model_do_not_make_later_inputs_late(simulated, concurrency):
+    function = Doubler(lambda inputs: 20.1 - now() if now() < 20 else 0.01)
+    double = batched(function, concurrency=concurrency)
+
+    async def main():
+        return await asyncio.gather(*await arrive(double, per_second=2, seconds=25))
+
+    assert simulated(main()) == list(range(0, 100, 2))
+
+
+def test_a_caller_who_shares_an_older_callers_timer_gets_its_whole_timeout(simulated):
+    double = batched(Doubler(lambda inputs: 100), timeout=10, max_wait=60)
+
+    async def seconds_waited(item):
+        began = now()
+        with pytest.raises(TimeoutError):
+            await double(item)
+        return now() - began
+
+    async def main():
+        return await asyncio.gather(*await arrive(seconds_waited, per_second=4, seconds=25))
+
+    assert simulated(main()) == pytest.approx([10] * 100, abs=0.002)
 
 
 def test_one_slow_call_does_not_make_later_inputs_late(simulated):

@@ -246,7 +246,8 @@ def test_redis_going_away_is_an_outage_and_its_password_is_shown_nowhere(caplog)
 
 WORKERS = """
 import os, sys, time
-from forebay import Batcher, Rate
+from contextlib import suppress
+from forebay import Batcher, Full, Rate
 
 def sink(batch):
     os.write(1, f"{os.getpid()} {time.monotonic()}\\n".encode())
@@ -257,7 +258,8 @@ parent = os.getpid()
 for _ in range(4):
     if not os.fork():
         while os.getppid() == parent:
-            batcher.put(0)
+            with suppress(Full):
+                batcher.put(0, timeout=0.1)
         os._exit(0)
 sys.stdin.read()
 """

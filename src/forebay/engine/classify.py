@@ -115,10 +115,10 @@ def read_return_value(returned: object, count: int, classifiers: Classifiers) ->
     return Answer(results=results, failures=failures)
 
 
-def read_answers(returned: object, count: int, classifiers: Classifiers) -> Answer:
+def read_answers(returned: Any, count: int, classifiers: Classifiers) -> Answer:
     """For `batched`: any sequence will do, nothing else will, and an entry that is an error is final."""
-    is_sequence = isinstance(returned, Sequence) and not isinstance(returned, str | bytes | bytearray)
-    results = list(returned) if is_sequence else _entries_of(returned)  # type: ignore[call-overload]
+    is_sequence = _is_sequence(returned)
+    results = list(returned) if is_sequence else _entries_of(returned)
     if len(results) != count:
         what = f"{len(results)} results"
         if not (results or is_sequence):
@@ -131,6 +131,15 @@ def read_answers(returned: object, count: int, classifiers: Classifiers) -> Answ
     answer = read_return_value(results, count, classifiers)
     failures = {index: replace(each, kind="bad_item") for index, each in (answer.failures or {}).items()}
     return answer._replace(failures=failures) if failures else answer
+
+
+def _is_sequence(returned: object) -> bool:
+    """A library's own container is often not registered as a `Sequence`. `_entries_of` judges arrays."""
+    kind = type(returned)
+    if isinstance(returned, Sequence):
+        return not isinstance(returned, str | bytes | bytearray)
+    has_entries = all(hasattr(kind, name) for name in ("__len__", "__getitem__", "__iter__"))
+    return has_entries and not any(hasattr(kind, name) for name in ("keys", "columns", "__array__"))
 
 
 def _entries_of(returned: Any) -> list[Any]:

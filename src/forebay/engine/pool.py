@@ -265,8 +265,10 @@ class WorkerPool:
         if old is loop:
             return
         if old is not None and self._async:
-            if old.is_running() or (scheduler.running and not old.is_closed()):
-                return  # a call there may yet finish
+            # A call on a stopped loop may yet finish. But `batched` may repeat it, and has callers who wait.
+            keeps_call = scheduler.running and not (old.is_closed() or self._core.sink.answers_callers)
+            if old.is_running() or keeps_call:
+                return
             for worker in list(self._workers):
                 self._remove(worker)
                 if worker.caller is not None:

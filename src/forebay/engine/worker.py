@@ -37,6 +37,7 @@ from forebay.engine.log import SINK, RateLimitedLog
 from forebay.engine.measure import partition_values
 from forebay.engine.stall_watch import StallWatch
 from forebay.errors import SinkError, Unavailable
+from forebay.model.batch import Batch
 from forebay.model.callables import is_async
 from forebay.model.options import Options
 from forebay.redaction import public_text
@@ -223,13 +224,7 @@ class JobRunner:
         key = None if options.key is None else batch.key
         note = None if options.dir is None else await self._replayer.note_call(batch, caller)
         self._stalls.begin_call(caller)
-        try:
-            returned = await caller.call(self._call_sink, batch.for_sink(key, floors))
-            answer = self._read_results(returned, len(batch), self._classifiers)
-        except BaseException as error:
-            if caller.must_stop(error):
-                raise
-            answer = read_error(error, self._sink, len(batch), self._classifiers)
+        answer = await self._answer_to(batch.for_sink(key, floors), caller)
         if note is not None:
             await self._replayer.clear_note(batch, note, caller)
         if answer.failure is None and options.dir is not None:
@@ -251,6 +246,17 @@ class JobRunner:
             self._log.holding_nothing()
         if early := core.scheduler.searches.out_of_order:
             self._log.out_of_order(early)
+
+    async def _answer_to(self, items: Batch[Any], caller: Caller) -> Answer:
+        """No local may hold the answer. An error's traceback holds this frame, and that cycle would keep the
+        failed call's memory, such as a model's tensors, while the batch's halves are tried."""
+        count = len(items)
+        try:
+            return self._read_results(await caller.call(self._call_sink, items), count, self._classifiers)
+        except BaseException as error:
+            if caller.must_stop(error):
+                raise
+            return read_error(error, self._sink, count, self._classifiers)
 
     def _floors(self, batch: PendingBatch, floor: float) -> dict[str, int]:
         floors = {batch.stream: int(min(floor, self._spool.floor(batch.stream)))}

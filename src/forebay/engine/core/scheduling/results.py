@@ -147,7 +147,7 @@ class ResultRecorder:
             self._reject_unstored(outcome.failed)
         else:
             scheduler.callers.raise_to_callers(outcome.failed)
-            if outcome.written:
+            if outcome.written and call.success_before:  # the first calls are not usual
                 scheduler.callers.call_succeeded(seconds, len(call.batch))
         written = []
         for batch, results in outcome.written:

@@ -5,7 +5,8 @@ pass before a usual call ends. Under overload the oldest inputs are always about
 ones would spend every call on callers who then leave.
 
 How long a call takes is known only from calls. So with no call running, the newest live input is sent even if
-it is late, and the estimate begins again from that call.
+it is late, and the estimate begins again from that call. Calls that began before the first success are left
+out of the estimate, since they often load a model or connect.
 """
 
 from __future__ import annotations
