@@ -40,6 +40,21 @@ def test_ten_minutes_of_one_tenants_outage_refuse_no_other_tenants_put(error):
     assert (len(sink.items), accepts(batcher, ("down", "again"))) == (1250, True)
 
 
+@pytest.mark.parametrize("overflow", ["reject", "drop_newest", "drop_oldest"])
+@pytest.mark.parametrize("options", [{}, {"size": lambda item: len(item[1]), "capacity_bytes": 20_000_000}])
+def test_a_failing_key_with_large_items_leaves_half_of_the_bytes_to_the_others(options, overflow):
+    sink = Sink(lambda batch: Unavailable() if batch.key == "down" and batcher.now < 600 else None)
+    batcher = ManualBatcher(sink, key=OPTIONS["key"], overflow=overflow, snapshot=None, **options)
+    large, most = bytes(4_000_000), batcher.options.most_bytes
+    for _ in range(rounds := int(most / len(large)) + 5):
+        accepts(batcher, ("down", large))
+        batcher.put(("up", large))
+        batcher.advance(1)
+    assert len(sink.items) == rounds
+    assert most / 2 - 2 * len(large) < batcher.stats().pending * len(large) <= most / 2
+    assert batcher.flush(1000).pending == 0 and accepts(batcher, ("down", large))
+
+
 def test_failing_keys_share_one_half():
     batcher, _ = tenants(lambda key: key != "up", overflow="reject")
     batcher.put_many([("up", 0), ("x", 0), ("y", 0)])

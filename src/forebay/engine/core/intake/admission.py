@@ -172,9 +172,9 @@ class Admission:
     def correct_estimates(self, measured: Mapping[PendingBatch, tuple[int, float]]) -> None:
         """Take, for each batch, how many of its first items were measured, and their average bytes."""
         for batch in filter(measured.__contains__, self._pending_batches()):
-            (count, each), before = measured[batch], batch.estimate
-            batch.estimate = each * min(count, len(batch)) + before * (1 - count / max(len(batch), count))
-            self.state.grow(0, batch.estimate - before)
+            count, each = measured[batch]
+            unmeasured = batch.estimate * (1 - count / max(len(batch), count))
+            self.state.correct_estimate(batch, each * min(count, len(batch)) + unmeasured)
         self.state.producers.wake_first()
 
     def take_dropped(self) -> PendingBatch | None:
@@ -211,13 +211,11 @@ class Admission:
         needed = size if self.options.capacity_bytes else estimate
         decision = ACCEPTED
         # A source that keeps its items gives them in order, so to refuse one would hold up every key.
-        if state.failing_keys.held and state.failing_keys.has_no_room(key, now) and not is_kept(tag):
+        if state.failing_keys.held and state.failing_keys.has_no_room(key, needed, now) and not is_kept(tag):
             if not self.options.overflow.startswith("drop"):
                 return KEY_IS_FULL
-            oldest = state.accumulator.first_of(key)
-            if self.options.overflow == "drop_newest" or oldest is None or oldest.is_kept():
+            if self.options.overflow == "drop_newest" or not self._evict_of_key(key, needed, now):
                 return self._drop(item, tag)
-            self._evict(oldest)
             decision = DROPPED
         fits = self._room(ahead) >= 1 and self._bytes_fit(needed, ahead)
         if not fits:
@@ -338,6 +336,16 @@ class Admission:
         while (batch := self._oldest.find()) is not None and not batch.is_kept():
             self._evict(batch)
             if self._bytes_fit(size, 0):
+                return True
+        return False
+
+    def _evict_of_key(self, key: Hashable, size: float, now: float) -> bool:
+        """Drop a failing key's oldest items, to make up for an item of `size` or to fit its share."""
+        state = self.state
+        target = state.held_bytes - size
+        while (batch := state.accumulator.first_of(key)) is not None and not batch.is_kept():
+            self._evict(batch)
+            if state.held_bytes <= target or not state.failing_keys.has_no_room(key, size, now):
                 return True
         return False
 

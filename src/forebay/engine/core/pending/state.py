@@ -88,7 +88,7 @@ class State:
         self.lanes: dict[Hashable, Lane] = {}
         self.failing_lanes: set[Lane] = set()
         """Those whose items wait because of a failure."""
-        self.failing_keys = FailingKeys(options.capacity)
+        self.failing_keys = FailingKeys(options.capacity, options.most_bytes)
         self.failed: list[FailedItems] = []
         self.backlog = Backlog(stream)
         self.held = 0
@@ -170,10 +170,11 @@ class State:
             batch.bytes += size
         batch.estimate += estimate
         batch.items.append(item)
-        self.grow(1, size if self.options.capacity_bytes else estimate)
+        counted = size if self.options.capacity_bytes else estimate
+        self.grow(1, counted)
         self.accumulator.grew(batch)
         if self.failing_keys.held:
-            self.failing_keys.change(batch.key, 1)
+            self.failing_keys.change(batch.key, 1, counted)
 
     def mark_dead(
         self, item: Any, stream: str, number: int, tag: Tag | None, cause: Cause, text: str, now: float
@@ -204,12 +205,33 @@ class State:
         if self.held > self.counters.high_watermark:
             self.counters.high_watermark = self.held
 
+    def correct_estimate(self, batch: PendingBatch, estimate: float) -> None:
+        change, batch.estimate = estimate - batch.estimate, estimate
+        self.grow(0, change)
+        self.failing_keys.change(batch.key, 0, change)
+
+    def settle_written(self, batch: PendingBatch, results: Sequence[Any] | None) -> None:
+        self.counters.written += len(batch.items)
+        self.release(batch, "written", results)
+
+    def settle_dead(self, most: int) -> PendingBatch:
+        """Settle up to `most` items of the first entry of `failed`, whose dead letters are stored."""
+        self.split_failed(most)
+        batch, cause, _, error = self.failed.pop(0)
+        self.counters.dead += len(batch)
+        self.release(batch, f"became a dead letter ({cause})", [error] * len(batch))
+        return batch
+
+    def note_opened(self, *, worked: bool) -> None:
+        self.sink = SinkState.OPEN if worked else SinkState.OPEN_FAILED
+
     def release(self, batch: PendingBatch, outcome: str, details: Sequence[Any] | None = None) -> None:
         """Free the room of a settled or dropped batch, and wake whoever waits. The caller counts it."""
         self.held -= len(batch)
         self.held_bytes = self.held_bytes - self.bytes_of(batch) if self.held else 0
         self.producer_blocked = self.out_of_room = False
-        self.failing_keys.change(batch.key, -len(batch))
+        if self.failing_keys.held:
+            self.failing_keys.change(batch.key, -len(batch), -self.bytes_of(batch))
         resolve_receipts(batch, outcome, details)
         self.producers.wake_first()
         self.wake_watchers()
@@ -233,8 +255,8 @@ class State:
             self.failing_lanes.add(lane)
             if self.options.key is not None and self.options.overflow != "spill":
                 dead = (each.batch for each in self.failed if each.batch.key == lane.key)
-                batches = chain(lane.batches(), self.accumulator.lanes.get(lane.key, ()), dead)
-                self.failing_keys.add(lane.key, sum(map(len, batches)))
+                batches = [*lane.batches(), *self.accumulator.lanes.get(lane.key, ()), *dead]
+                self.failing_keys.add(lane.key, sum(map(len, batches)), sum(map(self.bytes_of, batches)))
 
     def set_source_waits(self, source: Hashable, waits: bool) -> None:
         (self.waiting_sources.add if waits else self.waiting_sources.discard)(source)

@@ -50,7 +50,7 @@ class ResultRecorder:
         self._store_failures = 0
 
     def opened(self, failure: Failure | None, now: float) -> None:
-        self.state.sink = SinkState.OPEN_FAILED if failure else SinkState.OPEN
+        self.state.note_opened(worked=failure is None)
         self._before_call("open", failure, now)
 
     def rate_answered(self, reply: RateReply | None, failure: Failure | None, now: float) -> None:
@@ -92,14 +92,11 @@ class ResultRecorder:
         state, pins, settled = self.state, self._replay.pins, []
         state.gather()
         while count:
-            state.split_failed(count)
-            batch, cause, _, error = state.failed.pop(0)
+            batch = state.settle_dead(count)
             count -= len(batch)
             if batch.maybe_written:
                 for stream, number in batch.identities():
                     pins[stream] = min(number, pins.get(stream, number))
-            state.counters.dead += len(batch)
-            state.release(batch, f"became a dead letter ({cause})", [error] * len(batch))
             settled.append(batch)
         return self._with_parcels(settled)
 
@@ -112,7 +109,7 @@ class ResultRecorder:
         """Take back the job of a worker that will never finish it."""
         job = self._scheduler.forget_worker(worker)
         if isinstance(job, OpenSink) and self.state.sink is SinkState.OPENING:
-            self.state.sink = SinkState.OPEN_FAILED
+            self.state.note_opened(worked=False)
         elif isinstance(job, Send):
             self.sent(job.call, Answer(failure), now)
 
@@ -143,7 +140,7 @@ class ResultRecorder:
             # The process that a recovered item came from may have committed it just before it died.
             each.batch.maybe_written |= each.cause != "bad_item" and each.batch.stream != state.stream
         if scheduler.callers is None:
-            state.failed += outcome.failed
+            state.failed.extend(outcome.failed)
             self._reject_unstored(outcome.failed)
         else:
             scheduler.callers.raise_to_callers(outcome.failed)
@@ -151,8 +148,7 @@ class ResultRecorder:
                 scheduler.callers.call_succeeded(seconds, len(call.batch))
         written = []
         for batch, results in outcome.written:
-            state.counters.written += len(batch)
-            state.release(batch, "written", results)
+            state.settle_written(batch, results)
             written.append(batch)
         if outcome.written and state.options.keyed:
             scheduler.backoff.key_succeeded()

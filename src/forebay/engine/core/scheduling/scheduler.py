@@ -167,7 +167,7 @@ class Scheduler:
         no_room = state.held >= state.options.capacity or state.out_of_room or bool(state.backlog.count)
         may_load = bool(state.backlog.count) and self._replay.next_load() is not None
         is_full = no_room and not (may_load or state.accumulator.batches)
-        is_full |= bool(state.waiting_sources) or state.failing_keys.has_no_room(lane.key, self._now)
+        is_full |= bool(state.waiting_sources) or state.failing_keys.has_no_room(lane.key, 0, self._now)
         is_awaited = bool(state.watchers or state.waiting_sources) or state.phase not in RUNNING
         return Situation(has_probe, is_awaited and not may_load, is_full and not has_probe)
 
