@@ -59,7 +59,7 @@ def run_workers(plan, shop, way, folder, runs):
     command = [sys.executable, "-m", metering.__name__, plan, shop.library, shop.url, way, folder, str(runs)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as program:
         try:
-            puts = json.loads(program.communicate(timeout=100 + 5 * runs)[0])
+            puts = json.loads(program.communicate(timeout=100 + 30 * runs)[0])  # MySQL may be emulated
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(program.pid, signal.SIGKILL)
