@@ -16,10 +16,11 @@ from typing import Any
 import jiter
 
 _PARTIAL_STATUSES = {206, 207}
-_ROW_TAKEN = {"200", "201", "202", "204"}
+_ROW_TAKEN = {"200", "201", "202", "204", "ok", "success", "created", "accepted", "true"}
+_ENVELOPES = ("", "data", "result", "summary")
 _LINK = re.compile(r"(https?:/)?/\S*")
 
-_FAILED = "failed|rejected|invalid|quarantined|dropped|discarded|unprocessed"
+_FAILED = "failed|errored|rejected|invalid|quarantined|dropped|discarded|unprocessed"
 _FAILURE_KEY = re.compile(
     rf"(num|total)?({_FAILED}).*"
     rf"|.*(errors?|failures?|fail(?=count)|{_FAILED})"
@@ -28,7 +29,9 @@ _FAILURE_KEY = re.compile(
 _SETTING_KEY = re.compile(r"max|ignore|skip|allow|last|invalidat|(fail|stop|abort|continue|retry)?on")
 _STATUS_KEYS = ("status", "statuscode", "httpstatus", "httpstatuscode")
 _FAILED_STATUS = re.compile(r"error|fail|partial|rejected|invalid|[45]\d\d\b")
-_NOTHING = {"", "0", "false", "no", "none", "null", "ok", "success"}
+_NOTHING = re.compile(r"0*|false|no|no errors?|none|null|ok|success")
+_NOT_ABOUT_ROWS = ("links", "urls", "shards")
+"""A link is named after what it leads to. Elasticsearch counts as failed a replica that missed a write."""
 
 
 def reports_failure(status: int, reply: bytes, request: bytes, rows: int) -> bool:
@@ -46,20 +49,23 @@ def reports_failure(status: int, reply: bytes, request: bytes, rows: int) -> boo
 def _reports_success(reply: bytes, rows: int) -> bool:
     """Whether the reply is whole JSON that has no failures to list, or a status of success for each row."""
     try:
-        body = jiter.from_json(reply)
+        return _shows_success("", jiter.from_json(reply), rows)
     except ValueError:
         return False
-    for key, value in body.items() if isinstance(body, dict) else [("", body)]:
-        if _names_failures(_name(key)) and value in ([], {}, 0):
-            return True
-        if isinstance(value, list) and len(value) == rows and all(map(_has_status_of_success, value)):
-            return True
-    return False
+
+
+def _shows_success(name: str, value: Any, rows: int) -> bool:
+    if _names_failures(name) and not value:
+        return True
+    if isinstance(value, dict) and name in _ENVELOPES:
+        return any(_shows_success(_name(key), each, rows) for key, each in value.items())
+    return isinstance(value, list) and len(value) == rows and all(map(_has_status_of_success, value))
 
 
 def _has_status_of_success(entry: Any) -> bool:
     fields = entry.items() if isinstance(entry, dict) else ()
-    return any(_name(key) in _STATUS_KEYS and str(value) in _ROW_TAKEN for key, value in fields)
+    keys = (*_STATUS_KEYS, "code", "ok", "success")
+    return any(_name(key) in keys and str(value).lower() in _ROW_TAKEN for key, value in fields)
 
 
 def _parsed(body: bytes) -> Any:
@@ -81,7 +87,7 @@ def _failures(value: Any) -> Iterator[tuple[str, str]]:
     elif isinstance(value, dict):
         for key, each in value.items():
             name, is_nested = _name(key), isinstance(each, dict | list)
-            if name == "links":  # JSON:API and HAL name a link after what it leads to
+            if name in _NOT_ABOUT_ROWS:
                 continue
             if _is_failure(name, each):
                 yield name, "" if is_nested else str(each).lower()
@@ -114,7 +120,8 @@ def _names_failures(name: str) -> bool:
 
 def _is_something(value: Any) -> bool:
     if isinstance(value, dict):
-        return any(map(_is_something, value.values()))
+        is_link = "href" in value and value.keys() <= {"href", "method"}
+        return not is_link and value.get("code") != "ok" and any(map(_is_something, value.values()))
     if isinstance(value, str):  # a link tells where failures would be listed, not that there are any
-        return value.lower() not in _NOTHING and not _LINK.fullmatch(value)
+        return not (_NOTHING.fullmatch(value.lower()) or _LINK.fullmatch(value))
     return bool(value)
