@@ -3,8 +3,10 @@
 import logging
 import os
 import runpy
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -129,6 +131,17 @@ def test_a_start_with_no_letters_logs_nothing_and_makes_no_folder(forebay_home, 
     with Batcher(refuse) as batcher:
         assert batcher.stored_dead_letters() == 0
     assert (caplog.text, list(forebay_home.iterdir())) == ("", [])
+
+
+@pytest.mark.timeout(25)
+def test_a_locked_store_holds_up_neither_a_start_nor_the_count(forebay_home):
+    with Batcher(refuse, name="events") as old:
+        old.put(1)
+    with closing(sqlite3.connect(forebay_home / "events" / "dead-letters.sqlite3")) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        with Batcher([].extend, name="events") as new:
+            new.write(1)
+    assert new.stored_dead_letters() == 1
 
 
 def test_write_is_rejected_even_if_its_letter_cannot_be_stored_yet(tmp_path, monkeypatch):

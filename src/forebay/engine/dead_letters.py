@@ -24,8 +24,11 @@ from forebay.storage.letters.destination import Destination
 from forebay.storage.letters.programs import program_to_record
 from forebay.storage.letters.renaming import adopt_former_letters
 from forebay.storage.letters.store import LetterStore, home
+from forebay.storage.letters.table import LetterTable
 
 _COARSEST_MTIME = 2.0
+_COUNT_LOCK_TIMEOUT = 0.25
+"""A start and a scrape of the metrics count the letters, and must not wait for a locked store."""
 
 
 class DeadLetterWriter:
@@ -66,13 +69,15 @@ class DeadLetterWriter:
         if self._options.dead_letters is not None:
             return 0
         with suppress(OSError, StorageError):
+            table = LetterTable(self.store.table.file, _COUNT_LOCK_TIMEOUT)
             try:
-                changed = self.store.table.file.stat().st_mtime
+                changed = table.file.stat().st_mtime
             except FileNotFoundError:
                 return 0
             if changed != self._counted[0]:
                 is_old = time.time() - changed > _COARSEST_MTIME
-                self._counted = (changed if is_old else None, self.store.count())
+                count = sum(count for (count,) in table.query("SELECT count(*) FROM letters"))
+                self._counted = (changed if is_old else None, count)
         return self._counted[1]
 
     def log_stored(self, log: RateLimitedLog) -> None:

@@ -61,8 +61,9 @@ class DiskFull(StorageError):
 class LetterTable:
     """Owns the path of the file, and every connection to it."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, lock_timeout: float = _LOCK_TIMEOUT) -> None:
         self.file = file
+        self._lock_timeout = lock_timeout
 
     def version(self) -> int:
         """The file's format, or 0 if there is none yet."""
@@ -161,7 +162,7 @@ class LetterTable:
             with (
                 no_fork(str(self.file)),
                 closing(
-                    sqlite3.connect(uri, timeout=_LOCK_TIMEOUT, isolation_level=None, uri=True)
+                    sqlite3.connect(uri, timeout=self._lock_timeout, isolation_level=None, uri=True)
                 ) as connection,
             ):
                 connection.execute("PRAGMA synchronous = EXTRA")
