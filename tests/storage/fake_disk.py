@@ -119,6 +119,17 @@ class FakeDisk:
             return [path]
         return [file for name in sorted(node.entries) for file in self.files(f"{path}/{name}")]
 
+    def snapshot(self):
+        """Equal for two disks that have the same names, contents and hard links."""
+        found, first_names, todo = [], {}, [("", self.root)]
+        for path, node in todo:
+            if isinstance(node, File):
+                found.append((path, first_names.setdefault(node, path), bytes(node.data)))
+            else:
+                found.append(path)
+                todo += [(f"{path}/{name}", each) for name, each in sorted(node.entries.items())]
+        return tuple(found)
+
     def _place(self, path):
         folder, name = posixpath.split(path)
         return self.node(folder).entries, name

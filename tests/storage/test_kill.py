@@ -20,22 +20,21 @@ ROUNDS = int(os.environ.get("FOREBAY_KILL_ROUNDS", "20"))
 
 
 class Victim:
-    def __init__(self, tmp_path, serial):
-        self.first = serial * 10**7
+    def __init__(self, parent, tmp_path, serial):
+        self.parent, self.first = parent, serial * 10**7
         self.log = tmp_path / f"{serial}.log"
-        script = Path(__file__).with_name("victim.py")
-        arguments = [tmp_path / "dir", tmp_path / "app.db", str(self.first), str(serial)]
-        with self.log.open("wb") as log:
-            self.process = subprocess.Popen([sys.executable, script, *arguments], stdout=log)
+        self.log.touch()
+        self.pid = self._ask("start", self.first, serial, self.log)
+
+    def _ask(self, *words):
+        print(*words, file=self.parent.stdin, flush=True)
+        return int(self.parent.stdout.readline())
 
     def kill(self, random):
         """Gives the ids that it had acknowledged, and the one that it may have been putting."""
-        try:
-            wait_until(lambda: self.log.stat().st_size or self.process.poll() is not None, "the producer")
-            time.sleep(random.choice([0.02, 0.3]) * random.random())
-        finally:
-            self.process.kill()
-        assert self.process.wait() == -signal.SIGKILL
+        wait_until(lambda: self.log.stat().st_size, "the producer")
+        time.sleep(random.choice([0.02, 0.3]) * random.random())
+        assert self._ask("kill", self.pid) == -signal.SIGKILL
         acknowledged = [int(line) for line in self.log.read_text().split("\n")[1:-1]]
         self.log.unlink()
         return acknowledged, self.first + len(acknowledged)
@@ -47,16 +46,14 @@ def test_every_acknowledged_id_is_there_exactly_once(tmp_path, workers):
     database, random = tmp_path / "app.db", Random(workers)
     query(database, "CREATE TABLE events (id, good CHECK (good))")
     acknowledged, unsure, running = set(), set(), []
-    try:
+    command = [sys.executable, Path(__file__).with_name("victim.py"), tmp_path / "dir", database]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as parent:
         for serial in range(ROUNDS + workers - 1):
-            running.append(Victim(tmp_path, serial))
+            running.append(Victim(parent, tmp_path, serial))
             while running and (len(running) == workers or serial == ROUNDS + workers - 2):
                 ids, last = running.pop(random.randrange(len(running))).kill(random)
                 acknowledged.update(ids)
                 unsure.add(last)
-    finally:
-        for victim in running:
-            victim.kill(random)
     with Batcher(SQLite(database, "events"), dir=tmp_path / "dir"):
         pass
 

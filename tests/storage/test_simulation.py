@@ -33,6 +33,7 @@ class Simulation:
         self.settled = set()
         self.floors = {}  # what a ledger has been told that it may forget
         self.crashes = 0
+        self.replayed = {}  # Many crashes leave the same disk, which is opened only once.
         self.disk = FakeDisk()
         self.start()
 
@@ -55,7 +56,8 @@ class Simulation:
             self.check(self.disk.after_power_cut(self.random), self.owed & self.durable)
 
     def check(self, disk, owed):
-        found = replay(disk=disk)
+        if (found := self.replayed.get(snapshot := disk.snapshot())) is None:
+            found = self.replayed[snapshot] = replay(disk=disk)
         assert owed <= found.keys()
         assert found.items() <= self.offered.items()
         assert all(number >= self.floors.get(stream, 0) for stream, number in found)

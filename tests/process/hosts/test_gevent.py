@@ -64,7 +64,7 @@ def test_sigterm_saves_though_a_greenlet_never_yields(program, prelude):
         """
         from forebay.model.deadlines import DEADLINES
 
-        DEADLINES.sigterm_writing = 0.1
+        DEADLINES.sigterm_writing = DEADLINES.failing_sink = 0.1
         events.put_many(range(10))
         ready()
         while True:
