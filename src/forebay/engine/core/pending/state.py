@@ -20,7 +20,7 @@ from __future__ import annotations
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from itertools import chain, repeat
 from typing import Any
 
@@ -28,7 +28,7 @@ from forebay.engine.core.pending.accumulator import Accumulator
 from forebay.engine.core.pending.backlog import Backlog
 from forebay.engine.core.pending.failing_keys import FailingKeys
 from forebay.engine.core.pending.fast_path import Window
-from forebay.engine.core.pending.lifecycle import OPEN, STOPPED, TRANSITIONS, Event, SinkState
+from forebay.engine.core.pending.lifecycle import OPEN, STOPPED, TRANSITIONS, Event, Phase, SinkState
 from forebay.engine.core.pending.watchers import Goal, Watchers
 from forebay.engine.core.pending_batch import FailedItems, PendingBatch, Tag
 from forebay.engine.core.sending.delivery import Call
@@ -70,56 +70,63 @@ class NestedPut:
     accepted_before: float = math.inf
 
 
+@dataclass(eq=False, repr=False, slots=True)  # without slots, so many attributes would slow every put
 class State:
     """Owns every pending item. Only `core/` changes it, and every method needs the lock."""
 
-    def __init__(self, options: Options, stream: str, *, sink_opens: bool) -> None:
-        self.options = options
-        self.stream = stream
-        self.counters = Counters()
-        self.phase = OPEN
+    options: Options
+    stream: str
+    sink_opens: InitVar[bool]
+    counters: Counters = field(default_factory=Counters)
+    phase: Phase = OPEN
+    sink: SinkState = field(init=False)
+    terminating: bool = False
+    """True after SIGTERM. `put` then blocks for good, and saving items may not run past the deadline."""
+
+    window: Window | None = None
+    nested: deque[NestedPut] = field(default_factory=deque)
+    accumulator: Accumulator = field(init=False)
+    lanes: dict[Hashable, Lane] = field(default_factory=dict)
+    failing_lanes: set[Lane] = field(default_factory=set)
+    """Those whose items wait because of a failure."""
+    failing_keys: FailingKeys = field(init=False)
+    failed: list[FailedItems] = field(default_factory=list)
+    backlog: Backlog = field(init=False)
+    held: int = 0
+    """Items in memory, not yet counting those in `window` and `nested`."""
+    held_bytes: float = 0
+    """Their `size` if `capacity_bytes` is given, and otherwise their estimated memory."""
+    window_polled_until: float = -math.inf
+    """Until then an idle worker will close a `MeasuredWindow` without being woken."""
+    reserved: int = 0
+    """Room that the lock's holder may be about to use, and that a nested put must leave alone."""
+    next_number: int = 0
+
+    producers: WaitQueue = field(default_factory=WaitQueue)
+    producers_of_failing_keys: set[Waiter] = field(default_factory=set)
+    """These wait apart from `producers`, or they would hold up the other keys' puts."""
+    waiting_sources: set[Hashable] = field(default_factory=set)
+    """Sources that can give no more items until some that are pending are settled."""
+    idle_workers: dict[Waiter, None] = field(default_factory=dict)
+    watchers: Watchers = field(default_factory=Watchers)
+    producer_blocked: bool = False
+    """A producer waits for room, so batches should not wait out `max_wait` while the sink is free."""
+    out_of_room: bool = False
+    """An item has found no room since room was last freed, whether or not its producer waits."""
+
+    problems: dict[str, Health] = field(default_factory=dict)
+    """Parts other than the sink's calls that are failing, each with the health that this means."""
+    last_error: str | None = None
+    error_summary: str | None = None
+    error_class: str | None = None
+    redo: Callable[[], None] | None = None
+    """Finishes or undoes a change that `repair` cannot work out."""
+
+    def __post_init__(self, sink_opens: bool) -> None:
         self.sink = SinkState.UNOPENED if sink_opens else SinkState.OPEN
-        self.terminating = False
-        """True after SIGTERM. `put` then blocks for good, and saving items may not run past the deadline."""
-
-        self.window: Window | None = None
-        self.nested: deque[NestedPut] = deque()
-        self.accumulator = Accumulator(options, stream, self.wake_worker)
-        self.lanes: dict[Hashable, Lane] = {}
-        self.failing_lanes: set[Lane] = set()
-        """Those whose items wait because of a failure."""
-        self.failing_keys = FailingKeys(options.capacity, options.most_bytes)
-        self.failed: list[FailedItems] = []
-        self.backlog = Backlog(stream)
-        self.held = 0
-        """Items in memory, not yet counting those in `window` and `nested`."""
-        self.held_bytes: float = 0
-        """Their `size` if `capacity_bytes` is given, and otherwise their estimated memory."""
-        self.window_polled_until = -math.inf
-        """Until then an idle worker will close a `MeasuredWindow` without being woken."""
-        self.reserved = 0
-        """Room that the lock's holder may be about to use, and that a nested put must leave alone."""
-        self.next_number = 0
-
-        self.producers = WaitQueue()
-        self.producers_of_failing_keys: set[Waiter] = set()
-        """These wait apart from `producers`, or they would hold up the other keys' puts."""
-        self.waiting_sources: set[Hashable] = set()
-        """Sources that can give no more items until some that are pending are settled."""
-        self.idle_workers: dict[Waiter, None] = {}
-        self.watchers = Watchers()
-        self.producer_blocked = False
-        """A producer waits for room, so batches should not wait out `max_wait` while the sink is free."""
-        self.out_of_room = False
-        """An item has found no room since room was last freed, whether or not its producer waits."""
-
-        self.problems: dict[str, Health] = {}
-        """Parts other than the sink's calls that are failing, each with the health that this means."""
-        self.last_error: str | None = None
-        self.error_summary: str | None = None
-        self.error_class: str | None = None
-        self.redo: Callable[[], None] | None = None
-        """Finishes or undoes a change that `repair` cannot work out."""
+        self.accumulator = Accumulator(self.options, self.stream, self.wake_worker)
+        self.failing_keys = FailingKeys(self.options.capacity, self.options.most_bytes)
+        self.backlog = Backlog(self.stream)
 
     def advance(self, event: Event) -> bool:
         """Apply an event of the life cycle. False if it changes nothing in this phase."""

@@ -125,7 +125,7 @@ class ResultRecorder:
     def _adapt_concurrency(self, call: Call, answer: Answer, now: float) -> None:
         concurrency = self._scheduler.concurrency
         failures = [answer.failure] if answer.failure else (answer.failures or {}).values()
-        if failure := next((each for each in failures if each.pushes_back), None):
+        if failures and (failure := next((each for each in failures if each.pushes_back), None)):
             concurrency.pushed_back(call, failure, now)
         elif len(answer.failures or ()) < len(call.batch) and answer.failure is None:
             concurrency.succeeded(call, now)
