@@ -95,6 +95,8 @@ def read_error(error: BaseException, sink: SinkTraits, count: int, classifiers: 
 
 
 def read_return_value(returned: object, count: int, classifiers: Classifiers) -> Answer:
+    if returned is None:
+        return _ALL_WRITTEN
     results = _entries_of(returned)
     if len(results) != count and not isinstance(returned, Results):
         if not results or isinstance(returned, tuple):  # a tuple is often a summary, such as (sent, errors)

@@ -215,7 +215,7 @@ class Accumulator:
             lane = self.lanes[batch.key] = deque()
         if batch.key in self.isolated and (not lane or batch.stream != self._stream):
             self.review_isolated([batch.key])
-        lane.insert(self._place_for(batch.stream, lane), batch)
+        lane.insert(self._place_for(batch.stream, lane) if lane else 0, batch)
         if batch.trigger is None:
             self._waiting[batch] = None
             if len(self._waiting) == 1:
@@ -235,8 +235,8 @@ class Accumulator:
 
     def _update_ready(self, key: Hashable) -> None:
         """List the lane of `key` as ready, or unlist it."""
-        first = self.first_of(key)
-        if first is None or first.trigger is None or key in self._busy or key in self.isolated:
+        first = None if key in self._busy or key in self.isolated else self.first_of(key)
+        if first is None or first.trigger is None:
             self._ready.pop(key, None)
         elif key not in self._ready:
             self._ready[key] = None

@@ -234,7 +234,7 @@ class State:
 
     def release(self, batch: PendingBatch, outcome: str, details: Sequence[Any] | None = None) -> None:
         """Free the room of a settled or dropped batch, and wake whoever waits. The caller counts it."""
-        self.held -= len(batch)
+        self.held -= len(batch.items)
         self.held_bytes = self.held_bytes - self.bytes_of(batch) if self.held else 0
         self.producer_blocked = self.out_of_room = False
         if self.failing_keys.held:
@@ -255,10 +255,12 @@ class State:
         return self.problems.pop(part, None) is not None
 
     def set_failing(self, lane: Lane, is_failing: bool) -> None:
+        if is_failing == (lane in self.failing_lanes):
+            return
         if not is_failing:
-            self.failing_lanes.discard(lane)
             self.failing_keys.discard(lane.key)
-        elif lane not in self.failing_lanes:
+            self.failing_lanes.discard(lane)
+        else:
             self.failing_lanes.add(lane)
             if self.options.key is not None and self.options.overflow != "spill":
                 dead = (each.batch for each in self.failed if each.batch.key == lane.key)

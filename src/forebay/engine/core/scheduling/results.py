@@ -124,10 +124,13 @@ class ResultRecorder:
 
     def _adapt_concurrency(self, call: Call, answer: Answer, now: float) -> None:
         concurrency = self._scheduler.concurrency
+        if answer.failure is None and not answer.failures:
+            concurrency.succeeded(call, now)
+            return
         failures = [answer.failure] if answer.failure else (answer.failures or {}).values()
-        if failures and (failure := next((each for each in failures if each.pushes_back), None)):
+        if failure := next((each for each in failures if each.pushes_back), None):
             concurrency.pushed_back(call, failure, now)
-        elif len(answer.failures or ()) < len(call.batch) and answer.failure is None:
+        elif answer.failure is None and len(failures) < len(call.batch):
             concurrency.succeeded(call, now)
 
     def _record(self, call: Call, answer: Answer, now: float) -> Report:
@@ -140,8 +143,9 @@ class ResultRecorder:
             # The process that a recovered item came from may have committed it just before it died.
             each.batch.maybe_written |= each.cause != "bad_item" and each.batch.stream != state.stream
         if scheduler.callers is None:
-            state.failed.extend(outcome.failed)
-            self._reject_unstored(outcome.failed)
+            if outcome.failed:
+                state.failed.extend(outcome.failed)
+                self._reject_unstored(outcome.failed)
         else:
             scheduler.callers.raise_to_callers(outcome.failed)
             if outcome.written and call.success_before:  # the first calls are not usual

@@ -304,8 +304,8 @@ class Scheduler:
             limit = max(min(limit, items, fitting), 1)
         lane = self._lane(batch.key)
         self._chosen = lane.call_for(lane.add(self._take(batch, limit)))
-        if self._keyed:
-            self.reschedule(lane)
+        if self._keyed:  # a key that was ready had no lane, so its only call is this one
+            state.accumulator.set_in_flight(lane.key, True, isolated=False)
         return self._send_chosen(now)
 
     def _send_chosen(self, now: float) -> Job | None:
@@ -318,7 +318,7 @@ class Scheduler:
         may_have_waited = call.batch.calls or self.rate is not None
         if self.callers and may_have_waited and not self._trim_chosen(self.callers, call, now):
             return None
-        if ask := self._ask_rate(call.batch, len(call.batch), len(call.batch), now):
+        if self.shared_rate and (ask := self._ask_rate(call.batch, len(call.batch), len(call.batch), now)):
             return ask
         batch, call.began_at, self._chosen = call.batch, now, None
         batch.attempt += 1
@@ -360,10 +360,10 @@ class Scheduler:
 
     def _take(self, batch: PendingBatch, limit: float) -> PendingBatch:
         counters = self.state.counters
-        batch = self.state.accumulator.take(batch, int(min(limit, len(batch))))
+        batch = self.state.accumulator.take(batch, int(min(limit, len(batch.items))))
         batch.trigger = batch.trigger or "flush"
         counters.triggers[batch.trigger] += 1
-        counters.histograms.batch_size.observe(len(batch))
+        counters.histograms.batch_size.observe(len(batch.items))
         return batch
 
     def _first_due(self) -> float:

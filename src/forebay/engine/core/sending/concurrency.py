@@ -69,13 +69,17 @@ class ConcurrencyLimit:
     def succeeded(self, call: Call, now: float) -> None:
         self._failed_keys.clear()
         self._timed_out_keys.pop(call.batch.key, None)
-        self._turned_away = max(self._turned_away - 1 / SUCCESSES_TO_CANCEL, 0)
+        if self._turned_away:
+            self._turned_away = max(self._turned_away - 1 / SUCCESSES_TO_CANCEL, 0)
+        self.limit = self._lasting_limit
+        if self.limit == self._ceiling:
+            return
         self._successes += 1
         is_try = self._lasting_limit + 1 == self._too_many
         rounds = ROUNDS_BEFORE_TRY[self._failed_tries] if is_try else 1
         if self._successes >= rounds * self._lasting_limit and not (is_try and now < self._no_try_until):
-            self._lasting_limit, self._successes = min(self._lasting_limit + 1, self._ceiling), 0
-        self.limit = self._lasting_limit
+            self.limit = self._lasting_limit = self.limit + 1
+            self._successes = 0
 
     def pushed_back(self, call: Call, failure: Failure, now: float) -> None:
         is_first_timeout = failure.timed_out and self._note_timeout(call)
