@@ -192,6 +192,16 @@ def test_unrecognised_flapping_costs_few_items(sample):
     assert dead <= total * (30 if sample.ordered else 1) / 1000
 
 
+@pytest.mark.parametrize(("error", "most_dead"), [(HTTP_500, 0), (Mystery, 30)])
+@pytest.mark.parametrize("workers", [1, pytest.param(4, marks=pytest.mark.slow)])
+def test_flapping_costs_no_more_when_many_keys_share_the_sinks_good_spells(workers, error, most_dead):
+    setup = Setup("key", 20, workers, stored=False)
+    run = setup.simulate(flapping(error, 1, 0.2, 5), seconds=0.1)
+    run.put(1000, 100)
+    setup.check(run.run(), 1000)
+    assert len(run.dead) <= most_dead
+
+
 PLACES = [0, 1, 250, 499, 1700]
 
 
@@ -262,7 +272,9 @@ def test_a_batch_that_always_times_out_does_not_stop_later_items(sample, what):
         assert all(letter.maybe_written for letter in run.letters)
         assert len(run.dead) <= 4 * (500 + 250 + 125), (seed, setup)
         wait = longest_wait(run)
-        assert wait <= (LONG_WAIT + 1 if setup.order else 60 + 12 * timeout), (seed, setup)
+        # When the wait ends, the workers may be busy with the timeouts of other lanes.
+        busy = 3 + 2 * timeout if run.core.options.keyed and what != "one item" else 0
+        assert wait <= (LONG_WAIT + 1 + busy if setup.order else 60 + 12 * timeout), (seed, setup)
         worst[timeout] = max(worst.get(timeout, 0), round(wait))
     sample.report(f"{what} times out: the longest stretch for each timeout is {worst}")
 
@@ -305,16 +317,11 @@ def test_good_rows_wait_10_seconds_at_most_behind_120_refusals(sample):
 def test_a_destination_that_refuses_everything_for_5_minutes_costs_99_items_at_most(sample):
     most = 0
     for seed, setup, per_second, seconds in sample.of(RATES, [0.005, *CALLS], quick=3, slow=12):
-        alone = set()
-
-        def refuse(items, now, alone=alone):
-            alone.update(items if len(items) == 1 and now < 300 else ())
-            return REFUSAL if now < 300 else None
-
-        run = setup.simulate(refuse, seconds=seconds, seed=seed)
+        run = setup.simulate(lambda items, now: REFUSAL if now < 300 else None, seconds=seconds, seed=seed)
         run.put(1500, per_second)
         run.run(until=lambda run=run: run.core.scheduler.history.refusing)
-        assert 100 <= len(alone) < 100 + setup.workers
+        answered = sum(size == 1 and at + seconds <= run.now for at, size in run.calls)
+        assert 100 <= answered < 100 + setup.workers, (seed, setup)
         assert run.run(299 - run.now).health() == "broken"
         setup.check(run.run(), 1500)
         most = max(most, len(run.dead))

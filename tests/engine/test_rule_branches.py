@@ -95,6 +95,15 @@ def test_with_order_one_refused_suspect_passes_another_only_after_15_minutes():
     assert (run.run(61).dead, run.written) == ([0], list(range(1, 150)))
 
 
+def test_the_outages_of_another_key_do_not_put_off_a_verdict_for_ever():
+    def fault(items, now):
+        return HTTP_500 if 0 in items or (items[0] % 2 and now % 300 < 60) else None
+
+    run = Simulation(fault, key=lambda item: item % 2)
+    run.put(2000, 1)
+    assert run.run(1900).dead == [0]
+
+
 def test_a_long_clear_outage_does_not_use_up_the_wait_for_order():
     run = Simulation(lambda items, now: Unavailable if now < 1000 else HTTP_500, key=type, stored=True)
     run.put(100)
@@ -102,7 +111,7 @@ def test_a_long_clear_outage_does_not_use_up_the_wait_for_order():
 
 
 @pytest.mark.parametrize(("retry", "least", "most"), [(Retry(), 300, 500), (Retry(attempts=100), 30, 60)])
-def test_a_server_errors_suspect_is_tried_often_if_only_time_limits_it(retry, least, most):
+def test_a_suspect_is_tried_often_unless_its_attempts_are_limited(retry, least, most):
     run = Simulation(always(HTTP_500), retry=retry)
     run.put(1)
     assert least <= len(run.run(899).calls) <= most

@@ -15,7 +15,7 @@ from forebay.engine.core.scheduling.scheduler import Scheduler
 from forebay.engine.core.sending.delivery import Call
 from forebay.engine.core.sending.failure import Answer, Failure
 from forebay.engine.core.sending.retry import SEVERAL_KEYS
-from forebay.engine.core.sending.suspects import LONGEST_DELAY_BEFORE_LIMIT, PROBE_SHARE, SHORTEST_CALL
+from forebay.engine.core.sending.suspects import LONGEST_SUSPECT_DELAY, PROBE_SHARE, SHORTEST_CALL
 from forebay.model.deadlines import DEADLINES
 from forebay.model.limits import RateReply
 from forebay.waiting import Waiter
@@ -188,8 +188,8 @@ class ResultRecorder:
             longest = math.inf
             if not retry_cause.is_outage:  # the next keys are probes, and wait only to earn their time
                 longest = SEVERAL_KEYS * max(seconds, SHORTEST_CALL) / PROBE_SHARE
-            elif retry_cause.server_error and call.is_test:
-                longest = LONGEST_DELAY_BEFORE_LIMIT
+            if call.is_test and (retry_cause.server_error or not retry_cause.is_outage):
+                longest = min(longest, LONGEST_SUSPECT_DELAY)
             scheduler.backoff.key_failed(call.batch.key, now, longest)
 
     def _reject_unstored(self, failed: Sequence[FailedItems]) -> None:

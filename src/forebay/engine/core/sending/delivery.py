@@ -33,6 +33,8 @@ from forebay.model.traits import SinkTraits
 WHOLE_TRIES = 3
 SERVER_ERROR_UNCLEAR_AFTER = 10.0
 REFUSALS_TO_HOLD = 100
+FAIR_TRIES = 300
+"""Enough for a good item to get in, though the sink works only a twenty-fifth of the time."""
 LONE_FAILURES = 8
 """For `batched`: after so many, and no success, the rest of the batch gets the last error."""
 LONG_WAIT = 900.0
@@ -80,6 +82,8 @@ class SinkHistory:
         self.calls = self.retries = self.splits = 0
         self.last_successful_call = 0
         """Calls are numbered as they begin."""
+        self.outage_ended_at = -math.inf
+        """When items last got in after unclear errors that had lasted 10 s."""
         self.refusing = False
         """The destination refuses every item alike, and the items are held."""
         self.refusing_since = math.inf
@@ -94,7 +98,9 @@ class SinkHistory:
         self.calls += 1
         call.number, call.success_before = self.calls, self.last_successful_call
 
-    def succeeded(self, call: Call) -> None:
+    def succeeded(self, call: Call, now: float, *, ends_outage: bool) -> None:
+        if ends_outage:
+            self.outage_ended_at = now
         if self.refusing:
             self._calls_before_mended = self.calls
         self.last_successful_call = max(self.last_successful_call, call.number)
@@ -190,6 +196,7 @@ class Delivery:
     def record(self, call: Call, answer: Answer, now: float, *, is_unclear_at_once: bool) -> Outcome:
         """`is_unclear_at_once` says that server errors have already lasted, for another batch of the lane."""
         outcome, part = Outcome(), call.batch
+        has_lasted = part.attempt > 1 and now >= self.failing_since + SERVER_ERROR_UNCLEAR_AFTER
         self.calling = False
         part.partition_values = answer.partition_values or part.partition_values
         if answer.failure is None and not answer.failures:
@@ -207,7 +214,7 @@ class Delivery:
         else:
             self._partly_failed(answer.results or (), answer.failures or {}, now, outcome)
         if outcome.written:
-            self._history.succeeded(call)
+            self._history.succeeded(call, now, ends_outage=has_lasted)
         if self.refused and not self.parts:
             self._reject_refused(outcome)
         return outcome
@@ -275,6 +282,10 @@ class Delivery:
         part = self.parts[0]
         part.failures += 1
         self.budget.start(now)
+        # Other items have got in after an outage, so the sink comes and goes. With many keys, this one may
+        # have had few tries, and its time limits start again.
+        if part.failures < FAIR_TRIES and (ended_at := self._history.outage_ended_at) > self.failing_since:
+            self.failing_since = self.budget.since = ended_at
         if failure.server_error:
             self._server_errors += 1
             unclear_at = min(self._server_errors_unclear_at, now + SERVER_ERROR_UNCLEAR_AFTER)

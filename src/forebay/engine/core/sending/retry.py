@@ -85,10 +85,6 @@ class RetryBudget:
     def deadline(self) -> float:
         return math.inf if self.limits.give_up_after is None else self.since + self.limits.give_up_after
 
-    @property
-    def is_limited_by_time_alone(self) -> bool:
-        return self.limits.give_up_after is not None and self.limits.attempts is None
-
     def is_last_try(self, now: float) -> bool:
         """Whether a try that fails now reaches a limit."""
         seconds, attempts = self.limits.give_up_after, self.limits.attempts

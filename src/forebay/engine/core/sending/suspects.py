@@ -53,13 +53,13 @@ PROBE_SHARE, ORDERED_PROBE_SHARE = 1 / 15, 1 / 50
 OUTAGE_PROBE_SHARE, ORDERED_OUTAGE_PROBE_SHARE = 1 / 50, 1 / 500
 FIRST_PROBE_SHARE = 1 / 10
 """For a server error's first probe, so that later items wait for few timeouts."""
-REFUSALS_MEAN_OUTAGE_AFTER = 180.0
+REFUSALS_MEAN_OUTAGE_AFTER = OUTAGE_RETURNS_WITHIN = 180.0
 
 SHORTEST_CALL = 0.001
 """A call counts as taking at least this long, or a sink that fails at once would be flooded with probes."""
 LONGEST_PROBE_GAP = 1.0
-LONGEST_DELAY_BEFORE_LIMIT = 3.0
-"""So that a server that works only now and then is found working before the retry limit."""
+LONGEST_SUSPECT_DELAY = 3.0
+"""For the first 15 minutes, so that a sink that works only now and then is found working in time."""
 
 
 class Situation(NamedTuple):
@@ -244,7 +244,10 @@ class Search:
             return FIRST_PROBE_SHARE
         if self._is_likely_an_outage():
             return ORDERED_OUTAGE_PROBE_SHARE if self._options.ordered else OUTAGE_PROBE_SHARE
-        return ORDERED_PROBE_SHARE if self._options.ordered else PROBE_SHARE
+        if not self._options.ordered:
+            return PROBE_SHARE
+        comes_and_goes = self._last_ended < self._shared.history.outage_ended_at + OUTAGE_RETURNS_WITHIN
+        return ORDERED_OUTAGE_PROBE_SHARE if comes_and_goes else ORDERED_PROBE_SHARE
 
     def _probes_paid_until(self) -> float:
         return max(self._waiting_since, self._shared.probes_paid_until)
@@ -333,8 +336,9 @@ class Search:
     def _next_retry(self, now: float) -> float:
         """When backoff has the oldest suspect tried. Backoff never overshoots the end of a wait."""
         oldest, seconds = self.oldest, self._last_seconds
-        is_racing_limit = oldest.held_for.server_error and oldest.budget.is_limited_by_time_alone
-        longest = LONGEST_DELAY_BEFORE_LIMIT if is_racing_limit and self.outage is None else math.inf
+        has_tries_to_spare = oldest.budget.limits.attempts is None
+        is_retried_often = has_tries_to_spare and self.outage is None and now < oldest.long_wait_ends
+        longest = LONGEST_SUSPECT_DELAY if is_retried_often else math.inf
         at = now + self._backoff.delay(self._retries, now, 2 * seconds, longest)
         last_try_at = oldest.long_wait_ends - 0.99 * seconds  # a slow call then ends just after the wait does
         if now < last_try_at < at + seconds:
