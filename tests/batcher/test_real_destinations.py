@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from forebay import Batcher, Retry
-from forebay.engine.core.sending import lane
+from forebay.engine.core.sending import delivery
 from forebay.sinks import HTTP, SQLite
 from tests.batcher.support import until
 
@@ -32,7 +32,7 @@ def server(monkeypatch):
         def log_message(self, *args):
             pass
 
-    monkeypatch.setattr(lane, "SERVER_ERRORS_LAST", 0.1)
+    monkeypatch.setattr(delivery, "SERVER_ERROR_UNCLEAR_AFTER", 0.1)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.rows, server.url = [], f"http://127.0.0.1:{server.server_port}"
         thread = threading.Thread(target=server.serve_forever, args=[0.01])
