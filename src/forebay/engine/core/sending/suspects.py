@@ -11,7 +11,7 @@ suspects, its `Search` has it make one call at a time:
 4. After any success, every suspect is *retested*, and one more probe is sent.
 5. A suspect that fails between two successes has a *strike*. With two, and 12 failures, it is dead.
 6. If the user asked for order, a suspect is dead as soon as a later item of its key or value passes it. So
-   for 15 minutes nothing passes an error that is more likely an outage (`Search.no_probe_before`).
+   for 15 minutes nothing passes an item that drew a server error, or refusals that have lasted.
 7. With nothing to probe with, a suspect waits for the retry limit. `Search._verdict` has the exceptions.
 
 The probes' share of the time is the chance that an outage ends between the oldest suspect's call and a
