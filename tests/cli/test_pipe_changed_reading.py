@@ -48,6 +48,15 @@ def test_reload_reads_an_unchanged_file_with_the_new_flags_once():
     assert [row["tea"] for row in rows()] == ["tea", "rice"]
 
 
+def test_a_renamed_file_is_not_taken_for_a_new_one_because_its_flags_differ():
+    write("tea,green\nrice,white\n", "a.csv")
+    load(".", "--no-header")
+    os.rename("a.csv", "b.csv")
+    assert "--no-header" in load(".", status=1)
+    load(".", "--no-header")
+    assert len(rows()) == 2
+
+
 def test_a_folder_run_leaves_alone_a_file_that_was_loaded_with_its_own_flags():
     write("id\n1\n", "a.csv")
     write("2\n", "b.csv")

@@ -64,6 +64,10 @@ class BookmarkStore:
     def starting_with(self, first_record: str) -> list[Bookmark]:
         return self._marks("first_record = ?", first_record)
 
+    def at_inode(self, inode: int) -> list[Bookmark]:
+        # As text, an inode can be beyond SQLite's integers.
+        return self._marks("json_extract(state, '$.inode') = json_extract(?, '$')", str(inode))
+
     def get(self, streams: Iterable[str]) -> list[Bookmark]:
         return [mark for stream in streams for mark in self._marks("stream = ?", stream)]
 

@@ -24,6 +24,7 @@ def upgrade(run: _Run, from_dir: Callable[[str], str]) -> None:
         run("CREATE TABLE paths (path BLOB PRIMARY KEY, from_dir BLOB, state TEXT)")
         run("CREATE INDEX paths_by_from_dir ON paths (from_dir)")
     run("CREATE TABLE texts (digest TEXT, stream TEXT, PRIMARY KEY (digest, stream)) WITHOUT ROWID")
+    run("CREATE INDEX contents_by_inode ON contents (json_extract(state, '$.inode'))")
     if "bookmarks" in tables:
         _from_1_to_2(run)
     _from_2_to_3(run, from_dir)

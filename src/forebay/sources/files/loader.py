@@ -89,6 +89,9 @@ class Loader:
     def identify(self, reading: Reading, own: Iterable[Bookmark] = ()) -> Identity:
         """Compare a file with `own`, the bookmarks of its path, and with any from its other names."""
         alike = self.bookmarks.starting_with(reading.first_record)
+        # With other flags a renamed file has another first record, so only its inode leads to its bookmark.
+        at_inode = self.bookmarks.at_inode(reading.signature.inode)
+        alike += [mark for mark in at_inode if reading.has_other_layout(mark)]
         by_stream = {mark.stream: mark for mark in own}
         others = [mark for mark in alike if mark.stream not in by_stream]
         marks = [*by_stream.values(), *self._under_other_names(reading, others, has_own=bool(by_stream))]
