@@ -46,6 +46,8 @@ class History:
         """A writer has yet to move on from the renamed file."""
         if self.rotated and not self.copies and self.compress_from > 1 and not os.path.getsize("app.log"):
             name, serial = self.rotated[0]
+            # If no run has seen a line, this leaves the same files as two rotations by copytruncate would.
+            self.may_have_gap |= not self.logged and len(self.rotated) == 1
             self.late.setdefault(serial, []).extend(self.log(name))
 
     def rotate(self):

@@ -322,7 +322,9 @@ class Columns:
 
 
 def _refuse_text(kind: Kind) -> None:
-    raise Misfit(f"this cell unaltered, since it was made as {kind}", "pass --create to widen it")
+    # The file's bookmark moves past a dead letter, so loading the file again with the flag would not help.
+    remedy = "to widen it, export this letter and pipe it in with --create"
+    raise Misfit(f"this cell unaltered, since it was made as {kind}", remedy)
 
 
 def _loosely(name: str) -> str:
