@@ -227,6 +227,10 @@ def test_a_store_that_was_tampered_with_runs_no_code_when_it_is_shown(store, tmp
         ("not JSON: expected value at line 1 column {n}", 1),
         ('NotNullViolation: null value in column "c{two}" of relation "t"\nDETAIL: ({n}, {word})', 2),
         ("Refusal: https://host/~1a answered 40{two}: {word}@example.com is unknown", 2),
+        ("Refusal: a value does not fit its column's type (SQLSTATE 2200{two}): bad: '{word}'", 2),
+        ('Refusal: a row fails a check (SQLSTATE 23514): "c{two}_check": Failing row contains ({word})', 2),
+        ("Refusal: a value does not fit (error 136{two}): Incorrect value: '{word}' at row {n}", 2),
+        ("Refusal: a row breaks a constraint (SQLITE_CONSTRAINT_CHECK): failed: c{n} > 0", 1),
     ],
 )
 def test_letters_are_grouped_whatever_values_their_errors_quote(store, template, groups):

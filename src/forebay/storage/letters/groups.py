@@ -19,7 +19,13 @@ MOST_KINDS_PER_CLASS = 10
 
 _VALUE = re.compile(
     r"""
-    (?P<kept>\b(?:column|constraint|table|relation|field)\ ["'`][\w.]+["'`]|\b(?:SQLSTATE|answered)\ \w+)
+    (?P<kept>
+        \b(?:column|constraint|table|relation|field)\ ["'`][\w.]+["'`]
+        | \b(?:SQLSTATE|answered)\ \w+
+        | (?<=\w\w)'[st]\b  # The apostrophe of "column's" or "can't" opens no quote.
+        # A SQL sink puts the database's code in brackets, and may follow it with a constraint's name.
+        | \((?:SQLSTATE\ \w+|error\ \d+|SQLITE_\w+)\)(?::\ "\w+":)?
+    )
     | ["'`(\[{].*     # A value can hold any quote or bracket, so nothing after the first is trusted.
     | \S*[\d@/]\S*
     """,
