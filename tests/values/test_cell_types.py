@@ -65,6 +65,21 @@ def test_a_new_column_gets_one_type_from_all_its_cells(db):
     assert types_of(db) == list(types)
 
 
+@on("sqlite")
+@pytest.mark.parametrize(
+    ("cells", "line"),
+    [
+        (["01/02/2026", "12/25/2026", "12/26/2026"], 3),
+        (["01/02/2026", "2026-02-02", "TBD"], 4),
+        (["01/02/2026", "soon", "later"], None),
+        (["01/02/2026", "25/12/2026", ""], None),
+    ],
+)
+def test_dates_that_stay_text_in_spite_of_the_flag_are_explained(db, cells, line):
+    log = load(db, "id,day\n" + "".join(f"1,{cell}\n" for cell in cells), "--day-first")
+    assert (f"in.csv:{line} has no date that fits --day-first" in log) if line else ("is text" not in log)
+
+
 @on(*DATABASES)
 def test_a_later_run_widens_a_column_and_says_so(db):
     load(db, "id,zip,price\n1,94110,10\n")

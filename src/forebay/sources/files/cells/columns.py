@@ -265,6 +265,12 @@ class Columns:
                 f"column {shown(name)} is text, since {sheet.name}:{profile.odd_one.line} has no number "
                 "there; if that cell means NULL, name it with --null"
             )
+        if profile.odd_date:
+            self._say(
+                f"column {shown(name)} is text, since {sheet.name}:{profile.odd_date.line} has no date that "
+                f"fits --{self.options.spelling.order}-first; if that cell means NULL, name it with --null; "
+                "if the files differ in their order, drop the flag and declare the column with --type"
+            )
         if profile.has_local_dates:
             self._say(
                 f"the dates in column {shown(name)} stay as they are spelt; "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence, Set
+from datetime import date
 from typing import Any, NamedTuple
 
 from forebay.sources.files.cells.convert import Cell, without_nulls
@@ -42,6 +43,7 @@ class Profile:
         doubt: A cell whose value depends on the decimal mark or the date order.
         odd_one: In a column that is mostly numbers, the first cell that made it text.
         has_local_dates: The column is text only because its dates are not in ISO 8601.
+        odd_date: In a column that is mostly dates, the first cell that is no date in the given order.
         like_versions: The column has both 1.1 and 1.10, which as numbers would be the same.
     """
 
@@ -53,6 +55,7 @@ class Profile:
         self.proofs: dict[str, Example] = {}
         self.doubt: Example | None = None
         self.odd_one: Example | None = None
+        self.odd_date: Example | None = None
         self.has_local_dates = self.like_versions = False
         self._all_pairs, self._all_prices = True, True
 
@@ -119,6 +122,14 @@ class Profile:
             cells, with_flag = [each.cell for each in given], Inference(local_dates=True)
             kinds = (narrowest(with_flag.sorts(cells, Spelling(order=order))) for order in ("day", "month"))
             self.has_local_dates = any(kind in DATES for kind in kinds)
+        elif odd:
+            misfits = [each for each in given if not self._is_date(each.cell)]
+            others = [each for each in misfits if not date_orders(each.cell)]
+            if misfits and len(others) * 2 < len(given):
+                self.odd_date = misfits[0]
+
+    def _is_date(self, cell: str) -> bool:
+        return isinstance(self._inference.read(cell, Spelling(order=self._order)), date)
 
 
 def clues(kinds: Set[Kind | None], delimiter: str, given: Spelling) -> list[bytes]:
