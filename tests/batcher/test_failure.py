@@ -26,6 +26,7 @@ from forebay import (
     Unwritten,
 )
 from forebay.engine.classify import classify
+from forebay.engine.log import RateLimitedLog
 from forebay.testing.manual import ManualBatcher
 from tests.batcher.support import Sink, poison
 
@@ -344,6 +345,14 @@ def test_close_cuts_backoff_short_and_gives_up_after_five_seconds():
         batcher.close()
     assert batcher.now == pytest.approx(105)
     assert [(each.cause, "gone" in each.error) for each in batcher.dead_letters] == [("shutdown", True)]
+
+
+@pytest.mark.parametrize(
+    ("held", "end"), [(0, "); retrying"), (1, "1 item and retrying"), (2, "2 items and retrying")]
+)
+def test_the_log_of_an_outage_counts_items_only_if_some_are_held(caplog, held, end):
+    RateLimitedLog("rows", lambda: 0).failing("the sink", classify(ConnectionError()), held)
+    assert caplog.messages[0].endswith(end)
 
 
 def test_logs_tell_an_outage_once_and_never_quote_an_item(caplog):

@@ -230,7 +230,7 @@ def test_retry_alone_does_not_use_the_destination_of_an_earlier_sink():
     )
     with Batcher(Altered("app.db", "events"), dir="dir") as batcher:
         batcher.put({"id": 2})
-    assert "--to" in run("dead", "retry", "dir", status=2).stderr
+    assert "--to, as a URL or module:name" in run("dead", "retry", "dir", status=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def _usable(store: LetterStore, only: Filter, stored: Destination | None) -> Des
         if (name := SinkTraits.of(open_sink(stored.dest, **stored.options)).name) == stored.name:
             return stored
         why = f"these letters were bound for {stored.name}, but {stored.dest} now leads to {name}"
-    raise click.UsageError(f"{why}; name the destination with --to")
+    raise click.UsageError(f"{why}; name the destination with --to, as a URL or module:name")
 
 
 def _restore_surroundings(stored: Destination) -> None:

@@ -72,8 +72,9 @@ class RateLimitedLog:
             message = "%s is still failing after %.0f s (%s); %d items wait"
             self.write(level, message, what, seconds, failure.summary, pending)
         else:
-            message = "%s is %s (%s); keeping %d items and retrying"
-            self.write(level, message, what, state, failure.summary, pending, topic=state)
+            # A sink is opened before a spool is replayed, so a count of 0 would deny the items on disk.
+            kept = f"keeping {pending} item{'s' if pending > 1 else ''} and " if pending else ""
+            self.write(level, "%s is %s (%s); %sretrying", what, state, failure.summary, kept, topic=state)
 
     def holding(self, find: Callable[[], Hold | None]) -> None:
         """Say what is held, once the hold has outlasted a quick verdict, and then once a minute."""
