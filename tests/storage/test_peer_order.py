@@ -179,3 +179,29 @@ def test_adopted_rows_wait_for_earlier_ones_that_another_process_holds(tmp_path,
             adopter.settle(earlier, [0, 1])
         adopter.close()
     assert sink.rows == ({1: "new", 2: "old"} if ending == "ends too" else {1: "new"})
+
+
+def test_taking_over_the_earliest_part_does_not_let_a_later_one_go_first(tmp_path, monkeypatch):
+    sink, adopters = Upserts(), [open_spool(tmp_path), open_spool(tmp_path)]
+    leave(tmp_path, [(1, "old")])
+    adopters[0].adopt()
+    leave(tmp_path, [(1, "new")])
+    with Batcher(sink, dir=tmp_path) as batcher:
+        core, replayer, loads = batcher._engine.core, batcher._engine._spool.replayer, []
+
+        def change_holders():
+            last = leave(tmp_path, [(2, "last")])
+            adopters[1].adopt()
+            adopters[0].close()
+            return last
+
+        def note_next_load(stream):
+            loads.append(core.run(core.replay.next_load))
+            return 0
+
+        monkeypatch.setattr(replayer.crashes, "adopt", note_next_load)  # called just before the core is told
+        last = replayer._adopting.run(change_holders)
+        until(lambda: batcher.stats().written == 2)
+        adopters[1].settle(last, [0])
+    adopters[1].close()
+    assert (loads, sink.rows) == ([None], {1: "new"})

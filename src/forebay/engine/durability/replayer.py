@@ -89,9 +89,10 @@ class Replayer:
     def _adopt(self, max_bytes: float) -> None:
         core, folder = self._core, self._core.options.dir or ""
         adopted = self._spool.adopt(max_bytes)
-        # The core must know of earlier parts that other processes hold before it can load these.
-        if adopted and core.sink.updates and (awaited := self.peers.awaited()):
-            core.run_now(core.replay.looked, 0, min(awaited))
+        if is_ordered := bool(adopted) and core.sink.updates:
+            core.run_now(
+                core.replay.looked, 0, -math.inf
+            )  # Nothing may load until the core knows every part.
         for stream, count in adopted:
             try:
                 store = self._dead_letters.store
@@ -104,11 +105,16 @@ class Replayer:
             core.run_now(core.replay.adopt, stream, count, pin, already_dead, crashed_below, order)
             status.remove(folder, stream)
             self._on_adopted()
+        if is_ordered:
+            self._report_look(0, self.peers.awaited())
 
     def _look(self, below: int) -> None:
         if awaited := self.peers.awaited():
             self._adopt(math.inf)
             awaited = self.peers.awaited()
+        self._report_look(below, awaited)
+
+    def _report_look(self, below: int, awaited: list[int]) -> None:
         self._core.run_now(self._core.replay.looked, below, min(awaited, default=math.inf))
 
     def _read(self, load: Load) -> list[Loaded]:

@@ -88,11 +88,11 @@ class Replay:
         """Record a look that began when this process's next item was numbered `below`."""
         self._first_elsewhere = first_elsewhere
         self.state.backlog.set_held_elsewhere(self._others_replaying, now)
-        if self._others_replaying:
-            self.state.wake_worker()  # to look again
-        else:
+        if not self._others_replaying:
             self._looked_below = max(self._looked_below, below)
         self._update_waiting()
+        if self._others_replaying or self.state.backlog.count:
+            self.state.wake_worker()  # to look again, or to load
 
     def next_load(self) -> Load | None:
         """What to read, if there is room for it."""
