@@ -90,9 +90,8 @@ class Replayer:
         core, folder = self._core, self._core.options.dir or ""
         adopted = self._spool.adopt(max_bytes)
         if is_ordered := bool(adopted) and core.sink.updates:
-            core.run_now(
-                core.replay.looked, 0, -math.inf
-            )  # Nothing may load until the core knows every part.
+            # No part may be loaded until the core knows them all, and those that other processes hold.
+            core.run_now(core.replay.looked, 0, -math.inf)
         for stream, count in adopted:
             try:
                 store = self._dead_letters.store
