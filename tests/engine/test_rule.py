@@ -228,7 +228,8 @@ def test_an_item_that_always_raises_costs_few_more_calls_than_a_bad_item(sample)
             run.flush()
             assert run.run().dead == [place], (seed, setup)
             calls.append(len(run.calls))
-        assert calls[1] - calls[0] <= 16, (seed, setup)
+        # With order, the item is also retried with backoff while the first probe waits for its share of time.
+        assert calls[1] - calls[0] <= (25 if setup.order else 13), (seed, setup)
 
 
 def test_an_item_that_always_draws_a_500_costs_only_itself(sample):

@@ -104,6 +104,30 @@ def test_the_outages_of_another_key_do_not_put_off_a_verdict_for_ever():
     assert run.run(1900).dead == [0]
 
 
+@pytest.mark.parametrize(("pause", "least", "most"), [(0, 2, 5), (180, 25, 40)])
+def test_with_order_probes_are_fewer_for_three_minutes_after_an_outage(pause, least, most):
+    run = Simulation(lambda items, now: Mystery if now < 15 or items[0] else None, key=type)
+    run.put(1)
+    run.run()
+    run.now += pause
+    run.put(1000)
+    assert least <= run.run(60).stats.suspects <= most
+
+
+def test_with_order_a_quiet_spell_after_refusals_does_not_stop_the_probes():
+    run = Simulation(bad(range(120), Refusal), key=type)
+    run.put(120)
+    run.run(400)
+    run.put(10)
+    assert run.run(10).written == list(range(120, 130))
+
+
+def test_with_order_a_bad_oldest_item_whose_error_differs_does_not_hide_an_outages_end():
+    run = Simulation(lambda items, now: ValueError if 0 in items else Mystery if now < 10 else None, key=type)
+    run.put(1000)
+    assert run.run(60).dead == [0]
+
+
 def test_a_long_clear_outage_does_not_use_up_the_wait_for_order():
     run = Simulation(lambda items, now: Unavailable if now < 1000 else HTTP_500, key=type, stored=True)
     run.put(100)

@@ -229,10 +229,7 @@ class Search:
 
     def _may_be_chance(self) -> bool:
         """Whether it is too soon for probes, since the oldest suspect has not failed often enough."""
-        oldest = self.oldest
-        if self._failed_probes or oldest.failed_retests or not oldest.is_quick_to_retry:
-            return False
-        return not oldest.has_failed_enough(self._shared.is_flaky)
+        return self.oldest.is_quick_to_retry and not self.oldest.has_failed_enough(self._shared.is_flaky)
 
     def _is_likely_an_outage(self) -> bool:
         if self.oldest.held_for.is_refusal:
