@@ -128,6 +128,34 @@ def test_with_order_a_bad_oldest_item_whose_error_differs_does_not_hide_an_outag
     assert run.run(60).dead == [0]
 
 
+def test_what_an_item_failed_in_an_outage_is_not_held_against_it_afterwards():
+    def fault(items, now):
+        return Mystery if now < 200 or (1 in items and run.written and failures and failures.pop()) else None
+
+    failures = [True] * 5
+    run = Simulation(fault, key=type)
+    run.put(2)
+    run.flush()
+    assert run.run().written == [0, 1]
+
+
+def test_good_suspects_are_tried_though_the_two_oldest_are_bad():
+    run = Simulation(lambda items, now: Mystery if now < 100 or items[0] < 2 else None)
+    run.put(10)
+    assert sorted(run.run(140).written) == list(range(2, 10))
+
+
+def test_a_clear_outage_between_two_successes_is_no_strike():
+    def fault(items, now):
+        return None if items[0] else Unavailable if run.written and outages and outages.pop() else Mystery
+
+    outages = [True]
+    run = Simulation(fault, batch_size=1)
+    run.put(10)
+    assert run.run(until=lambda: run.dead).written[:4] == [1, 2, 3, 4]
+    assert run.dead_at[0] > run.written_at[4]
+
+
 def test_a_long_clear_outage_does_not_use_up_the_wait_for_order():
     run = Simulation(lambda items, now: Unavailable if now < 1000 else HTTP_500, key=type, stored=True)
     run.put(100)

@@ -259,7 +259,6 @@ class Search:
         """Make suspects of the parts that `source` has given up sending."""
         for batch, failure in outcome.to_hold:
             self.suspects.append(suspect := Suspect(batch, failure, source, now))
-            self._only_retests_failed = False
             self._count_failure(suspect, now, outcome)
 
     def record(self, call: Call, now: float, situation: Situation, outcome: Outcome) -> list[PendingBatch]:
