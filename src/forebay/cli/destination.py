@@ -147,7 +147,7 @@ def _from_url(url: str, table: str | None, json_text: bool, options: dict[str, A
         options["json_text"] = False
     if "types" not in kind.options():
         options.pop("types", None)  # --type still says how to read the cells of a CSV
-    if kind.name == "SQLite" and not options.keys() & {"extra", "extra_column"}:
+    if kind.creates and not options.keys() & {"extra", "extra_column"}:
         options.setdefault("create", True)
     if not table:
         from forebay.sources.brokers.urls import parse

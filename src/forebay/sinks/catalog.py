@@ -25,6 +25,8 @@ class SinkKind(NamedTuple):
     """What `from_url`'s `table` names for it, or None if the URL says everything."""
     takes_path: bool = False
     """Its constructor takes the local path that the URL spells, and not the URL."""
+    creates: bool = False
+    """The commands and the logging handler give it `create=True` by default."""
 
     def load(self) -> Any:
         """Import its module, and give its class."""
@@ -43,7 +45,7 @@ class SinkKind(NamedTuple):
 
 
 SINKS = (
-    SinkKind("SQLite", "sql.sqlite", ("sqlite",), "table", takes_path=True),
+    SinkKind("SQLite", "sql.sqlite", ("sqlite",), "table", takes_path=True, creates=True),
     SinkKind("Postgres", "sql.postgres", ("postgresql", "postgres"), "table"),
     SinkKind("MySQL", "sql.mysql", ("mysql", "mariadb"), "table"),
     SinkKind("Transaction", "sql.function"),

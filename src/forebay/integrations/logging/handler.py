@@ -19,6 +19,7 @@ from forebay.model.limits import Retry
 from forebay.model.traits import SinkTraits
 from forebay.redaction import public_text
 from forebay.sinks import from_url
+from forebay.sinks.urls import kind_of
 
 __all__ = ["BatchingHandler", "as_row"]
 
@@ -155,7 +156,7 @@ class BatchingHandler(logging.Handler):
 
 def _open(sink: Sink[Any] | str, table: str | None) -> Sink[Any]:
     if isinstance(sink, str):
-        return from_url(sink, table, **({"create": True} if sink.lower().startswith("sqlite") else {}))
+        return from_url(sink, table, **({"create": True} if kind_of(sink).creates else {}))
     if table is not None:
         raise ValueError("table goes with a URL, and this sink is not one; leave it out")
     return sink

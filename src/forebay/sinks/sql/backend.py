@@ -9,7 +9,7 @@ from typing import Any
 
 from forebay.errors import Broken, Refusal, SinkError, Unavailable
 from forebay.rows import LONE_SURROGATE, shown
-from forebay.sinks.sql.dialects import DIALECTS, Dialect
+from forebay.sinks.sql.dialects import Dialect
 from forebay.sinks.sql.loan import Loan
 
 
@@ -23,31 +23,21 @@ class Backend(ABC):
     Its methods raise the driver's errors. Callers put them in `translating`.
 
     Attributes:
-        database: The kind of database, as `DIALECTS` names it. An ORM may reach a kind that is not there.
+        has_dialect: False if an ORM has reached a kind of database that forebay has no `dialect` for.
+        is_server: Columns have strict types, and writers lock single rows. Neither is so in SQLite.
         schema: Where a table goes if its schema is not named. None leaves that to the database.
         usable: False once a rollback has failed.
         reads_committed: Each statement sees all that was committed before it, or else the commit fails.
         limit_codes: The codes of errors that a smaller batch may avoid.
     """
 
-    database: str
+    dialect: Dialect
+    has_dialect = True
+    is_server = True
     schema: str | None = None
     usable = True
     reads_committed = True
     limit_codes: frozenset[str] = frozenset()
-
-    @property
-    def dialect(self) -> Dialect:
-        return DIALECTS[self.database]
-
-    @property
-    def is_server(self) -> bool:
-        """Columns have strict types, and writers lock single rows. Neither is so in SQLite."""
-        return self.database != "sqlite"
-
-    @property
-    def has_dialect(self) -> bool:
-        return self.database in DIALECTS
 
     @property
     def keeps_ledger(self) -> bool:

@@ -165,4 +165,4 @@ MYSQL = Dialect(
 )
 
 DIALECTS = {"postgresql": POSTGRES, "sqlite": SQLITE, "mysql": MYSQL, "mariadb": MYSQL}
-"""By the names that Django and SQLAlchemy give the databases."""
+"""The databases on which an ORM sink keeps a ledger, by the names that Django and SQLAlchemy give them."""

@@ -74,7 +74,7 @@ class DjangoBackend(OrmBackend):
     def __init__(self, alias: str) -> None:
         self.connection = self._own = connections.create_connection(alias)
         self._own.inc_thread_sharing()  # any of the batcher's threads may borrow or close it
-        self.database = self._own.vendor
+        super().__init__(self._own.vendor)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

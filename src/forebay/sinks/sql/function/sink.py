@@ -15,6 +15,7 @@ from forebay.sinks import messages
 from forebay.sinks.catalog import BY_SCHEME
 from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.driver.login import Password
+from forebay.sinks.sql.driver.sink import DriverSink
 from forebay.sinks.sql.function.session import FunctionSession, FunctionWriter
 from forebay.sinks.sql.named import NamedSink
 from forebay.sinks.sql.sink import AsyncSQLSink
@@ -66,7 +67,7 @@ class Transaction(FunctionSink):
         password: Password = None,
         timeout: float = messages.TIMEOUT,
     ) -> None:
-        connector = _reach(database, password, timeout)
+        connector = _connector_for(database, password, timeout)
         check_write(write, "connection", "items", may_be_async=connector.is_async)
         if is_async(write):
             write = partial(_await_write, database, write)
@@ -95,10 +96,11 @@ def check_write(write: Any, *parameters: str, may_be_async: bool = False) -> Non
         raise ValueError(f"write has other parameters ({error}); {usage}") from None
 
 
-def _reach(database: Any, password: Password, timeout: float) -> Connector:
+def _connector_for(database: Any, password: Password, timeout: float) -> Connector:
     scheme = URL(database, strict=False).base_scheme if isinstance(database, str) else ""
     kind = BY_SCHEME.get(scheme)
-    connect: Callable[..., Connector] | None = getattr(kind and kind.load(), "connector_class", None)
+    driver_sink = kind.load() if kind and issubclass(kind.load(), DriverSink) else None
+    connect: Callable[..., Connector] | None = driver_sink and driver_sink.connector_class
     if kind and connect and not kind.takes_path:
         return connect(database, password, timeout)
     if password is not None or timeout != messages.TIMEOUT:

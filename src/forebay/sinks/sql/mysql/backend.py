@@ -17,6 +17,7 @@ import pymysql
 from forebay.errors import Refusal, SinkError, Unavailable
 from forebay.recognition import mysql_numbers
 from forebay.sinks.sql.backend import note_packet_limit
+from forebay.sinks.sql.dialects import MYSQL
 from forebay.sinks.sql.driver.backend import DriverBackend
 from forebay.sinks.sql.driver.login import GRACE, Login
 from forebay.sinks.sql.loan import Loan
@@ -42,7 +43,7 @@ class MySQLBackend(DriverBackend):
         packet_limit: The most bytes in a statement.
     """
 
-    database = "mysql"
+    dialect = MYSQL
     limit_codes = frozenset(map(str, mysql_numbers.OVER_LIMIT))
 
     def __init__(self, login: Login, schema: str, timeout: float) -> None:

@@ -25,6 +25,7 @@ class OrmBackend(Backend):
     """Runs the transaction as a block of the ORM's.
 
     Attributes:
+        database: The ORM's name for the kind of database.
         nested: The application has a transaction open on the connection, so a write is only a savepoint.
         in_test: That transaction is a test's. The write uses no ledger: nothing is resent, and in MySQL
             making the ledger's table would commit the test's transaction.
@@ -35,6 +36,12 @@ class OrmBackend(Backend):
     nested = False
     in_test = False
     mysql: MySQLSettings | None = None
+
+    def __init__(self, database: str) -> None:
+        self.database = database
+        self.is_server, self.has_dialect = database != "sqlite", database in DIALECTS
+        if self.has_dialect:
+            self.dialect = DIALECTS[database]
 
     @property
     def keeps_ledger(self) -> bool:

@@ -18,6 +18,7 @@ from psycopg.pq.abc import PGresult
 from forebay.errors import Refusal, SinkError, Unavailable
 from forebay.recognition import sqlstate
 from forebay.sinks.sql.backend import Outdated, about_column
+from forebay.sinks.sql.dialects import POSTGRES
 from forebay.sinks.sql.driver.backend import DriverBackend
 from forebay.sinks.sql.driver.login import GRACE, Login
 from forebay.sinks.sql.loan import Loan
@@ -53,7 +54,7 @@ class PostgresBackend(DriverBackend):
         timeout: The most seconds for a statement, or for a pause between two.
     """
 
-    database = "postgresql"
+    dialect = POSTGRES
     limit_codes = sqlstate.OVER_LIMIT
 
     def __init__(self, login: Login, timeout: float) -> None:

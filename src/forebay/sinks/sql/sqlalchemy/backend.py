@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from forebay.sinks.sql.dialects import DIALECTS
 from forebay.sinks.sql.loan import Loan
 from forebay.sinks.sql.orm.backend import OrmBackend, OrmLoan
 
@@ -20,7 +19,7 @@ class SQLAlchemyBackend(OrmBackend):
     """
 
     def __init__(self, database: str) -> None:
-        self.database = database
+        super().__init__(database)
         self.connection: Any = None
 
     @contextmanager
@@ -46,7 +45,7 @@ class SQLAlchemyBackend(OrmBackend):
             return
         if self.is_server and connection.default_isolation_level:
             # An engine set to AUTOCOMMIT would have no transaction. The pool restores the engine's setting.
-            level = "READ COMMITTED" if self.database in DIALECTS else connection.default_isolation_level
+            level = "READ COMMITTED" if self.has_dialect else connection.default_isolation_level
             connection.execution_options(isolation_level=level)
         with connection.begin():
             self._lock_sqlite()

@@ -11,6 +11,7 @@ from forebay.errors import Broken, Refusal, SinkError, Unavailable
 from forebay.model.spelling import spell
 from forebay.recognition import sqlite_codes
 from forebay.sinks.sql.backend import unexplained
+from forebay.sinks.sql.dialects import SQLITE
 from forebay.sinks.sql.driver.backend import DriverBackend
 from forebay.sinks.sql.loan import Loan
 from forebay.sinks.sql.sqlite import functions
@@ -25,7 +26,8 @@ class Busy(Unavailable):
 class SQLiteBackend(DriverBackend):
     """Owns one connection, and knows which file it opened, so as to notice that being replaced."""
 
-    database = "sqlite"
+    dialect = SQLITE
+    is_server = False
 
     def __init__(self, path: str, create: bool, *, in_memory: bool = False) -> None:
         self.path = path
