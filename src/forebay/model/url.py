@@ -15,7 +15,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-from urllib.parse import SplitResult, unquote, unquote_plus, urlsplit
+from urllib.parse import SplitResult, parse_qsl, unquote, unquote_plus, urlsplit
 
 URL_REMEDY = (
     "write scheme://user:password@host:port/path, and percent-encode the user, the password and any other @ "
@@ -90,6 +90,10 @@ class URL:
     def address(self) -> SplitResult:
         """For the `hostname` and `port` of a URL with one host."""
         return urlsplit(f"//{self.hosts}")
+
+    def options(self) -> dict[str, str]:
+        """The query's parameters, decoded. A parameter with an empty value is left out."""
+        return dict(parse_qsl(self.query))
 
     @property
     def secrets(self) -> list[str]:

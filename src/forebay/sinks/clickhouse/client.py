@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import unquote
 
 from forebay.errors import Broken
 from forebay.model.url import URL
@@ -23,7 +23,7 @@ def client_options(url: str, timeout: float) -> dict[str, Any]:
     parts = URL(url)
     if not parts.address.hostname:
         raise ValueError("the URL names no host; write clickhouse://user:password@host:8123/database")
-    query = dict(parse_qsl(parts.query))
+    query = parts.options()
     # The driver takes any word that it does not know, such as a path, to mean "do not verify".
     if query.get("verify", "true").lower() not in ("true", "1", "yes", "proxy", *_NO):
         raise ValueError("the URL's verify must be true or false; give a certificate's path as ca_cert")

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
-from urllib.parse import parse_qsl
 
 from forebay.errors import Broken, SinkError, Unavailable
 from forebay.model.batch import Batch, Results
@@ -151,12 +150,12 @@ def _locate(url: str | os.PathLike[str]) -> _Place:
     if "://" not in url:
         return _local(url, None)
     parts, base = URL(url), url.partition("?")[0]
-    options = dict(parse_qsl(parts.query))
+    options = parts.options()
     format = options.pop("format", None)
     if options.keys() - ({"endpoint_url"} if parts.scheme not in ("file", "files") else set()):
         raise ValueError("the URL has an unknown parameter; it may give format, and a store's endpoint_url")
     if parts.scheme in ("file", "files"):
-        return _local(local_path(parts.scheme, base.partition("://")[2]), format)
+        return _local(local_path(base), format)
     if parts.scheme.startswith("http") or "::" in parts.server or not (parts.hosts or parts.path.strip("/")):
         raise ValueError("the URL must name one store and a folder in it, as s3://bucket/events does")
     if parts.scheme in ("s3", "s3a"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import unquote
 
 from forebay.model.url import URL
 
@@ -19,7 +19,7 @@ def settings_in(servers: str | Sequence[str], config: Mapping[str, Any] | None) 
         settings["sasl.mechanisms"] = "PLAIN"
         settings["sasl.username"] = unquote(parts.user)
         settings["sasl.password"] = unquote(parts.password or "")
-    settings |= dict(parse_qsl(parts.query)) | dict(config or {})
+    settings |= parts.options() | dict(config or {})
     # Without a protocol, the library would ignore these settings and connect in plain text.
     if any(name.startswith("sasl.") for name in settings):
         settings.setdefault("security.protocol", "SASL_SSL")

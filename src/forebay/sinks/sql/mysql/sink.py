@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Unpack
-from urllib.parse import parse_qsl, unquote, unquote_to_bytes
+from urllib.parse import unquote, unquote_to_bytes
 
 from forebay.model.traits import built_in
 from forebay.model.url import URL
@@ -16,10 +16,11 @@ from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.driver.login import Login, Password, locate
 from forebay.sinks.sql.driver.sink import DriverSink
 from forebay.sinks.sql.target import JSONTextOptions, check_target
+from forebay.values import BOOLEANS
 
 
 def _flag(text: str) -> bool:
-    return ["false", "true", "0", "1", "no", "yes", "off", "on"].index(text.lower()) % 2 == 1
+    return (BOOLEANS | {"0": False, "1": True})[text.lower()]
 
 
 _PARAMETERS: dict[str, Callable[[str], Any]] = {
@@ -105,11 +106,11 @@ def _settings(url: str) -> dict[str, Any]:
         "password": unquote_to_bytes(parts.password or ""),  # PyMySQL would encode text as Latin-1
         "database": unquote(parts.path.removeprefix("/")) or None,
     }
-    for name, text in parse_qsl(parts.query):
+    for name, text in parts.options().items():
         if name not in _PARAMETERS:
             raise ValueError(f"the URL has an unknown parameter; those known are {', '.join(_PARAMETERS)}")
         try:
             settings[name] = _PARAMETERS[name](text)
-        except ValueError:
+        except (KeyError, ValueError):
             raise ValueError(f"the URL's {name} must be a whole number, or true or false") from None
     return settings | {"charset": "utf8mb4"}
