@@ -10,7 +10,7 @@ from forebay.values import (
     Misfit,
     Spelling,
     comparable,
-    fit,
+    fit_value,
     parse_date,
     parse_datetime,
     parse_number,
@@ -74,7 +74,7 @@ def test_an_order_settles_only_a_date_whose_year_comes_last():
     ],
 )
 def test_a_number_follows_its_decimal_mark(text, mark, number):
-    assert fit([text], ColumnType("decimal"), "n", Spelling(mark)) == [Decimal(number)]
+    assert fit_value(text, ColumnType("decimal"), Spelling(mark)) == Decimal(number)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,17 @@ or refuses them, and the destination encodes the result. A CSV cell is a string 
 | `comparing` | the number or instant that a value means, whatever its spelling |
 """
 
-from forebay.values.column_type import DEFAULT, ColumnType, Default, Kind, Spelling, TableColumn, integers
+from forebay.values.column_type import (
+    DEFAULT,
+    SPELT_MANY_WAYS,
+    SUMMABLE,
+    ColumnType,
+    Default,
+    Kind,
+    Spelling,
+    TableColumn,
+    integers,
+)
 from forebay.values.comparing import comparable
 from forebay.values.fitting import as_text, fit, fit_value, fit_with_types, simplified, skipped_time
 from forebay.values.inference import (
@@ -44,6 +54,8 @@ __all__ = [
     "EXAMPLES",
     "MARKS",
     "NUMERAL",
+    "SPELT_MANY_WAYS",
+    "SUMMABLE",
     "ColumnType",
     "DateOrder",
     "DecimalMark",

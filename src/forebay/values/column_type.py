@@ -32,6 +32,12 @@ Kind: TypeAlias = Literal[
     "other",  # a type that only the destination knows, and reads from text
 ]
 
+SUMMABLE: tuple[Kind, ...] = ("integer", "decimal", "float", "interval")
+"""The kinds of column that `add=` may name."""
+
+SPELT_MANY_WAYS: tuple[Kind, ...] = ("boolean", "date", "time", "timestamp", "timestamptz", "uuid")
+"""A key of one of these kinds is fitted before rows are sorted, so that its spellings sort as one key."""
+
 
 @dataclass(frozen=True, slots=True)
 class ColumnType:

@@ -61,20 +61,16 @@ _UUID_BYTES = 16
 _SMALLEST_SINGLE, _LARGEST_SINGLE = 1e-37, 1e38  # a little inside the range of a 32-bit float
 
 
-def fit(
-    values: list[Any], column: ColumnType, name: str, spelling: Spelling = _UNKNOWN_SPELLING
-) -> list[Any]:
+def fit(values: list[Any], column: ColumnType, name: str) -> list[Any]:
     """The values of the column `name`, each as its kind's Python type. None and `DEFAULT` stay as they are.
 
     Raises:
         Refusal: The column would not store some value as it was meant.
     """
-    return fit_with_types(values, column, name, spelling)[0]
+    return fit_with_types(values, column, name)[0]
 
 
-def fit_with_types(
-    values: list[Any], column: ColumnType, name: str, spelling: Spelling = _UNKNOWN_SPELLING
-) -> tuple[list[Any], set[type]]:
+def fit_with_types(values: list[Any], column: ColumnType, name: str) -> tuple[list[Any], set[type]]:
     """As `fit`, and the Python types of the result, which saves an encoder from looking again.
 
     The work is done a column at a time, since one look at the types shows that most columns need none.
@@ -84,9 +80,7 @@ def fit_with_types(
     with in_column(name):
         if not given or _is_ready(given, types - _ABSENT, column):
             return values, types
-        fitted = _all_at_once(given, types - _ABSENT, column, spelling) or [
-            fit_value(value, column, spelling) for value in given
-        ]
+        fitted = _all_at_once(given, types - _ABSENT, column) or [fit_value(value, column) for value in given]
     if given is not values:
         results = iter(fitted)
         fitted = [v if v is None or v is DEFAULT else next(results) for v in values]
@@ -94,7 +88,7 @@ def fit_with_types(
 
 
 def fit_value(value: Any, column: ColumnType, spelling: Spelling = _UNKNOWN_SPELLING) -> Any:
-    """As `fit`, for one value. The `Refusal` names no column."""
+    """As `fit`, for one value or for a CSV cell with its `spelling`. The `Refusal` names no column."""
     if value is None or value is DEFAULT:
         return value
     try:
@@ -173,15 +167,13 @@ def _is_ready(values: list[Any], types: set[type], column: ColumnType) -> bool:
     return True
 
 
-def _all_at_once(
-    values: list[Any], types: set[type], column: ColumnType, spelling: Spelling
-) -> list[Any] | None:
+def _all_at_once(values: list[Any], types: set[type], column: ColumnType) -> list[Any] | None:
     """Short cuts for the conversions that rows from JSON most often need. None if neither applies."""
     if column.kind == "json" and types <= {dict, list} and not (column.doubles or column.finish):
         return each_to_json(values)
     if column.kind in ("timestamp", "timestamptz") and types == {str}:
         with suppress(ValueError):
-            moments = [parse_datetime(text, spelling.order) for text in values]
+            moments = list(map(parse_datetime, values))
             return moments if _is_ready(moments, {datetime}, column) else None
     return None
 

@@ -14,10 +14,9 @@ from forebay.model.spelling import spell
 from forebay.rows import native, shown
 from forebay.sinks.sql.table import Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
-from forebay.values import NUMERAL, Misfit, in_column, simplified
+from forebay.values import NUMERAL, SUMMABLE, Misfit, in_column, simplified
 
 _MOST_NAMES_SHOWN = 50
-_SUMMABLE = ("integer", "decimal", "float", "interval")
 
 
 def resolve(target: Target, table: TableDefinition, *, typed: bool) -> Target:
@@ -32,7 +31,7 @@ def resolve(target: Target, table: TableDefinition, *, typed: bool) -> Target:
 
     def spelt(option: str, name: str) -> str:
         if column := table.find(name):
-            if option == "add" and typed and column.kind not in _SUMMABLE:
+            if option == "add" and typed and column.kind not in SUMMABLE:
                 raise Broken(f"{spell('add=')} names column {shown(name)}, which does not hold numbers")
             return column.name
         # A key is never added to a table that exists: no row there would match, so all would be doubled.

@@ -28,10 +28,9 @@ from forebay.sinks.sql.table import Block, Column, Row, TableDefinition, keys_of
 from forebay.sinks.sql.table_writer import IgnoredRows, TableWriter
 from forebay.sinks.sql.target import OnConflict, Target
 from forebay.sinks.sql.writer import Scope
-from forebay.values import DEFAULT, TableColumn, fit
+from forebay.values import DEFAULT, SPELT_MANY_WAYS, TableColumn, fit
 
 _OWN_CODES = ("value", "column", "row")
-_SPELT_MANY_WAYS = ("boolean", "date", "time", "timestamp", "timestamptz", "uuid")
 _SMALL_INTEGERS = ("tinyint", "smallint", "mediumint", "int2")
 
 
@@ -235,7 +234,7 @@ class DriverWriter(TableWriter):
 
 def _spelt_alike(rows: Sequence[Row], column: Column) -> Sequence[Row]:
     """The rows with a key's values as the column takes them, so that sorting keeps their repeats in order."""
-    if column.kind not in _SPELT_MANY_WAYS:
+    if column.kind not in SPELT_MANY_WAYS:
         return rows
     name, given = column.name, list(map(dict.get, rows, repeat(column.name)))
     if (fitted := fit(given, column.type, name)) is given:
