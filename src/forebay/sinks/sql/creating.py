@@ -105,12 +105,12 @@ def plan(
     rows: Sequence[Row],
     keys: Sequence[Any],
     examples: Mapping[str, Any],
-    can_hold: Callable[[str, Any], bool],
+    holds_decimal: Callable[[Any], bool],
 ) -> list[Change]:
     """The changes that let `table` hold `rows`.
 
     Args:
-        can_hold: Whether this database's type for decimals has room for a number.
+        holds_decimal: Whether this database's type for decimals has room for a number.
     """
 
     def named(name: str, *options: str | None) -> bool:
@@ -127,7 +127,7 @@ def plan(
 
     def with_room(kind: str, values: list[Any]) -> str:
         numbers = (value for value in values if type(value) is not bytes)
-        return "text" if kind == "decimal" and not all(can_hold(kind, each) for each in numbers) else kind
+        return "text" if kind == "decimal" and not all(map(holds_decimal, numbers)) else kind
 
     def new_kind(name: str, spellings: Sequence[str], values: list[Any]) -> str:
         if named(name, target.extra_column):

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
 
 from forebay.sinks.sql.keys import ranks_of
-from forebay.sinks.sql.table import Row
+from forebay.sinks.sql.table import Row, per_row
 from forebay.sinks.sql.table_writer import TableWriter
 from forebay.values import DEFAULT, Default
 
@@ -145,7 +145,7 @@ def _comparable(columns: list[list[Any]]) -> list[Any]:
         if set(map(type, values)) - {NoneType, Default} not in ({int}, {str}, {UUID}):
             ranked = zip(values, ranks_of(values), strict=True)
             columns[index] = [value if value is None or value is DEFAULT else rank for value, rank in ranked]
-    return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+    return per_row(columns)
 
 
 def _deletes_to_keep_apart(parents: set[int], children: set[int]) -> Iterator[tuple[int, int]]:

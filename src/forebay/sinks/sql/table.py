@@ -147,6 +147,11 @@ def row_after_row(columns: Sequence[list[Any]]) -> list[Any]:
     return flat
 
 
+def per_row(columns: Sequence[list[Any]]) -> list[Any]:
+    """For each row, its values in some columns as one object: a tuple, or the value of a lone column."""
+    return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+
+
 def keys_of(rows: Sequence[Row]) -> list[Any]:
     """Every key, in the order first seen."""
     if len(set[Any]().union(*rows)) == len(rows[0]):

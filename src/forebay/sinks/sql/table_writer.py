@@ -220,9 +220,8 @@ class TableWriter(BatchWriter):
     def delete(self, rows: Sequence[Row]) -> None:
         """Delete the stored row that has each key, unless the rule in `upserts` finds the delete older."""
 
-    @abstractmethod
     def confirm(self) -> None:
-        """The last step, once all rows are written. It checks what the write has assumed."""
+        """The last step, once all rows are written. It checks what the write has assumed, if anything."""
 
 
 def take_turns(backend: Backend, scope: Scope, *, alone: bool) -> None:

@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from forebay.sinks.sql.keys import ranks_of
-from forebay.sinks.sql.table import Row
+from forebay.sinks.sql.table import Row, per_row
 from forebay.sinks.sql.target import Target
 from forebay.values import comparable
 
@@ -134,8 +134,7 @@ def statements(rows: Sequence[Row], target: Target, *, repeats: bool) -> Iterato
 
 def _ranks(rows: Sequence[Row], key: Sequence[str]) -> list[Any]:
     """For each row, something that sorts and compares as the ranks of its key do."""
-    columns = [ranks_of(list(map(dict.get, rows, repeat(name)))) for name in key]
-    return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+    return per_row([ranks_of(list(map(dict.get, rows, repeat(name)))) for name in key])
 
 
 def _last_of_each(rows: Sequence[Row], target: Target) -> list[Row] | None:
@@ -154,7 +153,7 @@ def _last_of_each(rows: Sequence[Row], target: Target) -> list[Row] | None:
         return None
     if not all(set(map(type, column)) == {int} for column in amounts.values()):
         return None
-    keys = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+    keys = per_row(columns)
     places = list(dict(zip(keys, range(len(rows)), strict=True)).values())  # in the order of first rows
     if width > len(columns) + len(amounts):
         places.sort()  # of two keys that only the database finds equal, the one that was set last must win

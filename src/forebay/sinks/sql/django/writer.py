@@ -25,10 +25,10 @@ class DjangoWriter(OrmWriter):
     """Writes with `bulk_create`, from instances of its own, so no key is ever stamped on an item."""
 
     backend: DjangoBackend
+    _columns: Fields
 
     def __init__(self, fields: Fields, target: Target, ignored: IgnoredRows, backend: DjangoBackend) -> None:
         super().__init__(fields, target, ignored, backend)
-        self._fields = fields
         alias = backend.connection.alias
         self._objects = models.QuerySet(fields.model, using=alias)  # all rows, whatever the managers hide
         self._writes = (
@@ -39,14 +39,14 @@ class DjangoWriter(OrmWriter):
         return Scope(None, self.target.table)
 
     def has_default(self, name: str) -> bool:
-        field = self._fields.by_name[name]
+        field = self._columns.by_name[name]
         in_database = getattr(field, "db_default", models.NOT_PROVIDED) is not models.NOT_PROVIDED
         return in_database or (field.has_default() and field.default is not None)
 
     def json_encoders(self) -> dict[str, Callable[[Any], Any]]:
         return {
             name: partial(field.get_db_prep_save, connection=self.backend.connection)
-            for name, field in self._fields.by_name.items()
+            for name, field in self._columns.by_name.items()
             if isinstance(field, models.JSONField)
         }
 
@@ -58,20 +58,20 @@ class DjangoWriter(OrmWriter):
         if not lock:
             return list(found.values(*names))
         no_key = self.backend.connection.features.has_select_for_no_key_update
-        return list(found.select_for_update(no_key=no_key).values(*self._fields.by_name))
+        return list(found.select_for_update(no_key=no_key).values(*self._columns.by_name))
 
     def create(self, rows: Sequence[Row]) -> None:
-        stamps = {name: now_for(field) for name, field in self._fields.stamped.items()}
-        self._writes.bulk_create([self._fields.model(**stamps | row) for row in rows])
+        stamps = {name: now_for(field) for name, field in self._columns.stamped.items()}
+        self._writes.bulk_create([self._columns.model(**stamps | row) for row in rows])
 
     def update(self, changes: Sequence[tuple[Row, Row]]) -> None:
         names_key = self.backend.connection.features.supports_update_conflicts_with_target
         # The rows exist and are locked, so this upsert always updates. `bulk_update` is ten times as slow.
         self._writes.bulk_create(
-            [self._fields.model(**self._insertable(current) | changed) for current, changed in changes],
+            [self._columns.model(**self._insertable(current) | changed) for current, changed in changes],
             update_conflicts=True,
             update_fields=list(changes[0][1]),
-            unique_fields=self._fields.primary_key if names_key else None,
+            unique_fields=self._columns.primary_key if names_key else None,
         )
 
     def destroy(self, matches: Sequence[Match]) -> None:
@@ -88,7 +88,7 @@ class DjangoWriter(OrmWriter):
         """Django reads JSON's null as None, but writes None as NULL."""
         return current | {
             name: models.Value(None, field)
-            for name, field in self._fields.by_name.items()
+            for name, field in self._columns.by_name.items()
             if current[name] is None and not field.null
         }
 

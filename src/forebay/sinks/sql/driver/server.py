@@ -14,19 +14,19 @@ from forebay.sinks.sql.driver import statements
 from forebay.sinks.sql.driver.table import DriverTable
 from forebay.sinks.sql.table import Block, Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
-from forebay.sinks.sql.upserts import ZONED_TIME, Operators
+from forebay.sinks.sql.upserts import Operators
 
 
 class ServerTable(DriverTable):
     """A table that has typed columns, and to which values are sent as literals."""
 
     @abstractmethod
-    def matches(self, text: str, pattern: str) -> str:
-        """The SQL that tests some text against a regular expression."""
+    def is_zoned_time(self, text: str) -> str:
+        """The SQL that tests some text against `upserts.ZONED_TIME`."""
 
     @abstractmethod
     def instant(self, text: str) -> str:
-        """The SQL for the instant that some text means, given that it matches `ZONED_TIME`."""
+        """The SQL for the instant that some text means, given that it `is_zoned_time`."""
 
     @abstractmethod
     def literals(self, values: list[Any], column: Column) -> list[str]:
@@ -35,8 +35,8 @@ class ServerTable(DriverTable):
     @abstractmethod
     def is_column_name(self, name: str) -> bool: ...
 
-    def can_hold(self, kind: str, value: Any) -> bool:
-        """Whether this database's type for `kind` has room for `value`."""
+    def holds_decimal(self, value: Any) -> bool:
+        """Whether the type that `create=True` declares for decimals has room for `value`."""
         return True
 
     def would_alter(self, change: Change) -> str | None:
@@ -49,12 +49,9 @@ class ServerTable(DriverTable):
 
     def _text_not_older(self, stored: str, given: str) -> str:
         """As text, two times with different offsets may be out of order."""
-        are_times = f"{self.matches(stored, ZONED_TIME)} AND {self.matches(given, ZONED_TIME)}"
-        as_times, as_text = (
-            f"{self.instant(given)} >= {self.instant(stored)}",
-            statements.not_older(stored, given),
-        )
-        return f"CASE WHEN {are_times} THEN {as_times} ELSE {as_text} END"
+        are_times = f"{self.is_zoned_time(stored)} AND {self.is_zoned_time(given)}"
+        as_times = f"{self.instant(given)} >= {self.instant(stored)}"
+        return f"CASE WHEN {are_times} THEN {as_times} ELSE {statements.not_older(stored, given)} END"
 
     def literal_rows(self, block: Block) -> list[tuple[str, ...]]:
         columns = list(map(self.literals, block.values, block.columns))
@@ -70,7 +67,7 @@ class ServerTable(DriverTable):
     def plan(
         self, table: TableDefinition, rows: Sequence[Row], keys: Sequence[Any], examples: Mapping[str, Any]
     ) -> list[Change]:
-        return creating.plan(table, self.target, rows, keys, examples, self.can_hold)
+        return creating.plan(table, self.target, rows, keys, examples, self.holds_decimal)
 
     def unique_index(self, table: TableDefinition, key: list[str]) -> str:
         return f"ALTER TABLE {table.sql} ADD UNIQUE ({', '.join(map(self.dialect.quote, key))})"

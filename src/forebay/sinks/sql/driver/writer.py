@@ -195,9 +195,8 @@ class DriverWriter(TableWriter):
 
     def delete(self, rows: Sequence[Row]) -> None:
         names = filter(None, [*self.target.key, self.target.newer])
-        self._table.change_each(
-            self._sql.delete, Block.of(rows, map(self._sql.table.columns.__getitem__, names))
-        )
+        block = Block.of(rows, [self._sql.table.columns[name] for name in names])
+        self._table.change_each(self._sql.delete, block)
 
     def confirm(self) -> None:
         if self.target.updates:

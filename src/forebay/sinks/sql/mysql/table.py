@@ -27,6 +27,7 @@ from forebay.sinks.sql.mysql.backend import MySQLBackend
 from forebay.sinks.sql.mysql.values import literals, text_literal
 from forebay.sinks.sql.table import Block, Column, TableDefinition
 from forebay.sinks.sql.target import Target
+from forebay.sinks.sql.upserts import ZONED_TIME
 
 _STATEMENT_BYTES = 2**20
 _DATABASE_DENIED, _TABLE_DENIED = 1044, 1142
@@ -43,7 +44,7 @@ class MySQLTable(ServerTable):
 
     def describe(self) -> TableDefinition:
         name, sql = self.target.table, self._sql
-        found = self._about(catalog.ENGINE, name)
+        found = self._query_catalog(catalog.ENGINE)
         if not found and not self.target.create:
             remedy = f"create it, grant INSERT on it, or pass {spell('create=True')}"
             raise Broken(f"there is no table {sql} that this user can see; {remedy}")
@@ -59,7 +60,7 @@ class MySQLTable(ServerTable):
         columns = [catalog.column_from(row, definition, self.target.json_text) for row in rows]
         self.backend.expect(columns)
         unique: dict[str, set[str]] = {}
-        for index, column in self._about(catalog.UNIQUE, name):
+        for index, column in self._query_catalog(catalog.UNIQUE):
             unique.setdefault(index, set()).add(column)
         described = TableDefinition(
             found[0][0],
@@ -85,15 +86,15 @@ class MySQLTable(ServerTable):
 
     def version(self) -> tuple[str, bool]:
         """The definition, and whether a table that is updated has triggers which this user may see."""
-        has_triggers = self.target.updates and bool(self._about(catalog.TRIGGERS, self.target.table))
-        return self._definition(self._sql), has_triggers
+        has_triggers = self.target.updates and bool(self._query_catalog(catalog.TRIGGERS))
+        return self._definition(), has_triggers
 
     def insert(self, sql: Statements, block: Block) -> int:
         written = sum(self.backend.change(statement) for statement in self._inserts(sql, block))
         return block.size - written if sql.target.on_conflict == "ignore" else 0
 
-    def matches(self, text: str, pattern: str) -> str:
-        return f"{text} RLIKE {text_literal(pattern)}"
+    def is_zoned_time(self, text: str) -> str:
+        return f"{text} RLIKE {text_literal(ZONED_TIME)}"
 
     def instant(self, text: str) -> str:
         local = f"CAST(LEFT(REGEXP_REPLACE({text}, '(Z|[+-]..:..)$', ''), 26) AS DATETIME(6))"
@@ -146,9 +147,7 @@ class MySQLTable(ServerTable):
         allowed = re.fullmatch(r"[ -\ud7ff\ue000-\uffff]+", name) is not None
         return allowed and not name[-1].isspace()
 
-    def can_hold(self, kind: str, value: Any) -> bool:
-        if kind != "decimal":
-            return True
+    def holds_decimal(self, value: Any) -> bool:
         exact = Decimal(repr(value) if type(value) is float else value)
         # NaN and infinity are refused later, and do not widen the column.
         return not exact.is_finite() or (exact.adjusted() < 35 and int(exact.as_tuple().exponent) >= -30)
@@ -159,19 +158,18 @@ class MySQLTable(ServerTable):
             return f"{column} <> CAST({column} AS {catalog.TYPES['decimal']})"
         return super().would_alter(change)
 
-    def _about(self, query: str, table: str) -> list[Any]:
-        return self.backend.execute(
-            query.format(schema=text_literal(self._schema), table=text_literal(table))
-        )
+    def _query_catalog(self, query: str) -> list[Any]:
+        schema, table = text_literal(self._schema), text_literal(self.target.table)
+        return self.backend.execute(query.format(schema=schema, table=table))
 
-    def _definition(self, sql: str) -> str:
+    def _definition(self) -> str:
         """Text that changes with the table's columns, indexes, checks and engine, and not with its rows."""
         try:
-            return _NEXT_ID.sub("", str(self.backend.execute(f"SHOW CREATE TABLE {sql}")[0][1]))
+            return _NEXT_ID.sub("", str(self.backend.execute(f"SHOW CREATE TABLE {self._sql}")[0][1]))
         except pymysql.Error as error:
             if error.args[0] != _TABLE_DENIED:  # as for a user who has grants on columns only
                 raise
-            return str(self.backend.execute(f"SHOW FULL COLUMNS FROM {sql}"))
+            return str(self.backend.execute(f"SHOW FULL COLUMNS FROM {self._sql}"))
 
     def _declared(self, kind: str, *, is_key: bool) -> str:
         length = _LONGEST_KEY // max(len(self.target.key), 1)

@@ -10,9 +10,9 @@ from typing import Any
 
 from forebay.errors import Refusal
 from forebay.rows import as_mapping, deep_copy, native, shown, snapshot
-from forebay.sinks.sql.orm.values import converted
+from forebay.sinks.sql.orm.values import as_stored
 from forebay.sinks.sql.table import Row, keys_of
-from forebay.values import ColumnType
+from forebay.values import ColumnType, fit
 
 
 class ModelColumns(ABC):
@@ -44,15 +44,21 @@ class ModelColumns(ABC):
     @abstractmethod
     def declared(self, name: str) -> ColumnType: ...
 
-    def read(self, item: Any) -> Row:
+    def read(self, item: Any, flag: str | None) -> Row:
         """An item as a new dict, which needs no ORM to be stored or shown.
+
+        Args:
+            flag: The name that `delete=` gives. An instance may have it as a plain attribute.
 
         Raises:
             TypeError: It is not an instance of the model, a mapping or a record.
             ValueError: It refers to something that has not been saved.
         """
-        copied: Row = deep_copy(self._row(item))
-        return copied
+        row: Row = deep_copy(self._row(item))
+        if flag and flag not in row and not isinstance(item, Mapping):
+            value = getattr(item, flag, None)
+            row[flag] = None if callable(value) else value  # Django's models have a method named delete
+        return row
 
     def converted(self, items: Sequence[Any], vendor: str) -> list[Row]:
         """The items as rows of values that their columns will hold unaltered. Raises `Refusal`."""
@@ -66,10 +72,14 @@ class ModelColumns(ABC):
             )
         for name in names:
             giving = [row for row in rows if name in row]
-            values = converted([row[name] for row in giving], name, self.declared(name), vendor)
+            values = self.fitted([row[name] for row in giving], name, vendor)
             for row, value in zip(giving, values, strict=True):
                 row[name] = value
         return rows
+
+    def fitted(self, values: list[Any], name: str, vendor: str) -> list[Any]:
+        """The values as the column `name` will hold them, so that they compare as the database's do."""
+        return fit(values, as_stored(self.declared(name), vendor), name)
 
     @cached_property
     def _by_lower_case(self) -> dict[str, str]:

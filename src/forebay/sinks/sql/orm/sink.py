@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from forebay.model.spelling import spell
 from forebay.rows import shown
 from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.orm.columns import ModelColumns
-from forebay.sinks.sql.orm.writer import read_item
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.table_sink import TableSink
 from forebay.sinks.sql.table_writer import IgnoredRows, TableWriter
@@ -30,11 +28,11 @@ class OrmSink(TableSink):
         make_writer: Callable[[Target, IgnoredRows, Any], TableWriter],
     ) -> None:
         super().__init__(name, connector, _with_names(target, columns), make_writer)
-        self._read = partial(read_item, columns, self.target.delete)
+        self._columns = columns
 
     def snapshot(self, item: Any) -> Row:
         """The item as a dict. Defaults such as the current time are filled in now, and not at the write."""
-        return self._read(item)
+        return self._columns.read(item, self.target.delete)
 
 
 def _with_names(target: Target, columns: ModelColumns) -> Target:

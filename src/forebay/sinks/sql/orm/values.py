@@ -1,4 +1,4 @@
-"""Fitting a column's values for an ORM.
+"""The types to which an ORM's values are fitted.
 
 An ORM passes most values on with little checking, and then it or the database guesses: 1.6 becomes 1 or 2,
 a dict becomes its `repr`, and a time loses its offset. A model describes a column for no database in
@@ -13,7 +13,7 @@ from decimal import Decimal
 from typing import Any
 
 from forebay.sinks.sql.mysql.catalog import ORACLES_JSON
-from forebay.values import ColumnType, fit, integers
+from forebay.values import ColumnType, integers
 
 UNSIGNED = "unsigned"
 """The `name` of an integer type that MySQL stores without a sign."""
@@ -22,23 +22,15 @@ CUSTOM = ColumnType("any")
 """A type that converts its values by itself."""
 
 
-def converted(values: list[Any], name: str, declared: ColumnType, vendor: str) -> list[Any]:
-    """The values as the column will hold them, so that they compare as the database's do.
-
-    Raises:
-        Refusal: The column would not store some value as it was meant.
-    """
-    return fit(values, _in_database(declared, vendor), name)
-
-
-def _in_database(declared: ColumnType, vendor: str) -> ColumnType:
+def as_stored(declared: ColumnType, vendor: str) -> ColumnType:
+    """The type that a model has `declared`, as the database `vendor` stores it."""
     is_postgres, is_sqlite = vendor == "postgresql", vendor == "sqlite"
     column = replace(
         declared,
         finite=not is_postgres,  # SQLite would store NaN as NULL, and MySQL has neither NaN nor infinities
         takes_nul=not is_postgres,
         hex_text=is_postgres,
-        element=declared.element and _in_database(declared.element, vendor),
+        element=declared.element and as_stored(declared.element, vendor),
         own=_libraries_own,
     )
     if is_sqlite:  # SQLite enforces no size, and both ORMs store a decimal there as a float

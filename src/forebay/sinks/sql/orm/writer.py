@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -26,7 +26,6 @@ from forebay.sinks.sql.backend import cannot_roll_back
 from forebay.sinks.sql.mysql.exact_json import exact_json
 from forebay.sinks.sql.orm.backend import OrmBackend, original
 from forebay.sinks.sql.orm.columns import ModelColumns
-from forebay.sinks.sql.orm.values import converted
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.table_writer import IgnoredRows, TableWriter
 from forebay.sinks.sql.target import OnConflict, Target
@@ -59,7 +58,7 @@ class OrmWriter(TableWriter):
         self, columns: ModelColumns, target: Target, ignored: IgnoredRows, backend: OrmBackend
     ) -> None:
         super().__init__(target, ignored, backend)
-        self._model = columns
+        self._columns = columns
         self._operators = upserts.SERVER_VALUES if backend.is_server else upserts.SQLITE_VALUES
         self._inserting = False
         """An INSERT is under way, or has just failed."""
@@ -104,23 +103,23 @@ class OrmWriter(TableWriter):
         self._races_lost = 0
 
     def fills(self, name: str, *, missing: bool) -> bool:
-        return name in self._model.primary_key or (missing and self.has_default(name))
+        return name in self._columns.primary_key or (missing and self.has_default(name))
 
     def key_columns(self) -> set[str]:
-        return {self._model.in_database[name] for name in self.target.key}
+        return {self._columns.in_database[name] for name in self.target.key}
 
     def name_in_rows(self, column: str) -> str:
-        names = self._model.in_database
+        names = self._columns.in_database
         return next((name for name in names if names[name].lower() == column.lower()), column)
 
     def as_dicts(self, items: Sequence[Any]) -> Sequence[Row]:
         with _refusing_values():
-            return [read_item(self._model, self.target.delete, item) for item in items]
+            return [self._columns.read(item, self.target.delete) for item in items]
 
     def rows_of(self, items: Sequence[Any]) -> Sequence[Row]:
         self._inserting = False
         with _refusing_values():
-            return self._model.converted(items, self.backend.vendor())
+            return self._columns.converted(items, self.backend.vendor())
 
     def values_of(self, rows: Sequence[Row], name: str) -> list[Any]:
         return [row.get(name, DEFAULT) for row in rows]
@@ -150,9 +149,6 @@ class OrmWriter(TableWriter):
     def remove(self, rows: Sequence[Row]) -> None:
         with _refusing_values():
             super().remove(rows)
-
-    def confirm(self) -> None:
-        """Nothing about the table is remembered, so nothing can be out of date."""
 
     def exist(self, rows: Sequence[Row]) -> list[bool]:
         existing = self._existing(rows, self.target.key, lock=False)
@@ -202,7 +198,7 @@ class OrmWriter(TableWriter):
 
     def _unseen(self, rows: Sequence[Row]) -> list[Row]:
         """The rows that repeat no key of the table's, or of an earlier row's."""
-        indexes = [self.target.key] if self.target.key else self._model.unique_keys
+        indexes = [self.target.key] if self.target.key else self._columns.unique_keys
         seen = {(names, key) for names in indexes for key in self._existing(rows, names, lock=False)}
         unseen = []
         for row in rows:
@@ -231,10 +227,10 @@ class OrmWriter(TableWriter):
                 new.append(row)
         for name in target.add:  # a sum may be more than the column can hold
             sums = [changed[name] for changed in changes.values() if name in changed]
-            converted(sums, name, self._model.declared(name), self.backend.vendor())
+            self._columns.fitted(sums, name, self.backend.vendor())
         alike = defaultdict(list)
         for key, changed in changes.items():
-            if changed := {name: v for name, v in changed.items() if name not in self._model.primary_key}:
+            if changed := {name: v for name, v in changed.items() if name not in self._columns.primary_key}:
                 alike[frozenset(changed)].append((existing[key], changed))
         for pairs in alike.values():
             self.update(pairs)
@@ -258,15 +254,6 @@ class OrmWriter(TableWriter):
             return key
         is_known = self.nulls_conflict and all(name in row or not self.has_default(name) for name in names)
         return key if is_known else None
-
-
-def read_item(columns: ModelColumns, flag: str | None, item: Any) -> Row:
-    """An item as a new dict. An instance may have the `flag` for deletes as a plain attribute."""
-    row = columns.read(item)
-    if flag and flag not in row and not isinstance(item, Mapping):
-        value = getattr(item, flag, None)
-        row[flag] = None if callable(value) else value  # Django's models have a method named delete
-    return row
 
 
 def _is_duplicate(error: SinkError) -> bool:

@@ -24,6 +24,7 @@ from forebay.sinks.sql.postgres.copy_data import CopyEncoder
 from forebay.sinks.sql.postgres.values import arrays, literals
 from forebay.sinks.sql.table import Block, Column, Row, TableDefinition
 from forebay.sinks.sql.target import Target
+from forebay.sinks.sql.upserts import ZONED_TIME
 
 _ALTER_TIMEOUT = 3600.0  # widening a column rewrites the table
 _SYSTEM_COLUMNS = ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
@@ -100,8 +101,8 @@ class PostgresTable(ServerTable):
     def change_each(self, statement: Callable[[Mapping[str, str]], str], block: Block) -> None:
         self._defer(self.row_statements(statement, block), block)
 
-    def matches(self, text: str, pattern: str) -> str:
-        return f"{text}::text ~ {postgres_literal(pattern)}"
+    def is_zoned_time(self, text: str) -> str:
+        return f"{text}::text ~ {postgres_literal(ZONED_TIME)}"
 
     def instant(self, text: str) -> str:
         return f"{text}::text::timestamptz"  # a literal that was cast at once would be read outside the CASE

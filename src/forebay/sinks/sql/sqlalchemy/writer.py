@@ -14,8 +14,6 @@ from forebay.sinks.sql.orm.writer import Match, OrmWriter
 from forebay.sinks.sql.sqlalchemy.backend import SQLAlchemyBackend
 from forebay.sinks.sql.sqlalchemy.columns import SQLAlchemyColumns
 from forebay.sinks.sql.table import Row
-from forebay.sinks.sql.table_writer import IgnoredRows
-from forebay.sinks.sql.target import Target
 from forebay.sinks.sql.writer import Scope
 from forebay.values import in_column, skipped_time
 
@@ -24,12 +22,7 @@ class SQLAlchemyWriter(OrmWriter):
     """Writes with Core statements, so the columns' types, `default` and `onupdate` apply on any dialect."""
 
     backend: SQLAlchemyBackend
-
-    def __init__(
-        self, columns: SQLAlchemyColumns, target: Target, ignored: IgnoredRows, backend: SQLAlchemyBackend
-    ) -> None:
-        super().__init__(columns, target, ignored, backend)
-        self._columns = columns
+    _columns: SQLAlchemyColumns
 
     def scope(self) -> Scope:
         return Scope(self.backend.connection.schema_for_object(self._columns.table), self.target.table)
