@@ -64,7 +64,7 @@ class DryRun(Batcher[Any]):
 
     def __init__(self, sink: SinkTraits) -> None:
         super().__init__(sink.sink, handle_sigterm=False)
-        self._rehearse = sink.start_dry_run() if sink.start_dry_run else None
+        self._planned_ddl = sink.start_dry_run() if sink.start_dry_run else None
         self._report = Preview()
         self._sorts: dict[str, set[str]] = {}
         self.traits = replace(sink, make_table=lambda names: self._note_columns([], names))
@@ -73,7 +73,7 @@ class DryRun(Batcher[Any]):
         report = self._report
         run.options.on_parser = self._note_layout
         with ExitStack() as cleanup:
-            if self._rehearse and run.sink.close:
+            if self._planned_ddl and run.sink.close:
                 cleanup.callback(run.sink.close)
             reader.open(run, cleanup)
             try:
@@ -125,9 +125,9 @@ class DryRun(Batcher[Any]):
                 sorts = self._sorts.setdefault(key, set())
                 with suppress(BadItem):
                     sorts |= sorts_of([simplified(row.get(key)) for row in rows])
-        if self._rehearse:
+        if self._planned_ddl:
             with suppress(BadItem):  # a real run makes a dead letter of the row at fault
-                self._report.ddl = self._rehearse(rows, keys)
+                self._report.ddl = self._planned_ddl(rows, keys)
 
     def _describe_column(self, name: str, run: PipeRun) -> dict[str, str]:
         table = run.table.column_types()

@@ -43,7 +43,7 @@ class Dialect(NamedTuple):
     # What only some databases have or need
     nulls_not_distinct: Query | None = None
     """Gives the columns of each unique index in which NULLs conflict."""
-    take_turn: Callable[[str | None, str, bool], str] | None = None
+    advisory_lock: Callable[[str | None, str, bool], str] | None = None
     """Locks a name until the transaction ends: for it alone if the last argument is true, or else shared."""
     find_schema: Callable[[str], str] | None = None
     """A query for the schema that a table's bare name means now, if the session can change that."""
@@ -72,7 +72,7 @@ def _postgres_name(schema: str | None, name: str) -> str:
     return postgres_literal(POSTGRES.quote(schema, name))
 
 
-def _postgres_turn(schema: str | None, name: str, alone: bool) -> str:
+def _postgres_advisory_lock(schema: str | None, name: str, alone: bool) -> str:
     """PostgreSQL takes a second to notice a deadlock, and may then end the batch that was nearly done."""
     lock = "pg_advisory_xact_lock" if alone else "pg_advisory_xact_lock_shared"
     return f"SELECT 1 FROM {lock}(hashtext('forebay turns'), hashtext({_postgres_name(schema, name)}))"
@@ -100,7 +100,7 @@ POSTGRES = Dialect(
             AND to_jsonb(pg_index) ->> 'indnullsnotdistinct' = 'true'
         """
     ),
-    take_turn=_postgres_turn,
+    advisory_lock=_postgres_advisory_lock,
     find_schema=lambda name: (
         f"""
         SELECT coalesce((SELECT nspname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace

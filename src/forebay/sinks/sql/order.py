@@ -121,11 +121,11 @@ class _References:
     def to_keep_apart(self, items: Items) -> Iterator[tuple[int, int]]:
         """Pairs of an item that refers to a parent, and a later item that could hide that there is none."""
         first = {self._referred[place]: item for place, item in reversed(items[self._parent].items())}
-        unproved: dict[Any, tuple[Any, int]] = {}  # by the child's key, its parent and its item
+        parent_not_in_batch: dict[Any, tuple[Any, int]] = {}  # by the child's key, its parent and its item
         for place, item in items[self._child].items():
             if (parent := self._referring[place]) is DEFAULT:
                 continue
-            earlier = unproved.get(self._child_keys[place]) if unproved else None
+            earlier = parent_not_in_batch.get(self._child_keys[place]) if parent_not_in_batch else None
             if earlier and earlier[0] != parent and earlier[1] < item:
                 yield earlier[1], item
             if parent is None:
@@ -133,7 +133,7 @@ class _References:
             if (given_by := first.get(parent, -1)) > item:
                 yield item, given_by
             elif given_by < 0 and self._child_keys:
-                unproved[self._child_keys[place]] = parent, item
+                parent_not_in_batch[self._child_keys[place]] = parent, item
 
 
 def _comparable(columns: list[list[Any]]) -> list[Any]:

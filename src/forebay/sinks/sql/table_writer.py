@@ -81,7 +81,7 @@ class TableWriter(BatchWriter):
 
     def write(self, prepared: Sequence[Row], on_create: Callable[[], None]) -> None:
         if self.target.delete:
-            take_turns(self.backend, self.scope(), alone=bool(self.deletes))
+            lock_batch(self.backend, self.scope(), alone=bool(self.deletes))
         rows = self.lay_out(prepared, on_create)
         if not self.deletes:
             self.put(rows)
@@ -224,10 +224,10 @@ class TableWriter(BatchWriter):
         """The last step, once all rows are written. It checks what the write has assumed, if anything."""
 
 
-def take_turns(backend: Backend, scope: Scope, *, alone: bool) -> None:
+def lock_batch(backend: Backend, scope: Scope, *, alone: bool) -> None:
     """Have a batch run `alone` if it cannot lock its rows in the order that other batches do."""
-    if backend.has_dialect and backend.dialect.take_turn is not None:
-        backend.execute(backend.dialect.take_turn(scope.schema, scope.name, alone))
+    if backend.has_dialect and backend.dialect.advisory_lock is not None:
+        backend.execute(backend.dialect.advisory_lock(scope.schema, scope.name, alone))
 
 
 def _no_value(name: str, option: str) -> Refusal:

@@ -18,7 +18,7 @@ from forebay.sinks.sql.order import ForeignKey, Part, foreign_keys, parts
 from forebay.sinks.sql.sink import AsyncSQLSink
 from forebay.sinks.sql.table import Row
 from forebay.sinks.sql.table_sink import TableSink
-from forebay.sinks.sql.table_writer import TableWriter, take_turns
+from forebay.sinks.sql.table_writer import TableWriter, lock_batch
 
 Route: TypeAlias = Callable[[Any], Iterable[tuple[str, Any]]]
 
@@ -114,7 +114,7 @@ class TablesWriter(NamedWriter):
     def write(self, prepared: dict[TableWriter, Sequence[Row]], on_create: Callable[[], None]) -> None:
         if self._deletes or any(key.parent.target.key for key in self._foreign_keys or ()):
             is_cut = len(self._parts) > 1 or self._parts[0].deletes
-            take_turns(self.backend, self.scope(), alone=is_cut)
+            lock_batch(self.backend, self.scope(), alone=is_cut)
         # All DDL comes before the first row, since in MySQL it commits. It clears none of the sink's records.
         laid_out = {}
         for writer, rows in prepared.items():

@@ -56,7 +56,7 @@ def uncompressed(path: str) -> str:
     return re.sub(f"(?:{_COMPRESSED})$", "", path)
 
 
-def twins(path: str) -> list[str]:
+def compression_variants(path: str) -> list[str]:
     """The paths that differ from `path` by no more than a compression suffix."""
     return [uncompressed(path) + suffix for suffix in ("", *(each.suffix for each in COMPRESSIONS))]
 
@@ -100,8 +100,8 @@ def is_log(path: str) -> bool:
     return is_named_as_log(path) or any(each.rotated for each in siblings([path], ()))
 
 
-def is_passed_through(path: str) -> bool:
-    """Whether one content after another takes this name, as with `app.log.1` and `app.1.log`."""
+def is_numbered_rotation(path: str) -> bool:
+    """Whether this name, such as `app.log.1` or `app.1.log`, goes to another file at each rotation."""
     counted = re.search(r"\.\d+\.log$", uncompressed(path)) and log_name(path) != uncompressed(path)
     return bool(counted or rotated_name(path))
 

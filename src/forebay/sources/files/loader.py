@@ -26,6 +26,7 @@ from forebay.sources.files.content import Changed
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats.base import ReadOptions
 from forebay.sources.files.listing import (
+    compression_variants,
     generation,
     is_log,
     is_named_as_log,
@@ -33,7 +34,6 @@ from forebay.sources.files.listing import (
     resolved,
     rotated_name,
     signature,
-    twins,
 )
 from forebay.sources.files.reading import Comparison, Reading
 from forebay.sources.files.records import Chunk, FlagNeeded, InputError, Stopped
@@ -126,7 +126,7 @@ class Loader:
         for mark in reading.compare(marks).matches:
             if mark.seen >= rows_end:
                 return mark
-            for path in twins(mark.path):
+            for path in compression_variants(mark.path):
                 if path == reading.path or path not in listed:
                     continue
                 # The original has more text than its bookmark, and this run is about to load that.

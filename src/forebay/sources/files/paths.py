@@ -18,7 +18,13 @@ from io import FileIO
 
 from forebay.model.traits import SinkTraits
 from forebay.sources.files.bookmarks import Bookmark, Visit
-from forebay.sources.files.listing import Listing, generation, is_passed_through, signature, twins
+from forebay.sources.files.listing import (
+    Listing,
+    compression_variants,
+    generation,
+    is_numbered_rotation,
+    signature,
+)
 from forebay.sources.files.loader import Identity, Loader
 from forebay.sources.files.options import FileOptions
 from forebay.sources.files.reading import Reading
@@ -81,17 +87,17 @@ class Paths:
         self._bookmarks.claim_name(path, name)
         if not (self._has_dir or self._follow):
             reading = self._loader.open(file, name, path)
-            self._begin(reading)
+            self._adopt_new(reading)
             return reading
-        has_history = not is_passed_through(path)
+        has_history = not is_numbered_rotation(path)
         visit = self._bookmarks.visit_at(path) if has_history else None
-        twin = None
+        variant = None
         if has_history and not visit:
-            twin = next(filter(None, map(self._bookmarks.visit_at, twins(path))), None)
+            variant = next(filter(None, map(self._bookmarks.visit_at, compression_variants(path))), None)
         if self.from_start:
-            self._forget(self._loader.open(file, name, path), visit or twin)
+            self._forget(self._loader.open(file, name, path), visit or variant)
         search = None
-        if (last := visit or twin) and not self.from_start:
+        if (last := visit or variant) and not self.from_start:
             search = Search(self._loader, last, name, replaced)
         while True:
             reading = self._loader.open(file, name, path)
@@ -99,15 +105,15 @@ class Paths:
             identity = self._loader.identify(reading, own)
             if not (search and visit and search.load_earlier(reading, identity.mark)):
                 break
-        if twin and not os.path.exists(twin.path):
-            visit = twin
-        elif twin and not (identity.mark or identity.certain):
+        if variant and not os.path.exists(variant.path):
+            visit = variant
+        elif variant and not (identity.mark or identity.certain):
             search = None  # the two files only have like names
         mark = self._choose(reading, identity, search)
         if has_history:
             self._record(reading, mark, source, visit, search)
             if reading.copy_of:
-                self._vacate(reading.copy_of, mark)
+                self._forget_old_path(reading.copy_of, mark)
         return reading
 
     def look_for_vanished(self, sources: Sequence[str]) -> None:
@@ -160,7 +166,7 @@ class Paths:
                 return self._reload_unchanged(reading, mark, search)
             reading.copy_of = mark.path
             return self._loader.adopt(reading, mark)
-        original = identity.start_of if identity.certain or is_passed_through(reading.path) else None
+        original = identity.start_of if identity.certain or is_numbered_rotation(reading.path) else None
         if search and previous:
             if reading.signature == search.last:
                 original = previous  # it has been carried on under another name
@@ -175,7 +181,7 @@ class Paths:
         if original:
             reading.copy_of = original.path
             return original
-        return self._begin(reading)
+        return self._adopt_new(reading)
 
     def _reload_unchanged(self, reading: Reading, old: Bookmark, search: Search | None) -> Bookmark:
         """The file still starts with the text of `old`, which must go, or the next run would find both."""
@@ -201,7 +207,7 @@ class Paths:
                 f"pass {reading.reload_flag()}"
             )
 
-    def _begin(self, reading: Reading) -> Bookmark:
+    def _adopt_new(self, reading: Reading) -> Bookmark:
         """Adopt a file that is new at its path, unless it is a copy of another."""
         refuses = self._has_dir and not self._sink.is_idempotent
         if self._is_reloaded(reading) or not (refuses or self._skip_copies):
@@ -218,7 +224,7 @@ class Paths:
             _check_renamed(reading, alike if refuses else ())
             return self._loader.adopt(reading, None)
         same = f"{reading.name} has the same text as {short(original.path)}"
-        if not (original.is_all_put() or self.listed.intersection(twins(original.path))):
+        if not (original.is_all_put() or self.listed.intersection(compression_variants(original.path))):
             raise InputError(
                 f"{same}, which was loaded only in part; finish that file first, "
                 f"or pass {reading.reload_flag()} to load all of this one"
@@ -236,7 +242,7 @@ class Paths:
     def _is_reloaded(self, reading: Reading) -> bool:
         return bool(self._reload) and os.path.realpath(reading.path) in self._reload
 
-    def _vacate(self, path: str, mark: Bookmark) -> None:
+    def _forget_old_path(self, path: str, mark: Bookmark) -> None:
         """If the file of `mark` was renamed from `path`, the next file there is new. A log stays a log."""
         if not (os.path.lexists(path) or self._loader.is_log(path)):
             visit = self._bookmarks.visit_at(path)

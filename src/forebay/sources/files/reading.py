@@ -170,7 +170,7 @@ class Reading:
             return chunks, False
         if rows or more:
             unended = self.parser.rows_can_lengthen and self._content.last_byte not in b"\r\n"
-            self._cover(mark, bookmarks, unended=unended)
+            self._save_seen(mark, bookmarks, unended=unended)
         return chain(chunks, more, chain.from_iterable(groups)), True
 
     def _chunks(
@@ -187,7 +187,7 @@ class Reading:
             for chunks in _in_groups(self.parser.feed(block)):
                 if mark.seen or any(chunk.rows for chunk in chunks):
                     self._hash_to(chunks[-1].end.offset, block)
-                    self._cover(mark, bookmarks)
+                    self._save_seen(mark, bookmarks)
                 yield from chunks
             self._hash_to(self._content.offset, block)
             if self.bytes_read() > most_bytes:
@@ -221,7 +221,7 @@ class Reading:
             if stop == checkpoint:
                 self._checkpoints.append((stop, self._hash.hexdigest()[:_CHECKPOINT_DIGITS]))
 
-    def _cover(self, mark: Bookmark, bookmarks: BookmarkStore, *, unended: bool = False) -> None:
+    def _save_seen(self, mark: Bookmark, bookmarks: BookmarkStore, *, unended: bool = False) -> None:
         if self._hashed > mark.seen:
             with bookmarks.lock:
                 mark.seen, mark.digest, mark.unended = self._hashed, self._hash.hexdigest(), unended

@@ -244,9 +244,9 @@ class FileSource:
         elif deleted or _writer_has_left(name, now, tuple(followed.successors)):
             followed.quiet_since = followed.quiet_since or time.monotonic()
             if time.monotonic() - followed.quiet_since >= _GRACE_SECONDS:
-                self._move_on(name, followed)
+                self._switch_to_successor(name, followed)
 
-    def _move_on(self, name: str, followed: _Followed) -> None:
+    def _switch_to_successor(self, name: str, followed: _Followed) -> None:
         """The writer has left the open file, so go on to its successor if it has one."""
         old, followed.quiet_since, followed.waiting = followed.file, None, False
         assert old is not None

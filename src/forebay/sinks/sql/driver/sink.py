@@ -9,7 +9,7 @@ from typing import Any
 from forebay.rows import snapshot
 from forebay.sinks.sql.connector import Connector
 from forebay.sinks.sql.creating import MadeColumns
-from forebay.sinks.sql.driver.rehearsal import Rehearsal
+from forebay.sinks.sql.driver.dry_run import PlannedChanges
 from forebay.sinks.sql.driver.table import DriverTable
 from forebay.sinks.sql.driver.writer import DriverWriter
 from forebay.sinks.sql.session import Session
@@ -62,8 +62,8 @@ class DriverSink(TableSink):
         self._run(lambda session: session.define(partial(_writer(session).make_table, names)))
 
     def start_dry_run(self) -> Callable[[Sequence[Any], Sequence[Any]], list[str]]:
-        rehearsal = Rehearsal(self._made.examples)
-        return lambda rows, keys: self._run(lambda session: _writer(session).rehearse(rehearsal, rows, keys))
+        planned = PlannedChanges(self._made.examples)
+        return lambda rows, keys: self._run(lambda session: _writer(session).planned_ddl(planned, rows, keys))
 
     def list_widenings(self) -> list[str]:
         return list(self._made.widenings)

@@ -77,7 +77,7 @@ class DriverTable(ABC):
             self.unlock_definition(table)
         return table
 
-    def rehearse(self, table: TableDefinition, changes: list[Change]) -> list[str]:
+    def planned_ddl(self, table: TableDefinition, changes: list[Change]) -> list[str]:
         """The statements that `extend` would run for `changes`."""
         altering = self.alterations(table, [self.checked(table, each) for each in changes]) if changes else []
         key = table.unindexed(self.target.key)

@@ -20,7 +20,7 @@ from forebay.rows import as_mapping
 from forebay.sinks.sql import upserts
 from forebay.sinks.sql.backend import Backend
 from forebay.sinks.sql.creating import MadeColumns, refuse_codes
-from forebay.sinks.sql.driver.rehearsal import Rehearsal
+from forebay.sinks.sql.driver.dry_run import PlannedChanges
 from forebay.sinks.sql.driver.statements import Statements
 from forebay.sinks.sql.driver.table import DriverTable
 from forebay.sinks.sql.layout import lay_out, resolve
@@ -30,7 +30,7 @@ from forebay.sinks.sql.target import OnConflict, Target
 from forebay.sinks.sql.writer import Scope
 from forebay.values import DEFAULT, SPELT_MANY_WAYS, TableColumn, fit
 
-_OWN_CODES = ("value", "column", "row")
+_CODES_FROM_FOREBAY = ("value", "column", "row")
 _SMALL_INTEGERS = ("tinyint", "smallint", "mediumint", "int2")
 
 
@@ -84,10 +84,10 @@ class DriverWriter(TableWriter):
         stored = [name for name in names if name.lower() != (self.target.delete or "").lower()]
         self._table.extend(self.definition(), [], stored, self._made.examples, on_create)
 
-    def rehearse(self, rehearsal: Rehearsal, rows: Sequence[Row], keys: Sequence[Any]) -> list[str]:
+    def planned_ddl(self, planned: PlannedChanges, rows: Sequence[Row], keys: Sequence[Any]) -> list[str]:
         table = self.definition()
         with self.backend.translating():
-            return rehearsal.add(self._table, table, rows, keys) if self._options.create else []
+            return planned.add(self._table, table, rows, keys) if self._options.create else []
 
     def scope(self) -> Scope:
         table = self.definition()
@@ -104,7 +104,7 @@ class DriverWriter(TableWriter):
         """The database may take the same rows as UPDATEs."""
         if not self._upserting_one_item:
             return False
-        refused = isinstance(error, Refusal) and error.code not in _OWN_CODES
+        refused = isinstance(error, Refusal) and error.code not in _CODES_FROM_FOREBAY
         self._trying_update = refused and not (self._trying_update or self._looks_up_all)
         self._upserting_one_item = False
         return self._trying_update
@@ -176,10 +176,10 @@ class DriverWriter(TableWriter):
     def upsert(self, rows: Sequence[Row]) -> None:
         self._upserting_one_item = self.one_item
         sql, columns = self._sql, self._sql.table.columns
-        needed = {name for name, column in columns.items() if column.required or _runs_out(column)}
+        needed = {name for name, column in columns.items() if column.required or _has_few_row_numbers(column)}
         looks_up_all = self._looks_up_all or self._trying_update
-        doubtful = [looks_up_all or not row.keys() >= needed for row in rows]
-        updates = self._updates(rows, doubtful) if any(doubtful) else doubtful
+        needs_lookup = [looks_up_all or not row.keys() >= needed for row in rows]
+        updates = self._which_are_updates(rows, needs_lookup) if any(needs_lookup) else needs_lookup
         for is_update, part in groupby(zip(updates, rows, strict=True), itemgetter(0)):
             repeats = is_update or self._table.upserts_repeats
             for run in upserts.statements([row for _, row in part], sql.target, repeats=repeats):
@@ -213,8 +213,8 @@ class DriverWriter(TableWriter):
         except Broken:
             return True
 
-    def _updates(self, rows: Sequence[Row], doubtful: Sequence[bool]) -> list[bool]:
-        """For each row: whether it is `doubtful`, and its key is in the table or in an earlier row."""
+    def _which_are_updates(self, rows: Sequence[Row], needs_lookup: Sequence[bool]) -> list[bool]:
+        """For each row: whether it is `needs_lookup`, and its key is in the table or in an earlier row."""
         names = self.target.key
         firsts: dict[str, int] = {}
         updates, unknown = [False] * len(rows), []
@@ -223,8 +223,8 @@ class DriverWriter(TableWriter):
             if any(value is None for value in key) and not (self.nulls_conflict and row.keys() >= set(names)):
                 continue
             if firsts.setdefault(repr(key), place) < place:
-                updates[place] = doubtful[place]
-            elif doubtful[place]:
+                updates[place] = needs_lookup[place]
+            elif needs_lookup[place]:
                 unknown.append(place)
         for place, exists in zip(unknown, self.exist([rows[place] for place in unknown]), strict=True):
             updates[place] = exists
@@ -241,6 +241,6 @@ def _spelt_alike(rows: Sequence[Row], column: Column) -> Sequence[Row]:
     return [row | {name: value} if name in row else row for row, value in zip(rows, fitted, strict=True)]
 
 
-def _runs_out(column: Column) -> bool:
+def _has_few_row_numbers(column: Column) -> bool:
     """Whether the column numbers rows, and has so few numbers that upserts must not waste them."""
     return column.numbered and column.type.name in _SMALL_INTEGERS

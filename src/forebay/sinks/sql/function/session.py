@@ -101,12 +101,12 @@ class FunctionSession(Session):
         except Exception:
             # What looked like a rollback may have been, or have followed, a commit.
             if self._transaction_vanished and self._count_marked():
-                raise self._ended(self._raised) from None
+                raise self._partly_written(self._raised) from None
             raise
 
     def _call_writer(self, prepared: Any) -> None:
         if (marked := self._count_marked()) == len(prepared):
-            raise self._ended(None)
+            raise self._partly_written(None)
         if marked:  # the batcher splits the batch, and so writes its other items
             raise BadItem("write ended its transaction when it last had some of these items")
         self._on_marker(Marker.add)
@@ -119,7 +119,7 @@ class FunctionSession(Session):
             error = raised
         loan.end(error)
         if loan.ended_by_write:
-            raise self._ended(error)
+            raise self._partly_written(error)
         error = loan.cause or error
         if (
             error is not None
@@ -148,11 +148,11 @@ class FunctionSession(Session):
             return outage
         # Without the ledger, nothing but an error tells a rollback from the commit that MySQL's DDL makes.
         if not for_an_error or (self._marker is None and error is None):
-            return self._ended(error)
+            return self._partly_written(error)
         self._transaction_vanished, self._raised = True, error
         return error or loan.swallowed_rollback()
 
-    def _ended(self, error: Exception | None) -> PartlyWritten:
+    def _partly_written(self, error: Exception | None) -> PartlyWritten:
         self.backend.usable = False  # so that the session makes no second attempt
         return PartlyWritten(
             "write ended its transaction, so the ledger cannot tell which items are written; remove any "

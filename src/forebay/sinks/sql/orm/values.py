@@ -31,7 +31,7 @@ def as_stored(declared: ColumnType, vendor: str) -> ColumnType:
         takes_nul=not is_postgres,
         hex_text=is_postgres,
         element=declared.element and as_stored(declared.element, vendor),
-        own=_libraries_own,
+        own=_orm_or_driver_value,
     )
     if is_sqlite:  # SQLite enforces no size, and both ORMs store a decimal there as a float
         limits = integers(64) if column.kind == "integer" else column.limits
@@ -47,7 +47,7 @@ def as_stored(declared: ColumnType, vendor: str) -> ColumnType:
     return column
 
 
-def _libraries_own(value: Any) -> Any:
+def _orm_or_driver_value(value: Any) -> Any:
     """`value`, if it is one of Django's expressions or a library's own value, such as `JSON.NULL`.
 
     Not so SQLAlchemy's expressions, which have `compile`: as a parameter, one would be stored as its text.

@@ -17,7 +17,7 @@ from psycopg.copy import Copy, FileWriter
 
 from forebay.errors import BadItem
 from forebay.sinks.sql.backend import Outdated
-from forebay.sinks.sql.postgres.values import SPELT_APART, Fitted, fitted, text_of
+from forebay.sinks.sql.postgres.values import NEED_OWN_TEXT, Fitted, fitted, text_of
 from forebay.sinks.sql.table import Block, Column, Row, row_after_row
 
 _BINARY: dict[str, tuple[type, str]] = {
@@ -108,7 +108,7 @@ def _text(parts: Iterable[list[Fitted]]) -> Iterator[Buffer]:
 
 def _copy_fields(values: list[Any], types: set[type]) -> list[Any]:
     """Things whose `str` is right in COPY's text format."""
-    if not types.isdisjoint(SPELT_APART):
+    if not types.isdisjoint(NEED_OWN_TEXT):
         values, types = [value if value is None else text_of(value) for value in values], types | {str}
     if str in types:
         text = "".join(values if len(types) == 1 else [value for value in values if type(value) is str])

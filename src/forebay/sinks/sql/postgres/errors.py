@@ -13,7 +13,7 @@ from forebay.rows import shown
 from forebay.sinks.sql.backend import about_column, unexplained
 
 # A failure to connect has no SQLSTATE, only the server's or libpq's words.
-_REFUSED_ENTRY = re.compile(
+_LOGIN_REFUSED = re.compile(
     "authentication|password|does not exist|no such (database|user)|pg_hba|not permitted|permission denied"
     "|certificate|SSL was required|invalid .* value|startup parameter|service .* not found"
 )
@@ -21,7 +21,7 @@ _PROTOCOL_VIOLATION = "08P01"  # in a COPY, a binary value for a column whose ty
 
 
 def failure_to_connect(detail: str) -> SinkError:
-    if _REFUSED_ENTRY.search(detail):
+    if _LOGIN_REFUSED.search(detail):
         return Broken("cannot log in; check the URL's user, password, database and parameters", detail=detail)
     return Unavailable("cannot connect to the database", detail=detail)
 

@@ -19,7 +19,7 @@ _IN_ARRAYS = {
     *("text", "varchar", "bpchar", "json", "jsonb", "bytea", "uuid"),
     *("date", "time", "timestamp", "timestamptz", "interval"),
 }
-SPELT_APART = {bytes, timedelta, list}
+NEED_OWN_TEXT = {bytes, timedelta, list}
 """The fitted types whose `str` is not what PostgreSQL reads."""
 
 
@@ -56,7 +56,7 @@ def fitted(values: list[Any], column: Column) -> Fitted:
 
 
 def _array(type_name: str, values: list[Any], types: set[type]) -> str:
-    text = '","'.join(map(str, values)) if NoneType not in types and types.isdisjoint(SPELT_APART) else ""
+    text = '","'.join(map(str, values)) if NoneType not in types and types.isdisjoint(NEED_OWN_TEXT) else ""
     is_plain = text and text.count('"') == 2 * len(values) - 2 and "\\" not in text
     literal = _literal('{"' + text + '"}' if is_plain else values)
     return f"{literal}::pg_catalog.{type_name}[]"
@@ -71,7 +71,7 @@ def _literal(value: Any) -> str:
 
 
 def text_of(value: Any) -> str:
-    if type(value) not in SPELT_APART:
+    if type(value) not in NEED_OWN_TEXT:
         return str(value)
     if type(value) is bytes:
         return "\\x" + value.hex()

@@ -43,7 +43,7 @@ class SQLiteConnector(Connector):
     def connect(self) -> SQLiteBackend:
         return SQLiteBackend(self.path, self._create, in_memory=self._in_memory)
 
-    def imagine_if_new(self) -> None:
+    def use_memory_if_new(self) -> None:
         """If connecting would make the database, connect to an empty one in memory instead."""
         is_new = not os.path.exists(self.path) or not os.path.getsize(self.path)
         self._in_memory = self._create and is_new and os.path.isdir(os.path.dirname(self.path))
@@ -96,5 +96,5 @@ class SQLite(DriverSink):
         self._file = connector
 
     def start_dry_run(self) -> Callable[[Sequence[Any], Sequence[Any]], list[str]]:
-        self._file.imagine_if_new()
+        self._file.use_memory_if_new()
         return super().start_dry_run()

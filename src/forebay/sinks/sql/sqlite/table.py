@@ -119,9 +119,9 @@ class SQLiteTable(DriverTable):
 
         return [Change(name, kind(name)) for name in wanted_keys(keys, table, self.target)]
 
-    def rehearse(self, table: TableDefinition, changes: list[Change]) -> list[str]:
+    def planned_ddl(self, table: TableDefinition, changes: list[Change]) -> list[str]:
         key = key_among(changes, table, self.target)  # its index is made after the table
-        return super().rehearse(table, changes) + ([self.unique_index(table, key)] if key else [])
+        return super().planned_ddl(table, changes) + ([self.unique_index(table, key)] if key else [])
 
     def insert_rows(self, sql: Statements, rows: Sequence[Row], columns: list[Column]) -> int:
         # VALUES has no way to ask for a default.

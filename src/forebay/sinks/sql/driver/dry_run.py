@@ -12,7 +12,7 @@ from forebay.sinks.sql.table import Column, Row, TableDefinition
 from forebay.values import ColumnType
 
 
-class Rehearsal:
+class PlannedChanges:
     """Owns the changes that the rows so far need. A column that is made and then widened is one change."""
 
     def __init__(self, examples: Mapping[str, Any]) -> None:
@@ -23,11 +23,11 @@ class Rehearsal:
         self, table: DriverTable, real: TableDefinition, rows: Sequence[Row], keys: Sequence[Any]
     ) -> list[str]:
         """The statements that would turn the `real` table into one that also holds `rows`."""
-        imagined = {
+        planned = {
             name: Column(name, ColumnType("any"), made_as="" if change.declared else change.kind)
             for name, change in self._changes.items()
         }
-        for change in table.plan(replace(real, columns=real.columns | imagined), rows, keys, self._examples):
+        for change in table.plan(replace(real, columns=real.columns | planned), rows, keys, self._examples):
             was = real.columns[change.name].made_as if change.name in real.columns else None
             self._changes[change.name] = change._replace(was=was)
-        return table.rehearse(real, list(self._changes.values()))
+        return table.planned_ddl(real, list(self._changes.values()))
