@@ -36,7 +36,7 @@ def from_url(url: str, table: str | None = None, **options: Any) -> Sink[Any]:
     if unknown := options.keys() - kind.options():
         raise ValueError(f"{spell(min(unknown))} does not apply to a {scheme}:// URL; leave it out")
     sink_class = kind.load()
-    place = local_path(url) if kind.takes_path else url
+    place = local_path(scheme, url) if kind.takes_path else url
     sink: Sink[Any] = sink_class(place, table, **options) if kind.table else sink_class(place, **options)
     return sink
 
@@ -48,9 +48,8 @@ def kind_of(url: str) -> SinkKind:
     raise ValueError(f"the URL is of no known kind; begin it with one of {'://, '.join(BY_SCHEME)}://")
 
 
-def local_path(url: str) -> str:
+def local_path(scheme: str, url: str) -> str:
     """The path in a URL such as `sqlite:///app.db`."""
-    scheme = URL(url, strict=False).base_scheme
     host, _, path = url.partition("://")[2].partition("/")
     if host or not path:
         raise ValueError(f"a {scheme}:// URL names a path, after three slashes; write {scheme}:///PATH")

@@ -155,7 +155,7 @@ def _locate(url: str | os.PathLike[str]) -> _Place:
     if options.keys() - ({"endpoint_url"} if parts.scheme not in ("file", "files") else set()):
         raise ValueError("the URL has an unknown parameter; it may give format, and a store's endpoint_url")
     if parts.scheme in ("file", "files"):
-        return _local(local_path(base), format)
+        return _local(local_path(parts.scheme, base), format)
     if parts.scheme.startswith("http") or "::" in parts.server or not (parts.hosts or parts.path.strip("/")):
         raise ValueError("the URL must name one store and a folder in it, as s3://bucket/events does")
     if parts.scheme in ("s3", "s3a"):

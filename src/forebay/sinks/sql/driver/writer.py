@@ -214,7 +214,7 @@ class DriverWriter(TableWriter):
             return True
 
     def _which_are_updates(self, rows: Sequence[Row], needs_lookup: Sequence[bool]) -> list[bool]:
-        """For each row: whether it is `needs_lookup`, and its key is in the table or in an earlier row."""
+        """For each row: whether it `needs_lookup`, and its key is in the table or in an earlier row."""
         names = self.target.key
         firsts: dict[str, int] = {}
         updates, unknown = [False] * len(rows), []

@@ -106,7 +106,7 @@ def _connector_for(database: Any, password: Password, timeout: float) -> Connect
     if password is not None or timeout != messages.TIMEOUT:
         raise ValueError("password and timeout apply only to a postgresql:// or mysql:// URL; leave them out")
     if connect:
-        return connect(local_path(database), create=True)
+        return connect(local_path(scheme, database), create=True)
     if not hasattr(database, "dialect"):
         # The text is not repeated, since it may hold a password.
         what = "no URL of a SQL sink" if isinstance(database, str) else f"a {type(database).__name__}"
