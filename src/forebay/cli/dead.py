@@ -153,7 +153,8 @@ def retry(
         return
     target = open_retry_target(store, chosen.filter, dest, flags)
     import_from_here()
-    logging.getLogger("forebay").addHandler(logging.NullHandler())  # the closing lines say it better
+    # The command prints its own summary, so the batcher's log is not shown.
+    logging.getLogger("forebay").addHandler(logging.NullHandler())
     options = batcher_options(target.dest)
     if size := batch_size or options.get("batch_size") or target.batch_size:
         options |= {"batch_size": size, "capacity": max(size, Options().capacity)}

@@ -168,5 +168,5 @@ def _from_module(dest: str, options: dict[str, Any]) -> Sink[Any]:
     sink: Sink[Any] = found.sink if isinstance(found, Batcher | AsyncBatcher) else found
     if isinstance(sink, type) or not takes_one_argument(sink):
         raise click.UsageError(f"{dest} is not a sink; name a function or object that takes a list of rows")
-    Batcher(sink, handle_sigterm=False)  # which checks it, and starts nothing
+    Batcher(sink, handle_sigterm=False)  # only to check the sink; a new batcher starts no thread
     return sink

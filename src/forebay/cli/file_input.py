@@ -50,7 +50,7 @@ class FileInput(Input):
             feed, run.options, bookmarks, has_ledger=run.sink.has_ledger, follow=self.endless
         )
         self._paths = Paths(self._listing, self._loader, self._options, run.sink, has_dir=folder is not None)
-        cleanup.callback(self._paths.forget_gaps)  # which comes after the errors have been printed
+        cleanup.callback(self._paths.forget_gaps)  # runs after the gaps have been printed
         self._files = FileSource(self._listing, self._loader, self._paths, run.stop, follow=self.endless)
         cleanup.enter_context(closing(self._files))
         run.options.columns.expect_sheets(self._files.sheets)
@@ -80,7 +80,7 @@ class FileInput(Input):
     def finish(self, stats: Stats) -> Stats:
         self._loader.save_progress(written=stats.written > 0)
         if self._all_skipped():
-            # The function may be at fault, so a mended one must be given these rows.
+            # --map skipped every row, which may be a bug in it. So the next run must read these rows again.
             marks = self._loader.bookmarks.claimed.values()
             self._loader.bookmarks.forget([mark for mark in marks if mark.first_put >= self._began])
         return stats

@@ -21,7 +21,7 @@ _SHARED = re.compile(r"(?:^|,)\s*shared=(.*?)(?=,\s*(?:calls|items|size|per)=|$)
 
 
 def _not_a_url(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
-    if text and "://" in text:  # its password would become the name of a folder
+    if text and "://" in text:  # a URL's password would end up in a folder's name
         raise click.BadParameter("this is a URL; give the path of a folder")
     return text
 

@@ -105,7 +105,8 @@ class StreamInput(Input):
     kept = False
 
     def __init__(self, path: str) -> None:
-        if path == "-" and sys.stdin is None:  # its descriptor would go to the next file that is opened
+        # If stdin is closed, the next file that is opened gets its descriptor.
+        if path == "-" and sys.stdin is None:
             raise click.UsageError("stdin is closed; give it some input, or name a file")
         self._path = path
         self.name = "stdin" if path == "-" else path
@@ -114,7 +115,8 @@ class StreamInput(Input):
         super().open(run, cleanup)
         descriptor = 0
         if self._path != "-":
-            descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)  # or it waits for a FIFO's writer
+            # A blocking open would wait for a FIFO's writer.
+            descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
             cleanup.callback(os.close, descriptor)
         self._stream = StreamSource(descriptor, self.name, run.feed(), run.options)
         destination = Destination.of(run.sink, run.batcher.options.batch_size)
@@ -183,7 +185,7 @@ class BrokerInput(Input):
 
         self.name = url.partition("://")[0]
         self._open = partial(open_broker, url, group)
-        self._reader = self._open()  # which checks the arguments
+        self._reader = self._open()  # opened now, to check the arguments
 
     def read(self) -> None:
         with suppress(Stopped):

@@ -48,7 +48,7 @@ class TableInquiry:
         try:
             columns = self.column_types().values()
         except Broken:
-            return False  # the first write reports it
+            return False  # the first write will report this error
         return bool(columns) and not any(column.made for column in columns)
 
     def has_lost(self, marks: Sequence[Bookmark]) -> bool:

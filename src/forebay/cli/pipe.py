@@ -185,11 +185,12 @@ def _fit_to_source(options: dict[str, Any], text_options: dict[str, Any], reader
 
 def _batcher(sink: SinkTraits, options: dict[str, Any], reader: Input) -> Batcher[Any]:
     batch_size = options.get("batch_size") or sink.batch_size or 0
-    # Giving `capacity` lifts the batcher's default bound in bytes, which only a broker has no other for.
+    # Giving `capacity` lifts the batcher's default bound in bytes. Files and pipes have a bound of their own
+    # in the reader, but a broker needs the batcher's.
     if not isinstance(reader, BrokerInput) or 2 * options.get("batch_size", 0) > Options().capacity:
         options.setdefault("capacity", max(Options().capacity, 2 * batch_size))
     if options.get("overflow", "block") != "block" or "put_timeout" in options:
-        # Then the batcher must be the one to find that memory is full, and not the reader before it.
+        # These options act when the batcher is full. So it, and not the reader, must bound the bytes.
         options.setdefault("capacity_bytes", max(_CAPACITY_BYTES, options.get("batch_bytes", 0)))
     if options.keys() & {"batch_bytes", "capacity_bytes"} or ("rate" in options and options["rate"].size):
         options["size"] = _size
@@ -210,7 +211,7 @@ def _run(reader: Input, run: PipeRun, supervisor: Supervisor, cleanup: ExitStack
         batcher.close(timeout=0)
         raise CommandError(str(error)) from error
 
-    # Rows hold no cycles, yet by default every few hundred of them set off a search for some.
+    # Rows hold no reference cycles, yet by default the garbage collector runs every few hundred rows.
     cleanup.callback(gc.set_threshold, *gc.get_threshold())
     gc.set_threshold(100_000)
 

@@ -16,7 +16,7 @@ from forebay.model.traits import SinkTraits
 from forebay.storage.letters.destination import Destination, without_password
 from forebay.storage.letters.store import Filter, LetterStore
 
-# A flag that is given replaces these too, since the sinks would refuse the mixture.
+# Giving a flag also drops these remembered flags, since a sink would refuse them together.
 _REPLACES = {
     "on_conflict": ("add", "newer", "delete"),
     "create": ("extra", "extra_column"),

@@ -104,7 +104,7 @@ class Supervisor:
 
         def count(number: int, _frame: object) -> None:
             # Setting `stop` takes a lock, which the interrupted code may hold.
-            if not (number == signal.SIGHUP and self._signals):  # a closing terminal may send two
+            if not (number == signal.SIGHUP and self._signals):  # a closing terminal may send SIGHUP twice
                 self._signals += 1
 
         numbers = [signal.SIGINT, signal.SIGTERM]
@@ -134,7 +134,7 @@ class Supervisor:
                 stats = batcher.close(timeout=None if drained else _ABORT_SECONDS)
             except Unwritten as error:
                 stats = error.stats or batcher.stats()
-                if stats.pending or not self.errors:  # else the closing line says where they were saved
+                if stats.pending or not self.errors:  # otherwise the summary says where the rows were saved
                     self.errors.append(str(error))
         reader.join(_READER_SECONDS)
         self.reader_ended = not reader.is_alive()
@@ -187,7 +187,7 @@ class Supervisor:
             self.errors.append(": ".join(filter(None, [str(error), detail])))
         except BaseException as error:
             self._crash = error
-        with suppress(ForebayError):  # closed first, which `run` reports
+        with suppress(ForebayError):  # the batcher has been closed, which `run` reports
             batcher.flush(timeout=None)
 
 

@@ -54,7 +54,8 @@ def instrument(*batchers: Measured, meter_provider: MeterProvider | None = None,
     for name, source in [*((None, batcher) for batcher in batchers), *named.items()]:
         source = batcher_behind(source)
         if instruments.registry.add(source, name) and isinstance(source, BaseBatcher):
-            source.add_listener(instruments.registry.read)  # it may be dropped as soon as it is closed
+            # A batcher may be collected as soon as it is closed, so its last counts are read then.
+            source.add_listener(instruments.registry.read)
 
 
 def _instruments_of(provider: MeterProvider) -> _Instruments:

@@ -131,4 +131,4 @@ def _checked_place(shared: object) -> str:
         return text
     if text.lower().startswith(("redis:", "rediss:")) or MAY_HOLD_A_SECRET.search(text):
         raise ValueError(f"rate shared looks like a mistyped URL; {_SHARED_REMEDY}")
-    return os.path.abspath(os.path.expanduser(text))  # a later chdir cannot move it
+    return os.path.abspath(os.path.expanduser(text))  # so a later chdir cannot change the path

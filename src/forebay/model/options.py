@@ -278,6 +278,7 @@ def resolve(sink: SinkTraits, given: OptionArguments) -> Options:
         if isinstance(retry := values.get("retry", Retry()), Retry):
             values["retry"] = retry.for_stored_items()
         if isinstance(values["dir"], str | os.PathLike) and os.fspath(values["dir"]):
-            values["dir"] = os.path.abspath(os.path.expanduser(values["dir"]))  # a later chdir cannot move it
+            # The path is made absolute, so that a later chdir cannot change it.
+            values["dir"] = os.path.abspath(os.path.expanduser(values["dir"]))
     values.setdefault("snapshot", sink.snapshot)
     return Options(**values)

@@ -148,7 +148,8 @@ class SinkTraits:
         found["drops_repeats"] = found.get("drops_repeats") or found.get("has_ledger", False)
         is_built_in = getattr(sink, "_built_in_class", None) is type(sink)
         if not (is_built_in or getattr(sink, "_opened_as", None) is type(sink)):
-            found.pop("destination", None)  # opening it would leave out the user's subclass or wrapper
+            # A sink that was opened from `destination` would lack the user's subclass or wrapper.
+            found.pop("destination", None)
         return cls(sink, is_built_in, _name_of(function), **found)
 
     def retrying(self, overwrite: bool) -> Sink[Any]:

@@ -22,7 +22,7 @@ from forebay.sinks.connections import Connections, driver
 
 _Entry: TypeAlias = tuple[bytes, tuple[str, int]]
 
-_LEAST_LIMIT = 2**20  # that a server can be given for one value or one call
+_LEAST_LIMIT = 2**20  # the lowest limit that a server can have on one value or one call
 _ITEMS_PER_BITMAP = 4096
 _BUSY = ("BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "NOREPLICAS", "OOM", "READONLY", "TRYAGAIN")
 _CLUSTER_SLOTS = 16384
@@ -164,7 +164,7 @@ def _key_prefix(stream: str) -> str:
         return f"forebay:{{{stream}}}:"
     own_tag = re.match(r"[^{]*\{([^}]+)\}", stream)
     slot = _slot(own_tag[1] if own_tag else stream)
-    # No tag can hold a brace, so take the first number that hashes alike.
+    # A hash tag cannot hold a brace, as a name can. So the tag is the first number with the stream's slot.
     tag = next(number for number in itertools.count() if _slot(str(number)) == slot)
     return f"forebay:{{{tag}}}{stream}:"
 

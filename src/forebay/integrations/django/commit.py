@@ -38,7 +38,8 @@ def put_on_commit(batcher: Batcher[Any] | AsyncBatcher[Any], item: Any, *, using
         put(item)
         return
     if (snapshot := batcher.options.snapshot) is not None:
-        # DjangoModel's may be applied twice, and an item that it refuses should roll the transaction back.
+        # DjangoModel's snapshot is safe to apply again at the put. It is applied now, so that an item that it
+        # refuses rolls the transaction back.
         is_models = isinstance(getattr(snapshot, "__self__", None), DjangoModel)
         item = snapshot(item) if is_models else deep_copy(item)
     schedule(partial(_put_after_commit, put, item), using)

@@ -100,7 +100,7 @@ class BatchingHandler(logging.Handler):
     def close(self) -> None:
         """Close the batcher. Records that cannot be written become dead letters, or stay in `dir`."""
         # dictConfig closes every handler, even one that it leaves attached, and holds a lock meanwhile that
-        # the sink needs in order to log. So that is left to the batcher's collection, or to the exit.
+        # the sink needs in order to log. So the batcher is then closed when it is collected, or at exit.
         if not _is_reconfiguring():
             try:
                 self.batcher.close()
@@ -128,7 +128,8 @@ class BatchingHandler(logging.Handler):
             threading.get_ident(),
         ) or not self._recursion_filter.is_from_sink_thread(record):
             return False
-        if record.pathname not in self._announced_paths:  # this is an inference, so it is announced
+        # Dropping the record rests on a guess, so the user is told once.
+        if record.pathname not in self._announced_paths:
             self._announced_paths.add(record.pathname)
             _print(f"forebay: not shipping what {record.pathname} logs on a thread that serves the sink")
         return True

@@ -73,5 +73,6 @@ class SourceRegistry:
         with fresh.lock:
             if (process := self._processes.get(lambda: fresh)) is fresh:
                 for each in self._entries:
-                    each.last = {}  # the parent reports those, and a source starts from zero in a child
+                    # The parent reports the counts so far, and a source starts from zero in a child.
+                    each.last = {}
         return process

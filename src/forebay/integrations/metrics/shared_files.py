@@ -23,8 +23,9 @@ from forebay.model.per_process import PerProcess
 
 IDS_KEPT = 1000
 
-# These are POSIX locks, which a child does not inherit. But a process never conflicts with its own, and
-# releases one by closing any descriptor of the file. So it must not test its own, nor compact twice at once.
+# The files have POSIX locks, which a child does not inherit. But a process never conflicts with its own lock,
+# and releases it by closing any descriptor of the file. So a process must not test the lock of its own file,
+# nor compact in two threads at once.
 _own_ids = PerProcess[set[str]]()
 _compaction_locks: PerProcess[threading.Lock] = PerProcess()
 

@@ -106,7 +106,7 @@ class SharedMetrics:
         if self._folder or self._server or not self._creator.is_current():
             return True
         try:
-            return self._shared_folder().is_dir()  # a child has made it
+            return self._shared_folder().is_dir()  # a child process has made the folder
         except OSError:
             return False  # a process that is alone needs no temporary folder
 
@@ -121,11 +121,12 @@ class SharedMetrics:
         process = self._processes.get(_ProcessState)
         try:
             with process.lock:
-                if process.publisher is None and not uwsgi.in_master():  # it must fork with no thread
+                # The uWSGI master must have no thread when it forks.
+                if process.publisher is None and not uwsgi.in_master():
                     process.publisher = start_thread(
                         partial(_keep_publishing, weakref.ref(self)), "forebay-metrics"
                     )
-                # Its own figures are published first, or the next scrape of another worker could be lower.
+                # This process publishes before it reads, or the next scrape of another worker could be lower.
                 file = self._publish(process)
                 total = file.total() if read else None
                 if read:

@@ -52,5 +52,5 @@ def open_client(url: str, options: dict[str, Any]) -> Any:
     except TypeError as error:
         message = "the URL's query has an option that clickhouse-connect does not know"
         raise Broken(message, detail=URL(url).scrub(error)) from None
-    client.http_retries = False  # nor does it then follow a redirect, which can turn the insert into a GET
+    client.http_retries = False  # this also stops redirects, which can turn the insert into a GET
     return client

@@ -19,7 +19,7 @@ _TEXT, _BYTES = ColumnType("text"), ColumnType("bytes")
 _LONGEST_TIME = timedelta(hours=1000) - timedelta.resolution
 _LAST_NANOSECOND_TIME = _EPOCH + timedelta(microseconds=2**63 // 1000 - 1)
 
-# Outside these, some versions store the count of days or ticks but show another date.
+# Outside these limits, some versions store the count of days or ticks but show another date.
 _FIRST, _END = datetime(1900, 1, 1, tzinfo=UTC), datetime(2300, 1, 1, tzinfo=UTC)
 _TYPES = {
     "Bool": ColumnType("boolean"),

@@ -24,7 +24,7 @@ from forebay.values import TableColumn
 
 log = logging.getLogger("forebay")
 
-# Whatever the server's version or the user's profile says. Those that a server lacks are left out.
+# These settings override the server's defaults and the user's profile. Any that a server lacks is left out.
 _SETTINGS = {
     # An answer means that the rows are stored.
     "async_insert": 0,
@@ -86,9 +86,8 @@ class ClickHouse:
 
     def __call__(self, batch: Sequence[Any]) -> Results:
         with self._client() as client:
-            table = NativeEncoder(
-                client, self._quoted_table
-            )  # read for every batch, since it may have been altered
+            # The table's columns are read for every batch, since they may have been altered.
+            table = NativeEncoder(client, self._quoted_table)
             send = partial(self._insert, client, table, messages.as_batch(batch))
             return messages.deliver(batch, table.fit, send)
 
@@ -119,7 +118,8 @@ class ClickHouse:
         convert = any(column.converted for column in table.columns.values())
         wanted = _SETTINGS | {"input_format_native_allow_types_conversion": int(convert)}
         settings = {name: value for name, value in wanted.items() if name in client.server_settings}
-        # Other rows under a known token are dropped as if stored, and a change to the table can let more in.
+        # The server drops any insert whose token it has seen. After the table is altered, a resent batch may
+        # have more valid rows, so the token covers the rows as well as the batch's id.
         token = f"{batch.id}-{hashlib.sha256(repr(rows).encode()).hexdigest()[:16]}"
         settings |= {"insert_deduplication_token": token, "wait_end_of_query": 1}
         if not self._warned:

@@ -201,7 +201,7 @@ def _check_json_numbers(value: Any, in_array: bool = False) -> None:
             value = [Decimal(each) if type(each) is int else each for each in value]
         for each in value:
             _check_json_numbers(each, True)
-    elif isinstance(value, dict) and in_array:  # `_paths` visits any other
+    elif isinstance(value, dict) and in_array:  # `_paths` visits the dicts that are not in an array
         for each in value.values():
             _check_json_numbers(each, True)
     elif isinstance(value, int | Decimal):

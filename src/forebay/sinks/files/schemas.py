@@ -138,7 +138,7 @@ def _scalar_kind(was: Kind | None, values: list[Any], shapes: set[type]) -> Kind
 
 def _has_room_as_decimal(value: Any) -> bool:
     if type(value) not in (int, float, Decimal):
-        return True  # it is None, or is refused
+        return True  # the value is None, or will be refused
     exact = Decimal(repr(value) if type(value) is float else value)
     if not exact.is_finite():
         return exact.is_nan()  # NaN is refused, and widens nothing

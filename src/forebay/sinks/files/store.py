@@ -121,7 +121,7 @@ def _put_durably(hidden: str, path: str, data: bytes) -> None:
     os.makedirs(changed[0], exist_ok=True)
     with open(hidden, "xb") as file:
         with suppress(OSError):  # not every file system has locks
-            fcntl.flock(file, fcntl.LOCK_EX)  # shows `_is_abandoned` that the writer lives
+            fcntl.flock(file, fcntl.LOCK_EX)  # tells `_is_abandoned` that the writer is running
         file.write(data)
         file.flush()
         full_sync(file.fileno())

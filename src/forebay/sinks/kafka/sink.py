@@ -110,7 +110,8 @@ class _Oversized(Refusal):
 def _outcome_in_partial_batch(outcome: Any) -> Any:
     if isinstance(outcome, _Oversized):
         return Refusal(str(outcome), code="size")
-    # The broker fails a bad message's neighbours with it. Sent again by themselves, they can be split.
+    # The broker also fails the messages that were sent with a bad one. Those are resent as a batch of their
+    # own, which can be split.
     if isinstance(outcome, BadItem | TooLarge):
         return Unavailable(str(outcome), code=outcome.code, detail=outcome.detail)
     return outcome
@@ -174,7 +175,7 @@ class _Producer:
                 self._enqueue(message, partial(report, place))
             except self._kafka.KafkaException as error:
                 failure = self._failure(error.args[0])
-                if not isinstance(failure, TooLarge):  # the rest must not overtake it
+                if not isinstance(failure, TooLarge):  # later messages must not overtake this one
                     outcomes[place:] = [failure] * (len(messages) - place)
                     break
                 outcomes[place] = _Oversized("the row is over the producer's message.max.bytes")
@@ -191,7 +192,7 @@ class _Producer:
                 )
                 return
             except BufferError:
-                if not len(self._producer):  # it would not fit an empty queue either
+                if not len(self._producer):  # the message is too large even for an empty queue
                     error = self._kafka.KafkaError(self._kafka.KafkaError.MSG_SIZE_TOO_LARGE)
                     raise self._kafka.KafkaException(error) from None
                 self._producer.poll(0.1)  # room comes as messages are stored or time out

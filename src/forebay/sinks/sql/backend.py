@@ -94,7 +94,7 @@ class Backend(ABC):
         except Unavailable:
             raise
         except SinkError:
-            raise Outdated from None  # the next attempt reads the ledger, and so finds what is wrong with it
+            raise Outdated from None  # the next attempt reads the ledger, and reports what is wrong there
         with self.committing():
             self.commit()
         return True

@@ -283,7 +283,7 @@ def _pruned_is_settled(stream: str, claim: Claim) -> bool:
         BadItem: It is a retried letter, and nothing shows whether it was written.
     """
     if stream.startswith(SHARED):
-        return False  # only the letter's own store could have sent it, and that store kept it as a letter
+        return False  # only the letter's own store could have sent the item, and it kept the letter
     if not stream.startswith(REDELIVERABLE) and stream in claim.floors:
         return True  # only a reader of the stream gives floors, and another reader has overtaken this one
     if claim.overwrite:

@@ -26,7 +26,7 @@ class Recorded(Ranges):
         if not edges or first > edges[-1]:
             edges += first, last + 1
             return ()
-        # An odd place is inside a range.
+        # The edges alternate between starts and ends, so an odd index is inside a range.
         at = bisect_right(edges, first)
         overlaps = at % 2 or (at < len(edges) and edges[at] <= last)
         there = [number for number in range(first, last + 1) if number in self] if overlaps else ()

@@ -43,7 +43,7 @@ class Session:
         self.backend = backend
         self.writer = writer
         self._ledger_exists = False
-        """As last seen. False is never relied on."""
+        """Whether the ledger's table has been seen. While False, it is looked for at each use."""
         self._replaying = False
         """The last batch had been written before, so the next may have been too."""
         self._page: Page | None = None
@@ -93,7 +93,7 @@ class Session:
             if len(skip) == len(batch):
                 break
             items = [item for place, item in enumerate(batch) if place not in skip] if skip else batch
-            self.writer.scope()  # if the table cannot be described, the handlers below have nothing to add
+            self.writer.scope()  # raises outside the `try` if the table cannot be described
             try:
                 self._attempt(items, claim, skip, stale)
                 break
@@ -155,13 +155,14 @@ class Session:
             return False
         if (swap := self._ledger().swap(claim, self._page)) is None:
             return False
-        # A wrong guess can cost the whole transaction, so many batches must pass before the next guess.
+        # If another writer has touched the stream, the transaction may have to run again. So unless this
+        # statement succeeds, it is not tried again for many batches.
         self._batches_until_sole_writer = _BATCHES_AFTER_ANOTHER_WRITER
         try:
             if not self.backend.commit_if(swap[0]):
                 return False
         except BadItem:
-            self._batches_until_sole_writer = 0  # the guess was not at fault
+            self._batches_until_sole_writer = 0  # a row failed, which says nothing of other writers
             raise
         self._page, self._batches_until_sole_writer = swap[1], 0
         return True

@@ -57,10 +57,10 @@ class TableWriter(BatchWriter):
         self.nulls_conflict = self.one_item = False
         self.deletes: list[bool] = []
         self._options = target
-        """As the sink was given them."""
+        """The target with its columns spelt as the user gave them."""
         self._all_ignored = ignored
         self._ignored = 0
-        """In the present transaction."""
+        """The rows that the present transaction has skipped."""
         self._stale = False
 
     def prepare(self, items: Sequence[Any], *, stale: bool, one_item: bool | None = None) -> Sequence[Row]:

@@ -89,7 +89,7 @@ class TablesWriter(NamedWriter):
         self._route = route
         self._deletes = any(writer.target.delete for writer in self._writers.values())
         self._foreign_keys: list[ForeignKey] | None = None
-        """Those between the tables, once they have been read."""
+        """The foreign keys between the tables, once they have been read."""
         # The rest concern the present attempt.
         self._used = self._writers
         """The writers that have rows."""
@@ -115,7 +115,8 @@ class TablesWriter(NamedWriter):
         if self._deletes or any(key.parent.target.key for key in self._foreign_keys or ()):
             is_cut = len(self._parts) > 1 or self._parts[0].deletes
             lock_batch(self.backend, self.scope(), alone=is_cut)
-        # All DDL comes before the first row, since in MySQL it commits. It clears none of the sink's records.
+        # All DDL comes before the first row, since DDL commits in MySQL. Making a table clears none of the
+        # ledger's records, which are kept under the sink's name.
         laid_out = {}
         for writer, rows in prepared.items():
             with self._naming(writer):

@@ -156,7 +156,7 @@ def _last_of_each(rows: Sequence[Row], target: Target) -> list[Row] | None:
     keys = per_row(columns)
     places = list(dict(zip(keys, range(len(rows)), strict=True)).values())  # in the order of first rows
     if width > len(columns) + len(amounts):
-        places.sort()  # of two keys that only the database finds equal, the one that was set last must win
+        places.sort()  # if only the database finds two keys equal, the later row must still win
     lasts = [rows[place] for place in places]
     for name, column in amounts.items():
         totals = dict.fromkeys(keys, 0)

@@ -65,7 +65,7 @@ class ConsumerLoop:
             self._source.count_tombstones(prefetch.add(fetched))
         if 0 < prefetch.count - before < min(room, _TRICKLE):
             prefetch.put()
-            time.sleep(_TRICKLE_WAIT)  # or a trickle would cost the broker a request for every message
+            time.sleep(_TRICKLE_WAIT)  # otherwise a slow stream would cost one request for each message
 
     def _with_retry(self, step: Callable[[], None]) -> None:
         if self._outage.backoff_left():

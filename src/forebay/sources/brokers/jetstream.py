@@ -18,7 +18,8 @@ NAME = re.compile(r"[^\s.*>/\\]+")
 
 _NO_CONSUMER, _NO_STREAM, _NOT_ENABLED = 10014, 10059, (10039, 10076)
 
-# A lone server that restarts takes a stream's last update for its creation, so the consumer keeps a note.
+# After a restart, a server with no cluster reports a stream's last update as its creation. So the real time
+# of creation is stored with the consumer.
 _CREATED_NOTE = "forebay's note, not to be copied to another consumer: the stream was created at "
 
 # Each setting that would lose messages or keep workers from sharing them, with what is wrong with it.

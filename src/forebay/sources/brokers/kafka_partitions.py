@@ -56,7 +56,8 @@ class Partitions:
         if number not in self.owned:
             return None
         partition, offsets = self.owned[number], [record.offset() for record in records]
-        if offsets != sorted(offsets):  # the reader was sent back, and all from there on will come again
+        # Offsets go back if the consumer was rewound, and every record from that offset on will come again.
+        if offsets != sorted(offsets):
             records = records[max(i for i in range(1, len(offsets)) if offsets[i] < offsets[i - 1]) :]
             partition = None
         if self._admin is not None and self._asking.due():
@@ -110,7 +111,8 @@ class Partitions:
         if self._admin is None:
             self._look_at_cluster()
         (stored,) = self._checked(self._consumer.committed([self._place(number)], TIMEOUT))
-        # Another cluster's metadata keeps its prefix, so names no incarnation. Format 2 had no prefix.
+        # Metadata from another cluster has another prefix, which stays on, so it matches no incarnation of
+        # this topic. Format 2 had no prefix.
         known, offset = (stored.metadata or "").removeprefix(self._metadata_prefix()), first.offset()
         if self._is_of_deleted_topic(known) and offset:
             self._start_over(number)

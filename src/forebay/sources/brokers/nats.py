@@ -110,7 +110,7 @@ class _Reader(Reader):
             self._runner.run(self._disconnect())
 
     async def _fetch(self, count: int, wait: float, connection: JetStream) -> list[Fetched]:
-        if not self._arrived:  # some may have come after their pull was given up
+        if not self._arrived:  # messages may have arrived after their pull timed out
             await self._pull(count, wait, connection)
         arrived, self._arrived = self._arrived, []
         if not arrived:
@@ -125,7 +125,8 @@ class _Reader(Reader):
         if self._consumer.delivered and (lost := self._source._gaps.skipped(deliveries)):
             self._source.count_lost(lost)
         if self._next_floor is None:
-            # Our own clock keeps a server's that has leapt ahead from raising the floor above later messages.
+            # The local time caps the floor. Otherwise a server whose clock has jumped ahead would raise the
+            # floor above later messages.
             self._next_floor = sequence, min(second, int(time.time())) - _CLOCK_SKEW << _SEQUENCE_BITS
         origin = partial(_origin, self._source.name, {position: reply for position, reply, _ in messages})
         envelopes = (
@@ -155,7 +156,7 @@ class _Reader(Reader):
             async with asyncio.timeout(wait + min(TIMEOUT, self._renewing.seconds)):
                 await connection.wakeup.wait()
         except TimeoutError:
-            self._checking.soon()  # a leader that dies says nothing
+            self._checking.soon()  # a stream's leader that has died sends no error
         if self._pull_status and not self._arrived:
             self._check_empty_pull(
                 self._pull_status.get("Status", ""), self._pull_status.get("Description", "")
@@ -231,7 +232,7 @@ class _Reader(Reader):
         shortest_wait = min([consumer.config["ack_wait"], *(consumer.config.get("backoff") or ())])
         self._renewing = Interval(shortest_wait / 1e9 / 3)
         self._inbox = connection.client.new_inbox()
-        # The pull bounds what comes. The driver's own limits would drop messages.
+        # Each pull limits how many messages arrive. The driver's own limits would drop messages.
         await connection.client.subscribe(
             f"{self._inbox}.*", cb=self._on_message, pending_msgs_limit=0, pending_bytes_limit=0
         )

@@ -124,9 +124,10 @@ class Prefetch:
         """Give the batcher what it has room for."""
         try:
             while self._waiting:
-                # A short wait, not none: it keeps a place in line among the batcher's other producers.
+                # With a timeout of 0, the put would lose its place in the queue of the batcher's producers.
                 self._call(self.batcher.put_parcel, self._waiting[0], timeout=TICK)
-                self._waiting.popleft().items = ()  # or one suspect would keep them all in memory
+                # Otherwise one held item would keep all its parcel's items in memory.
+                self._waiting.popleft().items = ()
         except Full:
             pass
         except Closed:

@@ -24,7 +24,7 @@ from forebay.storage.disk import Disk
 from forebay.storage.private import make_private
 
 _OPENING_BYTE = 2**56
-"""Of the lock file. It is held while the database is made or upgraded, and is beyond those of the claims."""
+"""The byte of the lock file that is locked while the database is made or upgraded. No claim uses it."""
 
 
 class BookmarkStore:

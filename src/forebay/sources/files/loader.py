@@ -189,7 +189,7 @@ class Loader:
             chunks, final = reading.last_chunks(mark, self.bookmarks, may_grow=may_grow)
             for chunk in chunks:
                 self._put(chunk, reading, mark, final=final)
-        # The signature stands for "nothing more to read", which is not so while a record is held back.
+        # A saved signature means "nothing more to read", which is not so while a record is held back.
         unchanged = list(reading.signature) == before == list(signature(reading.file))
         with self.bookmarks.lock:
             held_back = mark.torn or reading.parser.holds_a_record()
@@ -286,7 +286,7 @@ class Loader:
             raise Stopped
         if mark is not self._last_put:
             self._last_put, mark.last_put, mark.skipped = mark, time.time_ns(), False
-            if mark.put.number:  # a new bookmark has just been saved, with a time that is as good
+            if mark.put.number:  # a new bookmark was just saved, and its `first_put` serves as this time
                 self.bookmarks.save(mark)
         # Without a dir no later run can know this stream, so the batcher's own identities serve better.
         identity = {"stream": mark.stream, "floor": mark.saved.number + 1} if self._dir else {}

@@ -169,7 +169,8 @@ class Paths:
         original = identity.start_of if identity.certain or is_numbered_rotation(reading.path) else None
         if search and previous:
             if reading.signature == search.last:
-                original = previous  # it has been carried on under another name
+                # The file is unchanged, and its content has been loaded further under another name.
+                original = previous
             elif search.is_rotated(reading):
                 return self._loader.adopt(reading, None)
             elif original is None or original.path == reading.path or not os.path.exists(original.path):

@@ -57,7 +57,7 @@ class Search:
         self._is_found = False
         """The file that was at the path, or an older one, has turned up. So no newer one has been deleted."""
         self._series: str | None = None
-        """That of a file in which an earlier content has turned up, which shows how this log is rotated."""
+        """The `Sibling.series` of a file that holds an earlier content. It shows how this log is rotated."""
 
     @cached_property
     def _is_known_as_log(self) -> bool:
@@ -103,7 +103,7 @@ class Search:
                 was_here = sibling.signature.inode == self.last.inode
                 if not (sibling.series == ".0" or (sibling.series and was_here) or self.is_log()):
                     continue
-                # With no bookmark there is no text to know the file by.
+                # The earlier file has no bookmark, so it is known only by its inode.
                 if was_here and not self.previous and self.visit.generation in (0, generation(file)):
                     self._series, self._is_found = sibling.series or self._series, True
                 if is_replaced or sibling.rotated or sibling.signature.inode in self._older_inodes:
@@ -192,10 +192,10 @@ class Search:
             reading = self._loader.open(file, name, os.path.abspath(self._name))
             was_here = sibling.signature.inode == self.last.inode
             if current and not was_here and _starts_with(current, reading):
-                return  # a copy of what is still at the path, which may be in the making
+                return  # the sibling is a copy, perhaps unfinished, of the file that is still at the path
             mark, original, _ = self._loader.identify(reading, self.marks)
             if original and original.put.offset >= original.seen:
-                mark = original  # it was copied before its last lines, which have been put
+                mark = original  # the sibling lacks the original's last lines, which have been put
             elif mark in self.marks or (mark and is_ours) or (even_unknown and not original):
                 mark = self._finish(reading, mark)
             else:
@@ -205,7 +205,7 @@ class Search:
                 self.unreadable.append(error.public)
             return
         self._is_found |= mark.stream in self.visit.streams
-        # If the path still starts as this does, it has been edited, and this is a backup.
+        # If the file at the path starts as the sibling does, it was edited, and the sibling is its backup.
         if mark in self.marks and not (current and current.first_record == mark.first_record):
             self._series = sibling.series or self._series
         if sibling.rotated:

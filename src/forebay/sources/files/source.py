@@ -110,7 +110,7 @@ class FileSource:
         self._paths, self._follow = paths, follow
         self._followed: dict[str, _Followed] = {}
         self._open: dict[str, _Followed] = {}
-        """Those of them that have an open file: the most recently changed."""
+        """The followed paths whose files are kept open, which are those that changed most recently."""
         self._lock = threading.Lock()
         """Guards `_open`, and the files and successors in it."""
         self._current: Reading | None = None
@@ -144,7 +144,7 @@ class FileSource:
         return [name for name, followed in self._followed.items() if followed.waiting]
 
     def sheets(self) -> Iterator[Sheet]:
-        """Those of the files that are CSV, and can be read."""
+        """A sheet for each file that is CSV, and can be read."""
         for name in self._listing.files():
             with suppress(InputError, OSError, Changed), FileIO(name) as file:
                 parser = self._loader.open(file, name, name).parser

@@ -101,7 +101,8 @@ class StreamSource:
             whole = self._raw.ended or parser.holds_a_whole_record()
             yield from parser.finish() if whole else map(_cut_short, parser.finish())
         except InputError:
-            if self._raw.ended or not self._feed.stop.is_set():  # else it is only the stop that cut it short
+            # Otherwise the input is only cut short because the run was stopped.
+            if self._raw.ended or not self._feed.stop.is_set():
                 raise
 
     def _parser(self, content: Content) -> Parser:

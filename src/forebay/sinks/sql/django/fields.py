@@ -91,10 +91,11 @@ class Fields(ModelColumns):
             if name not in loaded or type(loaded[name]).__name__ == "DatabaseDefault":
                 continue
             if getattr(field, "auto_now", False):
-                continue  # it holds the time of its last save
+                continue  # the field holds the time of the instance's last save
             values[name] = loaded[name]
             if field.is_relation and loaded[name] is None and field.is_cached(instance):
-                values[name] = getattr(instance, field.name, None)  # it may have been saved since
+                # The related object may have been saved since it was assigned.
+                values[name] = getattr(instance, field.name, None)
             elif isinstance(field, models.FileField):
                 file = getattr(instance, name)
                 if file and not file._committed:

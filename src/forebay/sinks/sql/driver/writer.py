@@ -53,16 +53,19 @@ class DriverWriter(TableWriter):
         self._table = make_table(target, backend)
         self._made = made
         self._remembered: TableDefinition | None = None
-        # These three are set anew in each transaction.
+        # `_keys`, `_columns` and `_sql` are set anew in each transaction.
         self._keys: Sequence[Any] = ()
         self._columns: list[Column] = []
         self._sql: Statements
         self._upserting_one_item = False
         """A lone item's rows are being upserted, or have just been refused."""
         self._trying_update = False
-        """Those rows are being tried again, as UPDATEs."""
+        """The refused rows are being tried again, as UPDATEs."""
         self._looks_up_all = False
-        """True once a row that was refused as an upsert has succeeded as an UPDATE."""
+        """True once a row that was refused as an upsert has succeeded as an UPDATE.
+
+        From then on every row is looked up first.
+        """
 
     def definition(self) -> TableDefinition:
         """Raises `Broken` if the table does not suit the sink's options."""
@@ -118,7 +121,8 @@ class DriverWriter(TableWriter):
     def fills(self, name: str, *, missing: bool) -> bool:
         if (column := self.definition().find(name)) is None:
             return False
-        refuses = not (column.nullable or self.target.create)  # with `create`, that would come after the DDL
+        # With `create`, the database would refuse the row only after the DDL has run.
+        refuses = not (column.nullable or self.target.create)
         return refuses or column.numbered or column.generated or (missing and column.has_default)
 
     def key_columns(self) -> set[str]:

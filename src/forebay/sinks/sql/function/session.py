@@ -76,7 +76,7 @@ class FunctionSession(Session):
     _transaction_vanished = False
     """This attempt's transaction was gone when `write` returned, and the marker has yet to show why."""
     _raised: Exception | None = None
-    """What `write` had raised by then, if anything."""
+    """What `write` raised in an attempt whose transaction vanished, if anything."""
     _may_have_idled_out = False
     """The connection was lost during a call of `write` that was long enough for the server to hang up."""
 
@@ -107,7 +107,7 @@ class FunctionSession(Session):
     def _call_writer(self, prepared: Any) -> None:
         if (marked := self._count_marked()) == len(prepared):
             raise self._partly_written(None)
-        if marked:  # the batcher splits the batch, and so writes its other items
+        if marked:  # the batcher then splits the batch, and writes the items that are not marked
             raise BadItem("write ended its transaction when it last had some of these items")
         self._on_marker(Marker.add)
         loan = self.backend.lend()

@@ -140,7 +140,7 @@ class MySQLBackend(DriverBackend):
 
     def commit(self) -> None:
         self.connection.commit()
-        self.connection.autocommit(True)  # this sends nothing unless `lend` was called
+        self.connection.autocommit(True)  # sends nothing unless `lend` has turned autocommit off
 
     def rollback(self) -> None:
         self.connection.rollback()

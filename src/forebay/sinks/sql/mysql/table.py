@@ -54,7 +54,7 @@ class MySQLTable(ServerTable):
         if not found:
             return TableDefinition(name, self._schema, sql, {}, catalog.NAMES, None)
 
-        # Read first, so that a change in between makes the description look older than it is, not newer.
+        # The version is read first, so that a change in between makes the description look older, not newer.
         version = definition, has_triggers = self.version()
         rows = self.backend.execute(f"SHOW FULL COLUMNS FROM {sql}")
         columns = [catalog.column_from(row, definition, self.target.json_text) for row in rows]
@@ -72,7 +72,7 @@ class MySQLTable(ServerTable):
             unique=tuple(map(frozenset, unique.values())),
             merges=not has_triggers,
         )
-        # An upsert here names no key. It fires on any unique index, or with none, never.
+        # MySQL's upsert names no key. It updates on a conflict in any unique index, and with no index never.
         if (
             self.target.on_conflict != "error"
             and not self.target.create
@@ -185,8 +185,8 @@ class MySQLTable(ServerTable):
         return f"varchar({length}) COLLATE {collation} NOT NULL"
 
     def _inserts(self, sql: Statements, block: Block) -> Iterator[bytes]:
-        # The anchor must be among the columns sent. MariaDB takes one that only the ending assigns for
-        # given, and fills it with 0 or '' if it has no default.
+        # The anchor is the column that `_on_duplicate` sets to itself, and it must be among the columns sent.
+        # Otherwise MariaDB takes it for given, and fills it with 0 or '' if it has no default.
         anchor = next(each for each in (*block.columns, *sql.table.columns.values()) if not each.generated)
         ending = self._on_duplicate(sql, block, self.dialect.quote(anchor.name)).encode()
         block = block if block.columns else Block.of([{}] * block.size, [anchor])

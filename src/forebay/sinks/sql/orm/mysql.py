@@ -34,7 +34,7 @@ class MySQLSettings:
         self._set(f"{self._mode},{_MODES}".lstrip(","), offset, min(idle_seconds, self._idle_seconds))
 
     def restore(self) -> None:
-        with suppress(Exception):  # then the connection is lost, and its settings with it
+        with suppress(Exception):  # if this fails, the connection is lost, and its settings with it
             self._set(self._mode, self._zone, self._idle_seconds)
 
     def localize(self, rows: Sequence[Row], name: str, nullable: bool) -> None:

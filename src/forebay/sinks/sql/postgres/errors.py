@@ -49,7 +49,8 @@ def meaning(error: psycopg.Error, message: str, columns: Iterable[str]) -> SinkE
         known = Refusal(
             f"a value does not fit its column's type (SQLSTATE {state})", code=state, detail=detail
         )
-    # These two may well be so for every row, so they get no subclass, and a batcher weighs the evidence.
+    # The next two errors may strike every row. So they are plain `SinkError`s, and the batcher finds out
+    # whether a row is at fault.
     if state == "42501" and report.source_function == "ExecWithCheckOptions":
         return SinkError("a row-level security policy refuses a row", code=state, detail=detail)
     if state == "23514" and not report.constraint_name:

@@ -106,7 +106,7 @@ def _settings(url: str) -> dict[str, Any]:
         problem = "it is not UTF-8 once decoded"
     except psycopg.Error as error:
         problem = str(error).partition('"')[0].strip(": \n")  # libpq goes on to quote the part at fault
-    # Raised out here, so that the driver's error is not its context.
+    # This is raised outside `except`, so that the driver's error is not chained.
     raise ValueError(f"the URL is malformed ({problem}); {URL_REMEDY}")
 
 

@@ -105,7 +105,8 @@ class PostgresTable(ServerTable):
         return f"{text}::text ~ {postgres_literal(ZONED_TIME)}"
 
     def instant(self, text: str) -> str:
-        return f"{text}::text::timestamptz"  # a literal that was cast at once would be read outside the CASE
+        # PostgreSQL would parse a literal with a direct cast before it evaluates the CASE.
+        return f"{text}::text::timestamptz"
 
     def literals(self, values: list[Any], column: Column) -> list[str]:
         return literals(values, column)
@@ -138,7 +139,7 @@ class PostgresTable(ServerTable):
         return statements + comments
 
     def alter(self, table: TableDefinition, changes: list[Change]) -> None:
-        # This is part of the rows' transaction, so a bad row leaves no column behind.
+        # The DDL is part of the rows' transaction, so a bad row leaves no column behind.
         try:
             self.backend.execute("SET LOCAL extra_float_digits = 3", *self.alterations(table, changes))
         except psycopg.Error as error:

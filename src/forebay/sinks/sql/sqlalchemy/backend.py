@@ -25,7 +25,8 @@ class SQLAlchemyBackend(OrmBackend):
     @contextmanager
     def on(self, connection: Any) -> Iterator[None]:
         self.connection = connection
-        self.nested = self.in_test = connection.in_transaction()  # a connection from the pool never is
+        # Only a test's connection is in a transaction already. A connection from the pool never is.
+        self.nested = self.in_test = connection.in_transaction()
         self.schema = (connection.get_execution_options().get("schema_translate_map") or {}).get(None)
         try:
             yield

@@ -88,7 +88,8 @@ class SQLAlchemyConnector(Connector):
         """Folders are known by it, so it must not change with the driver or with SQLAlchemy's version."""
         server = self._sa.URL.create(self._vendor, url.username, url.password, url.host, url.port)
         path = "" if url.database is None else f"/{database}"
-        parameters = sorted(pair for pair in url.query.items() if pair[0] != "odbc_connect")  # has a password
+        # The parameter odbc_connect holds a password.
+        parameters = sorted(pair for pair in url.query.items() if pair[0] != "odbc_connect")
         return URL(
             f"{server}{path}?{urlencode(parameters, doseq=True)}".removesuffix("?"), strict=False
         ).name(database=True)

@@ -52,7 +52,7 @@ class SQLiteTable(DriverTable):
     def describe(self) -> TableDefinition:
         self.backend.check_file()
         name, literal = self.target.table, SQLITE.name_literal(self.target.table)
-        # Read first, so that a change in between makes the description look older than it is, not newer.
+        # The version is read first, so that a change in between makes the description look older, not newer.
         version = self.version()
         found = self.backend.execute(
             f'SELECT name, type, "notnull", dflt_value, hidden, pk FROM pragma_table_xinfo({literal})'
@@ -159,7 +159,7 @@ class SQLiteTable(DriverTable):
             name = named[1][len(self.target.table) + 1 :] if named else None
             raise about_column(self.backend.meaning(error), name) from None
         except (OverflowError, UnicodeEncodeError):
-            # These are rare, so they are looked for only now, to name the column.
+            # Values that cannot be bound are rare, so they are looked for only now, to name their column.
             for column_values, column in zip(block.values, block.columns, strict=True):
                 bindable(column_values, column, thorough=True)
             raise Refusal("a value is over 2 GB, or a key holds a lone surrogate", code="value") from None
