@@ -20,6 +20,8 @@ WRAPPED = '{"old": [{"id": 1}], "new": [{"id": 2}, {"id": 3}]}\n'
         ("in.csv", "a,b\nc,d\n", "e,f\n", "", "--no-header"),
         ("in.csv", "a,b\nc,d\ne,f\n", "g,h\n", "--header-line 2", ""),
         ("in.csv", "a b\nc d\n", "e f\n", "", "--delimiter b"),
+        ("in.csv", "1,2\n", "3,4\n", "--no-header --columns a,b", "--no-header --columns b,a"),
+        ("in.csv", "a,b\n1,2\n", "3,4\n", "--columns c,d", ""),
         ("in.jsonl", lines([1]), lines([2]), "--format lines", ""),
     ],
 )
@@ -46,6 +48,21 @@ def test_reload_reads_an_unchanged_file_with_the_new_flags_once():
         load(".", *flags, "--reload", "in.csv")
         os.utime("in.csv")
     assert [row["tea"] for row in rows()] == ["tea", "rice"]
+
+
+def test_reload_reads_an_unchanged_file_with_other_names():
+    write("1,2\n", "in.csv")
+    load("in.csv", "--no-header", "--columns", "a,b")
+    load("in.csv", "--no-header", "--columns", "b,a", "--reload", "in.csv")
+    assert rows() == [{"a": 1, "b": 2}, {"a": 2, "b": 1}]
+
+
+def test_a_file_goes_on_if_the_table_gives_the_names_that_the_flag_gave():
+    write("1,2\n", "in.csv")
+    load("in.csv", "--no-header", "--columns", "a,b")
+    append("3,4\n", "in.csv")
+    load("in.csv", "--no-header")
+    assert rows() == [{"a": 1, "b": 2}, {"a": 3, "b": 4}]
 
 
 def test_a_renamed_file_is_not_taken_for_a_new_one_because_its_flags_differ():

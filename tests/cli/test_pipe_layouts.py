@@ -121,7 +121,8 @@ def test_without_a_header_the_columns_are_the_given_ones_or_the_tables():
     assert query('SELECT id, "a, b" FROM events') == [(1, "x"), (2, "y"), (3, "z"), ("id", "a")]
     assert [letter.origin for letter in DeadLetters("state")] == ["next.csv:3"]
     append("6,x\n", "next.csv")
-    assert "--columns names 3" in load("next.csv", "--no-header", "--columns", "a,b,c", status=1)
+    said = load("next.csv", "--no-header", "--columns", "a,b,c", status=1)
+    assert """--columns 'id,"a, b"'), but""" in said and "--columns a,b,c)" in said
     write("5,x,y\n", "wide.csv")
     assert "has 3 columns, but the table has 2" in load("wide.csv", "--no-header", status=1)
 

@@ -136,6 +136,7 @@ def read_options(
     *,
     mapped: bool,
     types: dict[str, Kind] | None,
+    delete: str | None,
     decimal_comma: bool | None,
     day_first: bool | None,
     nulls: tuple[str, ...] | None,
@@ -152,7 +153,13 @@ def read_options(
     )
     makes_columns = table.makes_columns and not mapped
     columns = Columns(
-        CellOptions(spelling=spelling, types=types or {}, nulls=nulls or (), keep_empty=bool(keep_empty)),
+        CellOptions(
+            spelling=spelling,
+            types=types or {},
+            delete=None if mapped else delete,
+            nulls=nulls or (),
+            keep_empty=bool(keep_empty),
+        ),
         table=dict if mapped else table.column_types,
         declare=table.expect_columns if makes_columns else None,
         make_table=table.make_table if makes_columns else None,

@@ -104,6 +104,7 @@ def pipe(
     limits = TimeLimits(max_outage, reader.endless, options.get("put_timeout"))
     supervisor = Supervisor(limits)
     text_options |= {"types": sink_flags["types"], "stop": supervisor.stop, "follow": reader.endless}
+    text_options["delete"] = sink_flags["delete"]
     text_options["added_columns"] = [file_options.source_column, sink_flags["extra_column"]]
 
     def make_run(sink: SinkTraits, batcher: Batcher[Any]) -> PipeRun:

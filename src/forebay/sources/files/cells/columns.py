@@ -71,12 +71,14 @@ class CellOptions:
 
     Attributes:
         types: The kind of each column that `--type` names.
+        delete: The column that `--delete` names. The table need not have it.
         nulls: The cells that are NULL, besides an empty one.
         keep_empty: A quoted cell is never NULL, so the parser must give None for each cell that is.
     """
 
     spelling: Spelling = Spelling()
     types: Mapping[str, Kind] = field(default_factory=dict)
+    delete: str | None = None
     nulls: tuple[str, ...] = ()
     keep_empty: bool = False
 
@@ -115,7 +117,11 @@ class Columns:
         self._inference = Inference(typed, exact, local_dates=options.spelling.order is not None)
         self._all_sheets: Callable[[], Iterable[Sheet]] = tuple
         self._table: ColumnTypes | None = None
-        self._new_names = {_loosely(name): name for name in options.types}
+        self._flagged = dict.fromkeys(options.types, "--type")
+        """The flag that names each of these columns."""
+        if options.delete:
+            self._flagged[options.delete] = "--delete"
+        self._new_names = {_loosely(name): name for name in self._flagged}
         self._names: dict[str, str] = {}
         self._new_kinds: dict[str, Kind | None] = {}
         self._widening: dict[str, Inferred] = {}
@@ -143,9 +149,9 @@ class Columns:
             twice = next(name for name in names if names.count(name) > 1)
             remedy = "rename one, or name the columns with --columns"
             raise FlagNeeded(f"{sheet.name} has two headers for the column {shown(twice)}; {remedy}")
-        for name in self.options.types:
+        for name, flag in self._flagged.items():
             if self._column_name(name) not in names:
-                self._say(f"--type names the column {shown(name)}, which {sheet.name} does not have")
+                self._say(f"{flag} names the column {shown(name)}, which {sheet.name} does not have")
         profiles = self._profiled_ahead.pop(sheet.name, None) or self._profile(sheet)
         spellings = list(map(Spelling, self._marks(sheet, profiles), self._orders(sheet, profiles)))
         if self._declare and any(map(self._is_undecided, names)):
@@ -165,7 +171,7 @@ class Columns:
         return self._names[header]
 
     def _find_column(self, header: str) -> str:
-        """The table's own spelling if it has one. Otherwise that of `--type`, or the first that was met."""
+        """The table's own spelling if it has one. Otherwise that of a flag, or the first that was met."""
         for fold in (str, str.casefold, _loosely):
             alike = [name for name in self.table() if fold(name) == fold(header)]
             if len(alike) == 1:
@@ -173,7 +179,7 @@ class Columns:
         for name, column in self.table().items():
             if column.is_named_by(header):
                 return name
-        if (given := self._new_names.get(_loosely(header), header)) in self.options.types:
+        if (given := self._new_names.get(_loosely(header), header)) in self._flagged:
             return given
         return self._new_names.setdefault(header.casefold(), header)
 

@@ -47,7 +47,8 @@ class ReadOptions:
     def given_layout(self) -> list[object]:
         """What the user has said that bears on `Parser.layout_flags`."""
         layout = self.layout
-        return [self.format, self.records, layout.delimiter, layout.header_line, layout.no_header]
+        header = [layout.header_line, layout.no_header, *layout.columns]
+        return [self.format, self.records, layout.delimiter, *header]
 
 
 class Parser(ABC):
@@ -102,7 +103,7 @@ class Parser(ABC):
         return {"format": self.format}
 
     def layout_flags(self) -> list[str]:
-        """The flags that cut the text into the same records, whether they were given or found."""
+        """The flags that give the same records with the same names, whether they were given or found."""
         return ["--format", self.format]
 
     def holds_a_whole_record(self) -> bool:

@@ -51,6 +51,7 @@ class CSVParser(Parser):
             line.decode(errors="replace") for line in lines[: (options.layout.header_line or 0) + 10_000]
         ]
         self._layout = find_layout(texts, self._delimiters(), options.layout)
+        self._own_names = list(filter(None, self._layout.headers))
         self._misnamed = self._rename_columns()
         cells = options.columns.options
         self._bare_nulls = cells.null_cells(self._layout.delimiter) if cells.keep_empty else frozenset()
@@ -103,7 +104,12 @@ class CSVParser(Parser):
             flags += ["--delimiter", "tab" if layout.delimiter == "\t" else layout.delimiter]
         if layout.first_line > 1:
             flags += ["--header-line", str(layout.first_line)]
-        return flags if layout.header_cells else [*flags, "--no-header"]
+        if not layout.header_cells:
+            flags.append("--no-header")
+        names = self.options.layout.columns if self._misnamed else list(filter(None, layout.headers))
+        if names and names != self._own_names:
+            flags += ["--columns", ",".join(map(_as_cell, names))]
+        return flags
 
     def first_record(self) -> bytes:
         return "\0".join(self._layout.first_row).encode()[:FIRST_RECORD_BYTES]
@@ -238,6 +244,10 @@ class CSVParser(Parser):
             rows = [merged[number] for number in numbers]
         self.place = records.end
         return Chunk(rows, numbers, records.size + 16 * len(rows) * len(self._layout.headers), records.end)
+
+
+def _as_cell(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"' if "," in name or '"' in name else name
 
 
 def _totals_label(cells: Sequence[Cell]) -> int | None:
