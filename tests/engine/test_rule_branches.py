@@ -156,6 +156,12 @@ def test_a_clear_outage_between_two_successes_is_no_strike():
     assert run.dead_at[0] > run.written_at[4]
 
 
+def test_a_suspect_that_has_failed_a_retest_does_not_delay_the_next_probe():
+    run = Simulation(bad(range(600)), partition_by=lambda item: item % 1000, concurrency=4)
+    run.put(2600)
+    assert len(run.run(200).written) == 2000
+
+
 def test_a_long_clear_outage_does_not_use_up_the_wait_for_order():
     run = Simulation(lambda items, now: Unavailable if now < 1000 else HTTP_500, key=type, stored=True)
     run.put(100)

@@ -229,7 +229,9 @@ class Search:
 
     def _may_be_chance(self) -> bool:
         """Whether it is too soon for probes, since the oldest suspect has not failed often enough."""
-        return self.oldest.is_quick_to_retry and not self.oldest.has_failed_enough(self._shared.is_flaky)
+        oldest = self.oldest
+        is_untested = not (oldest.failed_retests or oldest.has_failed_enough(self._shared.is_flaky))
+        return is_untested and oldest.is_quick_to_retry
 
     def _is_likely_an_outage(self) -> bool:
         if self.oldest.held_for.is_refusal:
