@@ -45,6 +45,8 @@ COMPRESSIONS = (
     Compression(".xz", rb"\xfd7zXZ", lzma.LZMADecompressor, lzma.LZMAError),
     Compression(".zst", rb"\x28\xb5\x2f\xfd|[P-_]\*M\x18", zstd.ZstdDecompressor, zstd.ZstdError),
 )
+COMPRESSION_SUFFIX = "|".join(re.escape(each.suffix) for each in COMPRESSIONS)
+"""A regular expression."""
 
 
 class Changed(Exception):

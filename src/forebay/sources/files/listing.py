@@ -13,11 +13,10 @@ from contextlib import suppress
 from io import FileIO
 from typing import NamedTuple
 
-from forebay.sources.files.content import COMPRESSIONS
+from forebay.sources.files.content import COMPRESSION_SUFFIX, COMPRESSIONS
 from forebay.sources.files.formats import format_of
 
-_COMPRESSED = "|".join(re.escape(each.suffix) for each in COMPRESSIONS)
-_NUMBER = rf"[.-](\d[\d_-]*)({_COMPRESSED})?"
+_NUMBER = rf"[.-](\d[\d_-]*)({COMPRESSION_SUFFIX})?"
 _ROTATED = re.compile("(.+?)" + _NUMBER)
 _INNER_NUMBER = r"[._-]\d[\dT._:-]*"
 _LONGEST_COUNTER = 4
@@ -53,7 +52,7 @@ def resolved(path: str) -> str:
 
 
 def uncompressed(path: str) -> str:
-    return re.sub(f"(?:{_COMPRESSED})$", "", path)
+    return re.sub(f"(?:{COMPRESSION_SUFFIX})$", "", path)
 
 
 def compression_variants(path: str) -> list[str]:
@@ -227,7 +226,7 @@ def siblings(paths: Iterable[str], inodes: Container[int]) -> list[Sibling]:
         folder, name = os.path.split(path)
         stem, suffix = map(re.escape, os.path.splitext(name))
         number_last = re.compile(re.escape(name) + _NUMBER)
-        number_inside = re.compile(rf"{stem}({_INNER_NUMBER}){suffix}(?:{_COMPRESSED})?")
+        number_inside = re.compile(rf"{stem}({_INNER_NUMBER}){suffix}(?:{COMPRESSION_SUFFIX})?")
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:
                 inside = number_inside.fullmatch(entry.name)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from forebay.sources.files.content import COMPRESSION_SUFFIX
 from forebay.sources.files.formats.base import Parser, ReadOptions
 from forebay.sources.files.formats.delimited import CSVParser, TSVParser
 from forebay.sources.files.formats.json_array import array_or_lines
@@ -31,7 +32,7 @@ FORMATS = {
 }
 
 _BY_SUFFIX = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
-_SUFFIX = re.compile(r"\.([a-z]+)(?:[.-][\d_-]+)?(?:\.(?:gz|bz2|xz|zst))?$")
+_SUFFIX = re.compile(rf"\.([a-z]+)(?:[.-][\d_-]+)?(?:{COMPRESSION_SUFFIX})?$")
 
 _UNREADABLE = {
     rb"PK\x03\x04": "is a zip archive or a workbook; unpack it, or save it as CSV",
