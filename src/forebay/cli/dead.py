@@ -233,11 +233,11 @@ def _record(letter: DeadLetter) -> str:
         record["base64"] = base64.b64encode(letter.item).decode()
     elif letter.replayable:
         # NaN is no JSON, so here it becomes a string. A plain export leaves it for the user to repair.
-        record["item"] = json.loads(letter.item, parse_constant=str, parse_float=_exactly)
+        record["item"] = json.loads(letter.item, parse_constant=str, parse_float=_float_or_text)
     return json.dumps(record, default=str)  # a key may be a date or a UUID
 
 
-def _exactly(number: str) -> float | str:
+def _float_or_text(number: str) -> float | str:
     """A number with more digits than a float holds keeps them, as text."""
     return float(number) if Decimal(repr(float(number))) == Decimal(number) else number
 

@@ -95,7 +95,8 @@ class FileInput(Input):
         said = dict.fromkeys(files.loaded, "loaded whole")
         said |= {name: f"resumed after line {line:,}" for name, line in files.resumed.items()}
         said |= {
-            name: f"skipped, as it was loaded before{_as(name, path)}" for name, path in files.skipped.items()
+            name: f"skipped, as it was loaded before{_copy_note(name, path)}"
+            for name, path in files.skipped.items()
         }
         said |= {name: f"refused: {error}" for name, error in files.errors.items()}
         return {name: said.get(name, "has no rows") for name in self._listing.files()}
@@ -121,18 +122,18 @@ class FileInput(Input):
             places = (
                 f"{'' if one else name + ' '}after line {line:,}" for name, line in files.resumed.items()
             )
-            said.append(f"Resumed {_some(places)}.")
+            said.append(f"Resumed {_first_few(places)}.")
         if files.skipped:
-            names = (name + _as(name, origin) for name, origin in files.skipped.items())
-            said.append(f"Skipped what was loaded before: {_some(names)}.")
+            names = (name + _copy_note(name, origin) for name, origin in files.skipped.items())
+            said.append(f"Skipped what was loaded before: {_first_few(names)}.")
         if self._all_skipped():
             said.append("--map returned None for every row, so no new file counts as loaded.")
         if self._listing.left_out:
             said.append(
-                f"Left out, for a leading _ or no known format: {_some(sorted(self._listing.left_out))}."
+                f"Left out, for a leading _ or no known format: {_first_few(sorted(self._listing.left_out))}."
             )
         if waiting := files.unfinished():
-            said.append(f"The last line has no end yet, and was not read, in {_some(waiting)}.")
+            said.append(f"The last line has no end yet, and was not read, in {_first_few(waiting)}.")
         if stats.pending or not self.complete():
             if self._run.batcher.options.dir:
                 way_out = "run this again to carry on"
@@ -153,11 +154,11 @@ def _check_reload(paths: Sequence[str], sources: Sequence[str]) -> None:
             )
 
 
-def _as(name: str, origin: str) -> str:
+def _copy_note(name: str, origin: str) -> str:
     return "" if origin == os.path.abspath(name) else f" (a copy of {short(origin)})"
 
 
-def _some(texts: Iterable[str]) -> str:
+def _first_few(texts: Iterable[str]) -> str:
     listed = list(texts)
     more = len(listed) - _NAMES_SHOWN
     return ", ".join(listed[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

@@ -93,14 +93,14 @@ def _usable(store: LetterStore, only: Filter, stored: Destination | None) -> Des
             "so choose some by id or with --since"
         )
     else:
-        _restore_surroundings(stored)
+        _restore_cwd_and_environment(stored)
         if (name := SinkTraits.of(open_sink(stored.dest, **stored.options)).name) == stored.name:
             return stored
         why = f"these letters were bound for {stored.name}, but {stored.dest} now leads to {name}"
     raise click.UsageError(f"{why}; name the destination with --to, as a URL or module:name")
 
 
-def _restore_surroundings(stored: Destination) -> None:
+def _restore_cwd_and_environment(stored: Destination) -> None:
     if stored.cwd and os.path.isdir(stored.cwd):
         click.get_current_context().with_resource(contextlib.chdir(stored.cwd))
     for name, value in stored.environment.items():

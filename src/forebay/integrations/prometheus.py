@@ -72,7 +72,7 @@ class Collector(registry.Collector):
         up.add_sample(up.name, {}, int(figures is not None))
         yield up
         for metric in METRICS.values():
-            if (family := _filled(metric, figures or {})).samples:
+            if (family := _family_with_samples(metric, figures or {})).samples:
                 yield family
 
 
@@ -80,7 +80,7 @@ def _family(metric: metric_figures.Metric) -> Metric:
     return Metric(f"forebay_{metric.name}", metric.help, metric.kind)
 
 
-def _filled(metric: metric_figures.Metric, figures: Figures) -> Metric:
+def _family_with_samples(metric: metric_figures.Metric, figures: Figures) -> Metric:
     family = _family(metric)
     if metric.kind != "histogram":
         for labels, value in samples(figures, metric):

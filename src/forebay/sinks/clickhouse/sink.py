@@ -79,7 +79,7 @@ class ClickHouse:
         self._url, self._table = url, table
         self._quoted_table = ".".join(map(quote, table.split(".", 1)))
         self._warned = False
-        self._clients = Connections(partial(open_client, url, options), reusable=_after_a_bad_row)
+        self._clients = Connections(partial(open_client, url, options), reusable=_is_reusable)
 
     def __repr__(self) -> str:
         return f"<ClickHouse {self.name}>"
@@ -172,5 +172,5 @@ def _driver_error() -> type[Exception]:
     return error
 
 
-def _after_a_bad_row(client: Any, error: BaseException) -> bool:
+def _is_reusable(client: Any, error: BaseException) -> bool:
     return isinstance(error, BadItem | TooLarge)

@@ -241,30 +241,30 @@ def _collection_encoder(arrow_type: Any) -> Encoder:
         return partial(_map, _encoder(arrow_type.key_field), _encoder(arrow_type.item_field))
     if types.is_list(arrow_type) or types.is_large_list(arrow_type) or types.is_fixed_size_list(arrow_type):
         element = _encoder(arrow_type.value_field)
-        return lambda value: list(map(element, _shaped(list, value)))
-    return _nothing
+        return lambda value: list(map(element, _require_type(list, value)))
+    return _require_empty
 
 
-def _shaped(shape: type, value: Any) -> Any:
+def _require_type(shape: type, value: Any) -> Any:
     if type(value) is not shape:
         raise Misfit(f"a value of type {type(value).__name__} in place of a {shape.__name__}")
     return value
 
 
 def _struct(encoders: dict[str, Encoder], value: Any) -> Row:
-    if not _shaped(dict, value).keys() <= encoders.keys():
+    if not _require_type(dict, value).keys() <= encoders.keys():
         raise Misfit("a key that its struct lacks", "remove the key, or use JSON Lines")
     return {name: encode(value.get(name)) for name, encode in encoders.items()}
 
 
 def _map(encode_key: Encoder, encode_item: Encoder, value: Any) -> dict[Any, Any]:
-    encoded = {encode_key(key): encode_item(item) for key, item in _shaped(dict, value).items()}
+    encoded = {encode_key(key): encode_item(item) for key, item in _require_type(dict, value).items()}
     if len(encoded) < len(value):
         raise Misfit("two keys that are the same in its type", "rename one")
     return encoded
 
 
-def _nothing(value: Any) -> None:
+def _require_empty(value: Any) -> None:
     """For the null type, which stands for empty mappings too, and for a type that is not known here."""
     if value != {}:
         raise Misfit(f"a value of type {type(value).__name__}")

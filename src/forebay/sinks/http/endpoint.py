@@ -73,7 +73,9 @@ class Endpoint:
             self._own_headers["Content-Encoding"] = "gzip"
         if authorization or parts.login.strip(":"):
             self._own_headers["Authorization"] = authorization or basic_login(parts.login)
-        self._headers = headers if callable(headers) else self._with_own({} if headers is None else headers)
+        self._headers = (
+            headers if callable(headers) else self._with_default_headers({} if headers is None else headers)
+        )
         # A server may quote the request, and any long part of the path or query may be a token.
         words = re.split("[/?&=]", self.target)
         self._secrets = [*parts.secrets, *(word for word in words if len(word) >= _SHORTEST_TOKEN)]
@@ -123,11 +125,11 @@ class Endpoint:
             message = f"the headers function of {self.name} raised {type(error).__name__}"
             raise kind(message, detail=hide(full_text(error), self._secrets)) from None
         try:
-            return self._with_own(given)
+            return self._with_default_headers(given)
         except ValueError as error:
             raise Broken(f"{self.name}: {error}") from None
 
-    def _with_own(self, given: object) -> dict[str, str]:
+    def _with_default_headers(self, given: object) -> dict[str, str]:
         """The user's headers, once checked, and those of the sink's own that they do not replace."""
         if not isinstance(given, Mapping):
             raise ValueError(f"headers: expected a mapping of names to values, not {type(given).__name__}")

@@ -103,10 +103,10 @@ def _is_failure(name: str, value: Any) -> bool:
     if name == "code":
         return type(value) is int and 400 <= value < 600
     if name in ("errorcode", "errcode"):
-        return _is_something(value) and str(value) != "200"
+        return _has_content(value) and str(value) != "200"
     if name == "partialsuccess":  # OTLP has an object here, whose counts decide
-        return not isinstance(value, dict) and _is_something(value)
-    return _is_something(value) and _names_failures(name)
+        return not isinstance(value, dict) and _has_content(value)
+    return _has_content(value) and _names_failures(name)
 
 
 def _name(key: str) -> str:
@@ -118,10 +118,10 @@ def _names_failures(name: str) -> bool:
     return bool(_FAILURE_KEY.fullmatch(name)) and not _SETTING_KEY.match(name)
 
 
-def _is_something(value: Any) -> bool:
+def _has_content(value: Any) -> bool:
     if isinstance(value, dict):
         is_link = "href" in value and value.keys() <= {"href", "method"}
-        return not is_link and value.get("code") != "ok" and any(map(_is_something, value.values()))
+        return not is_link and value.get("code") != "ok" and any(map(_has_content, value.values()))
     if isinstance(value, str):  # a link tells where failures would be listed, not that there are any
         return not (_NOTHING.fullmatch(value.lower()) or _LINK.fullmatch(value))
     return bool(value)

@@ -60,7 +60,7 @@ class Feed:
         self._pending: deque[_Pending] = deque()
         self._held = 0
         # A batcher that counts bytes needs no second bound, which would keep it from dropping or spilling.
-        self._meters = batcher.options.size is None or batcher.options.capacity_bytes is None
+        self._bounds_bytes = batcher.options.size is None or batcher.options.capacity_bytes is None
 
     def put(
         self, chunk: Chunk, name: str, on_passed: Callable[[Place], object] | None, **options: Any
@@ -75,9 +75,9 @@ class Feed:
         parcel = self._parcel(chunk, name, **options)
         self.rows_kept += len(parcel.items)
         pending = _Pending(chunk.end, chunk.size, len(parcel.items), on_passed)
-        if self._meters or on_passed:
+        if self._bounds_bytes or on_passed:
             parcel.on_settled = lambda numbers: self._settle(pending, numbers)
-            self._join(pending)
+            self._add_pending(pending)
         if parcel.items:
             self._offered = parcel
             self.batcher.put_parcel(parcel, timeout=None)
@@ -111,11 +111,10 @@ class Feed:
     def _is_full(self) -> bool:
         return self._held > HELD_BYTES
 
-    def _join(self, pending: _Pending) -> None:
-        while self._meters and not self.stop.is_set() and self._is_full():
-            if (
-                not self.batcher.stats().in_flight
-            ):  # the open batch could otherwise wait for all of `max_wait`
+    def _add_pending(self, pending: _Pending) -> None:
+        while self._bounds_bytes and not self.stop.is_set() and self._is_full():
+            # Without a flush, the open batch could wait for all of `max_wait`.
+            if not self.batcher.stats().in_flight:
                 with suppress(StillPending):
                     self.batcher.flush(timeout=0)
             with self._changed:

@@ -71,7 +71,7 @@ class Profile:
             for mark in marks:
                 self.sorts[mark] |= self._inference.sorts(given, Spelling(mark, self._order), usual)
             self.like_versions |= (
-                usual != "integer" and "." in self.possible_marks() and _like_versions(given)
+                usual != "integer" and "." in self.possible_marks() and _look_like_version_numbers(given)
             )
         if usual and (usual != "float" or "." in self.proofs):
             return  # these cells prove nothing new
@@ -150,7 +150,7 @@ def clues(kinds: Set[Kind | None], delimiter: str, given: Spelling) -> list[byte
     return patterns
 
 
-def _like_versions(cells: Sequence[str]) -> bool:
+def _look_like_version_numbers(cells: Sequence[str]) -> bool:
     if not _PADDED_TENTHS.search("\n".join(cells)):
         return False
     distinct = set(cells)

@@ -157,9 +157,8 @@ class Splitter:
             outcome: list[str] | Unreadable | None = None
             count = 1
             if self._mid_line and not at:
-                count = int(
-                    bool(self._text[:end].strip())
-                )  # a bare line end belongs to the row that lacked it
+                # A bare line end belongs to the last row that was loaded, which had none.
+                count = int(bool(self._text[:end].strip()))
                 outcome = unreadable(bytes(self._text[:end]), LENGTHENED) if count else None
             elif number >= self._layout.last_line:
                 if (found := self._next_record(at, end, ended)) is None:

@@ -149,10 +149,10 @@ class ArrayParser(Parser):
         return self._held is not None
 
     def _first_elements(self, count: int) -> list[bytes]:
-        elements = self._afresh()._scan(self.sample.head)
+        elements = self._new_parser()._scan(self.sample.head)
         return [element.text for element in islice(elements, count)]
 
-    def _afresh(self) -> ArrayParser:
+    def _new_parser(self) -> ArrayParser:
         return ArrayParser(self.sample, self.options)
 
     def _chunk(self, elements: list[_Element]) -> Chunk:
@@ -278,7 +278,7 @@ class _WrappedArray(ArrayParser):
             )
         return super().finish()
 
-    def _afresh(self) -> ArrayParser:
+    def _new_parser(self) -> ArrayParser:
         return _WrappedArray(self.sample, self.options)
 
     def _find_start(self, text: bytes, at: int) -> int:

@@ -101,7 +101,7 @@ def _refuse_other_format(sample: Sample, *, enough_lines: int) -> None:
     if text.startswith(b"[") and _is_document(text, whole):
         if text[1:].lstrip()[:1] in (b"{", b"]", b""):
             raise FlagNeeded(f"{name} is a JSON array, not JSON Lines; pass --format json")
-        where = " on each line" if len(complete) > 1 and not _fault(lines[0]) else ""
+        where = " on each line" if len(complete) > 1 and not _json_error(lines[0]) else ""
         raise InputError(
             f"{name} has a JSON array of values{where}, where a row must be an object; "
             "give the values names with jq"
@@ -132,23 +132,23 @@ def has_rows(text: bytes, whole: bool) -> bool:
         return True
     if first.rstrip() in (b"[", b"{") and rest[:1] in (b" ", b"\t") and _is_document(text, whole):
         return False
-    return any(map(is_object, rest.split(b"\n"))) and _fault(text) not in ("", None if whole else "EOF")
+    return any(map(is_object, rest.split(b"\n"))) and _json_error(text) not in ("", None if whole else "EOF")
 
 
 def has_several_values(text: bytes) -> bool:
-    return _fault(text) == "trailing characters"
+    return _json_error(text) == "trailing characters"
 
 
 def is_object(line: bytes) -> bool:
-    return line.lstrip().startswith(b"{") and not _fault(line)
+    return line.lstrip().startswith(b"{") and not _json_error(line)
 
 
 def _is_document(text: bytes, whole: bool) -> bool:
     """Whether `text` starts with one JSON value, or could be the start of one."""
-    return _fault(text) in ("", "trailing characters", None if whole else "EOF")
+    return _json_error(text) in ("", "trailing characters", None if whole else "EOF")
 
 
-def _fault(text: bytes) -> str:
+def _json_error(text: bytes) -> str:
     try:
         from_json(text)
     except ValueError as error:
