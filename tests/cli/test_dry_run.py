@@ -104,3 +104,10 @@ def test_a_broker_has_no_dry_run():
         url = f"redis://127.0.0.1:{unused.getsockname()[1]}/0/events"
     said = pipe(url, *DB, "--group", "g", "--dry-run").stderr
     assert "--dry-run is for a file" in said
+
+
+def test_a_row_with_a_bad_key_does_not_hide_the_ddl_of_the_others():
+    write('{"id": 1}\n{"id": 2, "a\\u0000": 3}\n')
+    planned = dry("in.jsonl", *DB)["ddl"]
+    load("in.jsonl", status=3)
+    assert planned == [sql for (sql,) in query("SELECT sql FROM sqlite_master WHERE name = 'events'")]

@@ -1,5 +1,6 @@
 """With `--dir`, other flags or a longer last row never make a file's rows differ in silence."""
 
+import gzip
 import os
 
 import pytest
@@ -63,6 +64,24 @@ def test_a_file_goes_on_if_the_table_gives_the_names_that_the_flag_gave():
     append("3,4\n", "in.csv")
     load("in.csv", "--no-header")
     assert rows() == [{"a": 1, "b": 2}, {"a": 3, "b": 4}]
+
+
+def test_a_copy_is_known_whatever_flags_read_it():
+    for name in "a.csv", "b.csv":
+        write("tea,green\nrice,white\n", name)
+    write("salt,grey\n", "c.csv")
+    load("a.csv")
+    assert "b.csv has the same text as a.csv" in load("b.csv", "c.csv", "--no-header", status=1)
+    load("b.csv", "--no-header", "--skip-copies")
+    assert [row["tea"] for row in rows()] == ["rice", "salt"]
+
+
+def test_a_file_that_is_cut_short_gives_its_rows_after_one_of_another_format():
+    write("id\n0\n", "a.csv")
+    load("a.csv")
+    write(gzip.compress(lines([1, 2]).encode())[:-4], "b.jsonl.gz")
+    assert "cut short" in load("b.jsonl.gz", status=1)
+    assert ids() == [0, 1, 2]
 
 
 def test_a_renamed_file_is_not_taken_for_a_new_one_because_its_flags_differ():

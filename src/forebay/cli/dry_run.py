@@ -125,14 +125,26 @@ class DryRun(Batcher[Any]):
                 sorts = self._sorts.setdefault(key, set())
                 with suppress(BadItem):
                     sorts |= sorts_of([simplified(row.get(key)) for row in rows])
-        if self._planned_ddl:
-            with suppress(BadItem):  # a real run makes a dead letter of the row at fault
-                self._report.ddl = self._planned_ddl(rows, keys)
+        if not self._planned_ddl:
+            return
+        try:
+            self._report.ddl = self._planned_ddl(rows, keys)
+        except BadItem:
+            # A real run makes dead letters of the rows with a key at fault, and writes the others.
+            by_keys: dict[tuple[str, ...], list[Row]] = {}
+            for row in rows:
+                by_keys.setdefault(tuple(row), []).append(row)
+            for own_keys, alike in by_keys.items():
+                with suppress(BadItem):
+                    self._report.ddl = self._planned_ddl(alike, own_keys)
 
     def _describe_column(self, name: str, run: PipeRun) -> dict[str, str]:
         table = run.table.column_types()
         found = [each for key, each in table.items() if key == name or each.is_named_by(name)]
         kind = run.options.columns.options.types.get(name) or narrowest(self._sorts[name]) or "no values"
+        delete_flag = (run.sink.destination or {}).get("delete")
+        if delete_flag and str(name).lower() == delete_flag.lower():
+            return {"name": str(name), "type": "boolean", "remark": "marks a delete, and is not stored"}
         if found:
             kind = kind if found[0].made else found[0].type.kind
             return {"name": str(name), "type": kind, "remark": "in the table"}

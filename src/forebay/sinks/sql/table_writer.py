@@ -131,7 +131,7 @@ class TableWriter(BatchWriter):
         flags = {key for key, lower in lowered.items() if lower == flag.lower()}
         needed = {name.lower() for name in (*self._options.key, self._options.newer) if name}
         kept = {key for key, lower in lowered.items() if lower in needed}
-        truths = [fit([row.get(key) for row in rows], _BOOLEAN, key) for key in flags]
+        truths = [fit([_empty_as_none(row.get(key)) for row in rows], _BOOLEAN, key) for key in flags]
         deletes = list(map(any, zip(repeat(False, len(rows)), *truths, strict=True)))
         self.deletes = deletes if any(deletes) else []
         return [
@@ -228,6 +228,11 @@ def lock_batch(backend: Backend, scope: Scope, *, alone: bool) -> None:
     """Have a batch run `alone` if it cannot lock its rows in the order that other batches do."""
     if backend.has_dialect and backend.dialect.advisory_lock is not None:
         backend.execute(backend.dialect.advisory_lock(scope.schema, scope.name, alone))
+
+
+def _empty_as_none(flag: Any) -> Any:
+    """A CSV reader gives "" for the delete flag of a row that leaves it blank."""
+    return None if isinstance(flag, str) and not flag else flag
 
 
 def _no_value(name: str, option: str) -> Refusal:

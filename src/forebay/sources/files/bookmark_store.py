@@ -78,6 +78,11 @@ class BookmarkStore:
         """Those whose files had a text with this hash when some run had read them to the end."""
         return self._marks("stream IN (SELECT stream FROM texts WHERE digest = ?)", digest)
 
+    def layouts(self) -> list[list[str]]:
+        """Each `Bookmark.layout` that has been saved, once."""
+        found = self._run("SELECT DISTINCT json_extract(state, '$.layout') FROM contents")
+        return [json.loads(layout) for (layout,) in found if layout]
+
     def loaded_after(self, mark: Bookmark) -> list[Bookmark]:
         """Another content that has had rows put since the first of `mark`, if there is one."""
         latest = "max(json_extract(state, '$.first_put'), json_extract(state, '$.last_put'))"

@@ -22,7 +22,7 @@ from forebay.dead_letters import DeadLetters
 from forebay.sources.already_dead import AlreadyDead
 from forebay.sources.files.bookmark_store import BookmarkStore
 from forebay.sources.files.bookmarks import Bookmark
-from forebay.sources.files.content import Changed
+from forebay.sources.files.content import Changed, CutShort
 from forebay.sources.files.feed import Feed
 from forebay.sources.files.formats.base import ReadOptions
 from forebay.sources.files.listing import (
@@ -73,6 +73,7 @@ class Loader:
         self._already_dead: dict[Bookmark, set[int]] = {}
         self._unsaved: set[Bookmark] = set()
         self._last_put: Bookmark | None = None
+        self._earlier_layouts = bookmarks.layouts()
 
     @property
     def rows_offered(self) -> int:
@@ -114,6 +115,15 @@ class Loader:
                 if verdict or (verdict is None and mark.checkpoints):
                     return Identity(start_of=mark, certain=bool(verdict))
         return Identity()
+
+    def possible_originals(self, reading: Reading) -> list[Bookmark]:
+        """The bookmarks of the files that this one may be a copy of."""
+        marks = self.bookmarks.starting_with(reading.first_record)
+        # With other flags the same text has another first record, so only its hash leads to its bookmark.
+        if any(layout != reading.parser.layout_flags() for layout in self._earlier_layouts):
+            with suppress(CutShort):  # which the load reports, when it gets there
+                marks += self.bookmarks.with_text(_whole_text(reading)[0])
+        return marks
 
     def original_of(
         self, reading: Reading, marks: Sequence[Bookmark], listed: Container[str]

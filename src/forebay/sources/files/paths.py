@@ -211,14 +211,15 @@ class Paths:
     def _adopt_new(self, reading: Reading) -> Bookmark:
         """Adopt a file that is new at its path, unless it is a copy of another."""
         refuses = self._has_dir and not self._sink.is_idempotent
-        if self._is_reloaded(reading) or not (refuses or self._skip_copies):
+        seeks_original = self._skip_copies or (refuses and not self._loader.is_log(reading.path))
+        if self._is_reloaded(reading) or not seeks_original:
             return self._loader.adopt(reading, None)
         alike = [
             mark
-            for mark in self._bookmarks.starting_with(reading.first_record)
+            for mark in self._loader.possible_originals(reading)
             if mark.seen and (mark.stream in self._bookmarks.claimed or not self.from_start)
         ]
-        if not alike or (not self._skip_copies and self._loader.is_log(reading.path)):
+        if not alike:
             return self._loader.adopt(reading, None)
         original = self._loader.original_of(reading, [x for x in alike if not x.skipped], self.listed)
         if original is None:

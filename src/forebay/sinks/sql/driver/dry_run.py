@@ -27,7 +27,10 @@ class PlannedChanges:
             name: Column(name, ColumnType("any"), made_as="" if change.declared else change.kind)
             for name, change in self._changes.items()
         }
+        changes = dict(self._changes)
         for change in table.plan(replace(real, columns=real.columns | planned), rows, keys, self._examples):
             was = real.columns[change.name].made_as if change.name in real.columns else None
-            self._changes[change.name] = change._replace(was=was)
-        return table.planned_ddl(real, list(self._changes.values()))
+            changes[change.name] = change._replace(was=was)
+        ddl = table.planned_ddl(real, list(changes.values()))
+        self._changes = changes  # only now, since rows that are refused change nothing
+        return ddl

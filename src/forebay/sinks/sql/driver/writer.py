@@ -84,13 +84,17 @@ class DriverWriter(TableWriter):
 
     def make_table(self, names: list[str], on_create: Callable[[], None]) -> None:
         """Make a column for each name, as a row of NULLs would."""
-        stored = [name for name in names if name.lower() != (self.target.delete or "").lower()]
-        self._table.extend(self.definition(), [], stored, self._made.examples, on_create)
+        self._table.extend(self.definition(), [], self._stored(names), self._made.examples, on_create)
 
     def planned_ddl(self, planned: PlannedChanges, rows: Sequence[Row], keys: Sequence[Any]) -> list[str]:
         table = self.definition()
         with self.backend.translating():
-            return planned.add(self._table, table, rows, keys) if self._options.create else []
+            return planned.add(self._table, table, rows, self._stored(keys)) if self._options.create else []
+
+    def _stored(self, keys: Sequence[Any]) -> list[Any]:
+        """All but the key that marks a delete."""
+        flag = self.target.delete
+        return [key for key in keys if not (flag and str(key).lower() == flag.lower())]
 
     def scope(self) -> Scope:
         table = self.definition()
