@@ -23,7 +23,7 @@ from typing import Any
 
 from forebay.model.deadlines import DEADLINES
 from forebay.model.per_process import PerProcess, on_fork
-from forebay.process import gunicorn, registry, signals, termination, uwsgi
+from forebay.process import gunicorn, registry, termination, uwsgi
 
 
 @dataclass(slots=True)
@@ -121,7 +121,6 @@ def _hook_multiprocessing() -> None:
 
     def finalize(_: object = None) -> None:
         util.Finalize(None, _at_end_of_child, exitpriority=-1000)
-        signals.listen()
 
     finalize()
     util.register_after_fork(_at_end_of_child, finalize)  # a child drops those made before it bootstraps

@@ -6,9 +6,12 @@ ways, each because the one before does not always work:
 1. The constructor installs a Python handler. That is less sure than the default action, since it waits for
    the main thread. So beneath Python the default stays in force until a batcher starts in this process,
    and any thread can then `arm` the handler.
-2. In a child of `multiprocessing` the main thread can miss its wake-up, so a thread listens too.
-3. Only the main thread can install a Python handler. If none has by the time a batcher starts, `faulthandler`
+2. Only the main thread can install a Python handler. If none has by the time a batcher starts, `faulthandler`
    catches the signal, and writes to a pipe that a thread reads. Nothing else catches one from any thread.
+3. In a child of `multiprocessing`, `faulthandler` is put in front of the Python handler. A pool sends one
+   SIGTERM and then waits for ever, and a signal that lands between two of a worker's waits wakes nobody.
+
+A handler that the program installs displaces `faulthandler`, so a signal on the pipe is always forebay's.
 """
 
 from __future__ import annotations
@@ -31,13 +34,12 @@ from forebay.process import c_handlers, registry, termination, uwsgi
 from forebay.process.gevent import unpatched
 
 _SIGNALS = (SIGTERM, SIGHUP)
-_ANY = 0
 
 _wanted_by: WeakSet[object] = WeakSet()
 _pythons_c_handler = _faulthandlers_c_handler = -1
 _armed_in: Process | None = None
 _pipes: dict[int, tuple[int, int]] = {}
-"""By the signal that `faulthandler` announces on it. Python writes the number of each to that of `_ANY`."""
+"""By the signal that `faulthandler` announces on it."""
 _readers: dict[int, object] = {}
 _masks_before_fork: dict[int, Iterable[int]] = {}
 
@@ -51,25 +53,22 @@ def install(owner: object) -> None:
             signal.signal(number, _handle)
             _pythons_c_handler = c_handlers.get(number)
             _disarm(number)
-    listen()
     if _armed_in is this_process():
         arm()
 
 
 def arm() -> None:
     """A batcher has started, so from now on there may be something to drain."""
-    global _armed_in, _faulthandlers_c_handler
+    global _armed_in
     _armed_in = this_process()
     for number in _SIGNALS:
         if _is_installed(number):
             if c_handlers.get(number) == c_handlers.DEFAULT:
                 c_handlers.set(number, _pythons_c_handler)
-        elif _has_default_action(number) and c_handlers.available() and _start_reader(number):
-            faulthandler.unregister(number)  # or, once displaced, it would not install itself again
-            faulthandler.register(number, _pipes[number][1], all_threads=False)
-            _faulthandlers_c_handler = c_handlers.get(number)
-    if _ANY in _pipes:
-        _start_reader(_ANY)
+            if _is_multiprocessing_child():
+                _announce_on_pipe(number, before_handler=True)
+        elif _has_default_action(number) and c_handlers.available():
+            _announce_on_pipe(number, before_handler=False)
 
 
 def uninstall(owner: object) -> None:
@@ -78,19 +77,6 @@ def uninstall(owner: object) -> None:
         for number in filter(_is_installed, _SIGNALS):
             with suppress(ValueError):
                 signal.signal(number, signal.SIG_DFL)
-
-
-def listen() -> None:
-    """In a child of `multiprocessing`, have signals announced on a pipe too. Only the main thread can.
-
-    A pool sends one SIGTERM and then waits for ever, just as its workers are contending for a semaphore.
-    A signal that lands between two of a worker's waits wakes nobody.
-    """
-    if _ANY not in _pipes and _is_installed(SIGTERM) and _is_multiprocessing_child():
-        with suppress(ValueError):
-            signal.set_wakeup_fd(other := signal.set_wakeup_fd(-1))
-            if other == -1:
-                signal.set_wakeup_fd(_pipe(_ANY)[1], warn_on_full_buffer=False)
 
 
 def is_fatal(handler: object) -> bool:
@@ -126,8 +112,8 @@ def _has_default_action(number: int) -> bool:
 
 
 def _is_installed(number: int) -> bool:
-    in_c = c_handlers.get(number)
-    return signal.getsignal(number) is _handle and in_c in (c_handlers.DEFAULT, _pythons_c_handler)
+    ours = c_handlers.DEFAULT, _pythons_c_handler, _faulthandlers_c_handler
+    return signal.getsignal(number) is _handle and c_handlers.get(number) in ours
 
 
 def _is_caught(number: int) -> bool:
@@ -146,28 +132,37 @@ def _disarm(number: int) -> None:
         c_handlers.set(number, c_handlers.DEFAULT)
 
 
-def _pipe(key: int) -> tuple[int, int]:
-    if key not in _pipes:
+def _announce_on_pipe(number: int, *, before_handler: bool) -> None:
+    global _faulthandlers_c_handler
+    if _start_reader(number):
+        faulthandler.unregister(number)  # a displaced `faulthandler` would not install itself again
+        if before_handler:
+            c_handlers.set(number, _pythons_c_handler)  # `unregister` may have restored the default action
+        faulthandler.register(number, _pipes[number][1], all_threads=False, chain=before_handler)
+        _faulthandlers_c_handler = c_handlers.get(number)
+
+
+def _pipe(number: int) -> tuple[int, int]:
+    if number not in _pipes:
         os.set_blocking((pipe := os.pipe())[1], False)
-        _pipes.setdefault(key, pipe)
-    return _pipes[key]
+        _pipes.setdefault(number, pipe)
+    return _pipes[number]
 
 
-def _start_reader(key: int) -> bool:
-    """Start the one thread that reads a pipe. False if there can be none."""
-    descriptor = _pipe(key)[0]
-    first = _readers.setdefault(key, claim := object()) is claim
-    if first and not termination.start_native_thread(_read, key, descriptor):
-        del _readers[key]
-    return key in _readers
+def _start_reader(number: int) -> bool:
+    """Start the one thread that reads a signal's pipe. False if there can be none."""
+    descriptor = _pipe(number)[0]
+    first = _readers.setdefault(number, claim := object()) is claim
+    if first and not termination.start_native_thread(_read, number, descriptor):
+        del _readers[number]
+    return number in _readers
 
 
-def _read(key: int, descriptor: int) -> None:
+def _read(number: int, descriptor: int) -> None:
     with suppress(OSError):
-        while data := os.read(descriptor, 4096):
-            caught = [key] if key != _ANY else [each for each in data if signal.getsignal(each) is _handle]
-            if caught and not termination.has_begun():
-                termination.begin(caught[0])
+        while os.read(descriptor, 4096):
+            if not termination.has_begun():
+                termination.begin(number)
 
 
 # A new child forgets the signals that it has already caught, and at first shares its parent's pipes. So these
@@ -187,8 +182,6 @@ def _restore_mask() -> None:
 def _after_fork_in_child() -> None:
     for number in _SIGNALS:
         _disarm(number)
-    if _ANY in _pipes and (other := signal.set_wakeup_fd(-1)) != _pipes[_ANY][1]:
-        signal.set_wakeup_fd(other)
     for reader, writer in _pipes.values():
         os.close(reader)
         os.close(writer)

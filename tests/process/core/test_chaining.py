@@ -45,3 +45,28 @@ def test_a_handler_that_exits_only_in_its_else_is_told_why_the_process_lives(pro
     wait = "wait_for(lambda: 'still running after SIGTERM' in open('stderr').read())"
     program.run(SOURCE.format(body=body) + wait, wrapper=as_process_1())
     assert program.written == ["before", "after"]
+
+
+def test_a_child_lives_if_its_handler_restores_the_previous_one_until_a_second_signal(program):
+    program.run(
+        """
+        import multiprocessing
+
+        def work():
+            events = Batcher(record, max_wait=NEVER)
+            events.put("before")
+            previous = signal.signal(signal.SIGTERM, lambda number, _: signal.signal(number, previous))
+            sys.setswitchinterval(5)  # so that the handler runs before any other thread
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.1)
+            events.put("after")
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(NEVER)
+
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        child.join()
+        assert child.exitcode == -signal.SIGTERM
+        """
+    )
+    assert program.written == ["before", "after"]
