@@ -78,6 +78,20 @@ def test_rows_wait_through_an_outage_of_any_length(tmp_path, monkeypatch, caplog
     assert "no longer waiting" not in caplog.text
 
 
+def test_an_adopter_that_waits_for_an_earlier_part_keeps_up_its_heartbeat(tmp_path, monkeypatch):
+    monkeypatch.setattr("forebay.engine.durability.peers.LONG_WAIT", 0.001)
+    earlier, adopter, heard = leave(tmp_path, [(1, "old")]), open_spool(tmp_path), set()
+    adopter.adopt()
+    leave(tmp_path, [(1, "new")])
+    with Batcher(sink := Upserts(), dir=tmp_path):
+        try:
+            until(lambda: heard.update(beat for _, _, beat in adopter.ended_elsewhere()) or len(heard) > 4)
+        finally:
+            adopter.settle(earlier, [0])
+            adopter.close()
+    assert sink.rows == {1: "new"}
+
+
 @pytest.mark.parametrize("fault", ["a call hangs", "the item may be bad"])
 def test_a_stuck_adopter_is_given_up_and_the_log_says_so(tmp_path, monkeypatch, caplog, fault):
     sink, released = Upserts(), threading.Event()

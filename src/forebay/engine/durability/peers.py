@@ -4,7 +4,8 @@ About once a second the adopter shows that it is at work, by changing the part's
 processes wait for as long as that goes on, and give up after `PEER_WAIT` of silence.
 
 An adopter falls silent if it is stopped, if one of its jobs hangs, or once it has settled no adopted item for
-`LONG_WAIT`. A clear outage does not count towards that, however long it is.
+`LONG_WAIT`. A clear outage does not count towards that, however long it is. Nor does a wait for an earlier
+part that another adopter holds, since that adopter's own heartbeat limits the wait.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ class Peers:
         self._spool = spool
         self._log = log
         self._waits: dict[str, _Wait] = {}
+        self._first_awaited = math.inf
         self._floors: list[int] = []
         self._progress_at = -math.inf
 
@@ -53,18 +55,24 @@ class Peers:
                 orders.append(order)
             if now - wait.began >= PEER_WAIT:
                 self._explain(stream, wait, is_awaited)
+        self._first_awaited = min(orders, default=math.inf)
         return orders
 
     def beat(self) -> None:
         """Tell the processes that wait for this one's adopted items that it is at work, if it is."""
         core, streams = self._core, self._spool.unsettled_adopted()
         floors = [self._spool.floor(stream) for stream in streams]
-        if floors != self._floors or (streams and core.run(figures.is_clear_outage, core.scheduler)):
+        if floors != self._floors or (streams and self._is_excused(streams)):
             self._floors, self._progress_at = floors, core.clock()
         if streams and core.clock() - self._progress_at < LONG_WAIT:
             heartbeat = b"%.3f" % core.run_now(core.scheduler.last_active)
             for stream in streams:
                 self._spool.write_heartbeat(stream, heartbeat)
+
+    def _is_excused(self, streams: list[str]) -> bool:
+        """Whether something other than the adopted items keeps them from being written."""
+        core, waits_its_turn = self._core, self._first_awaited < min(map(self._spool.order, streams))
+        return waits_its_turn or core.run(figures.is_clear_outage, core.scheduler)
 
     def _explain(self, stream: str, wait: _Wait, is_awaited: bool) -> None:
         if is_awaited:
