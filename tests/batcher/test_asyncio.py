@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import threading
 from contextlib import closing
 from itertools import pairwise
@@ -357,3 +358,20 @@ async def test_put_many_takes_an_async_iterable_and_says_how_far_it_got():
         with pytest.raises(Full) as caught:
             await batcher.put_many(numbers())
     assert (caught.value.accepted, caught.value.item, written) == (4, 4, [0, 1, 2, 3])
+
+
+def test_a_worker_whose_loop_ends_before_its_first_step_leaves_no_warning(recwarn):
+    written = []
+
+    async def sink(batch):
+        written.extend(batch)
+
+    batcher, loop = AsyncBatcher(sink), asyncio.new_event_loop()
+    loop.call_soon(batcher.put_nowait, 1)
+    loop.call_soon(loop.call_soon, loop.stop)
+    loop.run_forever()
+    loop.close()
+    asyncio.run(batcher.close())
+    gc.collect()
+    assert written == [1]
+    assert not [each for each in recwarn if "never awaited" in str(each.message)]

@@ -186,7 +186,9 @@ class WorkerPool:
     def _spawn(self, workers: list[Worker]) -> None:
         for worker in workers:
             name = f"forebay-{self._core.options.name}"
-            worker.task = asyncio.create_task(self._serve_as_task(worker), name=name, context=Context())
+            # Stepping the coroutine once avoids a "never awaited" warning if the loop ends before it runs.
+            (serving := self._serve_as_task(worker)).send(None)
+            worker.task = asyncio.create_task(serving, name=name, context=Context())
             # If its loop closes under it, the next loop or the exit hook takes over, so that is no news.
             worker.task._log_destroy_pending = False  # type: ignore[attr-defined]
             # A task that is cancelled before its first step runs none of its own code.
@@ -203,6 +205,7 @@ class WorkerPool:
             self.ensure()
 
     async def _serve_as_task(self, worker: Worker) -> None:
+        await asyncio.sleep(0)  # `_spawn` steps the coroutine this far, outside its task
         await self._serve(worker, TaskCaller())
 
     async def _serve(self, worker: Worker, caller: Caller) -> None:
