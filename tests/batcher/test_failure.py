@@ -355,6 +355,14 @@ def test_the_log_of_an_outage_counts_items_only_if_some_are_held(caplog, held, e
     assert caplog.messages[0].endswith(end)
 
 
+def test_the_log_does_not_blame_the_sink_for_one_bad_item(caplog):
+    batcher = ManualBatcher(Sink(lambda batch: KeyError("id") if 3 in batch else None))
+    batcher.put_many(range(10))
+    batcher.advance(30)
+    assert dead(batcher) and "a write failed (KeyError" in caplog.text
+    assert "the sink is failing" not in caplog.text and "recovered" not in caplog.text
+
+
 def test_logs_tell_an_outage_once_and_never_quote_an_item(caplog):
     caplog.set_level(logging.INFO, "forebay")
     batcher, sink, _ = down_until(150, Mystery("about secret"), retry=Retry(max_delay=1), name="rows")
@@ -363,7 +371,8 @@ def test_logs_tell_an_outage_once_and_never_quote_an_item(caplog):
     holds = [line for line in caplog.messages if "holding 1 item" in line]
     lines = [line for line in caplog.messages if line not in holds]
     assert len(holds) == 3  # once a minute
-    assert len(lines) == 4 and "is failing" in lines[0] and "still" in lines[1] and "recovered" in lines[3]
+    assert len(lines) == 4 and "the sink or an item is at fault" in lines[0]
+    assert "a write is still failing" in lines[1] and "writes resumed" in lines[3]
     caplog.clear()
     sink.fault = lambda batch: BadItem("about secret")
     for _ in range(100):

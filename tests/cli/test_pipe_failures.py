@@ -112,7 +112,7 @@ def test_only_the_log_lines_that_the_end_repeats_are_hidden():
     write(lines([1]) + "bad\n")
     dest = function("if rows.attempt < 2: raise OSError('the sink is broken, with more dead letters')")
     failing, recovered, closing = pipe("in.jsonl", dest).stderr.splitlines()
-    assert ("is failing" in failing, "recovered" in recovered, "1 dead letter." in closing) == (True,) * 3
+    assert ("failed" in failing, "resumed" in recovered, "1 dead letter." in closing) == (True,) * 3
 
 
 def test_a_short_outage_is_waited_out():

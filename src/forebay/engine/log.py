@@ -45,6 +45,8 @@ class _Failing:
     began: float
     logged_at: float
     states: set[str]
+    may_be_an_item: bool = False
+    """The last error that was logged was unrecognised, so the sink may never have been at fault."""
 
 
 class RateLimitedLog:
@@ -68,9 +70,16 @@ class RateLimitedLog:
         level = logging.ERROR if state == "broken" else logging.WARNING
         if (seconds := self._due(what, state)) is None:
             return
+        may_be_an_item = what == SINK and failure.kind == "unrecognised"
+        if failing := self._failing.get(what):  # another worker may just have logged a recovery
+            failing.may_be_an_item = may_be_an_item
+        subject = "a write" if may_be_an_item else what
         if seconds:
             message = "%s is still failing after %.0f s (%s); %d items wait"
-            self.write(level, message, what, seconds, failure.summary, pending)
+            self.write(level, message, subject, seconds, failure.summary, pending)
+        elif may_be_an_item:
+            message = "a write failed (%s); retrying, to find out whether the sink or an item is at fault"
+            self.write(level, message, failure.summary, topic=state)
         else:
             # A sink is opened before a spool is replayed, so a count of 0 would deny the items on disk.
             kept = f"keeping {pending} item{'s' if pending > 1 else ''} and " if pending else ""
@@ -101,7 +110,8 @@ class RateLimitedLog:
     def recovered(self, what: str) -> None:
         if failing := self._failing.pop(what, None):
             self._recovered_at[what] = now = self._clock()
-            self.write(logging.WARNING, "%s recovered after %.1f s", what, now - failing.began)
+            event = "writes resumed" if failing.may_be_an_item else f"{what} recovered"
+            self.write(logging.WARNING, "%s after %.1f s", event, now - failing.began)
 
     def out_of_order(self, total: int, *, last: bool = False) -> None:
         if total and (count := self._unlogged("out of order", total, last)):
