@@ -152,12 +152,12 @@ class TaskCaller(Caller):
         if isinstance(error, asyncio.CancelledError):
             return self._task.cancelling() > 0
         if isinstance(error, BaseExceptionGroup) and sys.version_info < (3, 13):
-            self._task.uncancel()  # a TaskGroup whose child failed forgets to
+            self._task.uncancel()  # a TaskGroup whose child failed leaves its parent marked as cancelling
         return not self._loop.is_running() if isinstance(error, GeneratorExit) else is_interrupt(error)
 
     async def yield_to_others(self) -> None:
         if self._task.cancelling():
-            raise asyncio.CancelledError  # the sink swallowed it. The pool replaces the worker
+            raise asyncio.CancelledError  # the sink swallowed the cancellation; the pool replaces the worker
         if self._loop.time() - self._yielded_at > self.LONGEST_WITHOUT_YIELDING:
             await asyncio.sleep(0)
             self._yielded_at = self._loop.time()

@@ -72,7 +72,7 @@ class Engine:
         )
         self._sink_is_async = is_async(sink.sink)
         self._loop_end = LoopEnd(self._shutdown.drain_as_loop_ends)
-        # A sink may hold something from its constructor. If that ran in the parent, it is the parent's.
+        # A sink may hold a resource from its constructor. After a fork, that resource is the parent's.
         self._close_even_if_unused = sink.close is not None and sink.open is None and parent is None
         self._former_name = former_name_of(options.name, sink)
         self._host = host
@@ -89,12 +89,12 @@ class Engine:
     def start(self) -> None:
         """Start whatever is not running. It costs little when all is."""
         if self.core.lock.held_here() or self._starting.held_here():
-            return  # the call that was interrupted, or the next, will
+            return  # the interrupted call, or the next one, does the starting
         if not self.started and self.core.state.phase is OPEN:
             try:
                 self._starting.run(self._as_starter, self._open)
             finally:
-                self._finish_if_unused()  # a close may have come meanwhile, and left this to us
+                self._finish_if_unused()  # a `close` during the start leaves its work to the starter
             self._tell_listeners()
             if self.started:
                 self._host.started(self)
@@ -194,7 +194,7 @@ class Engine:
         if self.started and self.is_here():
             self.core.run_soon(self.core.closing.begin, self.core.clock())
 
-    # What the host asks of it. `forebay.process.registry.Managed` describes each.
+    # What the host asks of an engine. `forebay.process.registry.Managed` describes each method.
 
     def can_drain(self) -> bool:
         pool = self.pool
@@ -206,8 +206,8 @@ class Engine:
         self.pool.stop_expecting_loop()
         self.start()
         drained = run_blocking(self._shutdown.drain(self.new_waiter(), deadline))
-        if self._host.threads_allowed() != "all":  # the spool's thread would have done it
-            with suppress(OSError, StorageError):  # then the next start does
+        if self._host.threads_allowed() != "all":  # no spool thread removes the finished parts
+            with suppress(OSError, StorageError):  # the next start removes what is left
                 self._spool.remove_finished()
         return drained
 
@@ -275,7 +275,7 @@ class Engine:
         self.started = True
 
     def _after_interrupted_start(self) -> None:
-        if self.core.lock.held_here():  # the spool takes it with a plain `with`, which Ctrl-C can defeat
+        if self.core.lock.held_here():  # Ctrl-C can defeat the spool's plain `with` on this lock
             self.core.lock.force_release()
 
     def _finish_if_unused(self) -> None:
@@ -298,7 +298,7 @@ class Engine:
         self._stalls.stop()
         self._loop_end.stop()
         counters = self.core.state.counters
-        if not self.core.sink.answers_callers:  # those have each been given an error
+        if not self.core.sink.answers_callers:  # the callers of `batched` have each been given their error
             if counters.dead:
                 self._log.dead(counters.dead, self._dead_letters.where, last=True)
             self._log.dropped(counters.dropped, last=True)

@@ -23,13 +23,13 @@ class LoopEnd:
         """Watch `loop` in place of any other. Any thread may call it."""
         if loop is not self._loop:
             self._loop = loop
-            with suppress(RuntimeError):  # it has closed
+            with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._begin)
 
     def stop(self) -> None:
         generator, self._generator = self._generator, None
         if generator is not None:
-            with suppress(RuntimeError, ValueError):  # it is doing the last work, and will end by itself
+            with suppress(RuntimeError, ValueError):  # a generator that is running will end by itself
                 _step(generator)
 
     def _begin(self) -> None:

@@ -45,7 +45,7 @@ def measuring_slots(options: Options) -> Callable[[list[Any], float], Slots]:
             if key_of is not None:
                 hash(key := key_of(item))
             if size_of is not None and not 0 <= (size := size_of(item)) <= self._largest:
-                raise IndexError  # `measure` and admission say what is wrong with it, if anything
+                raise IndexError  # `measure` and admission say what, if anything, is wrong with the item
             self._slots[ticket] = item, key, size
 
     return MeasuringSlots

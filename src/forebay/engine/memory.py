@@ -135,7 +135,7 @@ class MemoryMeter:
         for batch, numbers in batches:
             last, count, size = self._measured.get(key := (batch.serial, id(batch)), (-1, 0, 0))
             at = bisect_right(numbers, last)
-            # Items that left its front took an average share. To start again for each would never end.
+            # Items that left a batch took an average share. Measuring anew after each would never end.
             if count - at > len(numbers) / 2:
                 last, count, size, at = -1, 0, 0, 0
             for item in batch.items[at : len(numbers)] if spent < LONGEST_REVIEW else ():
@@ -201,7 +201,7 @@ def memory_of(item: Any) -> float:
                             below.append((inside, weight, depth - steps))
                 total += size * weight
             level = below
-    except Exception:  # another thread is changing it, or a `__sizeof__` is broken
+    except Exception:  # another thread is changing the item, or a `__sizeof__` is broken
         total += _OBJECT
     return total
 
@@ -230,5 +230,5 @@ def _look_inside(value: Any) -> tuple[int, Collection[Any], int]:
         with suppress(Exception):
             return max(own, int(value.nbytes)), (), 0
     if getattr(kind, "__sizeof__") is not object.__sizeof__:  # noqa: B009 - for the type checker
-        return own, (), 0  # it counts its own contents
+        return own, (), 0  # the type's `__sizeof__` counts its contents
     return own, gc.get_referents(value), _DEPTH_OF_OBJECT

@@ -189,7 +189,7 @@ class WorkerPool:
             # Stepping the coroutine once avoids a "never awaited" warning if the loop ends before it runs.
             (serving := self._serve_as_task(worker)).send(None)
             worker.task = asyncio.create_task(serving, name=name, context=Context())
-            # If its loop closes under it, the next loop or the exit hook takes over, so that is no news.
+            # If the task's loop closes, the next loop or the exit hook takes over, so no warning is needed.
             worker.task._log_destroy_pending = False  # type: ignore[attr-defined]
             # A task that is cancelled before its first step runs none of its own code.
             worker.task.add_done_callback(partial(self._task_done, worker))
@@ -197,7 +197,7 @@ class WorkerPool:
     def _task_done(self, worker: Worker, task: object) -> None:
         if worker.caller is None or self.needs_workers:
             self._core.run_soon(partial(self._remove, worker))
-            # Not at once, since a cancelled worker most often means that the loop is about to end.
+            # The replacement waits, since a cancelled worker most often means that the loop is ending.
             asyncio.get_running_loop().call_later(REPLACE_AFTER, self._replace)
 
     def _replace(self) -> None:
@@ -248,7 +248,7 @@ class WorkerPool:
         if worker in self._workers:
             self.needs_workers = True
             self._workers.discard(worker)
-            self._core.state.close_window()  # so that the next put finds out
+            self._core.state.close_window()  # so that the next put takes the lock and starts a worker
             if worker.caller is not None:
                 self._core.results.worker_stopped(worker.caller.waiter, WORKER_STOPPED, self._core.clock())
             self._core.state.wake_worker()
@@ -268,7 +268,7 @@ class WorkerPool:
         if old is loop:
             return
         if old is not None and self._async:
-            # A call on a stopped loop may yet finish. But `batched` may repeat it, and has callers who wait.
+            # A call on a stopped loop may yet finish. But `batched` may repeat calls, and its callers wait.
             keeps_call = scheduler.running and not (old.is_closed() or self._core.sink.answers_callers)
             if old.is_running() or keeps_call:
                 return

@@ -126,7 +126,7 @@ class Producer:
         entries = None
         if self._measured or (self._spooled and not parcel.kept) or Unreadable in map(type, parcel.items):
             entries = [self._prepare_in(parcel, index) for index in range(parcel.accepted, len(parcel.items))]
-            entries[:0] = entries[:1] * parcel.accepted  # only to keep the indexes
+            entries[:0] = entries[:1] * parcel.accepted  # padding, so that indexes match the parcel's
         estimate = self._memory.estimate_of_many(parcel.items) if self._estimated and entries is None else 0
         offer = partial(self._admission.offer_parcel, parcel, entries, estimate)
         await self._admit(parcel, offer, 0, waiter, seconds, always_wait=parcel.kept)
@@ -229,7 +229,7 @@ class Producer:
                 return decision
             elif (left := began + seconds - core.clock()) > 0:
                 if allocator is not None:
-                    allocator.leave_queue(waiter)  # its place in the queue for room now keeps its order
+                    allocator.leave_queue(waiter)  # the queue for room now keeps this producer's place
                 await in_queue.wait(
                     min(left, POLL) if admission.disk_error or decision is KEY_IS_FULL else left
                 )
@@ -248,7 +248,7 @@ class Producer:
             waiter = ThreadWaiter()
         until = self._core.clock() + DEADLINES.sigterm_total + 2
         while waiter is not None and (left := until - self._core.clock()) > 0:
-            await waiter.wait(left)  # a wake-up may be left over from its wait for room
+            await waiter.wait(left)  # a wake-up may be left over from the producer's wait for room
         self.refuse(item, CLOSED, "")
 
     def _interrupts_a_wait(self, waiter: Waiter) -> bool:

@@ -95,7 +95,7 @@ class Shutdown:
         core = self._core
         blocks_workers = self._pool.shares_this_thread or current_job.owner() is core
         await self._stop_writing(waiter, -math.inf if blocks_workers else deadline, unconditional=False)
-        if core.options.dead_letters is not None:  # it may feed a batcher that is about to be closed
+        if core.options.dead_letters is not None:  # that function may feed a batcher that is about to close
             until = min(deadline + DEADLINES.handing_over, core.clock() + DEADLINES.one_call)
             await core.wait_until(ThreadWaiter(), lambda: core.state.phase in FINISHED, lambda: until)
 
@@ -117,7 +117,7 @@ class Shutdown:
         if await core.wait_until(waiter, self._stopped, lambda: self._look_again_at(deadline, unconditional)):
             return
 
-        def give_up_and_save() -> None:  # both on that thread, or Ctrl-C could come between them
+        def give_up_and_save() -> None:  # one thread does both, or Ctrl-C could come between the steps
             if (failed := core.run(core.closing.give_up)) is not None:
                 run_blocking(self._save(failed))
 

@@ -113,7 +113,7 @@ class JobRunner:
                     await self._forget(job.streams, caller)
         except BaseException as error:
             if isinstance(error, GeneratorExit):
-                raise  # its loop has closed, and this is the garbage collector
+                raise  # the worker's loop has closed, and the garbage collector is ending the task
             core.run_now(core.results.worker_stopped, caller.waiter, WORKER_STOPPED)
             if caller.must_stop(error):
                 raise

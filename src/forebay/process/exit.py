@@ -99,7 +99,7 @@ class _ExitHook:
         _run(registry.flush_or_save_all)
 
     def __del__(self) -> None:
-        # If forebay was first imported by another exit hook, this one is dropped without a call.
+        # If forebay was first imported by another exit hook, this hook is dropped without a call.
         if self.called or not threading.main_thread().is_alive():
             _close()
 
@@ -136,7 +136,7 @@ def _at_end_of_child() -> None:
         # Before Python 3.13 the wait for other threads, which may still put, comes next.
         if multiprocessing.get_start_method(allow_none=True) != "spawn":
             _close_after(threading, "_shutdown")
-    elif is_child or not threads_ended:  # the second is a child of billiard, which waits for no thread
+    elif is_child or not threads_ended:  # or a child of billiard, which waits for no thread
         _close()
 
 

@@ -61,7 +61,7 @@ def no_fork(path: str | os.PathLike[str] | None = None) -> Iterator[None]:
             del process.uses[token]
             time.sleep(_POLL)
             process.uses[token] = thread, None
-        process.uses[token] = thread, file  # only now: a fork may catch the mere look above, harmlessly
+        process.uses[token] = thread, file  # named last, since a fork during the wait above does no harm
         yield
     finally:
         process.uses.pop(token, None)

@@ -43,7 +43,7 @@ def install() -> None:
     @wraps(shutdown)
     async def shut_down_and_drain(server: Any, *args: Any, **kwargs: Any) -> Any:
         if server is not _handling_server():
-            return await shutdown(server, *args, **kwargs)  # it runs on a thread, and the process goes on
+            return await shutdown(server, *args, **kwargs)  # a server on a thread leaves the process running
         return await _Shutdown(server).run(partial(shutdown, server, *args, **kwargs))
 
     server_class.serve, server_class.shutdown = note_handler_then_serve, shut_down_and_drain
@@ -83,7 +83,7 @@ class _Shutdown:
             await TaskWaiter().offload(self._finish)
 
     def _is_fatal(self) -> bool:
-        # One that was already serving when it was wrapped has been started by its command, or by gunicorn.
+        # A server that was serving before it was wrapped was started by uvicorn's command, or by gunicorn.
         found = _handler_found_by.get(self._server, signal.SIG_DFL)
         return SIGTERM in _captured(self._server) and signals.is_fatal(found)
 

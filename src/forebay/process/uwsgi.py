@@ -52,7 +52,7 @@ def ignore_stop_signals() -> None:
 @contextmanager
 def thread_scope() -> Iterator[None]:
     if is_host() and "gevent" not in sys.modules:
-        # Its handlers run the exit hooks on the thread that takes the signal, and wait for this one.
+        # uWSGI's handlers run the exit hooks on the thread that takes the signal, and wait for this thread.
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     yield
 
@@ -72,11 +72,11 @@ class EngineInMaster:
         return time.monotonic() < self._failed_at + TRY_AGAIN_AFTER and self._engine.is_busy()
 
     def _after_put(self) -> None:
-        if not in_master():  # it has become the first worker
+        if not in_master():  # the master has become the first worker
             self._engine.call_after_each_put(None)
             self._engine.start_threads()
         elif self._engine.can_drain():
-            # The sink may feed the others, and theirs may feed this one.
+            # This batcher's sink may feed other batchers, and their sinks may feed this batcher.
             for each in [self, *sorted(_in_master, key=lambda each: -each._engine.serial)]:
                 each._write_or_save()
             _await_sleeping_threads()
@@ -97,7 +97,7 @@ _in_master: list[EngineInMaster] = []
 
 def _await_sleeping_threads() -> None:
     deadline, quiet_looks = time.monotonic() + PATIENCE, 0
-    # One that has just been woken still looks asleep.
+    # A thread that has just been woken still looks asleep.
     while quiet_looks < 2 and time.monotonic() < deadline:
         if any(each.is_hung() for each in _in_master):
             return

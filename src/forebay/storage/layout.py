@@ -185,7 +185,7 @@ class Layout:
         """Delete the oldest copies of damage, until the bounds allow another of `size` bytes."""
         copies = []
         for name in filter(_DAMAGED.fullmatch, self.disk.names(self.damaged)):
-            with suppress(FileNotFoundError):  # Another process is deleting them too.
+            with suppress(FileNotFoundError):  # Another process is deleting old copies too.
                 copies.append((*self.disk.time_and_size(path := f"{self.damaged}/{name}"), path))
         for count, (_, length, path) in enumerate(sorted(copies, reverse=True), 2):
             size += length

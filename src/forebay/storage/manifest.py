@@ -109,7 +109,8 @@ def write_owner(layout: Layout, name: str, former_name: str | None, scratch: str
     disk.create(draft, f"{json.dumps(fields | former)}\n".encode())
     if found is not None:
         for file in layout.names(folder := f"{layout.folder}/{status.FOLDER}"):
-            disk.remove(f"{folder}/{file}")  # They show the former name. A live process writes its own again.
+            # Status files show the former name. A live process rewrites its own.
+            disk.remove(f"{folder}/{file}")
         disk.rename(draft, layout.manifest)
         return
     try:

@@ -90,7 +90,7 @@ class Replayer:
         core, folder = self._core, self._core.options.dir or ""
         adopted = self._spool.adopt(max_bytes)
         if is_ordered := bool(adopted) and core.sink.updates:
-            # No part may be loaded until the core knows them all, and those that other processes hold.
+            # No part may be loaded until the core knows every adopted part, here and in other processes.
             core.run_now(core.replay.looked, 0, -math.inf)
         for stream, count in adopted:
             try:

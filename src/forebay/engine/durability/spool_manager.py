@@ -75,7 +75,7 @@ class SpoolManager:
         core, options = self._core, self._core.options
         if options.dir is None or self.spool is not None:
             return
-        self._waiter = ThreadWaiter()  # anew, since `threading` may have been patched since construction
+        self._waiter = ThreadWaiter()  # a new waiter, since `threading` may have been patched meanwhile
         spool = Spool(
             options.dir,
             name=options.name,
@@ -248,6 +248,6 @@ class _SpooledSlots:
 
     def __setitem__(self, ticket: SupportsIndex, item: Any) -> None:
         if self._lock.held_here() or not self._lock.run(self._store, item, self._encode(item)):
-            raise IndexError  # and the locked path catches up
+            raise IndexError  # the caller falls back to the locked path
         if self._core.deferred:
             self._core.catch_up()

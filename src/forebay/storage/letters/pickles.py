@@ -93,7 +93,7 @@ def standard_fields(item: Any) -> tuple[Any, bool]:
     unreadable: list[object] = []
     try:
         return _standard(item, unreadable, is_row=True), bool(unreadable)
-    except Exception:  # It holds itself, or a key cannot be hashed once it is converted.
+    except Exception:  # The item holds itself, or a key cannot be hashed once it is converted.
         return safe_repr(item), True
 
 

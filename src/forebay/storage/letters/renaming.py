@@ -54,7 +54,7 @@ def _erase_name(table: LetterTable, name: str, former_name: str) -> None:
             connection.execute("PRAGMA secure_delete = ON")
             sql = "UPDATE letters SET error = replace(error, ?1, ?2) WHERE instr(error, ?1)"
             connection.execute(sql, (former_name, name))
-        with suppress(StorageError):  # It needs room for a copy.
+        with suppress(StorageError):  # VACUUM needs room for a copy of the file.
             table.query("VACUUM")  # Unused parts of pages can hold the errors of letters that are gone.
 
 
@@ -62,10 +62,10 @@ def _move(old: Path, new: Path) -> None:
     try:
         old.rename(new)
     except FileNotFoundError:
-        pass  # Another process has just moved it.
+        pass  # Another process has just moved the letters.
     except OSError:  # Both names have letters.
         source, target = LetterStore(old).table, LetterStore(new).table
-        with source.writing() as locked:  # so that no other process copies them too
+        with source.writing() as locked:  # so that no other process copies the letters too
             with target.writing() as connection:
                 for _, *columns in locked.execute("SELECT * FROM letters ORDER BY id"):
                     marks = ", ".join("?" * len(columns))

@@ -116,7 +116,7 @@ class Row(NamedTuple):
             return dataclasses.replace(self._letter(self.data, replayable=False), error=why)
         letter = self._letter(item, replayable=True)
         if self.key is not None:
-            with suppress(Exception):  # If its class is gone, it stays in the standard types.
+            with suppress(Exception):  # A key whose class is gone stays in the standard types.
                 return dataclasses.replace(letter, key=pickles.load_item(self.key))
         return letter
 
@@ -164,7 +164,7 @@ def _content(letter: DeadLetter, codec: Codec | None, hurry: bool) -> _Content:
             return "pickles", "pickle", data, None, has_repr
         except Exception:
             text, whole = _item_as_json(item)
-            if whole:  # It cannot be retried, but it can be exported.
+            if whole:  # The letter cannot be retried, but it can be exported.
                 return "text", None, text.encode(), None, False
     elif isinstance(item, bytes | bytearray):
         return "bytes", item.codec if isinstance(item, Encoded) else None, bytes(item), None, False

@@ -269,7 +269,7 @@ def matching(
         tests.append("cause = ?")
         values.append(cause)
     if error is not None:
-        if not error:  # It would match every letter, as when a shell variable is unset.
+        if not error:  # Empty text, as from an unset shell variable, would match every letter.
             raise ValueError("error is empty; give some text to look for")
         tests.append("instr(lower(error), lower(?))")
         values.append(storable(error))

@@ -206,7 +206,7 @@ def _insert_within(connection: sqlite3.Connection, rows: Sequence[Row], max_byte
         connection.execute("SAVEPOINT some")
         before = _room(connection, max_bytes)
         _insert(connection, some)
-        if _room(connection, max_bytes) < min(before, 0):  # half-empty pages made them bigger
+        if _room(connection, max_bytes) < min(before, 0):  # half-empty pages made the rows bigger
             connection.execute("ROLLBACK TO some")
             step = len(some) // 2
         else:

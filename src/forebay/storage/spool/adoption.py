@@ -61,10 +61,10 @@ class AdoptedParts:
                     self.parts[name.stream] = part
                     adopted.append((name.stream, count))
             except FileNotFoundError:
-                pass  # Its holder has just finished it.
+                pass  # The part's holder has just finished it.
             except (OSError, StorageError) as error:
                 self._log_once(part.path, error)
-                peers += 1  # Counting it as in use keeps the poll frequent, so it is soon tried again.
+                peers += 1  # A part that counts as in use keeps the poll frequent, and is soon tried again.
             finally:
                 if name.stream not in self.parts:
                     self._locks.release(part.lock_path)

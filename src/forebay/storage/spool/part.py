@@ -77,7 +77,7 @@ class Part:
             self.size += shape.size
             count += len(records)
         if self.fsync:
-            self.removed.append(0)  # its owner may not have synced what it deleted
+            self.removed.append(0)  # the part's last holder may not have synced what it deleted
         for name in self.layout.names(self.path):
             if name.endswith(NEW):
                 self.disk.remove(f"{self.path}/{name}")
@@ -119,7 +119,7 @@ class Part:
         for segment in self.segments[self._index(numbers[0]) : self._index(numbers[-1]) + 1]:
             some = numbers[bisect_left(numbers, segment.first) : bisect_left(numbers, segment.next)]
             for start, stop in runs(some):
-                segment.to_mark.add(start, stop)  # first, since it holds the floor back
+                segment.to_mark.add(start, stop)  # first, since `to_mark` holds the floor back
                 segment.gone.add(start, stop)
             touched.append(segment)
         return touched
@@ -190,7 +190,7 @@ class Part:
         except FileNotFoundError:
             data = b""
         records, damage = read_records(segment.shape, data, offset)
-        del records[bisect_left(records, stop, key=itemgetter(0)) :]  # settled before it was adopted
+        del records[bisect_left(records, stop, key=itemgetter(0)) :]  # settled before the adoption
         found = {number for number, _ in records}
         with self.lock:
             # Whatever was wrong at adoption has been reported, so report only records lost since then.

@@ -35,14 +35,14 @@ class PartLocks:
         """Lock the file at `path`. False if another spool holds it."""
         with suppress(FileNotFoundError):
             if held := self._by_file.get(self._disk.identity(path)):
-                held.paths[path] = None  # An earlier adopter joined it.
+                held.paths[path] = None  # An earlier adopter linked this lock to one that is held.
                 return True
         if (lock := self._disk.lock(path)) is None:
             return False
         self._by_file[lock.identity] = held = _Held(lock, paths={path: None})
         held.text = self._disk.read(path)
         if len(self._by_file) > MOST_SEPARATE_LOCKS:
-            with suppress(OSError):  # It keeps its descriptor, and the next parts are joined to it.
+            with suppress(OSError):  # On failure the lock keeps its descriptor, and later parts join it.
                 self._join(path, held)
         return True
 

@@ -105,7 +105,7 @@ class Segment:
         """Record runs of numbers as settled, in the map or else in one write. Calls must not overlap."""
         offset = self.shape.mark_offset
         if (mapped := self.map) is not None:
-            with suppress(ValueError):  # Another thread has just unmapped it.
+            with suppress(ValueError):  # Another thread has just unmapped the segment.
                 for low, high in settled:
                     mapped[offset(low) : offset(high)] = MARK * (high - low)
                 return

@@ -286,7 +286,7 @@ class Spool:
             return self._own.durable
         durable = self._own.sync()
         for part in list(self._adopted.parts.values()):
-            with suppress(OSError):  # it only holds back a floor
+            with suppress(OSError):  # a failed sync only holds back a floor
                 part.sync_removals()
         return durable
 

@@ -123,7 +123,7 @@ class Closing:
         """Stop writing what is queued or in flight. Gives the batches that are to become dead letters."""
         state, scheduler, first = self.state, self._scheduler, len(self.state.failed)
         for call in scheduler.calls_running():
-            call.batch.maybe_written, call.began_at = True, None  # so its result will be ignored
+            call.batch.maybe_written, call.began_at = True, None  # so the call's result will be ignored
         scheduler.take_chosen_call()
         failures = {
             batch: next(lane.failures(), None) for lane in state.lanes.values() for batch in lane.batches()
@@ -144,7 +144,7 @@ class Closing:
     def _leave(self, batch: PendingBatch, text: str, error: BaseException | None) -> None:
         """Leave items with their source or in the spool if they are there. The rest become dead letters."""
         state = self.state
-        if self._scheduler.callers is not None:  # they are told, and there is nothing to save
+        if self._scheduler.callers is not None:  # callers of `batched` are told, and there is nothing to save
             state.counters.dropped += len(batch)
             state.release(batch, "closed", [error] * len(batch))
             return

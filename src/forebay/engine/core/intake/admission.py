@@ -105,7 +105,7 @@ class Admission:
         if state.phase is not OPEN:
             return CLOSED
         if parcel.kept and state.backlog.comes_first:
-            return NO_ROOM  # it is not spooled, so it cannot go behind what is on disk
+            return NO_ROOM  # a kept parcel is not spooled, so it cannot queue behind the items on disk
         ahead = state.producers.ahead_of(waiter)
         state.reserved = len(parcel.items) - parcel.accepted
         if entries is None:
@@ -181,7 +181,7 @@ class Admission:
         try:
             return self._dropped.popleft() if self._dropped else None
         except IndexError:
-            return None  # another producer took it
+            return None  # another producer took the last dropped batch
 
     def count_rejected(self) -> None:
         self.state.counters.rejected += 1
@@ -255,7 +255,7 @@ class Admission:
                 state.accumulator.mark_ready(batch, "flush")
         state.counters.accepted += 1
         state.redo = None
-        # With producers waiting, a window would let new ones pass them.
+        # With producers waiting, a window would let new producers pass them.
         if (
             may_open_window
             and batch is not None

@@ -76,7 +76,7 @@ class WindowOpener:
         state.reserved = wanted
         room, free_bytes = free()
         if options.capacity_bytes:
-            room = min(room, free_bytes / (2 * size + 1))  # so that one twice as large still fits its slot
+            room = min(room, free_bytes / (2 * size + 1))  # so that an item twice as large fits its slot
         elif estimate:
             room = min(room, min(free_bytes, MOST_ESTIMATED) / estimate)
         if (slots := int(min(wanted, room))) < 2 or estimate >= LARGEST_ESTIMATED:
@@ -118,6 +118,6 @@ class WindowOpener:
         if batch.sealed or (expected < BUSY_AFTER and expected < batch_size):
             return 0
         # A batch that is next to leave must be sealed without delay, so its last item takes the locked path.
-        # Any other is sealed in time: a worker closes the window as it takes the batch ahead.
+        # A later batch is sealed in time: a worker closes the window as it takes the batch ahead.
         is_next = accumulator.lanes[batch.key][0] is batch
         return min(batch_size - len(batch.items) - is_next, expected + BUSY_AFTER, LARGEST)

@@ -106,7 +106,7 @@ class Window:
         """Take an item that has a receipt, if there is a slot for it."""
         try:
             ticket = index(self.tickets.pop())
-            self._receipts[ticket] = receipt  # it counts only if the store lands
+            self._receipts[ticket] = receipt  # the receipt counts only if the item is stored too
             self._items[ticket] = item
         except IndexError:
             return False
@@ -129,7 +129,7 @@ class Window:
     def _take_items(self) -> tuple[list[Any], list[Any]]:
         """The slots that may have been used, and the items in them."""
         items = slots = self._items
-        if (empty := self._empty()) is not None:  # only unfilled slots keep it alive
+        if (empty := self._empty()) is not None:  # only unfilled slots keep the placeholder alive
             self._popped.extend(map(list.pop, repeat(slots, len(slots))))
         if self._popped:
             slots = self._popped[len(self.tickets) :][::-1]

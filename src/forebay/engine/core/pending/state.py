@@ -139,7 +139,7 @@ class State:
         self.close_window()
         while self.nested:
             put = self.nested[0]
-            if self.counters.accepted <= put.accepted_before:  # or else it got in before an interrupt
+            if self.counters.accepted <= put.accepted_before:  # or else the item got in before an interrupt
                 put.accepted_before = self.counters.accepted
                 number = self.next_number
                 self.next_number = number + 1

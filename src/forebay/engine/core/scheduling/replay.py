@@ -133,7 +133,7 @@ class Replay:
                 state.accumulator.mark_ready(batch, "time")
             state.backlog.advance(backlog, 1, number + 1)
         if not found:
-            # The rest were damaged after they were counted. The spool has reported them and kept them aside.
+            # The remaining records were damaged after the count. The spool has logged and kept them.
             state.counters.dropped += load.stored - backlog.loaded
             state.backlog.advance(backlog, load.stored - backlog.loaded, backlog.start)
         self._update_waiting()

@@ -61,7 +61,7 @@ class ResultRecorder:
     def sent(self, call: Call, answer: Answer, now: float) -> Report:
         state = self.state
         if state.phase in STOPPED or call.began_at is None:
-            return Report([])  # it was abandoned, and its items have been accounted for
+            return Report([])  # the call was abandoned, and its items have been accounted for
         state.counters.histograms.write_seconds.observe(now - call.began_at)
         if failure := answer.failure or (answer.failures and next(iter(answer.failures.values()))):
             state.note_error(failure)

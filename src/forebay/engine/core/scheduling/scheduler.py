@@ -95,7 +95,7 @@ class Scheduler:
             if state.counters.dropped > dropped:
                 return 0  # what was dropped may have been all that a drain waited for
             state.idle_workers[worker] = None
-            if windows_in_use:  # the next is due soon, and waking a worker for each would cost more
+            if windows_in_use:  # another window is due soon, and waking a worker for each would cost more
                 state.window_polled_until = now + MEASURED_WINDOW_SECONDS
                 return (
                     MEASURED_WINDOW_SECONDS
@@ -225,7 +225,7 @@ class Scheduler:
         has_permit = self.shared_rate is not None and self.shared_rate.has_permit(now)
         if has_permit and (job := self._send_chosen(now) or self._send_new(now)):
             return job
-        # With many lanes or suspects, retries alone could keep every worker busy. So they take turns.
+        # With many lanes or suspects, retries alone could keep every worker busy. So new work takes turns.
         self._new_work_first = not self._new_work_first and (self._keyed or bool(accumulator.isolated))
         if self._new_work_first and not self._probe_is_next():
             return self._housekeeping(now) or self._send_new(now) or self._send_due(now)
@@ -236,7 +236,7 @@ class Scheduler:
         if state.failed and now >= self.no_storing_until and not self.is_running(StoreDeadLetters):
             if state.options.dead_letters is None:
                 return StoreDeadLetters(state.failed[:MOST_STORED_AT_ONCE])
-            state.split_failed(1)  # one call to the function a job, so that `close` knows which it has taken
+            state.split_failed(1)  # one letter a job, so that `close` knows which the function has taken
             return StoreDeadLetters(state.failed[:1])
         if state.backlog.count and not self.is_running(Load) and (load := replay.next_load()) is not None:
             return load
@@ -248,7 +248,7 @@ class Scheduler:
     def _calls_allowed_at(self) -> float:
         """The gates that every call must pass."""
         if self.state.sink is SinkState.OPENING:
-            return math.inf  # the worker that opens it wakes the others
+            return math.inf  # the worker that opens the sink wakes the others
         if self.shared_rate and self.is_running(AskRate):
             return math.inf  # the worker that asks looks for the next job
         moment = self.retry_after

@@ -282,7 +282,7 @@ class Delivery:
         part = self.parts[0]
         part.failures += 1
         self.budget.start(now)
-        # Other items have got in after an outage, so the sink comes and goes. With many keys, this one may
+        # Other items have got in after an outage, so the sink comes and goes. With many keys, this key may
         # have had few tries, and its time limits start again.
         if part.failures < FAIR_TRIES and (ended_at := self._history.outage_ended_at) > self.failing_since:
             self.failing_since = self.budget.since = ended_at

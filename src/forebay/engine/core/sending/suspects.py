@@ -158,7 +158,7 @@ class Search:
         self._last_ended, self._last_seconds = since, SHORTEST_CALL
         self._oldest_failed_last = False
 
-        # A success begins all of these anew.
+        # A success resets the fields below.
         self._waiting_since = since
         self._to_retest: deque[Suspect] = deque()
         self._only_retests_failed = False
@@ -345,7 +345,7 @@ class Search:
 
     def _begin_retests(self, source: Delivery, now: float, outcome: Outcome) -> None:
         """An item has got in ahead of the suspects."""
-        # If that item was a suspect, an outage has just ended, and the others' failures mean nothing.
+        # If a suspect got in, an outage has just ended, and the other suspects' failures mean nothing.
         if self._only_retests_failed and not isinstance(source, Suspect):
             is_flaky = self._shared.is_flaky
             for suspect in list(self.suspects):
@@ -378,7 +378,7 @@ class Search:
     def _verdict(self, suspect: Suspect, now: float, situation: Situation) -> Cause | None:
         """Why a suspect that has just failed is a dead letter, if it is."""
         if suspect.held_for.is_refusal:
-            return None  # its next refusal is final once the sink has taken an item, or the hold has ended
+            return None  # a refusal becomes final once the sink has taken an item, or the hold has ended
         shared = self._shared
         is_blamed = suspect.has_strikes(shared.is_flaky) or self._is_blamed_for_caller(suspect, situation)
         if is_blamed and suspect.has_failed_enough(shared.is_flaky):
