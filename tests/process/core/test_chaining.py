@@ -56,8 +56,8 @@ def test_a_child_lives_if_its_handler_restores_the_previous_one_until_a_second_s
             events = Batcher(record, max_wait=NEVER)
             events.put("before")
             previous = signal.signal(signal.SIGTERM, lambda number, _: signal.signal(number, previous))
-            sys.setswitchinterval(5)  # so that the handler runs before any other thread
-            signal.raise_signal(signal.SIGTERM)
+            sys.setswitchinterval(5)  # `pthread_kill` keeps the GIL, so the handler runs before any thread
+            signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
             time.sleep(0.1)
             events.put("after")
             signal.raise_signal(signal.SIGTERM)
