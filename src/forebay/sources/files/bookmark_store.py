@@ -40,6 +40,7 @@ class BookmarkStore:
         self.lock = threading.RLock()
         """Held to change fields of a bookmark that must be saved together."""
         self.claimed: dict[str, Bookmark] = {}
+        self.is_on_disk = directory is not None and not dry_run
         self._file: str | Path = ":memory:"
         self._dir = os.path.realpath(directory or "/")
         self._lock_file: int | None = None

@@ -25,6 +25,8 @@ _CHECKPOINT_GROWTH = 8
 """Each checkpoint is this fraction further on than the last, so a terabyte needs a few hundred."""
 _GROUP_BYTES = 4 * 2**20
 """The size of the chunks that are parsed ahead, so that one save of the bookmark covers them all."""
+_GROUP_BYTES_IN_MEMORY = 2**18
+"""The same, if bookmarks are in memory. A save is then cheap, and fewer rows ahead take less memory."""
 
 
 class Comparison(NamedTuple):
@@ -159,7 +161,7 @@ class Reading:
         self, mark: Bookmark, bookmarks: BookmarkStore, *, may_grow: bool
     ) -> tuple[Iterable[Chunk], bool]:
         """What follows the last line end, and whether that is final, as it is unless it may be torn."""
-        groups = _in_groups(self.parser.finish())
+        groups = _in_groups(self.parser.finish(), _GROUP_BYTES)
         chunks = next(groups, [])
         rows = [row for chunk in chunks for row in chunk.rows]
         more = next(groups, [])
@@ -180,11 +182,12 @@ class Reading:
         until: int = sys.maxsize,
         most_bytes: int = sys.maxsize,
     ) -> Iterator[Chunk]:
+        group_bytes = _GROUP_BYTES if bookmarks.is_on_disk else _GROUP_BYTES_IN_MEMORY
         for block in self._content.blocks(until):
             if self._content.offset - len(block) <= mark.seen:
                 self._sampled.check()
                 self._compared.check()
-            for chunks in _in_groups(self.parser.feed(block)):
+            for chunks in _in_groups(self.parser.feed(block), group_bytes):
                 if mark.seen or any(chunk.rows for chunk in chunks):
                     self._hash_to(chunks[-1].end.offset, block)
                     self._save_seen(mark, bookmarks)
@@ -229,11 +232,11 @@ class Reading:
                 bookmarks.save(mark)
 
 
-def _in_groups(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+def _in_groups(chunks: Iterable[Chunk], group_bytes: int) -> Iterator[list[Chunk]]:
     group, size = [], 0
     for chunk in chunks:
         group.append(chunk)
-        if (size := size + chunk.size) >= _GROUP_BYTES:
+        if (size := size + chunk.size) >= group_bytes:
             yield group
             group, size = [], 0
     if group:
