@@ -36,6 +36,24 @@ def test_bad_rows_in_the_first_and_last_pieces_cost_only_themselves(postgres, am
     assert postgres.ids() == [n for n in range(ROWS - 1) if n not in (1, 1500)]
 
 
+@EITHER_FORMAT
+def test_a_row_may_span_several_pieces(postgres, amount):
+    postgres.create(f"id INT, note TEXT, amount {amount}")
+    given = [{"id": n, "note": "é" * 700_001, "amount": n} for n in range(3)]
+    postgres.sink()(given)
+    assert postgres.rows() == [tuple(row.values()) for row in given]
+
+
+def test_rows_go_as_text_if_psycopg_lacks_the_binary_encoder(postgres, monkeypatch):
+    from forebay.sinks.sql.postgres import copy_data
+
+    assert copy_data.format_row_binary is not None
+    monkeypatch.setattr(copy_data, "format_row_binary", None)
+    postgres.create("id INT, note TEXT, amount INT")
+    postgres.sink()(rows())
+    assert postgres.rows() == [tuple(row.values()) for row in rows()]
+
+
 def test_a_late_value_that_needs_the_text_format_is_written_once(postgres):
     postgres.create("id INT, at TIMESTAMPTZ")
     given = [{"id": n, "at": datetime(2024, 5, 6, 7, tzinfo=UTC)} for n in range(ROWS)]

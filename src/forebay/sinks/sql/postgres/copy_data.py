@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import io
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, datetime
-from itertools import chain
+from itertools import chain, islice, repeat
 from operator import attrgetter
 from types import NoneType
 from typing import Any
@@ -13,12 +13,19 @@ from uuid import UUID
 
 import psycopg
 from psycopg.abc import Buffer
-from psycopg.copy import Copy, FileWriter
+from psycopg.adapt import Transformer
+from psycopg.pq import Format
 
 from forebay.errors import BadItem
 from forebay.sinks.sql.backend import Outdated
 from forebay.sinks.sql.postgres.values import NEED_OWN_TEXT, Fitted, fitted, text_of
 from forebay.sinks.sql.table import Block, Column, Row, row_after_row
+
+try:
+    # psycopg's public `write_row` is a Python function around this one, and nearly doubles its cost.
+    from psycopg._copy_base import format_row_binary
+except ImportError:  # a later psycopg may move it, and the text format needs no help
+    format_row_binary = None
 
 _BINARY: dict[str, tuple[type, str]] = {
     **{name: (int, name) for name in ("int2", "int4", "int8")},
@@ -33,8 +40,10 @@ _BINARY: dict[str, tuple[type, str]] = {
 """By a column's type: the Python type that psycopg encodes quickly for it, and the type to encode as."""
 _CHECKED_ROWS = 1000
 """How many rows are checked at a time."""
-_TEXT_ROWS = 500
-"""The rows in one piece of a COPY in text."""
+_ENCODED_ROWS = 500
+_PIECE_BYTES = 2**20
+"""The most that is sent at a time. The server hangs up on a message of over 1 GB."""
+_BINARY_HEADER, _BINARY_TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 _JSONB_VERSION = "\x01"
 _COPY_ESCAPES = {"\\": r"\\", "\t": r"\t", "\n": r"\n", "\r": r"\r"}
 
@@ -59,9 +68,11 @@ class CopyEncoder:
         step = len(rows) if self._checks_all_first else _CHECKED_ROWS
         blocks = (Block.of(rows[at : at + step], columns) for at in range(0, len(rows), step))
         first = _checked(next(blocks))
-        is_binary = all(map(_suits_binary, first))
+        is_binary = format_row_binary is not None and all(map(_suits_binary, first))
         parts = chain([first], (self._checked_in_copy(block, is_binary) for block in blocks))
-        return ("binary", self._binary(parts, columns)) if is_binary else ("text", _text(parts))
+        data = self._binary(parts, columns) if is_binary else _text(parts)
+        pieces = (some[at : at + _PIECE_BYTES] for some in data for at in range(0, len(some), _PIECE_BYTES))
+        return "binary" if is_binary else "text", pieces
 
     def _checked_in_copy(self, block: Block, is_binary: bool) -> list[Fitted]:
         try:
@@ -74,16 +85,22 @@ class CopyEncoder:
         return part
 
     def _binary(self, parts: Iterable[list[Fitted]], columns: list[Column]) -> Iterator[Buffer]:
-        copy = Copy(self._connection.cursor(), binary=True, writer=FileWriter(io.BytesIO()))
-        copy.set_types([_BINARY[column.type.name][1] for column in columns])
+        dumpers, types = Transformer(self._connection), self._connection.adapters.types
+        dumpers.set_dumper_types(
+            [types.get_oid(_BINARY[each.type.name][1]) for each in columns], Format.BINARY
+        )
+        data = bytearray(_BINARY_HEADER)
         for part in parts:
             fields = [
                 [text and _JSONB_VERSION + text for text in values] if type_name == "jsonb" else values
                 for type_name, values, _ in part
             ]
-            # The formatter gives nothing for a row until it has a full buffer.
-            yield from filter(None, map(copy.formatter.write_row, zip(*fields, strict=True)))
-        yield copy.formatter.end()
+            rows = zip(*fields, strict=True)
+            for _ in range(0, len(fields[0]), _ENCODED_ROWS):
+                deque(map(format_row_binary, islice(rows, _ENCODED_ROWS), repeat(dumpers), repeat(data)), 0)
+                yield data
+                data = bytearray()
+        yield _BINARY_TRAILER
 
 
 def _checked(block: Block) -> list[Fitted]:
@@ -101,8 +118,8 @@ def _suits_binary(column: Fitted) -> bool:
 def _text(parts: Iterable[list[Fitted]]) -> Iterator[Buffer]:
     for part in parts:
         line = "\t".join(["%s"] * len(part)) + "\n"
-        for first in range(0, len(part[0].values), _TEXT_ROWS):
-            fields = [_copy_fields(values[first : first + _TEXT_ROWS], types) for _, values, types in part]
+        for first in range(0, len(part[0].values), _ENCODED_ROWS):
+            fields = [_copy_fields(values[first : first + _ENCODED_ROWS], types) for _, values, types in part]
             yield (line * len(fields[0]) % tuple(row_after_row(fields))).encode()
 
 
