@@ -38,9 +38,8 @@ _BINARY: dict[str, tuple[type, str]] = {
     "uuid": (UUID, "uuid"),
 }
 """By a column's type: the Python type that psycopg encodes quickly for it, and the type to encode as."""
-_CHECKED_ROWS = 1000
-"""How many rows are checked at a time."""
-_ENCODED_ROWS = 500
+_STEP = 1000
+"""How many rows are checked, and encoded, at a time."""
 _PIECE_BYTES = 2**20
 """The most that is sent at a time. The server hangs up on a message of over 1 GB."""
 _BINARY_HEADER, _BINARY_TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
@@ -65,7 +64,7 @@ class CopyEncoder:
 
         Asking for a piece may raise `BadItem`, or `Outdated` if the rows must be encoded again.
         """
-        step = len(rows) if self._checks_all_first else _CHECKED_ROWS
+        step = len(rows) if self._checks_all_first else _STEP
         blocks = (Block.of(rows[at : at + step], columns) for at in range(0, len(rows), step))
         first = _checked(next(blocks))
         is_binary = format_row_binary is not None and all(map(_suits_binary, first))
@@ -96,8 +95,8 @@ class CopyEncoder:
                 for type_name, values, _ in part
             ]
             rows = zip(*fields, strict=True)
-            for _ in range(0, len(fields[0]), _ENCODED_ROWS):
-                deque(map(format_row_binary, islice(rows, _ENCODED_ROWS), repeat(dumpers), repeat(data)), 0)
+            for _ in range(0, len(fields[0]), _STEP):
+                deque(map(format_row_binary, islice(rows, _STEP), repeat(dumpers), repeat(data)), 0)
                 yield data
                 data = bytearray()
         yield _BINARY_TRAILER
@@ -118,8 +117,8 @@ def _suits_binary(column: Fitted) -> bool:
 def _text(parts: Iterable[list[Fitted]]) -> Iterator[Buffer]:
     for part in parts:
         line = "\t".join(["%s"] * len(part)) + "\n"
-        for first in range(0, len(part[0].values), _ENCODED_ROWS):
-            fields = [_copy_fields(values[first : first + _ENCODED_ROWS], types) for _, values, types in part]
+        for first in range(0, len(part[0].values), _STEP):
+            fields = [_copy_fields(values[first : first + _STEP], types) for _, values, types in part]
             yield (line * len(fields[0]) % tuple(row_after_row(fields))).encode()
 
 
