@@ -1,6 +1,8 @@
 import json
+import sys
 import threading
-from collections import OrderedDict
+import traceback
+from collections import OrderedDict, UserDict
 from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import Decimal
@@ -10,7 +12,7 @@ from uuid import UUID
 import pytest
 
 from forebay import BadItem
-from forebay.rows import as_mapping, snapshot, to_json
+from forebay.rows import as_mapping, deep_copy, snapshot, to_json
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,3 +86,15 @@ def test_json_for_types_that_it_lacks():
 def test_what_json_would_alter_is_a_bad_item(value):
     with pytest.raises(BadItem):
         to_json([value])
+
+
+def test_an_item_that_holds_itself_is_shared_before_the_stack_is_full():
+    class Probe(UserDict):
+        def keys(self):
+            depths.append(sum(1 for _ in traceback.walk_stack(None)))
+            return ()
+
+    depths, item = [], [Probe()]
+    item.append(item)
+    assert deep_copy(item) is item
+    assert 100 < max(depths) < sys.getrecursionlimit() - 100

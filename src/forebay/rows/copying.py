@@ -13,6 +13,8 @@ from forebay.rows.scalars import STANDARD_SCALARS
 _UNCHANGING = set(STANDARD_SCALARS)
 """Exact types that a copy may share. NumPy's and pandas' scalars are added as they are first seen."""
 _MOST_VALUES_COPIED = 100_000
+_DEEPEST = 700
+"""Stops an item that holds itself short of the recursion limit, where any destructor that ran would fail."""
 
 
 def snapshot(row: Any) -> Any:
@@ -54,30 +56,32 @@ def deep_copy(item: Any) -> Any:
 
 def _copy_or_share(item: Any) -> Any:
     try:
-        return _copy(item)
+        return _copy(item, 0)
     except Exception:
         return item
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: Any, depth: int) -> Any:
     kind: type = type(value)
     if kind in _UNCHANGING:
         return value
+    if (depth := depth + 1) > _DEEPEST:
+        raise RecursionError
     if kind is dict or kind is list:
         copied = value.copy()
         for place, inner in copied.items() if kind is dict else enumerate(copied):
             if type(inner) not in _UNCHANGING:
-                copied[place] = _copy(inner)
+                copied[place] = _copy(inner, depth)
         return copied
     if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_fields")):
-        return tuple.__new__(kind, _copy(list(value)))
+        return tuple.__new__(kind, _copy(list(value), depth))
     if isinstance(value, Mapping):
-        return _copy(dict(value))
+        return _copy(dict(value), depth)
     if (names := attribute_names(kind)) is not None:
         copied = copy.copy(value)
         for name in names:
             if type(inner := getattr(value, name)) not in _UNCHANGING:
-                object.__setattr__(copied, name, _copy(inner))  # it may be frozen
+                object.__setattr__(copied, name, _copy(inner, depth))  # it may be frozen
         return copied
     if kind is memoryview:
         return bytes(value)

@@ -65,23 +65,26 @@ class CopyEncoder:
         Asking for a piece may raise `BadItem`, or `Outdated` if the rows must be encoded again.
         """
         step = len(rows) if self._checks_all_first else _STEP
-        blocks = (Block.of(rows[at : at + step], columns) for at in range(0, len(rows), step))
-        first = _checked(next(blocks))
+        first = _checked(rows[:step], columns)
         is_binary = format_row_binary is not None and all(map(_suits_binary, first))
-        parts = chain([first], (self._checked_in_copy(block, is_binary) for block in blocks))
+        parts = chain([first], self._checked_in_copy(rows, step, columns, is_binary))
         data = self._binary(parts, columns) if is_binary else _text(parts)
         pieces = (some[at : at + _PIECE_BYTES] for some in data for at in range(0, len(some), _PIECE_BYTES))
         return "binary" if is_binary else "text", pieces
 
-    def _checked_in_copy(self, block: Block, is_binary: bool) -> list[Fitted]:
+    def _checked_in_copy(
+        self, rows: Sequence[Row], step: int, columns: list[Column], is_binary: bool
+    ) -> Iterator[list[Fitted]]:
+        """The rows after the first `step`."""
         try:
-            part = _checked(block)
-            if is_binary and not all(map(_suits_binary, part)):
-                raise Outdated
+            for at in range(step, len(rows), step):
+                part = _checked(rows[at : at + step], columns)
+                if is_binary and not all(map(_suits_binary, part)):
+                    raise Outdated
+                yield part
         except (BadItem, Outdated):
             self._checks_all_first = True
             raise
-        return part
 
     def _binary(self, parts: Iterable[list[Fitted]], columns: list[Column]) -> Iterator[Buffer]:
         dumpers, types = Transformer(self._connection), self._connection.adapters.types
@@ -102,8 +105,8 @@ class CopyEncoder:
         yield _BINARY_TRAILER
 
 
-def _checked(block: Block) -> list[Fitted]:
-    return list(map(fitted, block.values, block.columns))
+def _checked(rows: Sequence[Row], columns: list[Column]) -> list[Fitted]:
+    return list(map(fitted, Block.of(rows, columns).values, columns))
 
 
 def _suits_binary(column: Fitted) -> bool:
