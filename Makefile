@@ -7,8 +7,8 @@ PINS := pyproject.toml constraints.txt
 # Tests and benchmarks start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 # The tests that need no server or driver.
-CORE := tests/batcher tests/channels tests/process/core tests/storage/test_batcher_on_disk.py \
-	$(addprefix --ignore=tests/batcher/test_,real_destinations.py return_values.py shared_rate.py switches.py)
+CORE := tests/batcher --ignore=tests/batcher/with_libraries tests/channels tests/process/core \
+	tests/storage/test_batcher_on_disk.py tests/batched/test_kinds.py tests/batched/test_load.py
 # The tests that lean most on forebay's dependencies.
 ON_DEPENDENCIES := $(filter-out %/test_opensearch.py,$(wildcard tests/sinks/test_*.py)) \
 	$(addprefix tests/sinks/sql/test_,faults.py mysql.py mysql_login.py postgres.py) \

@@ -16,7 +16,6 @@ import pytest
 from forebay import Closed, batched
 from forebay.integrations.asgi import lifespan
 from forebay.testing.inline import inline
-from tests import needs
 from tests.batched.support import outcomes
 
 
@@ -248,21 +247,3 @@ def test_a_lifespan_closes_it():
     scaler = Scaler(6)
     asyncio.run(main())
     assert scaler.plain.stats().health == scaler.on_loop.stats().health == "closed"
-
-
-def test_the_metrics_report_a_function_and_a_method():
-    registry = needs.module("prometheus_client").CollectorRegistry()
-    reader = needs.module("opentelemetry.sdk.metrics.export").InMemoryMetricReader()
-    from opentelemetry.sdk.metrics import MeterProvider
-
-    from forebay.integrations.otel import instrument
-    from forebay.integrations.prometheus import Collector
-
-    scaler, copies = Scaler(6), batched(list, name="copies")
-    Collector(scaler.plain, copies, registry=registry)
-    instrument(scaler.plain, copies, meter_provider=MeterProvider([reader], shutdown_on_exit=False))
-    assert (scaler.plain(2), copies(1)) == (3, 1)
-    gc.collect()
-    for name in ("plain", "copies"):
-        assert registry.get_sample_value("forebay_batch_size_count", {"batcher": name}) == 1
-        assert f'"{name}"' in reader.get_metrics_data().to_json()
