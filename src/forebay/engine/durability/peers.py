@@ -43,8 +43,11 @@ class Peers:
         self._floors: list[int] = []
         self._progress_at = -math.inf
 
-    def awaited(self) -> list[int]:
-        """The `order` of each ended process's part that is waited for. Calls must not overlap."""
+    def first_awaited(self) -> float:
+        """The lowest `order` of an ended process's part that is waited for, or infinity if there is none.
+
+        Calls must not overlap.
+        """
         now, known, orders = self._core.clock(), self._waits, []
         self._waits = {}
         for stream, order, heartbeat in self._spool.ended_elsewhere():
@@ -56,7 +59,7 @@ class Peers:
             if now - wait.began >= PEER_WAIT:
                 self._explain(stream, wait, is_awaited)
         self._first_awaited = min(orders, default=math.inf)
-        return orders
+        return self._first_awaited
 
     def beat(self) -> None:
         """Tell the processes that wait for this one's adopted items that it is at work, if it is."""

@@ -105,16 +105,13 @@ class Replayer:
             status.remove(folder, stream)
             self._on_adopted()
         if is_ordered:
-            self._report_look(0, self.peers.awaited())
+            core.run_now(core.replay.looked, 0, self.peers.first_awaited())
 
     def _look(self, below: int) -> None:
-        if awaited := self.peers.awaited():
+        if (first := self.peers.first_awaited()) < math.inf:
             self._adopt(math.inf)
-            awaited = self.peers.awaited()
-        self._report_look(below, awaited)
-
-    def _report_look(self, below: int, awaited: list[int]) -> None:
-        self._core.run_now(self._core.replay.looked, below, min(awaited, default=math.inf))
+            first = self.peers.first_awaited()
+        self._core.run_now(self._core.replay.looked, below, first)
 
     def _read(self, load: Load) -> list[Loaded]:
         crashes, stream = self.crashes, load.backlog.stream
