@@ -99,8 +99,9 @@ def check_write(write: Any, *parameters: str, may_be_async: bool = False) -> Non
 def _connector_for(database: Any, password: Password, timeout: float) -> Connector:
     scheme = URL(database, strict=False).base_scheme if isinstance(database, str) else ""
     kind = BY_SCHEME.get(scheme)
-    driver_sink = kind.load() if kind and issubclass(kind.load(), DriverSink) else None
-    connect: Callable[..., Connector] | None = driver_sink and driver_sink.connector_class
+    connect: Callable[..., Connector] | None = None
+    if kind and issubclass(sink_class := kind.load(), DriverSink):
+        connect = sink_class.connector_class
     if kind and connect and not kind.takes_path:
         return connect(database, password, timeout)
     if password is not None or timeout != messages.TIMEOUT:
