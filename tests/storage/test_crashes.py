@@ -9,11 +9,13 @@ import signal
 import threading
 import time
 import traceback
+from unittest.mock import Mock
 
 import pytest
 
 from forebay import AsyncBatcher, BadItem, Batcher, DeadLetters, Unavailable
 from forebay.engine.durability import crashes, spool_manager
+from forebay.storage.spool.notes import Note
 from tests.batcher.support import until
 from tests.storage.spools import open_spool
 
@@ -90,7 +92,7 @@ def app(tmp_path, monkeypatch):
 
 
 def test_the_item_is_set_aside_and_each_start_says_what_is_happening(app):
-    assert app.starts_until_it_lives(app.killing_on(50)) == 5
+    assert app.starts_until_it_lives(app.killing_on(50)) == 6
     assert app.written == [number for number in range(100) if number != 50]
     assert app.letters() == [(50, "crashed", True)]
     assert [line for line in app.log.read_text().splitlines() if "ended while" in line] == [
@@ -99,8 +101,10 @@ def test_the_item_is_set_aside_and_each_start_says_what_is_happening(app):
         "events: an earlier process ended while writing spooled items 48 to 51; "
         "sending them in 4 parts, to find out whether one of them kills the process",
         "events: an earlier process ended while writing spooled item 50 alone; "
-        "trying it again after a pause, and if this process ends too, it becomes a dead letter",
-        "events: 2 processes have ended while writing spooled item 50 alone; "
+        "trying it again after a pause (death 1 of the 3 that make it a dead letter)",
+        "events: an earlier process ended while writing spooled item 50 alone; "
+        "trying it again after a pause (death 2 of the 3 that make it a dead letter)",
+        "events: 3 processes have ended while writing spooled item 50 alone; "
         'setting it aside as a dead letter with the cause "crashed"',
     ]
     assert not list(app.dir.glob("spool/*"))
@@ -203,6 +207,21 @@ def test_a_program_that_keeps_dying_as_it_starts_does_not_blame_the_first_item(t
         seen = app.log.read_text().count("alone") if app.log.exists() else 0
         assert app.start(slow_sink, die_at_once) == KILLED
     assert (app.start(app.write), app.written, app.letters()) == (0, [0], [])
+
+
+def test_two_kills_that_happen_to_come_during_the_same_item_make_no_letter(tmp_path, monkeypatch):
+    app = App(tmp_path, 1)
+    monkeypatch.setattr(crashes, "PAUSE_SECONDS", 0.02)
+    assert [app.start(lambda batch: die()) for _ in range(2)] == [KILLED] * 2
+    assert (app.start(app.write), app.written, app.letters()) == (0, [0], [])
+
+
+@pytest.mark.parametrize(("deaths", "seconds"), [(1, 1), (2, 2), (3, 0)])
+def test_each_death_makes_the_pause_longer_until_the_verdict(deaths, seconds):
+    spool = Mock(notes=lambda stream: [Note(7, 7, False, deaths)])
+    notes = crashes.CrashNotes(spool, Mock(), lambda: 0)
+    notes.adopt("stream")
+    assert (notes.take_pause("stream"), notes.verdict("stream", 7) is None) == (seconds, deaths < 3)
 
 
 def test_the_pause_outlasts_the_call_that_the_last_process_died_in(app, monkeypatch):

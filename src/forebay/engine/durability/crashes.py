@@ -6,8 +6,10 @@ Whoever adopts a part and finds a note loads the noted items in up to `MOST_PIEC
 item that is noted alone at `MOST_DEATHS` deaths becomes a dead letter.
 
 A process that keeps dying soon after it starts, for any reason, would always blame the first item. So before
-the second test of an item, the adopter clears the notes, and waits for longer than the last process lasted
-with that item. A death meanwhile is not the item's doing, and the search starts again.
+it sends a noted item again, the adopter clears the notes, and waits for longer than the last process lasted
+with that item. A death meanwhile is not the item's doing, and the search starts again. The first death is
+weak evidence, since some item is usually in use during a replay, and the second can be a kill that happens to
+come as the pause ends. So a third is needed, after a longer pause.
 """
 
 from __future__ import annotations
@@ -26,7 +28,7 @@ from forebay.waiting import InterruptSafeLock
 NOTE_SECONDS = 10.0
 PAUSE_SECONDS = 1.0
 MOST_PIECES = 32
-MOST_DEATHS = 2
+MOST_DEATHS = 3
 CRASHED = f"the process ended {MOST_DEATHS} times while it handled this item alone"
 
 
@@ -55,7 +57,8 @@ class CrashNotes:
             if count == 1:
                 self._found_alone[stream, note.first] = note
             if 0 < note.deaths < MOST_DEATHS:
-                self._pauses[stream] = PAUSE_SECONDS + min(2 * note.milliseconds / 1000, NOTE_SECONDS)
+                longer_than_last_call = min(2 * note.milliseconds / 1000, NOTE_SECONDS)
+                self._pauses[stream] = note.deaths * PAUSE_SECONDS + longer_than_last_call
                 self._spool.write_notes(stream, [])
             self._explain(note, len(starts))
         if cuts:
@@ -130,9 +133,9 @@ class CrashNotes:
         elif note.deaths < MOST_DEATHS:
             message = (
                 "an earlier process ended while %s spooled item %d alone; "
-                "trying it again after a pause, and if this process ends too, it becomes a dead letter"
+                "trying it again after a pause (death %d of the %d that make it a dead letter)"
             )
-            self._log.write(logging.WARNING, message, work, note.first)
+            self._log.write(logging.WARNING, message, work, note.first, note.deaths, MOST_DEATHS)
         else:
             message = (
                 "%d processes have ended while %s spooled item %d alone; "
