@@ -26,7 +26,7 @@ demo: $(VENV)/.base
 	$(BIN)/forebay dead list build/demo/spool
 
 test: $(VENV)/.group-test
-	$(BIN)/pytest --quiet --numprocesses 4 --dist loadfile -m "not slow"
+	$(BIN)/pytest --quiet --numprocesses 6 --dist loadfile -m "not slow"
 
 test-slow: $(VENV)/.group-test
 	$(BIN)/pytest --quiet --numprocesses 3 --dist loadfile -m slow
